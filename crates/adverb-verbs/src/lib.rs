@@ -1,0 +1,35 @@
+//! The vocabulary and rules of RDMA verbs, and the traits that a device implements.
+//!
+//! Everything above this crate (the C ABI, the safe API) calls the traits in [`provider`], and
+//! everything below it (the software NIC, the drivers) implements them. It does no I/O.
+//!
+//! Enumerations and flags carry the numbers of the Linux verbs ABI, so an edge converts with a
+//! cast or a checked `from_raw`.
+
+#[macro_use]
+mod macros;
+
+mod address;
+mod completion;
+mod device;
+mod error;
+mod event;
+mod grh;
+mod id;
+mod memory;
+pub mod provider;
+mod qp;
+mod request;
+mod srq;
+
+pub use address::*;
+pub use completion::*;
+pub use device::*;
+pub use error::*;
+pub use event::*;
+pub use grh::*;
+pub use id::*;
+pub use memory::*;
+pub use qp::*;
+pub use request::*;
+pub use srq::*;

@@ -1,0 +1,280 @@
+//! The traits that a device implements.
+//!
+//! Objects without a data path are plain handles, as they are in the kernel's ABI. Queues are
+//! trait objects, so that posting and polling reach the device in one call. Every method may be
+//! called from any thread. An optional verb refuses with `EOPNOTSUPP` until a device overrides it.
+//!
+//! Nothing is destroyed by dropping it, because destruction can be refused. The exception is the
+//! [`Context`], which takes with it whatever it still holds.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use crate::{
+    AddressVector, AhId, AsyncEvent, Batch, ChannelId, Completion, CqId, CqSpec, DeviceAttributes,
+    DeviceMemoryId, Error, EventsDelivered, Failure, Gid, GidEntry, Identity, Lid, Notify, PdId,
+    PortAttributes, PortCounters, PostError, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec,
+    RecvRequest, Region, RegionId, RegionSpec, Result, SendRequest, Sge, SrqAttributes, SrqId,
+    SrqNumber, SrqSpec, Token, Window, WindowId, WindowType, XrcdId, XrcdSpec,
+};
+
+/// An RDMA device. Describing it costs little, and needs no open context.
+pub trait Device: Send + Sync {
+    /// Its name and GUID.
+    fn identity(&self) -> &Identity;
+
+    /// Its features and limits.
+    fn attributes(&self) -> Result<DeviceAttributes>;
+
+    /// The state of a port, counted from 1.
+    fn port(&self, port: u8) -> Result<PortAttributes>;
+
+    /// An entry of a port's GID table, or `None` if that entry is empty.
+    fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>>;
+
+    /// An entry of a port's P_Key table.
+    fn pkey(&self, port: u8, index: u16) -> Result<u16>;
+
+    /// The traffic that has crossed a port, from every process.
+    fn counters(&self, port: u8) -> Result<PortCounters>;
+
+    /// Opens it for use by this process.
+    fn open(&self) -> Result<Arc<dyn Context>>;
+}
+
+/// A queue of events behind a descriptor that is readable while one is waiting.
+pub trait EventSource<T>: AsFd + Send + Sync {
+    /// Takes the next event if there is one. It never blocks.
+    fn try_next(&self) -> Result<Option<T>>;
+
+    /// Returns when an event may be waiting, blocking as `read` on the descriptor would: it
+    /// fails with `EAGAIN` if that is non-blocking, and with `EINTR` on a signal that does not
+    /// restart calls.
+    ///
+    /// It is a cancellation point of C threads, so it holds no lock and owns nothing as it sleeps.
+    fn wait(&self) -> std::io::Result<()>;
+}
+
+/// An open device, and the owner of every object made through it.
+#[allow(unused_variables, reason = "the optional verbs name their arguments for the reader")]
+pub trait Context: Send + Sync {
+    /// Its asynchronous events.
+    fn events(&self) -> &dyn EventSource<AsyncEvent>;
+
+    /// Allocates a protection domain.
+    fn alloc_pd(&self) -> Result<PdId>;
+
+    /// Frees a protection domain that nothing belongs to.
+    fn dealloc_pd(&self, pd: PdId) -> Result<()>;
+
+    /// Registers a region.
+    ///
+    /// # Safety
+    ///
+    /// Until the region is deregistered, the device may read its memory, and write it if the
+    /// access allows, whenever a local or remote request names it. Host memory that is not
+    /// on-demand must stay mapped for as long as such requests can come.
+    unsafe fn register(&self, spec: &RegionSpec) -> Result<Region>;
+
+    /// Replaces all that is known of a region. If this fails, the region is unchanged.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    unsafe fn reregister(&self, region: RegionId, spec: &RegionSpec) -> Result<Region> {
+        Err(Error::unsupported("re-registration"))
+    }
+
+    /// Deregisters a region that no window is bound to. No access lands after this returns.
+    fn deregister(&self, region: RegionId) -> Result<()>;
+
+    /// Brings in pages of on-demand regions ahead of their use, for writing if `write`.
+    fn prefetch(&self, pd: PdId, sges: &[Sge], write: bool) -> Result<()> {
+        Err(Error::unsupported("on-demand paging"))
+    }
+
+    /// Allocates a memory window.
+    fn alloc_window(&self, pd: PdId, kind: WindowType) -> Result<Window> {
+        Err(Error::unsupported("memory windows"))
+    }
+
+    /// Unbinds and frees a memory window.
+    fn dealloc_window(&self, window: WindowId) -> Result<()> {
+        Err(Error::unsupported("memory windows"))
+    }
+
+    /// Allocates zeroed device memory.
+    fn alloc_device_memory(&self, length: u64) -> Result<Box<dyn DeviceMemory>> {
+        Err(Error::unsupported("device memory"))
+    }
+
+    /// Creates an address handle.
+    fn create_ah(&self, pd: PdId, path: &AddressVector) -> Result<AhId>;
+
+    /// Destroys an address handle.
+    fn destroy_ah(&self, ah: AhId) -> Result<()>;
+
+    /// Creates a completion channel.
+    fn create_channel(&self) -> Result<Box<dyn CompletionChannel>>;
+
+    /// Creates a completion queue.
+    fn create_cq(&self, spec: &CqSpec) -> Result<Box<dyn CompletionQueue>>;
+
+    /// Creates a shared receive queue.
+    fn create_srq(&self, spec: &SrqSpec) -> Result<Box<dyn SharedReceiveQueue>> {
+        Err(Error::unsupported("shared receive queues"))
+    }
+
+    /// Creates a queue pair.
+    fn create_qp(&self, spec: &QpSpec) -> Result<Box<dyn QueuePair>>;
+
+    /// Opens an XRC domain.
+    fn open_xrcd(&self, spec: &XrcdSpec<'_>) -> Result<XrcdId> {
+        Err(Error::unsupported("XRC"))
+    }
+
+    /// Closes an XRC domain that nothing in this context belongs to.
+    fn close_xrcd(&self, xrcd: XrcdId) -> Result<()> {
+        Err(Error::unsupported("XRC"))
+    }
+
+    /// Opens an XRC target that any process created. It lives until its last holder destroys it.
+    fn open_qp(&self, xrcd: XrcdId, number: QpNumber, token: Token) -> Result<Box<dyn QueuePair>> {
+        Err(Error::unsupported("XRC"))
+    }
+
+    /// The clock that stamps completions.
+    fn clock(&self) -> Result<u64> {
+        Err(Error::unsupported("reading its clock"))
+    }
+
+    /// Nanoseconds since the Unix epoch at a reading of the [`clock`](Self::clock).
+    fn wall_clock(&self, timestamp: u64) -> Result<u64> {
+        Err(Error::unsupported("wall-clock timestamps"))
+    }
+}
+
+/// Memory on the device.
+pub trait DeviceMemory: Send + Sync {
+    /// Its handle.
+    fn id(&self) -> DeviceMemoryId;
+
+    /// Copies into it.
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
+
+    /// Copies out of it.
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()>;
+
+    /// Frees it, unless a region lies in it.
+    fn destroy(&self) -> Result<()>;
+}
+
+/// Where armed completion queues announce themselves, each by its token.
+pub trait CompletionChannel: EventSource<Token> {
+    /// Its handle.
+    fn id(&self) -> ChannelId;
+
+    /// Destroys it, unless a completion queue uses it.
+    fn destroy(&self) -> Result<()>;
+}
+
+/// A completion queue.
+pub trait CompletionQueue: Send + Sync {
+    /// Its handle.
+    fn id(&self) -> CqId;
+
+    /// How many entries it holds.
+    fn capacity(&self) -> u32;
+
+    /// Hands up to `limit` completions to `sink`, oldest first, and returns how many. The sink
+    /// must not call the device.
+    fn poll(&self, limit: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize>;
+
+    /// Asks for one event when a matching completion is next added.
+    fn arm(&self, notify: Notify) -> Result<()>;
+
+    /// Makes it hold at least `capacity` entries, keeping those that it has.
+    fn resize(&self, _capacity: u32) -> Result<()> {
+        Err(Error::unsupported("resizing a CQ"))
+    }
+
+    /// Destroys it, unless another queue uses it.
+    fn destroy(&self) -> Result<EventsDelivered>;
+}
+
+/// A shared receive queue.
+pub trait SharedReceiveQueue: Send + Sync {
+    /// Its handle.
+    fn id(&self) -> SrqId;
+
+    /// The number that XRC requests name it by, if it is an XRC queue.
+    fn number(&self) -> Option<SrqNumber>;
+
+    /// Its size and limit.
+    fn query(&self) -> Result<SrqAttributes>;
+
+    /// Resizes it, sets its limit, or both.
+    fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()>;
+
+    /// Posts receives.
+    ///
+    /// # Safety
+    ///
+    /// As for [`QueuePair::post_recv`].
+    unsafe fn post(&self, requests: &[RecvRequest<'_>], batch: Batch) -> Result<(), PostError>;
+
+    /// Destroys it, unless a queue pair uses it.
+    fn destroy(&self) -> Result<EventsDelivered>;
+}
+
+/// A queue pair.
+pub trait QueuePair: Send + Sync {
+    /// Its address on the fabric.
+    fn number(&self) -> QpNumber;
+
+    /// The sizes that it was granted.
+    fn capacities(&self) -> QpCapacities;
+
+    /// Its attributes.
+    fn query(&self) -> Result<QpAttributes>;
+
+    /// Sets the attributes in `mask`. If this fails, none has changed.
+    fn modify(&self, attributes: &QpAttributes, mask: QpMask) -> Result<()>;
+
+    /// Posts requests to its send queue.
+    ///
+    /// # Safety
+    ///
+    /// The entries of an inline request must be readable memory of this process. The memory of
+    /// any other belongs to the device until the request, or a later one, completes, or the queue
+    /// pair is reset or destroyed.
+    unsafe fn post_send(&self, requests: &[SendRequest<'_>], batch: Batch)
+    -> Result<(), PostError>;
+
+    /// Posts requests to its receive queue.
+    ///
+    /// # Safety
+    ///
+    /// The memory of a request belongs to the device until the request completes, or its queue
+    /// is reset or destroyed.
+    unsafe fn post_recv(&self, requests: &[RecvRequest<'_>], batch: Batch)
+    -> Result<(), PostError>;
+
+    /// Joins a multicast group.
+    fn attach(&self, _group: Gid, _lid: Lid) -> Result<()> {
+        Err(Error::unsupported("multicast"))
+    }
+
+    /// Leaves a multicast group.
+    fn detach(&self, _group: Gid, _lid: Lid) -> Result<()> {
+        Err(Error::unsupported("multicast"))
+    }
+
+    /// The failure that began its flush, if the device knows why.
+    fn failure(&self) -> Option<Failure> {
+        None
+    }
+
+    /// Destroys it, unless it is in a multicast group. Its unpolled completions go with it.
+    fn destroy(&self) -> Result<EventsDelivered>;
+}

@@ -1,0 +1,118 @@
+//! Queue pairs: their kinds, their attributes, their states, and what may be posted to them.
+
+mod attributes;
+mod posting;
+mod transition;
+
+pub use attributes::*;
+pub use posting::*;
+pub use transition::*;
+
+use crate::{CqId, Operations, PdId, SrqId, Token, XrcdId};
+
+abi_enum! {
+    /// A queue pair's transport.
+    pub enum QpType {
+        /// Reliable connection.
+        Rc = 2 => "RC",
+        /// Unreliable connection.
+        Uc = 3 => "UC",
+        /// Unreliable datagram.
+        Ud = 4 => "UD",
+        /// The sending end of an extended reliable connection.
+        XrcSend = 9 => "XRC_SEND",
+        /// The receiving end of an extended reliable connection: the target.
+        XrcRecv = 10 => "XRC_RECV",
+    }
+}
+
+impl QpType {
+    /// Whether requests are acknowledged and retried.
+    #[inline]
+    pub const fn is_reliable(self) -> bool {
+        !matches!(self, Self::Uc | Self::Ud)
+    }
+
+    /// The operations that the transport defines.
+    pub const fn operations(self) -> Operations {
+        let local = Operations::LOCAL_INV.union(Operations::BIND_MW);
+        match self {
+            Self::Rc | Self::XrcSend => Operations::all(),
+            Self::Uc => Operations::CARRYING.union(local),
+            Self::Ud => Operations::SEND.union(Operations::SEND_WITH_IMM),
+            Self::XrcRecv => Operations::empty(),
+        }
+    }
+}
+
+abi_enum! {
+    /// A queue pair's state.
+    #[derive(Default)]
+    pub enum QpState {
+        /// New, or wiped clean.
+        #[default]
+        Reset = 0 => "RESET",
+        /// It accepts receives, but takes no messages.
+        Init = 1 => "INIT",
+        /// Ready to receive.
+        Rtr = 2 => "RTR",
+        /// Ready to send.
+        Rts = 3 => "RTS",
+        /// Its send queue finishes what it has started, and starts nothing.
+        Sqd = 4 => "SQD",
+        /// Its send queue has failed; an unreliable queue pair still receives.
+        Sqe = 5 => "SQE",
+        /// It has failed, and flushes every request.
+        Error = 6 => "ERR",
+    }
+}
+
+impl QpState {
+    /// Whether a queue pair in this state takes messages.
+    #[inline]
+    pub const fn receives(self) -> bool {
+        matches!(self, Self::Rtr | Self::Rts | Self::Sqd | Self::Sqe)
+    }
+}
+
+/// The sizes of a queue pair's queues.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QpCapacities {
+    /// The most requests in the send queue.
+    pub max_send_wr: u32,
+    /// The most requests in the receive queue.
+    pub max_recv_wr: u32,
+    /// The most entries in a send.
+    pub max_send_sge: u32,
+    /// The most entries in a receive.
+    pub max_recv_sge: u32,
+    /// The most bytes in an inline request.
+    pub max_inline_data: u32,
+}
+
+/// A queue pair to create. Which handles it needs depends on its type.
+#[derive(Clone, Copy, Debug)]
+pub struct QpSpec {
+    /// The value that its events carry.
+    pub token: Token,
+    /// Its transport.
+    pub kind: QpType,
+    /// Its protection domain. An XRC target has none.
+    pub pd: Option<PdId>,
+    /// The domain of an XRC target.
+    pub xrcd: Option<XrcdId>,
+    /// Where sends complete.
+    pub send_cq: Option<CqId>,
+    /// Where receives complete.
+    pub recv_cq: Option<CqId>,
+    /// The queue that it takes receives from in place of its own.
+    pub srq: Option<SrqId>,
+    /// The least sizes that it must have.
+    pub capacities: QpCapacities,
+    /// Whether every send is signaled.
+    pub signal_all: bool,
+    /// Operations that it must support, or not be created. It may support more.
+    pub required: Operations,
+    /// Whether it is spared the multicast datagrams that it sent itself.
+    pub block_own_multicast: bool,
+}

@@ -1,0 +1,134 @@
+//! What may be posted to a queue.
+
+use std::fmt;
+
+use crate::{
+    Destination, Error, Operations, QpCapacities, QpState, QpType, SendFlags, SendRequest, Sge,
+};
+
+/// A rule that a request broke. Devices agree on the rules, but not on the errno for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The queue takes no requests in this state.
+    State(QpState),
+    /// Every slot holds a request whose completion has not been polled.
+    Full,
+    /// The queue pair lacks this operation.
+    Operation(Operations),
+    /// The destination does not suit the transport.
+    Destination(QpType),
+    /// It has too many scatter/gather entries.
+    Entries {
+        /// How many it has.
+        given: usize,
+        /// How many the queue allows.
+        limit: u32,
+    },
+    /// It has too much inline data.
+    Inline {
+        /// How many bytes it has.
+        given: u64,
+        /// How many the queue allows.
+        limit: u32,
+    },
+    /// An atomic's result does not have exactly 8 bytes to land in.
+    AtomicLength(u64),
+}
+
+impl Refusal {
+    /// The error for this refusal on a device that reports it as `errno`.
+    #[cold]
+    pub fn with_errno(self, errno: i32) -> Error {
+        match self {
+            // Some programs post until they meet this, so it allocates nothing.
+            Self::Full => Error::new(errno, FULL).routine(),
+            _ => Error::new(errno, self.to_string()),
+        }
+    }
+}
+
+const FULL: &str = "the queue is full: a slot frees when its completion, or a later one, is polled";
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        refusal.with_errno(if refusal == Refusal::Full { libc::ENOMEM } else { libc::EINVAL })
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::State(state) => {
+                write!(f, "the QP is in {state}, where this queue takes no requests")
+            }
+            Self::Full => f.write_str(FULL),
+            Self::Operation(operation) => write!(f, "this QP does not support {operation}"),
+            Self::Destination(QpType::Ud) => f.write_str("a datagram needs an address handle"),
+            Self::Destination(QpType::XrcSend) => f.write_str("an XRC request needs an SRQ number"),
+            Self::Destination(kind) => write!(f, "a request on {kind} takes no destination"),
+            Self::Entries { given, limit } => {
+                write!(f, "the request has {given} SGEs, but the queue allows {limit}")
+            }
+            Self::Inline { given, limit } => {
+                write!(f, "the request has {given} inline bytes, but max_inline_data is {limit}")
+            }
+            Self::AtomicLength(given) => {
+                write!(f, "an atomic needs an 8-byte SGE, not {given} bytes")
+            }
+        }
+    }
+}
+
+/// Checks the number of entries in a request.
+#[inline]
+pub fn check_entries(sges: &[Sge], limit: u32) -> Result<(), Refusal> {
+    if sges.len() > limit as usize {
+        return Err(Refusal::Entries { given: sges.len(), limit });
+    }
+    Ok(())
+}
+
+impl SendRequest<'_> {
+    /// Whether its bytes are copied while it is posted. The flag means nothing to an operation
+    /// that sends none.
+    #[inline]
+    pub fn is_inline(&self) -> bool {
+        self.flags.contains(SendFlags::INLINE)
+            && Operations::CARRYING.contains(self.operation.kind())
+    }
+
+    /// Checks it against a queue pair that supports `operations`, and returns its length.
+    #[inline]
+    pub fn check(
+        &self,
+        kind: QpType,
+        operations: Operations,
+        capacities: &QpCapacities,
+    ) -> Result<u64, Refusal> {
+        let operation = self.operation.kind();
+        if !operations.contains(operation) {
+            return Err(Refusal::Operation(operation));
+        }
+        let addressed = match self.destination {
+            Destination::Datagram { .. } => kind == QpType::Ud,
+            Destination::Xrc(_) => kind == QpType::XrcSend,
+            Destination::Connected => {
+                matches!(kind, QpType::Rc | QpType::Uc)
+                    || (Operations::LOCAL_INV | Operations::BIND_MW).contains(operation)
+            }
+        };
+        if !addressed {
+            return Err(Refusal::Destination(kind));
+        }
+        let length = Sge::total(self.sges);
+        if !self.is_inline() {
+            check_entries(self.sges, capacities.max_send_sge)?;
+        } else if length > capacities.max_inline_data.into() {
+            return Err(Refusal::Inline { given: length, limit: capacities.max_inline_data });
+        }
+        if Operations::FETCHING_ATOMICS.contains(operation) && length != 8 {
+            return Err(Refusal::AtomicLength(length));
+        }
+        Ok(length)
+    }
+}

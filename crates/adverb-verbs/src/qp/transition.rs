@@ -1,0 +1,172 @@
+//! The state table: which transitions exist, and which attributes each must and may set.
+
+use crate::{DeviceAttributes, Error, QpAttributes, QpMask, QpState, QpType, Result, ensure};
+
+/// The attributes that a transition sets, besides the state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transition {
+    /// Those that it must set.
+    pub required: QpMask,
+    /// Those that it may.
+    pub optional: QpMask,
+}
+
+macro_rules! mask {
+    ($($bit:ident)|*) => { QpMask::empty()$(.union(QpMask::$bit))* };
+}
+
+impl Transition {
+    /// The transition of a queue pair of type `kind` between two states, if it exists.
+    pub fn between(kind: QpType, from: QpState, to: QpState) -> Option<Self> {
+        use QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
+
+        // Each row names the attributes of every transport; a transport takes those that it has.
+        let local = mask!(PKEY_INDEX | PORT | QKEY | ACCESS_FLAGS);
+        let sending = mask!(CUR_STATE | QKEY | ACCESS_FLAGS | ALT_PATH | PATH_MIG_STATE);
+        let retrying = mask!(TIMEOUT | RETRY_CNT | RNR_RETRY | MAX_QP_RD_ATOMIC);
+        let responding = mask!(MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER);
+        let (required, optional) = match (from, to) {
+            (Reset, Error) => return None,
+            (_, Reset | Error) => (mask!(), mask!()),
+            (Reset, Init) => (local, mask!()),
+            (Init, Init) => (mask!(), local),
+            (Init, Rtr) => (
+                mask!(AV | PATH_MTU | DEST_QPN | RQ_PSN) | responding,
+                mask!(ALT_PATH | ACCESS_FLAGS | PKEY_INDEX | QKEY),
+            ),
+            (Rtr, Rts) => (mask!(SQ_PSN) | retrying, sending | mask!(MIN_RNR_TIMER | RATE_LIMIT)),
+            (Rts, Rts) => (mask!(), sending | mask!(MIN_RNR_TIMER | RATE_LIMIT)),
+            (Rts, Sqd) => (mask!(), mask!(EN_SQD_ASYNC_NOTIFY)),
+            (Sqd, Rts) => (mask!(), sending | mask!(MIN_RNR_TIMER)),
+            (Sqd, Sqd) => {
+                (mask!(), local | retrying | responding | mask!(AV | ALT_PATH | PATH_MIG_STATE))
+            }
+            (Sqe, Rts) => (mask!(), mask!(CUR_STATE | QKEY | ACCESS_FLAGS)),
+            _ => return None,
+        };
+        let absent = match kind {
+            QpType::Rc => mask!(QKEY),
+            QpType::XrcSend if to == Rtr => mask!(QKEY) | responding,
+            QpType::XrcSend => mask!(QKEY),
+            QpType::XrcRecv => mask!(QKEY | RETRY_CNT | RNR_RETRY | MAX_QP_RD_ATOMIC),
+            QpType::Uc => mask!(QKEY | RATE_LIMIT) | retrying | responding,
+            QpType::Ud => {
+                !mask!(CUR_STATE | EN_SQD_ASYNC_NOTIFY | PKEY_INDEX | PORT | QKEY | SQ_PSN)
+            }
+        };
+        Some(Self { required: required - absent, optional: optional - absent })
+    }
+}
+
+impl QpAttributes {
+    /// Checks a modification of a queue pair that is in state `from` against the state table and
+    /// the device's limits, and returns the state that it leads to.
+    ///
+    /// The path is the port's to check: see [`check_path`](crate::PortAttributes::check_path).
+    pub fn check(
+        &self,
+        mask: QpMask,
+        kind: QpType,
+        from: QpState,
+        device: &DeviceAttributes,
+    ) -> Result<QpState> {
+        let to = if mask.contains(QpMask::STATE) { self.state } else { from };
+        let Some(Transition { required, optional }) = Transition::between(kind, from, to) else {
+            let next =
+                QpState::ALL.iter().filter(|&&to| Transition::between(kind, from, to).is_some());
+            let next = next.map(QpState::to_string).collect::<Vec<_>>().join(", ");
+            return Err(Error::invalid(format!(
+                "no transition leads from {from} to {to}, only to {next}"
+            )));
+        };
+        let (missing, extra) = (required - mask, mask - required - optional - QpMask::STATE);
+        let problem = match (missing.is_empty(), extra.is_empty()) {
+            (true, true) => return self.check_values(mask, from, device).map(|()| to),
+            (false, true) => format!("needs {missing}"),
+            (true, false) => format!("does not take {extra}"),
+            (false, false) => format!("needs {missing} and does not take {extra}"),
+        };
+        Err(Error::invalid(format!("{from} to {to} on {kind} {problem}")))
+    }
+
+    fn check_values(&self, mask: QpMask, from: QpState, device: &DeviceAttributes) -> Result<()> {
+        let assumed = self.current_state;
+        ensure!(
+            !mask.contains(QpMask::CUR_STATE) || assumed == from,
+            "cur_qp_state is {assumed}, but the QP is in {from}"
+        );
+        let (ports, pkeys) = (u32::from(device.ports), u32::from(device.max_pkeys));
+        let (depth, resources) = (device.max_initiator_depth, device.max_responder_resources);
+        let ranges = [
+            (QpMask::PORT, "port_num", self.port.into(), 1..=ports),
+            (QpMask::AV, "ah_attr.port_num", self.path.port.into(), 1..=ports),
+            (QpMask::PKEY_INDEX, "pkey_index", self.pkey_index.into(), 0..=pkeys.saturating_sub(1)),
+            (QpMask::DEST_QPN, "dest_qp_num", self.peer.0, 0..=0xff_ffff),
+            (QpMask::TIMEOUT, "timeout", self.timeout.into(), 0..=31),
+            (QpMask::MIN_RNR_TIMER, "min_rnr_timer", self.min_rnr_timer.into(), 0..=31),
+            (QpMask::RETRY_CNT, "retry_cnt", self.retry_count.into(), 0..=7),
+            (QpMask::RNR_RETRY, "rnr_retry", self.rnr_retry.into(), 0..=7),
+            (QpMask::MAX_QP_RD_ATOMIC, "max_rd_atomic", self.initiator_depth.into(), 0..=depth),
+            (
+                QpMask::MAX_DEST_RD_ATOMIC,
+                "max_dest_rd_atomic",
+                self.responder_resources.into(),
+                0..=resources,
+            ),
+        ];
+        for (bit, name, value, range) in ranges {
+            let (least, most) = (range.start(), range.end());
+            ensure!(
+                !mask.contains(bit) || range.contains(&value),
+                "{name} is {value}, but must be from {least} to {most}"
+            );
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use QpState::*;
+
+    fn check(kind: QpType, from: QpState, to: QpState, mask: QpMask) -> Result<QpState> {
+        let device = DeviceAttributes { ports: 1, max_pkeys: 1, ..Default::default() };
+        let attributes = QpAttributes { state: to, port: 1, ..Default::default() };
+        attributes.check(mask | QpMask::STATE, kind, from, &device)
+    }
+
+    #[test]
+    fn required_attributes_match_the_manual() {
+        let required = |kind, from, to| Transition::between(kind, from, to).unwrap().required;
+        let connect = mask!(AV | PATH_MTU | DEST_QPN | RQ_PSN);
+        assert_eq!(required(QpType::Ud, Reset, Init), mask!(PKEY_INDEX | PORT | QKEY));
+        assert_eq!(required(QpType::Ud, Init, Rtr), mask!());
+        assert_eq!(required(QpType::Uc, Init, Rtr), connect);
+        assert_eq!(required(QpType::Uc, Rtr, Rts), mask!(SQ_PSN));
+        assert_eq!(required(QpType::XrcSend, Init, Rtr), connect);
+        assert_eq!(required(QpType::XrcRecv, Rtr, Rts), mask!(SQ_PSN | TIMEOUT));
+        assert_eq!(
+            required(QpType::Rc, Init, Rtr),
+            connect | mask!(MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER)
+        );
+    }
+
+    #[test]
+    fn a_wrong_mask_is_explained_by_its_bits() {
+        let error = check(QpType::Rc, Reset, Init, mask!(PKEY_INDEX | PORT | QKEY)).unwrap_err();
+        assert_eq!(
+            error.reason(),
+            "RESET to INIT on RC needs IBV_QP_ACCESS_FLAGS and does not take IBV_QP_QKEY"
+        );
+    }
+
+    #[test]
+    fn a_skipped_state_is_explained_by_the_possible_ones() {
+        let error = check(QpType::Rc, Init, Rts, mask!()).unwrap_err();
+        assert_eq!(
+            error.reason(),
+            "no transition leads from INIT to RTS, only to RESET, INIT, RTR, ERR"
+        );
+    }
+}

@@ -1,0 +1,250 @@
+//! Work requests.
+
+use std::fmt;
+
+use bitflags::bitflags;
+
+use crate::{AhId, Bind, CompletionOpcode, Error, Key, QKey, QpNumber, SrqNumber};
+
+/// A scatter/gather entry: a piece of a registered region. It is laid out as in the ABI.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Sge {
+    /// The first byte, as the region addresses it.
+    pub address: u64,
+    /// The length in bytes.
+    pub length: u32,
+    /// The region's local key.
+    pub key: Key,
+}
+
+impl Sge {
+    /// The bytes in a whole list.
+    #[inline]
+    pub fn total(list: &[Self]) -> u64 {
+        match list {
+            [only] => only.length.into(),
+            _ => list.iter().map(|sge| u64::from(sge.length)).sum(),
+        }
+    }
+}
+
+/// A place in a peer's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RemoteAddress {
+    /// The first byte, as the peer's region addresses it.
+    pub address: u64,
+    /// The remote key of that region or window.
+    pub key: Key,
+}
+
+/// Four bytes that travel with a message to its completion, in wire order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Immediate(pub [u8; 4]);
+
+/// What a request on a send queue does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    /// Sends to the peer's next receive.
+    Send,
+    /// Sends, with an immediate.
+    SendWithImmediate(Immediate),
+    /// Sends, and invalidates one of the peer's keys.
+    SendWithInvalidate(Key),
+    /// Writes to the peer's memory.
+    Write(RemoteAddress),
+    /// Writes, then completes the peer's next receive with an immediate.
+    WriteWithImmediate(RemoteAddress, Immediate),
+    /// Reads the peer's memory.
+    Read(RemoteAddress),
+    /// Replaces a 64-bit word if it has the expected value, and returns what it held.
+    CompareSwap {
+        /// The word, which must be aligned.
+        target: RemoteAddress,
+        /// The value expected.
+        compare: u64,
+        /// The value to store.
+        swap: u64,
+    },
+    /// Adds to a 64-bit word, and returns what it held.
+    FetchAdd {
+        /// The word, which must be aligned.
+        target: RemoteAddress,
+        /// The amount to add.
+        add: u64,
+    },
+    /// Stores a 64-bit word in one step.
+    AtomicWrite {
+        /// The word, which must be aligned.
+        target: RemoteAddress,
+        /// The value to store.
+        value: u64,
+    },
+    /// Invalidates a local key.
+    LocalInvalidate(Key),
+    /// Binds a local window.
+    Bind(Bind),
+}
+
+bitflags! {
+    /// A set of kinds of [`Operation`].
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Operations: u32 {
+        /// [`Operation::Write`].
+        const RDMA_WRITE = 1 << 0;
+        /// [`Operation::WriteWithImmediate`].
+        const RDMA_WRITE_WITH_IMM = 1 << 1;
+        /// [`Operation::Send`].
+        const SEND = 1 << 2;
+        /// [`Operation::SendWithImmediate`].
+        const SEND_WITH_IMM = 1 << 3;
+        /// [`Operation::Read`].
+        const RDMA_READ = 1 << 4;
+        /// [`Operation::CompareSwap`].
+        const ATOMIC_CMP_AND_SWP = 1 << 5;
+        /// [`Operation::FetchAdd`].
+        const ATOMIC_FETCH_AND_ADD = 1 << 6;
+        /// [`Operation::LocalInvalidate`].
+        const LOCAL_INV = 1 << 7;
+        /// [`Operation::Bind`].
+        const BIND_MW = 1 << 8;
+        /// [`Operation::SendWithInvalidate`].
+        const SEND_WITH_INV = 1 << 9;
+        /// [`Operation::AtomicWrite`].
+        const ATOMIC_WRITE = 1 << 12;
+    }
+
+    /// How a request on a send queue is carried out.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct SendFlags: u8 {
+        /// It starts only when earlier reads and atomics have finished.
+        const FENCE = 1 << 0;
+        /// It gives a completion even when it succeeds.
+        const SIGNALED = 1 << 1;
+        /// It wakes a receiver that waits for solicited completions.
+        const SOLICITED = 1 << 2;
+        /// Its bytes are copied while it is posted. The entries hold plain addresses in this
+        /// process; their keys are ignored, and so is the limit on their number.
+        const INLINE = 1 << 3;
+    }
+}
+display_flags!(Operations, "IBV_WR_");
+
+impl Operations {
+    /// The atomics that return a value.
+    pub const FETCHING_ATOMICS: Self = Self::ATOMIC_CMP_AND_SWP.union(Self::ATOMIC_FETCH_AND_ADD);
+    /// The operations whose entries receive the responder's answer.
+    pub const FETCHING: Self = Self::FETCHING_ATOMICS.union(Self::RDMA_READ);
+    /// The operations whose entries are sent to the responder.
+    pub const CARRYING: Self = Self::SEND
+        .union(Self::SEND_WITH_IMM)
+        .union(Self::SEND_WITH_INV)
+        .union(Self::RDMA_WRITE)
+        .union(Self::RDMA_WRITE_WITH_IMM);
+}
+
+impl Operation {
+    /// The set that holds just this kind of operation.
+    #[inline]
+    pub const fn kind(&self) -> Operations {
+        match self {
+            Self::Send => Operations::SEND,
+            Self::SendWithImmediate(_) => Operations::SEND_WITH_IMM,
+            Self::SendWithInvalidate(_) => Operations::SEND_WITH_INV,
+            Self::Write(_) => Operations::RDMA_WRITE,
+            Self::WriteWithImmediate(..) => Operations::RDMA_WRITE_WITH_IMM,
+            Self::Read(_) => Operations::RDMA_READ,
+            Self::CompareSwap { .. } => Operations::ATOMIC_CMP_AND_SWP,
+            Self::FetchAdd { .. } => Operations::ATOMIC_FETCH_AND_ADD,
+            Self::AtomicWrite { .. } => Operations::ATOMIC_WRITE,
+            Self::LocalInvalidate(_) => Operations::LOCAL_INV,
+            Self::Bind(_) => Operations::BIND_MW,
+        }
+    }
+
+    /// The opcode of its completion.
+    #[inline]
+    pub const fn completion_opcode(&self) -> CompletionOpcode {
+        match self {
+            Self::Send | Self::SendWithImmediate(_) | Self::SendWithInvalidate(_) => {
+                CompletionOpcode::Send
+            }
+            Self::Write(_) | Self::WriteWithImmediate(..) => CompletionOpcode::Write,
+            Self::Read(_) => CompletionOpcode::Read,
+            Self::CompareSwap { .. } => CompletionOpcode::CompareSwap,
+            Self::FetchAdd { .. } => CompletionOpcode::FetchAdd,
+            Self::AtomicWrite { .. } => CompletionOpcode::AtomicWrite,
+            Self::LocalInvalidate(_) => CompletionOpcode::LocalInvalidate,
+            Self::Bind(_) => CompletionOpcode::Bind,
+        }
+    }
+}
+
+/// Where a request goes, beyond what its queue pair's connection says.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Destination {
+    /// To the connected peer.
+    #[default]
+    Connected,
+    /// To any datagram queue pair.
+    Datagram {
+        /// The path to its port.
+        ah: AhId,
+        /// Its number.
+        qp: QpNumber,
+        /// Its Q_Key.
+        qkey: QKey,
+    },
+    /// To one of the shared receive queues behind the connected XRC target.
+    Xrc(SrqNumber),
+}
+
+/// A request for a send queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SendRequest<'a> {
+    /// The value that its completion carries.
+    pub id: u64,
+    /// What it does.
+    pub operation: Operation,
+    /// How.
+    pub flags: SendFlags,
+    /// The local memory that it reads or fills.
+    pub sges: &'a [Sge],
+    /// Where it goes.
+    pub destination: Destination,
+}
+
+/// A request for a receive queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RecvRequest<'a> {
+    /// The value that its completion carries.
+    pub id: u64,
+    /// The local memory that it fills.
+    pub sges: &'a [Sge],
+}
+
+/// What becomes of the requests before a refused one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Batch {
+    /// They stay posted.
+    Prefix,
+    /// They are withdrawn: the list posts whole or not at all.
+    Whole,
+}
+
+/// The first request of a list that was refused.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PostError {
+    /// Its place in the list.
+    pub index: usize,
+    /// Why.
+    pub error: Error,
+}
+
+impl fmt::Display for PostError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "request {} was refused: {}", self.index, self.error)
+    }
+}
+
+impl std::error::Error for PostError {}
