@@ -1,0 +1,147 @@
+//! The settings of the software NIC, and the environment variables that carry them.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::{env, fmt, fs};
+
+use adverb_verbs::{Error, Result};
+
+/// The settings of the software NIC.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// The kind of port that it has.
+    pub link: Link,
+    /// The directory in which processes find each other.
+    pub fabric: PathBuf,
+    /// Whether peers may access this process's memory themselves.
+    pub direct: Direct,
+}
+
+macro_rules! setting {
+    ($(#[$meta:meta])* $name:ident in $variable:literal {
+        $($(#[$variant_meta:meta])* $variant:ident = $word:literal,)+
+    }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        pub enum $name {
+            $($(#[$variant_meta])* $variant,)+
+        }
+
+        impl $name {
+            /// The environment variable that sets it.
+            pub const VARIABLE: &str = $variable;
+            /// The words that name its values.
+            pub const WORDS: &[&str] = &[$($word),+];
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                match text.trim().to_ascii_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(Error::invalid(format!("{text:?} is not one of {}", Self::WORDS.join(", ")))),
+                }
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$variant => $word,)+
+                })
+            }
+        }
+    };
+}
+
+setting! {
+    /// The kind of port that the NIC has.
+    Link in "ADVERB_LINK" {
+        /// InfiniBand: a LID addresses it.
+        #[default]
+        Ib = "ib",
+        /// RoCE v2: every path needs a GID.
+        Roce = "roce",
+    }
+}
+
+setting! {
+    /// Whether peers may access this process's memory themselves.
+    Direct in "ADVERB_DIRECT" {
+        /// Where the machine allows it.
+        #[default]
+        Auto = "auto",
+        /// Yes; opening the device fails where the machine does not allow it.
+        On = "on",
+        /// No: this process serves every access.
+        Off = "off",
+    }
+}
+
+impl Config {
+    /// The environment variable that sets [`fabric`](Self::fabric).
+    pub const FABRIC_VARIABLE: &str = "ADVERB_FABRIC";
+
+    /// The defaults, overridden by whichever `ADVERB_*` variables are set and not empty.
+    pub fn from_env() -> Result<Self> {
+        let fabric = env::var_os(Self::FABRIC_VARIABLE).filter(|path| !path.is_empty());
+        Ok(Self {
+            link: variable(Link::VARIABLE)?,
+            fabric: fabric.map_or_else(default_fabric, PathBuf::from),
+            direct: variable(Direct::VARIABLE)?,
+        })
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { link: Link::default(), fabric: default_fabric(), direct: Direct::default() }
+    }
+}
+
+fn variable<T: FromStr<Err = Error> + Default>(name: &str) -> Result<T> {
+    match env::var_os(name).unwrap_or_default().to_string_lossy().trim() {
+        "" => Ok(T::default()),
+        text => text.parse().map_err(|error| Error::invalid(format!("{name}: {error}"))),
+    }
+}
+
+/// The default ignores `TMPDIR` and `XDG_RUNTIME_DIR`, which differ between one user's terminals,
+/// remote shells and batch jobs. It is named for the user outside any user namespace, so that
+/// `unshare -r` does not take root's.
+fn default_fabric() -> PathBuf {
+    let user = u64::from(rustix::process::geteuid().as_raw());
+    let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    format!("/tmp/adverb-{}", outer_user(&map, user).unwrap_or(user)).into()
+}
+
+fn outer_user(uid_map: &str, user: u64) -> Option<u64> {
+    uid_map.lines().find_map(|line| {
+        let mut fields = line.split_whitespace().map_while(|field| field.parse::<u64>().ok());
+        let (inner, outer, count) = (fields.next()?, fields.next()?, fields.next()?);
+        (inner..inner + count).contains(&user).then(|| outer + user - inner)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_are_read_as_people_type_them() {
+        assert_eq!(" RoCE\r\n".parse(), Ok(Link::Roce));
+        assert_eq!(
+            "of".parse::<Direct>().unwrap_err().reason(),
+            r#""of" is not one of auto, on, off"#
+        );
+    }
+
+    #[test]
+    fn a_user_is_known_by_its_id_outside_the_namespace() {
+        let map = "         0       1000          1\n         1     100000      65536\n";
+        assert_eq!(outer_user(map, 0), Some(1000));
+        assert_eq!(outer_user(map, 33), Some(100_032));
+        assert_eq!(outer_user("0 0 4294967295\n", 1000), Some(1000));
+    }
+}
