@@ -10,6 +10,7 @@
 mod macros;
 
 mod address;
+pub mod cm;
 mod completion;
 mod device;
 mod error;

@@ -40,6 +40,11 @@ pub trait Device: Send + Sync {
 
     /// Opens it for use by this process.
     fn open(&self) -> Result<Arc<dyn Context>>;
+
+    /// Creates a channel of the connection manager that serves it.
+    fn create_cm_channel(&self) -> Result<Arc<dyn crate::cm::Channel>> {
+        Err(Error::unsupported("connection management"))
+    }
 }
 
 /// A queue of events behind a descriptor that is readable while one is waiting.
