@@ -18,17 +18,18 @@
 //! With datagrams there is no connection. The client gets `Established` in place of `Response`,
 //! with the server's [`Destination`], and that ends the exchange.
 
+mod address;
 mod event;
 mod handshake;
 mod parameters;
 mod route;
 
+pub use address::*;
 pub use event::*;
 pub use handshake::*;
 pub use parameters::*;
 pub use route::*;
 
-use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use crate::provider::EventSource;
@@ -75,7 +76,7 @@ pub trait Channel: EventSource<Event> {
     fn set(&self, id: Id, setting: Setting) -> Result<()>;
 
     /// Binds to a local or wildcard address. Port 0 picks a free port.
-    fn bind(&self, id: Id, address: SocketAddr) -> Result<()>;
+    fn bind(&self, id: Id, address: Address) -> Result<()>;
 
     /// Starts to take requests. A `backlog` of zero asks for the default.
     fn listen(&self, id: Id, backlog: u32) -> Result<()>;
@@ -84,8 +85,8 @@ pub trait Channel: EventSource<Event> {
     fn resolve_address(
         &self,
         id: Id,
-        source: Option<SocketAddr>,
-        destination: SocketAddr,
+        source: Option<Address>,
+        destination: Address,
         timeout: Duration,
     ) -> Result<()>;
 
@@ -117,8 +118,8 @@ pub trait Channel: EventSource<Event> {
     /// Ends a connection. It succeeds, and does nothing, if the peer has ended it already.
     fn disconnect(&self, id: Id) -> Result<()>;
 
-    /// Joins a multicast group, or a new one if `group` is the wildcard. The event carries `token`.
-    fn join(&self, id: Id, token: Token, group: IpAddr, send_only: bool) -> Result<MembershipId>;
+    /// Joins a multicast group, or a new one if `group` is a wildcard. The event carries `token`.
+    fn join(&self, id: Id, token: Token, group: Address, send_only: bool) -> Result<MembershipId>;
 
     /// Leaves a multicast group, and returns how many of the membership's events were handed out.
     fn leave(&self, membership: MembershipId) -> Result<u32>;

@@ -59,12 +59,16 @@ pub struct Ece {
 pub enum Carrier {
     /// A request to connect.
     Request,
+    /// The same between [`Address::Ib`](super::Address::Ib)es.
+    NativeRequest,
     /// Its acceptance.
     Response,
     /// Its refusal.
     Rejection,
     /// A request for a datagram service's destination.
     Lookup,
+    /// The same between [`Address::Ib`](super::Address::Ib)es.
+    NativeLookup,
     /// Its acceptance or refusal.
     LookupAnswer,
 }
@@ -74,9 +78,11 @@ impl Carrier {
     pub const fn capacity(self) -> usize {
         match self {
             Self::Request => 92 - 36,
+            Self::NativeRequest => 92,
             Self::Response => 196,
             Self::Rejection => 148,
             Self::Lookup => 216 - 36,
+            Self::NativeLookup => 216,
             Self::LookupAnswer => 136,
         }
     }
@@ -94,10 +100,10 @@ impl Carrier {
 impl fmt::Display for Carrier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
-            Self::Request => "a connection request",
+            Self::Request | Self::NativeRequest => "a connection request",
             Self::Response => "an acceptance",
             Self::Rejection => "a rejection",
-            Self::Lookup => "a datagram service request",
+            Self::Lookup | Self::NativeLookup => "a datagram service request",
             Self::LookupAnswer => "a datagram service's answer",
         })
     }

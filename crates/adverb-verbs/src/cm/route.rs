@@ -1,7 +1,6 @@
 //! Where the two ends of a connection are.
 
-use std::net::SocketAddr;
-
+use super::Address;
 use crate::{AddressVector, Gid, Lid, Mtu, QKey, QpNumber, QpType};
 
 /// A set of 65,535 ports, apart from those of other spaces and from the host's TCP and UDP ports.
@@ -37,9 +36,9 @@ impl PortSpace {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Route {
     /// The local address.
-    pub source: Option<SocketAddr>,
+    pub source: Option<Address>,
     /// The peer's address.
-    pub destination: Option<SocketAddr>,
+    pub destination: Option<Address>,
     /// The local port. An identifier that is bound to a wildcard has none.
     pub attachment: Option<Attachment>,
     /// The path to the peer.
