@@ -1,0 +1,29 @@
+//! `<infiniband/verbs.h>`, under its C names. The manual pages of rdma-core describe each item.
+//!
+//! Enumerations and flags that `adverb-verbs` already numbers are not repeated here.
+
+#![allow(missing_docs, nonstandard_style, reason = "these are the names and types of C")]
+
+mod completion;
+mod context;
+mod device;
+mod memory;
+mod queue;
+mod request;
+
+pub use completion::*;
+pub use context::*;
+pub use device::*;
+pub use memory::*;
+pub use queue::*;
+pub use request::*;
+
+/// Everything that this module declares.
+pub const DECLARATIONS: &[crate::layout::Declarations] = &[
+    completion::DECLARATIONS,
+    context::DECLARATIONS,
+    device::DECLARATIONS,
+    memory::DECLARATIONS,
+    queue::DECLARATIONS,
+    request::DECLARATIONS,
+];

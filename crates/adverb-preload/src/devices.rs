@@ -1,0 +1,22 @@
+//! The one place that decides which devices a program sees.
+
+use std::sync::{Arc, LazyLock};
+
+use adverb_nic::Config;
+use adverb_verbs::Result;
+use adverb_verbs::provider::Device;
+
+use crate::report;
+
+/// The devices that the environment asks for. The one at index `N` has the node `uverbsN`.
+pub fn all() -> Result<&'static [Arc<dyn Device>]> {
+    static DEVICES: LazyLock<Result<Vec<Arc<dyn Device>>>> = LazyLock::new(|| {
+        report::install_logger();
+        choose()
+    });
+    DEVICES.as_deref().map_err(Clone::clone)
+}
+
+fn choose() -> Result<Vec<Arc<dyn Device>>> {
+    Config::from_env().map(|_| Vec::new())
+}

@@ -1,0 +1,107 @@
+//! Objects that a C program holds pointers to.
+
+use std::cell::UnsafeCell;
+use std::ops::Deref;
+use std::ptr::{self, NonNull};
+
+/// A Rust object with a C struct inside it, by whose address the program knows it.
+///
+/// # Safety
+///
+/// A `Shared<Self::C>`, or a struct that starts as `Self::C` does, must lie at `OFFSET`.
+pub unsafe trait Object {
+    /// The struct that the program sees.
+    type C;
+    /// Its distance in bytes from the start of the object.
+    const OFFSET: usize = 0;
+}
+
+/// The program's pointer to an object, which lives until the program destroys it.
+#[repr(transparent)]
+pub struct Handle<T>(NonNull<T>);
+
+impl<T: Object> Handle<T> {
+    /// Moves an object to the heap, for the program to own.
+    pub fn new(object: T) -> Self {
+        Self(NonNull::from(Box::leak(Box::new(object))))
+    }
+
+    /// The handle that `pointer` came from, unless that is null.
+    ///
+    /// # Safety
+    ///
+    /// `pointer` must be null or come from [`as_ptr`](Self::as_ptr), and the object must outlive
+    /// every use of the handle.
+    #[inline(always)]
+    pub unsafe fn from_ptr(pointer: *mut T::C) -> Option<Self> {
+        // SAFETY: this undoes the offset that `as_ptr` added.
+        NonNull::new(pointer).map(|pointer| Self(unsafe { pointer.byte_sub(T::OFFSET) }.cast()))
+    }
+
+    /// The pointer that the program holds.
+    #[inline(always)]
+    pub fn as_ptr(self) -> *mut T::C {
+        self.0.as_ptr().wrapping_byte_add(T::OFFSET).cast()
+    }
+
+    /// The pointer that the program holds, or null.
+    pub fn or_null(handle: Option<Self>) -> *mut T::C {
+        handle.map_or(ptr::null_mut(), Self::as_ptr)
+    }
+
+    /// The object, for as long as the program keeps it rather than as long as this copy lives.
+    #[inline(always)]
+    pub fn get<'a>(self) -> &'a T {
+        // SAFETY: whoever made the handle promised that the object outlives its uses.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// Drops the object.
+    ///
+    /// # Safety
+    ///
+    /// No copy of the handle, nor a reference from one, may be used again.
+    pub unsafe fn free(self) {
+        // SAFETY: it came from a box in `new`.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Handle<T> {}
+
+impl<T: Object> Deref for Handle<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        self.get()
+    }
+}
+
+/// A struct that the program may read and write at any time, and so is never borrowed.
+#[repr(transparent)]
+pub struct Shared<C>(UnsafeCell<C>);
+
+impl<C> Shared<C> {
+    /// Wraps its first value.
+    pub fn new(value: C) -> Self {
+        Self(UnsafeCell::new(value))
+    }
+
+    /// Its address.
+    #[inline(always)]
+    pub fn as_ptr(&self) -> *mut C {
+        self.0.get()
+    }
+}
+
+// SAFETY: it is reached only through raw pointers, under the rules that C programs keep.
+unsafe impl<C> Send for Shared<C> {}
+// SAFETY: as above.
+unsafe impl<C> Sync for Shared<C> {}

@@ -1,0 +1,170 @@
+//! The edge between C and Rust: the one place where panics stop and errors become errnos.
+
+mod argument;
+mod convention;
+mod handle;
+
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use adverb_verbs::provider::EventSource;
+use adverb_verbs::{Error, Result};
+pub use argument::{Argument, Out, array};
+pub use convention::{Convention, Count, Errno, MinusOne};
+pub use handle::{Handle, Object, Shared};
+
+use crate::report;
+
+/// Defines C entry points, each exported as `adverb_NAME`.
+///
+/// Each parameter is an [`Argument`], and the result a [`Convention`]; together they give the C
+/// signature. The body returns a `Result` of the convention's value.
+///
+/// - `fn` holds off thread cancellation, which must not unwind through frames that own things.
+/// - `fast fn` is for data paths, which reach no cancellation point.
+/// - `blocking fn` returns an [`Attempt`], and is repeated until it is done.
+macro_rules! entry {
+    ($($(#[$meta:meta])* $($word:ident)+ ($($parameters:tt)*) $(-> $result:ty)? $body:block)+) => {$(
+        entry!(@mode $($word)+ [$(#[$meta])*] ($($parameters)*) ($($result)?) $body);
+    )+};
+    (@mode fn $name:ident $($rest:tt)+) => { entry!(@define "C" control $name $($rest)+); };
+    (@mode fast fn $name:ident $($rest:tt)+) => { entry!(@define "C" fast $name $($rest)+); };
+    (@mode blocking fn $name:ident $($rest:tt)+) => {
+        entry!(@define "C-unwind" blocking $name $($rest)+);
+    };
+    (@define $abi:literal $mode:ident $name:ident $metas:tt $parameters:tt () $body:block) => {
+        entry!(@define $abi $mode $name $metas $parameters (()) $body);
+    };
+    (@define $abi:literal $mode:ident $name:ident [$(#[$meta:meta])*]
+        ($($parameter:ident: $type:ty),* $(,)?) ($result:ty) $body:block
+    ) => {
+        $(#[$meta])*
+        #[unsafe(export_name = concat!("adverb_", stringify!($name)))]
+        pub(crate) unsafe extern $abi fn $name(
+            $($parameter: <$type as $crate::edge::Argument>::C),*
+        ) -> <$result as $crate::edge::Convention>::C {
+            $crate::edge::$mode::<$result, _>(stringify!($name), move || {
+                $(
+                    // SAFETY: the caller keeps the contract of the function's manual page.
+                    let $parameter = unsafe {
+                        <$type as $crate::edge::Argument>::from_c($parameter, stringify!($parameter))
+                    }?;
+                )*
+                $body
+            })
+        }
+    };
+}
+
+/// How far a blocking call has come.
+pub enum Attempt<'a, T, E> {
+    /// It has its result.
+    Done(T),
+    /// It must wait for an event.
+    Wait(&'a dyn EventSource<E>),
+}
+
+/// Runs the body of a `fast fn`.
+#[inline(always)]
+pub fn fast<R: Convention, F>(name: &'static str, body: F) -> R::C
+where
+    F: FnOnce() -> Result<R::Value>,
+{
+    contain(name, body).map_or_else(R::failure, R::success)
+}
+
+/// Runs the body of a plain `fn`.
+pub fn control<R: Convention, F>(name: &'static str, body: F) -> R::C
+where
+    F: FnOnce() -> Result<R::Value>,
+{
+    uncancelled(|| contain(name, body)).map_or_else(R::failure, R::success)
+}
+
+/// Runs the body of a `blocking fn`.
+///
+/// `pthread_cancel` unwinds from the wait, so that lies outside the panic boundary, and nothing
+/// here has a destructor.
+pub fn blocking<'a, R: Convention, E: 'a>(
+    name: &'static str,
+    body: impl Fn() -> Result<Attempt<'a, R::Value, E>> + Copy,
+) -> R::C {
+    loop {
+        let source = match uncancelled(|| contain(name, body)) {
+            Ok(Attempt::Done(value)) => return R::success(value),
+            Ok(Attempt::Wait(source)) => source,
+            Err(errno) => return R::failure(errno),
+        };
+        if let Err(error) = source.wait() {
+            return R::failure(error.raw_os_error().unwrap_or(libc::EIO));
+        }
+    }
+}
+
+/// Sets the calling thread's `errno`.
+pub fn set_errno(errno: c_int) {
+    // SAFETY: the location is the calling thread's own, and always valid.
+    unsafe { *libc::__errno_location() = errno };
+}
+
+/// The panic boundary. The panic hook has printed the message by the time that it is caught.
+#[inline(always)]
+fn contain<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
+    let explained = || body().map_err(|error| refuse(name, error));
+    catch_unwind(AssertUnwindSafe(explained)).unwrap_or(Err(libc::EIO))
+}
+
+#[cold]
+#[inline(never)]
+fn refuse(name: &str, error: Error) -> c_int {
+    if !error.is_routine() {
+        report::once(format_args!("{name}: {error}"));
+    }
+    error.errno()
+}
+
+fn uncancelled<T>(body: impl FnOnce() -> T) -> T {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, previous: &mut c_int) -> c_int;
+    }
+    let mut previous = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut previous);
+    let result = body();
+    pthread_setcancelstate(previous, &mut 0);
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{io, ptr};
+
+    use super::*;
+
+    entry! {
+        fn test_halve(number: &u32, half: Out<u32>) -> MinusOne {
+            assert!(*number != 0, "a fault in the library");
+            adverb_verbs::ensure!(number.is_multiple_of(2), "{number} is odd");
+            half.write(number / 2);
+            Ok(())
+        }
+    }
+
+    fn halve(number: Option<u32>) -> Result<u32, Option<i32>> {
+        let (mut number, mut half) = (number, 0);
+        let number = number.as_mut().map_or(ptr::null_mut(), ptr::from_mut);
+        // SAFETY: each pointer is null or valid.
+        match unsafe { test_halve(number, &raw mut half) } {
+            0 => Ok(half),
+            _ => Err(io::Error::last_os_error().raw_os_error()),
+        }
+    }
+
+    #[test]
+    fn refusals_nulls_and_panics_become_errnos() {
+        assert_eq!(halve(Some(6)), Ok(3));
+        assert_eq!(halve(Some(7)), Err(Some(libc::EINVAL)));
+        assert_eq!(halve(Some(0)), Err(Some(libc::EIO)));
+        assert_eq!(halve(None), Err(Some(libc::EINVAL)));
+    }
+}

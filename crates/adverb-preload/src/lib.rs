@@ -1,0 +1,12 @@
+//! The C entry points that stand in for libibverbs and its companion libraries.
+//!
+//! It is built as one shared object, which exports each function as `adverb_NAME`. Generated stub
+//! libraries give those their C names and symbol versions. An entry point converts its arguments
+//! and delegates to the traits of [`adverb_verbs::provider`]; no rule of verbs lives here.
+
+#[macro_use]
+pub mod edge;
+
+pub mod devices;
+pub mod report;
+mod unsupported;

@@ -1,0 +1,118 @@
+//! Explanations on stderr: each printed once, and never a flood.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+use std::{env, fmt, thread};
+
+use adverb_abi::{QUIET_VARIABLE, is_on};
+use log::{Level, Log, Metadata, Record};
+
+/// How many messages are printed that differ only in their numbers.
+const MOST_ALIKE: usize = 5;
+/// How many kinds of message are printed in all.
+const MOST_KINDS: usize = 100;
+/// A forked child may inherit the lock held, so a message waits no longer than this for it.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+/// Prints `adverb: MESSAGE`, unless it has been printed before or the user asked for quiet.
+pub fn once(message: fmt::Arguments<'_>) {
+    static HISTORY: Mutex<History> = Mutex::new(History(BTreeMap::new()));
+    if env::var(QUIET_VARIABLE).is_ok_and(|value| is_on(&value)) {
+        return;
+    }
+    let (message, start) = (message.to_string(), Instant::now());
+    let line = loop {
+        match HISTORY.try_lock() {
+            Ok(mut history) => break history.admit(message),
+            Err(_) if start.elapsed() > PATIENCE => break Some(message),
+            Err(_) => thread::yield_now(),
+        }
+    };
+    if let Some(line) = line {
+        // One raw write: lines do not interleave, and it is not a cancellation point.
+        let _ = rustix::io::write(rustix::stdio::stderr(), format!("adverb: {line}\n").as_bytes());
+    }
+}
+
+/// Sends the devices' warnings through [`once`].
+pub fn install_logger() {
+    if log::set_logger(&Logger).is_ok() {
+        log::set_max_level(Level::Warn.to_level_filter());
+    }
+}
+
+struct Logger;
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.level() <= Level::Warn
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        once(*record.args());
+    }
+
+    fn flush(&self) {}
+}
+
+/// The messages printed so far, by kind.
+#[derive(Default)]
+struct History(BTreeMap<String, BTreeSet<String>>);
+
+impl History {
+    /// The line to print for `message`, if any.
+    fn admit(&mut self, message: String) -> Option<String> {
+        let kind = without_numbers(&message);
+        let last_kind = match self.0.len() {
+            _ if self.0.contains_key(&kind) => false,
+            MOST_KINDS => return None,
+            kinds => kinds + 1 == MOST_KINDS,
+        };
+        let alike = self.0.entry(kind).or_default();
+        if alike.len() == MOST_ALIKE || !alike.insert(message.clone()) {
+            return None;
+        }
+        Some(match alike.len() {
+            _ if last_kind => format!("{message} (new kinds of message will not be shown)"),
+            MOST_ALIKE => format!("{message} (more like this will not be shown)"),
+            _ => message,
+        })
+    }
+}
+
+fn without_numbers(message: &str) -> String {
+    let words = message.split(|c: char| !c.is_ascii_alphanumeric());
+    words.filter(|word| !word.starts_with(|c: char| c.is_ascii_digit())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn printed(messages: impl IntoIterator<Item = String>) -> Vec<String> {
+        let mut history = History::default();
+        messages.into_iter().filter_map(|message| history.admit(message)).collect()
+    }
+
+    #[test]
+    fn a_message_is_printed_once() {
+        assert_eq!(printed(["a", "b", "a"].map(String::from)), ["a", "b"]);
+    }
+
+    #[test]
+    fn a_flood_is_folded_and_hides_nothing_else() {
+        let flood = (0..10_000).map(|qp| format!("QP {qp:#x} failed after {qp} tries"));
+        let lines = printed(flood.chain(["pd is NULL".into()]));
+        assert_eq!(lines.len(), MOST_ALIKE + 1);
+        assert!(lines[MOST_ALIKE - 1].ends_with("(more like this will not be shown)"));
+        assert_eq!(lines[MOST_ALIKE], "pd is NULL");
+    }
+
+    #[test]
+    fn the_history_is_bounded() {
+        let lines = printed((0..10_000).map(|kind| format!("kind{kind}")));
+        assert_eq!(lines.len(), MOST_KINDS);
+        assert!(lines[MOST_KINDS - 1].ends_with("(new kinds of message will not be shown)"));
+    }
+}

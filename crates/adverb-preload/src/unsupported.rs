@@ -1,0 +1,29 @@
+//! Where the stub libraries send every function that has no entry point of its own.
+
+use std::ffi::{c_int, c_void};
+
+use adverb_verbs::{Error, Result};
+
+use crate::edge::{Errno, MinusOne};
+
+entry! {
+    fn unsupported_null() -> *mut c_void {
+        refuse()
+    }
+
+    fn unsupported_errno() -> Errno {
+        refuse()
+    }
+
+    fn unsupported_minus_one() -> MinusOne {
+        refuse()
+    }
+
+    fn unsupported_zero() -> c_int {
+        refuse()
+    }
+}
+
+fn refuse<T>() -> Result<T> {
+    Err(Error::unsupported("this function"))
+}
