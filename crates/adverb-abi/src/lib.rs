@@ -7,6 +7,7 @@
 #[macro_use]
 pub mod layout;
 
+pub mod symbols;
 pub mod verbs;
 
 /// The environment variable that stops the library from explaining failures on stderr.

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use adverb_verbs::{Error, Result};
 
-use crate::edge::{Errno, MinusOne};
+use crate::edge::{Errno, NegatedErrno};
 
 entry! {
     fn unsupported_null() -> *mut c_void {
@@ -15,7 +15,12 @@ entry! {
         refuse()
     }
 
-    fn unsupported_minus_one() -> MinusOne {
+    fn unsupported_negated_errno() -> NegatedErrno {
+        refuse()
+    }
+
+    /// It fills the register, so it serves as `int` and as `ssize_t`.
+    fn unsupported_minus_one() -> isize {
         refuse()
     }
 

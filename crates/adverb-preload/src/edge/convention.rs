@@ -7,7 +7,7 @@ use super::{Handle, Object, set_errno};
 
 /// The result of an entry point. Every failure also sets `errno`.
 ///
-/// A pointer or a [`Handle`] fails as null, and a plain integer as zero.
+/// A pointer or a [`Handle`] fails as null, an `isize` as -1, and any other integer as zero.
 pub trait Convention {
     /// What the body gives on success.
     type Value;
@@ -29,6 +29,9 @@ pub enum MinusOne {}
 
 /// A number that is not negative, or -1.
 pub enum Count {}
+
+/// A number that is not negative, or the errno negated.
+pub enum NegatedErrno {}
 
 macro_rules! conventions {
     ($([$($generics:tt)*] $type:ty: $value:ty => $c:ty,
@@ -55,6 +58,7 @@ conventions! {
     [] Errno: () => c_int, |()| 0, |errno| errno;
     [] MinusOne: () => c_int, |()| 0, |errno| -1;
     [] Count: c_int => c_int, |count| count, |errno| -1;
+    [] NegatedErrno: usize => isize, |count| count.cast_signed(), |errno| -errno as isize;
     [T: Object] Handle<T>: Self => *mut T::C, |handle| handle.as_ptr(), |errno| ptr::null_mut();
     [T] *mut T: Self => Self, |pointer| pointer, |errno| ptr::null_mut();
     [T] *const T: Self => Self, |pointer| pointer, |errno| ptr::null();
@@ -63,5 +67,6 @@ conventions! {
     [] u16: Self => Self, |number| number, |errno| 0;
     [] u32: Self => Self, |number| number, |errno| 0;
     [] u64: Self => Self, |number| number, |errno| 0;
+    [] isize: Self => Self, |number| number, |errno| -1;
     [] i32: Self => Self, |number| number, |errno| 0;
 }

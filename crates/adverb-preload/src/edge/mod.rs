@@ -10,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use adverb_verbs::provider::EventSource;
 use adverb_verbs::{Error, Result};
 pub use argument::{Argument, Out, array};
-pub use convention::{Convention, Count, Errno, MinusOne};
+pub use convention::{Convention, Count, Errno, MinusOne, NegatedErrno};
 pub use handle::{Handle, Object, Shared};
 
 use crate::report;
@@ -118,7 +118,7 @@ fn contain<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T,
 #[inline(never)]
 fn refuse(name: &str, error: Error) -> c_int {
     if !error.is_routine() {
-        report::once(format_args!("{name}: {error}"));
+        report::once(format_args!("{}: {error}", name.trim_start_matches('_')));
     }
     error.errno()
 }

@@ -1,0 +1,112 @@
+//! The libraries that this program carries, and the private directory that it unpacks them to.
+
+use std::env;
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{StatVfsMountFlags, statvfs};
+use rustix::process::geteuid;
+use tempfile::NamedTempFile;
+
+/// The core library, and the stubs over it.
+pub static BUNDLE: Bundle = include!(concat!(env!("OUT_DIR"), "/bundle.rs"));
+
+const WRITABLE_BY_OTHERS: u32 = 0o022;
+const STICKY: u32 = 0o1000;
+
+/// Files to unpack together.
+pub struct Bundle {
+    /// A hash of their names and contents, so that different builds never share a directory.
+    hash: &'static str,
+    /// Each one's name and contents, in the order in which they are to be loaded.
+    files: &'static [(&'static str, &'static [u8])],
+}
+
+impl Bundle {
+    /// Puts the files in the first cache directory that is fit for them, and returns their paths.
+    pub fn unpack(&self) -> Result<Vec<PathBuf>> {
+        let mut problems = String::new();
+        for cache in caches() {
+            match self.unpack_in(&cache) {
+                Ok(paths) => return Ok(paths),
+                Err(error) => problems += &format!("\n  {cache:?}: {error:#}"),
+            }
+        }
+        bail!("no directory can hold the libraries; name one with XDG_CACHE_HOME{problems}")
+    }
+
+    fn unpack_in(&self, cache: &Path) -> Result<Vec<PathBuf>> {
+        let directory = create_private(&cache.join(self.hash))?;
+        ensure!(
+            !directory.as_os_str().as_bytes().iter().any(|b| is_preload_separator(b) || *b == b'$'),
+            "LD_PRELOAD cannot name a path with a space, a colon or a dollar sign"
+        );
+        let flags = statvfs(&directory)?.f_flag;
+        ensure!(!flags.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
+        let place = |&(name, contents)| {
+            install(&directory, name, contents).with_context(|| format!("writing {name}"))
+        };
+        self.files.iter().map(place).collect()
+    }
+}
+
+/// Whether the dynamic loader splits `LD_PRELOAD` at this byte. It has no way to escape one.
+pub fn is_preload_separator(byte: &u8) -> bool {
+    matches!(byte, b' ' | b':')
+}
+
+fn caches() -> impl Iterator<Item = PathBuf> {
+    let variable = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let own = [variable("XDG_CACHE_HOME"), variable("HOME").map(|home| home.join(".cache"))];
+    let shared = variable("TMPDIR").into_iter();
+    let shared = shared.chain(["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from));
+    let name = format!("adverb-cache-{}", geteuid().as_raw());
+    let own = own.into_iter().flatten().map(|cache| cache.join("adverb"));
+    own.chain(shared.map(move |temporary| temporary.join(&name)))
+}
+
+/// Creates a directory that no other user can change or replace, and returns its real path.
+fn create_private(path: &Path) -> Result<PathBuf> {
+    // Checking first leaves nothing in another user's home, as `sudo -E` would name.
+    let existing = path.ancestors().find_map(|above| above.canonicalize().ok());
+    check_trusted(&existing.context("it has no root")?)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    let path = path.canonicalize()?;
+    check_trusted(&path)?;
+    let status = path.metadata()?;
+    let private = status.uid() == geteuid().as_raw() && status.mode() & WRITABLE_BY_OTHERS == 0;
+    ensure!(private, "{path:?} is not private");
+    Ok(path)
+}
+
+/// Whoever can rename a directory on the way to the libraries chooses the code that programs run.
+fn check_trusted(path: &Path) -> Result<()> {
+    // In a user namespace, the machine's root has another number.
+    let trusted = [0, geteuid().as_raw(), fs::metadata("/")?.uid()];
+    for directory in path.ancestors() {
+        let status = directory.metadata()?;
+        let (owner, mode) = (status.uid(), status.mode());
+        ensure!(trusted.contains(&owner), "{directory:?} belongs to user {owner}");
+        let guarded = mode & WRITABLE_BY_OTHERS == 0 || mode & STICKY != 0;
+        ensure!(guarded, "other users can write to {directory:?}");
+    }
+    Ok(())
+}
+
+/// A file appears whole or not at all, so concurrent starts need no lock. One that a cleaner of
+/// old files removed, or that was cut short, is written again.
+fn install(directory: &Path, name: &str, contents: &[u8]) -> Result<PathBuf> {
+    let path = directory.join(name);
+    if !path.metadata().is_ok_and(|status| status.len() == contents.len() as u64) {
+        let mut file = NamedTempFile::new_in(directory)?;
+        file.write_all(contents)?;
+        file.as_file().set_permissions(Permissions::from_mode(0o500))?;
+        file.as_file().sync_data()?;
+        file.persist(&path)?;
+    }
+    Ok(path)
+}
