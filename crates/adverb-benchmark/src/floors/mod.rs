@@ -1,0 +1,188 @@
+//! The bare mechanisms that bound what any stack can do between two processes.
+
+mod duet;
+
+use std::fs::File;
+use std::hint::black_box;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use anyhow::{Context, Result, ensure};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::mm::MapFlags;
+
+use self::duet::{Duet, Mapping, spin_until};
+use crate::measure::Load;
+use crate::process::Cores;
+
+const RING_CHUNKS: u64 = 16;
+const CHUNK_SIZE: usize = 32 << 10;
+
+/// A way for two processes to communicate, with no protocol on top.
+#[derive(Clone, Copy, Debug)]
+pub enum Floor {
+    /// A word in shared memory, which the other side spins on.
+    CacheLine,
+    /// A `pwrite` to the other side's `/proc/PID/mem`, at a word that it spins on.
+    Pwrite,
+    /// An eventfd that the other side sleeps on.
+    Wake,
+    /// A ring in shared memory, which one side copies into as the other copies out.
+    Ring,
+    /// One copy into shared memory.
+    Memcpy,
+    /// One copy by the kernel.
+    VmWrite,
+}
+
+impl Floor {
+    /// Its name in a table.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::CacheLine => "cache line",
+            Self::Pwrite => "`pwrite`",
+            Self::Wake => "eventfd",
+            Self::Ring => "shared ring",
+            Self::Memcpy => "`memcpy`",
+            Self::VmWrite => "`process_vm_writev`",
+        }
+    }
+
+    /// The mean seconds that one message takes, one way.
+    pub fn time(self, cores: Cores, load: Load) -> Result<f64> {
+        let duet = Duet { cores, count: load.count };
+        let size = load.size as usize;
+        match self {
+            Self::CacheLine => cache_line(duet).map(|round_trip| round_trip / 2.0),
+            Self::Pwrite => pwrite(duet).map(|round_trip| round_trip / 2.0),
+            Self::Wake => wake(duet).map(|round_trip| round_trip / 2.0),
+            Self::Ring => ring(duet, size),
+            Self::Memcpy => memcpy(duet, size),
+            Self::VmWrite => vm_write(duet, size),
+        }
+        .with_context(|| format!("timing the {} floor", self.label()))
+    }
+}
+
+fn cache_line(duet: Duet) -> Result<f64> {
+    let shared = Mapping::new(4096, MapFlags::SHARED)?;
+    let (ping, pong) = (shared.word(0), shared.word(1));
+    let write = |word: &AtomicU64, turn| {
+        word.store(turn, Release);
+        Ok(())
+    };
+    duet.play(
+        || Ok(|turn| answer(turn, ping, || write(pong, turn))),
+        |_| Ok(|turn| ask(turn, pong, || write(ping, turn))),
+    )
+}
+
+fn pwrite(duet: Duet) -> Result<f64> {
+    // After the fork, each side has its own word at this one address.
+    let private = Mapping::new(4096, MapFlags::PRIVATE)?;
+    let word = private.word(0);
+    let open = |process: &str| File::options().write(true).open(format!("/proc/{process}/mem"));
+    let write = |memory: &File, turn: u64| {
+        Ok(memory.write_all_at(&turn.to_ne_bytes(), word.as_ptr().addr() as u64)?)
+    };
+    let parent = open("self")?;
+    duet.play(
+        || Ok(|turn| answer(turn, word, || write(&parent, turn))),
+        |child| {
+            let child = open(&child.to_string())?;
+            Ok(move |turn| ask(turn, word, || write(&child, turn)))
+        },
+    )
+}
+
+fn wake(duet: Duet) -> Result<f64> {
+    let bell = || eventfd(0, EventfdFlags::CLOEXEC).map(File::from);
+    let (ping, pong) = (bell()?, bell()?);
+    let ring = |mut bell: &File| bell.write_all(&1u64.to_ne_bytes());
+    let sleep = |mut bell: &File| bell.read_exact(&mut [0; 8]);
+    duet.play(
+        || Ok(|_| Ok(sleep(&ping).and_then(|()| ring(&pong))?)),
+        |_| Ok(|_| Ok(ring(&ping).and_then(|()| sleep(&pong))?)),
+    )
+}
+
+fn ring(duet: Duet, size: usize) -> Result<f64> {
+    let counters = Mapping::new(4096, MapFlags::SHARED)?;
+    let (produced, consumed) = (counters.word(0), counters.word(1));
+    let ring = Mapping::new(RING_CHUNKS as usize * CHUNK_SIZE, MapFlags::SHARED)?;
+    let slot = |chunk: u64| ring.at((chunk % RING_CHUNKS) as usize * CHUNK_SIZE);
+    duet.play(
+        || {
+            Ok(pump(size, consumed, produced, 0, |chunk, bytes: &mut [u8]| {
+                // SAFETY: the counters give this side the slot, which holds a whole chunk.
+                unsafe { ptr::copy_nonoverlapping(slot(chunk), bytes.as_mut_ptr(), bytes.len()) }
+            }))
+        },
+        |_| {
+            Ok(pump(size, produced, consumed, RING_CHUNKS, |chunk, bytes: &mut [u8]| {
+                // SAFETY: as above.
+                unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), slot(chunk), bytes.len()) }
+            }))
+        },
+    )
+}
+
+/// One side of the ring, which may run `lead` chunks ahead of the other.
+fn pump(
+    size: usize,
+    own: &AtomicU64,
+    other: &AtomicU64,
+    lead: u64,
+    copy: impl Fn(u64, &mut [u8]),
+) -> impl FnMut(u64) -> Result<()> {
+    let (mut message, mut chunk, mut limit) = (vec![1; size], 0, 0);
+    move |_| {
+        for bytes in black_box(&mut message).chunks_mut(CHUNK_SIZE) {
+            if chunk == limit {
+                spin_until(|| {
+                    limit = other.load(Acquire) + lead;
+                    chunk < limit
+                })?;
+            }
+            copy(chunk, bytes);
+            chunk += 1;
+            own.store(chunk, Release);
+        }
+        Ok(())
+    }
+}
+
+fn memcpy(duet: Duet, size: usize) -> Result<f64> {
+    let (message, target) = (vec![1u8; size], Mapping::new(size, MapFlags::SHARED)?);
+    let copy = |_| {
+        // SAFETY: both hold `size` bytes, and the other side touches neither.
+        unsafe { ptr::copy_nonoverlapping(message.as_ptr(), black_box(target.at(0)), size) };
+        Ok(())
+    };
+    duet.play(|| Ok(|_| Ok(())), |_| Ok(copy))
+}
+
+fn vm_write(duet: Duet, size: usize) -> Result<f64> {
+    let mut message = vec![1u8; size];
+    let range = libc::iovec { iov_base: message.as_mut_ptr().cast(), iov_len: size };
+    let copy = |child| {
+        // SAFETY: the range is the message here, and the child's copy of it, which it never uses.
+        let written = unsafe { libc::process_vm_writev(child, &range, 1, &range, 1, 0) };
+        ensure!(written == size as isize, io::Error::last_os_error());
+        Ok(())
+    };
+    duet.play(|| Ok(|_| Ok(())), |child| Ok(move |_| copy(child)))
+}
+
+fn ask(turn: u64, reply: &AtomicU64, send: impl FnOnce() -> Result<()>) -> Result<()> {
+    send()?;
+    spin_until(|| reply.load(Acquire) == turn)
+}
+
+fn answer(turn: u64, request: &AtomicU64, send: impl FnOnce() -> Result<()>) -> Result<()> {
+    spin_until(|| request.load(Acquire) == turn)?;
+    send()
+}

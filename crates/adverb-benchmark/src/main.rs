@@ -1,0 +1,105 @@
+//! Times adverb beside its peers and the machine's floors. `scripts/benchmark` runs it.
+//!
+//! Where a host places two virtual cores can change a result four-fold within a minute. So each
+//! round times all the subjects of a row back to back, and the median of the rounds' ratios is
+//! what gets reported.
+
+mod floors;
+mod measure;
+mod perftest;
+mod process;
+mod report;
+mod row;
+mod rows;
+mod ucx;
+mod unit;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+use crate::measure::Bench;
+use crate::process::Cores;
+use crate::row::Row;
+use crate::ucx::Ucx;
+
+/// Times adverb beside UCX and the machine's floors, and prints the ratios.
+///
+/// The exit status is 1 if a row could not be measured. A missed target is only reported.
+#[derive(Parser)]
+#[command(name = "scripts/benchmark")]
+struct Arguments {
+    /// Run the rows whose names start with one of these, such as send-bw or send-lat/8B
+    filters: Vec<String>,
+    /// List the rows' names, and run nothing
+    #[arg(long)]
+    list: bool,
+    /// How many times to measure each row
+    #[arg(short, long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// How long one measurement should last, in milliseconds
+    #[arg(short, long, default_value_t = 250, value_name = "MS")]
+    time: u64,
+    /// Print JSON, with every round, in place of Markdown
+    #[arg(long)]
+    json: bool,
+    /// Print each round, and each command, on stderr
+    #[arg(short, long)]
+    verbose: bool,
+    /// Where UCX is installed; given several times, each round takes the best
+    #[arg(long, default_value = "/usr", value_name = "PREFIX")]
+    ucx: Vec<PathBuf>,
+    /// The program to time [default: the adverb beside this program]
+    #[arg(long, value_name = "FILE")]
+    adverb: Option<PathBuf>,
+    /// The two cores to run on [default: the first two that are allowed]
+    #[arg(long, value_name = "A,B")]
+    cores: Option<Cores>,
+}
+
+fn main() -> Result<ExitCode> {
+    let arguments = Arguments::parse();
+    let rows = select(&arguments.filters)?;
+    if arguments.list {
+        rows.iter().for_each(|row| println!("{:<24}{}", row.name(), row.title));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let bench = arguments.bench()?;
+    let outcomes: Vec<_> = rows.iter().map(|row| report::Outcome::of(&bench, row)).collect();
+    if arguments.json {
+        println!("{}", serde_json::to_string_pretty(&outcomes)?);
+    } else {
+        print!("{}", report::markdown(&outcomes));
+    }
+    Ok(ExitCode::from(u8::from(outcomes.iter().any(report::Outcome::failed))))
+}
+
+impl Arguments {
+    fn bench(&self) -> Result<Bench> {
+        let own_path = std::env::current_exe().context("finding this program")?;
+        Ok(Bench {
+            adverb: self.adverb.clone().unwrap_or_else(|| own_path.with_file_name("adverb")),
+            ucx: self.ucx.iter().map(|prefix| Ucx::find(prefix)).collect::<Result<_>>()?,
+            cores: self.cores.map_or_else(Cores::first_two, Ok)?,
+            rounds: self.rounds as usize,
+            duration: Duration::from_millis(self.time),
+            verbose: self.verbose,
+        })
+    }
+}
+
+fn select(filters: &[String]) -> Result<Vec<Row>> {
+    let matches = |row: &Row, filter: &String| {
+        row.name().to_lowercase().starts_with(&filter.trim().to_lowercase())
+    };
+    let mut rows = rows::all();
+    for filter in filters {
+        let found = rows.iter().any(|row| matches(row, filter));
+        ensure!(found, "no row's name starts with {filter:?}; --list shows them");
+    }
+    rows.retain(|row| filters.is_empty() || filters.iter().any(|filter| matches(row, filter)));
+    Ok(rows)
+}

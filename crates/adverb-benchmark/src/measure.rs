@@ -1,0 +1,172 @@
+//! Times the subjects of a row in turn, round after round.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::floors::Floor;
+use crate::process::Cores;
+use crate::row::{Row, Subject};
+use crate::ucx::Ucx;
+
+/// A round is repeated if the distance between the cores changed by this factor during it.
+const MOVED: f64 = 1.6;
+
+/// The programs to time, and how.
+pub struct Bench {
+    /// The `adverb` program.
+    pub adverb: PathBuf,
+    /// The installations of UCX.
+    pub ucx: Vec<Ucx>,
+    /// Where the two sides run.
+    pub cores: Cores,
+    /// How many times a row is measured.
+    pub rounds: usize,
+    /// How long one measurement should last.
+    pub duration: Duration,
+    /// Whether to print each command and round.
+    pub verbose: bool,
+}
+
+/// The work in one measurement.
+#[derive(Clone, Copy)]
+pub struct Load {
+    /// The bytes in a message.
+    pub size: u64,
+    /// The number of operations.
+    pub count: u64,
+}
+
+/// The figures of a row's subjects, taken back to back.
+#[derive(Clone, Debug, Serialize)]
+pub struct Round {
+    /// The subject's figure.
+    pub figure: f64,
+    /// The best peer's name and figure.
+    pub peer: Option<(String, f64)>,
+    /// The floor's name and figure.
+    pub floor: Option<(String, f64)>,
+    /// The seconds that a cache line took between the cores, before and after.
+    pub core_distance: [f64; 2],
+}
+
+impl Round {
+    /// The subject's figure over the peer's.
+    pub fn ratio(&self) -> Option<f64> {
+        self.peer.as_ref().map(|(_, peer)| self.figure / peer)
+    }
+
+    fn cores_moved(&self) -> bool {
+        let [before, after] = self.core_distance;
+        before.max(after) > MOVED * before.min(after)
+    }
+}
+
+impl Bench {
+    /// Measures a row. A round in which the cores moved is repeated, up to twice the rounds in
+    /// all; its figures play no part in that choice.
+    pub fn measure(&self, row: &Row) -> Result<Vec<Round>> {
+        let mut entrants = Entrants {
+            subject: self.entrants(row, Some(row.subject)),
+            peers: self.entrants(row, row.peer),
+            floor: self.entrants(row, row.floor.map(Subject::Floor)),
+        };
+        let (mut rounds, mut spare) = (Vec::new(), self.rounds);
+        while rounds.len() < self.rounds {
+            let round = self.round(row, &mut entrants, rounds.len() % 2 == 1)?;
+            if self.verbose {
+                eprintln!("  {round:?}");
+            }
+            if round.cores_moved() && spare > 0 {
+                spare -= 1;
+            } else {
+                rounds.push(round);
+            }
+        }
+        Ok(rounds)
+    }
+
+    /// `adverb run OPTIONS --`, awaiting its program.
+    pub fn adverb_run(&self, options: &[&str]) -> Command {
+        let mut command = Command::new(&self.adverb);
+        command.arg("run").args(options).arg("--");
+        command
+    }
+
+    /// The subject runs in the middle, next to a peer, and every other round runs backwards.
+    fn round(&self, row: &Row, entrants: &mut Entrants<'_>, backwards: bool) -> Result<Round> {
+        let Entrants { subject, peers, floor } = entrants;
+        let half = peers.len() / 2;
+        let (early, late) = peers.split_at_mut(half);
+        let mut order: Vec<_> = [early, subject, late, floor].into_iter().flatten().collect();
+        if backwards {
+            order.reverse();
+        }
+        let before = self.core_distance()?;
+        order.into_iter().try_for_each(|entrant| entrant.run(row.size, self.duration))?;
+        let core_distance = [before, self.core_distance()?];
+
+        let figure = |entrant: &Entrant<'_>| row.unit.figure(row.size, entrant.seconds);
+        let best = |entrants: &[Entrant<'_>]| {
+            let best = entrants.iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds))?;
+            Some((best.label.clone(), figure(best)))
+        };
+        let (peer, floor) = (best(peers), best(floor));
+        Ok(Round { figure: figure(&subject[0]), peer, floor, core_distance })
+    }
+
+    /// The least of a few short probes, since other work can only lengthen one.
+    fn core_distance(&self) -> Result<f64> {
+        let probe = || Floor::CacheLine.time(self.cores, Load { size: 8, count: 5_000 });
+        Ok(probe()?.min(probe()?).min(probe()?))
+    }
+
+    fn entrants(&self, row: &Row, subject: Option<Subject>) -> Vec<Entrant<'_>> {
+        let size = row.size;
+        match subject {
+            None => Vec::new(),
+            Some(Subject::Perftest(test)) => {
+                let label = format!("`{}`", test.command);
+                vec![Entrant::new(label, size, move |load| test.time(self, load))]
+            }
+            Some(Subject::Ucx(test)) => Vec::from_iter(self.ucx.iter().map(|ucx| {
+                let label = format!("{} `{test}`", ucx.label);
+                Entrant::new(label, size, move |load| ucx.time(self, test, load))
+            })),
+            Some(Subject::Floor(floor)) => {
+                let label = floor.label().to_owned();
+                vec![Entrant::new(label, size, move |load| floor.time(self.cores, load))]
+            }
+        }
+    }
+}
+
+struct Entrants<'a> {
+    subject: Vec<Entrant<'a>>,
+    peers: Vec<Entrant<'a>>,
+    floor: Vec<Entrant<'a>>,
+}
+
+/// One thing being timed, with its latest result.
+struct Entrant<'a> {
+    label: String,
+    time: Box<dyn Fn(Load) -> Result<f64> + 'a>,
+    /// The seconds that an operation took, from which the next count follows.
+    seconds: f64,
+}
+
+impl<'a> Entrant<'a> {
+    /// Its first count comes from a guess, which saves a trial run.
+    fn new(label: String, size: u64, time: impl Fn(Load) -> Result<f64> + 'a) -> Self {
+        Self { label, time: Box::new(time), seconds: 0.5e-6 + size as f64 / 20e9 }
+    }
+
+    fn run(&mut self, size: u64, duration: Duration) -> Result<()> {
+        let count = (duration.as_secs_f64() / self.seconds) as u64;
+        self.seconds = (self.time)(Load { size, count: count.max(16) })?;
+        Ok(())
+    }
+}

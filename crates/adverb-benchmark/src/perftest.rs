@@ -1,0 +1,82 @@
+//! Runs the unmodified perftest programs on adverb.
+
+use anyhow::{Context, Result};
+
+use crate::measure::{Bench, Load};
+use crate::process;
+
+/// The longest message that is sent inline. perftest sends none so on a device that it does not
+/// know, unless it is told to.
+const MAX_INLINE: u64 = 64;
+
+/// A perftest program on adverb.
+#[derive(Clone, Copy)]
+pub struct Perftest {
+    /// The program and its options, less the size and the count.
+    pub command: &'static str,
+    /// The value of `adverb run --link`.
+    pub link: &'static str,
+}
+
+impl Perftest {
+    /// The mean seconds that one operation takes.
+    pub fn time(&self, bench: &Bench, load: Load) -> Result<f64> {
+        let port = process::free_port()?;
+        let side = || {
+            let mut command = bench.adverb_run(&["--link", self.link]);
+            command.args(self.arguments(load)).arg(format!("--port={port}"));
+            command
+        };
+        let mut client = side();
+        client.arg("127.0.0.1");
+        let outputs = process::serve(bench, side(), port, client)?;
+        // A datagram's sender finishes before its receiver, so the slower side's figure counts.
+        let times = outputs.iter().filter_map(|output| self.seconds(output, load.size));
+        times.reduce(f64::max).with_context(|| format!("no figure in {outputs:?}"))
+    }
+
+    fn arguments(&self, Load { size, count }: Load) -> Vec<String> {
+        let mut line = format!("{} --CPU-freq", self.command);
+        if !self.command.starts_with("ib_atomic") {
+            line += &format!(" --size={size}");
+        }
+        if size <= MAX_INLINE && ["ib_send", "ib_write"].iter().any(|v| line.starts_with(v)) {
+            line += &format!(" --inline_size={size}");
+        }
+        // The tables round latency to 10 ns, whereas --output prints it in full. The count has
+        // to be a multiple of any list's length, and the search for the peak is quadratic in it.
+        line += &if self.is_latency() {
+            format!(" --output=latency --iters={}", count.max(16))
+        } else {
+            format!(" --output=bandwidth --noPeak --iters={}", count.next_multiple_of(64))
+        };
+        line.split(' ').map(str::to_owned).collect()
+    }
+
+    fn seconds(&self, output: &str, size: u64) -> Option<f64> {
+        let figure = output.lines().rev().find_map(|line| line.trim().parse::<f64>().ok())?;
+        // What perftest calls MB is MiB.
+        let seconds =
+            if self.is_latency() { figure * 1e-6 } else { size as f64 / (figure * 1_048_576.0) };
+        seconds.is_normal().then_some(seconds)
+    }
+
+    fn is_latency(&self) -> bool {
+        self.command.contains("_lat")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_are_read_in_microseconds_and_mebibytes() {
+        let [latency, bandwidth] =
+            ["ib_send_lat", "ib_send_bw"].map(|command| Perftest { command, link: "ib" });
+        assert_eq!(latency.seconds("2.000000\n", 8), Some(2e-6));
+        assert_eq!(bandwidth.seconds("Post List requested\n4.000000\n", 1 << 20), Some(0.25));
+        assert_eq!(bandwidth.seconds("0.000000\n", 8), None);
+        assert_eq!(latency.seconds("", 8), None);
+    }
+}

@@ -1,0 +1,161 @@
+//! Reduces the rounds of each row to medians, judges them, and writes the tables.
+
+use serde::Serialize;
+
+use crate::measure::{Bench, Round};
+use crate::row::{Row, Target};
+use crate::unit::{self, Unit};
+
+/// What became of a row.
+#[derive(Serialize)]
+pub struct Outcome {
+    name: String,
+    table: &'static str,
+    title: &'static str,
+    unit: Unit,
+    /// The median of the subject's figures.
+    figure: Option<f64>,
+    /// The median of the rounds' ratios, which is not the ratio of the medians.
+    ratio: Option<f64>,
+    must: Option<Target>,
+    goal: Option<Target>,
+    verdict: &'static str,
+    error: Option<String>,
+    rounds: Vec<Round>,
+}
+
+impl Outcome {
+    /// Measures a row, and says on stderr how it went.
+    pub fn of(bench: &Bench, row: &Row) -> Self {
+        let outcome = Self::new(row, bench.measure(row).map_err(|error| format!("{error:#}")));
+        let cells = outcome.cells().into_iter().filter(|cell| !cell.is_empty());
+        eprintln!("{}", outcome.error.iter().cloned().fold(join(cells), |a, b| a + "\n" + &b));
+        outcome
+    }
+
+    /// Whether the row could not be measured.
+    pub fn failed(&self) -> bool {
+        self.error.is_some()
+    }
+
+    fn new(row: &Row, rounds: Result<Vec<Round>, String>) -> Self {
+        let Row { table, title, unit, must, goal, .. } = *row;
+        let (error, rounds) = (rounds.as_ref().err().cloned(), rounds.unwrap_or_default());
+        let figure = median(rounds.iter().map(|round| round.figure));
+        let ratio = median(rounds.iter().filter_map(Round::ratio));
+        let reached = |target| match target? {
+            Target::Ratio(target) => Some(unit.reaches(ratio?, target)),
+            Target::Figure(target) => Some(unit.reaches(figure?, target)),
+        };
+        let verdict = match (reached(must), reached(goal)) {
+            _ if error.is_some() => "FAILED",
+            (Some(false), _) => "MISSED",
+            (_, Some(true)) => "goal met",
+            (Some(true), _) => "met",
+            (None, _) => "",
+        };
+        let name = row.name();
+        Self { name, table, title, unit, figure, ratio, must, goal, verdict, error, rounds }
+    }
+
+    fn cells(&self) -> [String; HEADINGS.len()] {
+        let peers: Vec<_> = self.rounds.iter().filter_map(|round| round.peer.as_ref()).collect();
+        let floors: Vec<_> = self.rounds.iter().filter_map(|round| round.floor.as_ref()).collect();
+        [
+            Some(format!("`{}`", self.name)),
+            Some(self.title.to_owned()),
+            self.figure.map(|figure| self.unit.show(figure)),
+            self.reference(&peers),
+            self.spread(),
+            self.must.map(|target| self.target(target)),
+            self.goal.map(|target| self.target(target)),
+            Some(self.verdict.to_owned()),
+            self.reference(&floors),
+        ]
+        .map(Option::unwrap_or_default)
+    }
+
+    /// The median figure of a peer or floor, with the name of the one that was best most often.
+    fn reference(&self, rounds: &[&(String, f64)]) -> Option<String> {
+        let wins = |label: &&String| rounds.iter().filter(|(other, _)| other == *label).count();
+        let label = rounds.iter().map(|(label, _)| label).max_by_key(wins)?;
+        let figure = median(rounds.iter().map(|(_, figure)| *figure))?;
+        Some(format!("{}, {label}", self.unit.show(figure)))
+    }
+
+    fn spread(&self) -> Option<String> {
+        let ratios = || self.rounds.iter().filter_map(Round::ratio);
+        let [middle, least, most] =
+            [self.ratio?, ratios().reduce(f64::min)?, ratios().reduce(f64::max)?].map(unit::digits);
+        Some(format!("**{middle}×** ({least}–{most})"))
+    }
+
+    fn target(&self, target: Target) -> String {
+        let sign = if self.unit.more_is_better() { '≥' } else { '≤' };
+        match target {
+            Target::Ratio(ratio) => format!("{sign} {ratio}×"),
+            Target::Figure(figure) => format!("{sign} {}", self.unit.show(figure)),
+        }
+    }
+}
+
+const HEADINGS: [&str; 9] =
+    ["Row", "Work", "Measured", "Peer", "Ratio (range)", "Must", "Goal", "Verdict", "Floor"];
+
+/// A table for each heading, without the columns that it leaves empty.
+pub fn markdown(outcomes: &[Outcome]) -> String {
+    let tables = outcomes.chunk_by(|a, b| a.table == b.table).map(|outcomes| {
+        let rows: Vec<_> = outcomes.iter().map(Outcome::cells).collect();
+        let is_used = |column: &usize| rows.iter().any(|row| !row[*column].is_empty());
+        let line = |cells: &[String; HEADINGS.len()]| {
+            let used = (0..HEADINGS.len()).filter(is_used);
+            format!("| {} |\n", join(used.map(|column| cells[column].clone())))
+        };
+        let head = [HEADINGS.map(String::from), HEADINGS.map(|_| "---".to_owned())];
+        let lines: String = head.iter().chain(&rows).map(line).collect();
+        format!("### {}\n\n{lines}", outcomes[0].table)
+    });
+    tables.collect::<Vec<_>>().join("\n")
+}
+
+fn join(cells: impl Iterator<Item = String>) -> String {
+    cells.collect::<Vec<_>>().join(" | ")
+}
+
+fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    let upper = values.get(values.len() / 2)?;
+    Some((values[(values.len() - 1) / 2] + upper) / 2.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outcome(name: &str, pairs: &[(f64, f64)]) -> Outcome {
+        let row = crate::rows::all().into_iter().find(|row| row.name() == name).unwrap();
+        let rounds = pairs.iter().map(|&(figure, peer)| {
+            let peer = Some(("UCX".to_owned(), peer));
+            Round { figure, peer, floor: None, core_distance: [1e-7; 2] }
+        });
+        Outcome::new(&row, Ok(rounds.collect()))
+    }
+
+    #[test]
+    fn the_ratio_is_the_median_of_the_pairs() {
+        let outcome = outcome("send-bw/1MiB", &[(10e9, 5e9), (20e9, 20e9), (60e9, 15e9)]);
+        let row = "| `send-bw/1MiB` | Send bandwidth | 20.0 GB/s | 15.0 GB/s, UCX | \
+                   **2.00×** (1.00–4.00) | ≥ 1.5× | ≥ 3× | met |";
+        assert_eq!(markdown(&[outcome]).lines().last(), Some(row));
+    }
+
+    #[test]
+    fn a_latency_is_judged_by_how_small_it_is() {
+        let verdict = |name, pair| outcome(name, &[pair]).verdict;
+        assert_eq!(verdict("send-lat/8B", (3e-7, 1e-7)), "MISSED");
+        assert_eq!(verdict("send-lat/8B", (1.5e-7, 1e-7)), "met");
+        assert_eq!(verdict("send-lat/8B", (0.9e-7, 1e-7)), "goal met");
+        assert_eq!(verdict("atomic-lat/8B", (1.1e-6, 1e-6)), "MISSED");
+    }
+}

@@ -1,0 +1,105 @@
+//! One line of the results: what to time, beside what, and what to reach.
+
+use serde::Serialize;
+
+use crate::floors::Floor;
+use crate::perftest::Perftest;
+use crate::unit::{self, Unit};
+
+/// One line of the results.
+#[derive(Clone, Copy)]
+pub struct Row {
+    /// The heading that it is printed under. It names the kind of memory.
+    pub table: &'static str,
+    /// Its name, less the size.
+    pub stem: &'static str,
+    /// What it measures.
+    pub title: &'static str,
+    /// The bytes in a message, or zero where there is none.
+    pub size: u64,
+    /// The unit of its figures.
+    pub unit: Unit,
+    /// What is being judged.
+    pub subject: Subject,
+    /// What the ratio is to.
+    pub peer: Option<Subject>,
+    /// What the machine could do at best, unless that is the peer.
+    pub floor: Option<Floor>,
+    /// What it has to reach.
+    pub must: Option<Target>,
+    /// What tuning aims at.
+    pub goal: Option<Target>,
+}
+
+/// Something that can be timed.
+#[derive(Clone, Copy)]
+pub enum Subject {
+    /// A perftest program on adverb.
+    Perftest(Perftest),
+    /// The `ucx_perftest` test of this name, over shared memory.
+    Ucx(&'static str),
+    /// A bare mechanism.
+    Floor(Floor),
+}
+
+/// A figure to reach.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    /// This multiple of the peer's figure.
+    Ratio(f64),
+    /// This figure, in the row's unit.
+    Figure(f64),
+}
+
+impl Row {
+    /// The name that filters match, such as `send-bw/64KiB`.
+    pub fn name(&self) -> String {
+        match self.size {
+            0 => self.stem.to_owned(),
+            size => format!("{}/{}", self.stem, unit::size(size)),
+        }
+    }
+
+    /// Adds a peer.
+    pub fn beside(self, peer: Subject) -> Self {
+        Self { peer: Some(peer), ..self }
+    }
+
+    /// Adds a floor.
+    pub fn floor(self, floor: Floor) -> Self {
+        Self { floor: Some(floor), ..self }
+    }
+
+    /// Adds what it has to reach.
+    pub fn must(self, must: Target) -> Self {
+        Self { must: Some(must), ..self }
+    }
+
+    /// Adds what tuning aims at.
+    pub fn goal(self, goal: Target) -> Self {
+        Self { goal: Some(goal), ..self }
+    }
+
+    /// A copy for each message size.
+    pub fn at(self, sizes: &[u64]) -> Vec<Self> {
+        sizes.iter().map(|&size| Self { size, ..self }).collect()
+    }
+}
+
+/// The heading that the rows made from it share.
+pub struct Table(pub &'static str);
+
+impl Table {
+    /// A row with no size, peer, floor or target yet.
+    pub fn row(
+        &self,
+        stem: &'static str,
+        title: &'static str,
+        unit: Unit,
+        subject: Subject,
+    ) -> Row {
+        let (peer, floor, must, goal) = (None, None, None, None);
+        Row { table: self.0, stem, title, size: 0, unit, subject, peer, floor, must, goal }
+    }
+}

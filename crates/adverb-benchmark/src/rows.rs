@@ -1,0 +1,123 @@
+//! Every row, as data. To add a table, write a function like those here and list it in [`all`].
+
+use crate::floors::Floor;
+use crate::perftest::Perftest;
+use crate::row::Subject::{self, Ucx};
+use crate::row::Target::{Figure, Ratio};
+use crate::row::{Row, Table};
+use crate::unit::Unit::{BytesPerSecond, MessagesPerSecond, Seconds};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+const BULK: &[u64] = &[64 * KIB, 256 * KIB, MIB, 8 * MIB];
+
+const HEAP: Table = Table("One host, heap memory");
+const SERVICES: Table = Table("Other services, heap memory");
+const FLOORS: Table = Table("Floors");
+
+/// Every row, in the order of printing.
+pub fn all() -> Vec<Row> {
+    [heap_bandwidth(), heap_latency(), services(), floors()].concat()
+}
+
+fn heap_bandwidth() -> Vec<Row> {
+    let bandwidth = |stem, title, command| {
+        let row = HEAP.row(stem, title, BytesPerSecond, perftest(command));
+        row.beside(Ucx("tag_bw")).floor(Floor::Ring).must(Ratio(1.5)).goal(Ratio(3.0))
+    };
+    let send = bandwidth("send-bw", "Send bandwidth", "ib_send_bw");
+    let lists = perftest("ib_send_bw --post_list=64 --recv_post_list=64 --tx-depth=512");
+    let rate = HEAP.row("send-rate", "Send rate, lists of 64", MessagesPerSecond, lists);
+    [
+        send.must(Ratio(0.8)).goal(Ratio(2.0)).at(&[4 * KIB]),
+        send.at(BULK),
+        bandwidth("write-bw", "Write bandwidth", "ib_write_bw").at(BULK),
+        bandwidth("read-bw", "Read bandwidth", "ib_read_bw").at(BULK),
+        rate.beside(Ucx("tag_bw")).must(Ratio(0.5)).goal(Ratio(2.0)).at(&[8]),
+    ]
+    .concat()
+}
+
+fn heap_latency() -> Vec<Row> {
+    let latency = |stem, title, command| HEAP.row(stem, title, Seconds, perftest(command));
+    let one_sided =
+        |row: Row| row.beside(Subject::Floor(Floor::Pwrite)).must(Ratio(1.4)).goal(Ratio(1.1));
+    let send = latency("send-lat", "Send latency", "ib_send_lat").beside(Ucx("tag_lat"));
+    let atomic = latency("atomic-lat", "Atomic latency, target asleep", "ib_atomic_lat");
+    [
+        send.floor(Floor::CacheLine).must(Ratio(2.0)).goal(Ratio(1.0)).at(&[8]),
+        send.at(&[4 * KIB]),
+        send.must(Ratio(1.0)).goal(Ratio(0.5)).at(&[64 * KIB]),
+        one_sided(latency("write-lat", "Write latency", "ib_write_lat")).at(&[8]),
+        one_sided(latency("read-lat", "Read latency", "ib_read_lat")).at(&[8]),
+        atomic
+            .beside(Subject::Floor(Floor::CacheLine))
+            .must(Figure(1e-6))
+            .goal(Ratio(3.0))
+            .at(&[8]),
+    ]
+    .concat()
+}
+
+/// Each is set beside the plain RC send, so that its ratio is what the service costs.
+fn services() -> Vec<Row> {
+    let lat = |stem, title, subject| {
+        SERVICES.row(stem, title, Seconds, subject).beside(perftest("ib_send_lat"))
+    };
+    let bw = |stem, title, subject| {
+        SERVICES.row(stem, title, BytesPerSecond, subject).beside(perftest("ib_send_bw"))
+    };
+    // On InfiniBand, perftest would ask a subnet manager for the group.
+    let roce = |command| Subject::Perftest(Perftest { command, link: "roce" });
+    let (small, packet, both) = (&[8], &[4 * KIB], &[4 * KIB, 64 * KIB]);
+    let events = lat("events-lat", "Event-driven latency", perftest("ib_send_lat --events"));
+    [
+        lat("srq-lat", "SRQ latency", perftest("ib_send_lat --use-srq")).at(small),
+        bw("srq-bw", "SRQ bandwidth", perftest("ib_send_bw --use-srq")).at(both),
+        lat("xrc-lat", "XRC latency", perftest("ib_send_lat -c XRC")).at(small),
+        bw("xrc-bw", "XRC bandwidth", perftest("ib_send_bw -c XRC")).at(both),
+        lat("uc-lat", "UC latency", perftest("ib_send_lat -c UC")).at(small),
+        bw("uc-bw", "UC bandwidth", perftest("ib_send_bw -c UC")).at(both),
+        lat("ud-lat", "UD latency", perftest("ib_send_lat -c UD")).at(small),
+        bw("ud-bw", "UD bandwidth", perftest("ib_send_bw -c UD")).at(packet),
+        lat("multicast-lat", "Multicast latency", roce("ib_send_lat -c UD --mcg")).at(small),
+        bw("multicast-bw", "Multicast bandwidth", roce("ib_send_bw -c UD --mcg")).at(packet),
+        events.floor(Floor::Wake).at(small),
+        bw("events-bw", "Event-driven bandwidth", perftest("ib_send_bw --events")).at(both),
+    ]
+    .concat()
+}
+
+fn floors() -> Vec<Row> {
+    let row = |stem, title, unit, floor| FLOORS.row(stem, title, unit, Subject::Floor(floor));
+    [
+        row("floor-line", "A shared cache line", Seconds, Floor::CacheLine).at(&[8]),
+        row("floor-pwrite", "`pwrite` to `/proc/PID/mem`", Seconds, Floor::Pwrite).at(&[8]),
+        row("floor-wake", "Waking a process by eventfd", Seconds, Floor::Wake).at(&[8]),
+        row("floor-ring", "A shared ring, both cores copying", BytesPerSecond, Floor::Ring)
+            .at(BULK),
+        row("floor-memcpy", "`memcpy` to mapped memory", BytesPerSecond, Floor::Memcpy).at(BULK),
+        row("floor-vm-write", "`process_vm_writev`", BytesPerSecond, Floor::VmWrite).at(BULK),
+    ]
+    .concat()
+}
+
+fn perftest(command: &'static str) -> Subject {
+    Subject::Perftest(Perftest { command, link: "ib" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_name_selects_one_row_and_each_ratio_has_a_peer() {
+        let rows = all();
+        for row in &rows {
+            let selected = rows.iter().filter(|other| other.name().starts_with(&row.name()));
+            assert_eq!(selected.count(), 1, "{}", row.name());
+            let has_ratio = [row.must, row.goal].iter().any(|t| matches!(t, Some(Ratio(_))));
+            assert!(row.peer.is_some() || !has_ratio, "{}", row.name());
+        }
+    }
+}

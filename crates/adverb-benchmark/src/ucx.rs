@@ -1,0 +1,61 @@
+//! Runs UCX's own benchmark over shared memory.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::measure::{Bench, Load};
+use crate::process;
+
+/// An installation of UCX.
+pub struct Ucx {
+    /// Its name and version.
+    pub label: String,
+    program: PathBuf,
+}
+
+impl Ucx {
+    /// The installation under `prefix`.
+    pub fn find(prefix: &Path) -> Result<Self> {
+        let info = prefix.join("bin/ucx_info");
+        let output = Command::new(&info).arg("-v").output();
+        let text = output.with_context(|| format!("running {}", info.display()))?.stdout;
+        let text = String::from_utf8_lossy(&text);
+        let version = text.split_whitespace().find(|word| word.starts_with(char::is_numeric));
+        let version = version.with_context(|| format!("{} gave no version", info.display()))?;
+        Ok(Self { label: format!("UCX {version}"), program: prefix.join("bin/ucx_perftest") })
+    }
+
+    /// The mean seconds that one operation of `test` takes.
+    pub fn time(&self, bench: &Bench, test: &str, Load { size, count }: Load) -> Result<f64> {
+        let port = process::free_port()?;
+        let side = || {
+            let mut command = Command::new(&self.program);
+            command.env("UCX_TLS", "sm,self").args(["-p", &port.to_string()]);
+            command
+        };
+        let mut client = side();
+        let options = format!("127.0.0.1 -f -v -t {test} -s {size} -n {count} -w {}", count / 10);
+        client.args(options.split(' '));
+        let [_, output] = process::serve(bench, side(), port, client)?;
+        seconds(&output).with_context(|| format!("no figure in {output:?}"))
+    }
+}
+
+/// Reads the overall message rate, which has more digits than the latency and is its reciprocal.
+fn seconds(csv: &str) -> Option<f64> {
+    let mut lines = csv.lines().skip_while(|line| !line.contains("overall_mr"));
+    let column = lines.next()?.split(',').position(|name| name == "overall_mr")?;
+    let rate = lines.find_map(|line| line.split(',').nth(column)?.trim().parse::<f64>().ok())?;
+    Some(1.0 / rate)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_overall_rate_is_read() {
+        let csv = "iterations,avg_lat,avg_mr,overall_mr\n1000,0.200,5000000,4000000\n";
+        assert_eq!(super::seconds(csv), Some(0.25e-6));
+    }
+}
