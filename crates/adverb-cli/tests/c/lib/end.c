@@ -1,0 +1,167 @@
+#include "end.h"
+
+#include <netinet/in.h>
+#include <stdlib.h>
+#include <string.h>
+
+// RoCE devices list a link-local GID first, but the one with an IPv4 address is the one to use.
+static void choose_gid(struct end *e) {
+    for (int index = 0; is_roce(e) && index < e->port.gid_tbl_len; index++) {
+        struct in6_addr gid;
+        if (!ibv_query_gid(e->context, PORT, index, (union ibv_gid *)&gid) &&
+            IN6_IS_ADDR_V4MAPPED(&gid)) {
+            e->gid_index = index;
+            break;
+        }
+    }
+    require_equal(ibv_query_gid(e->context, PORT, e->gid_index, &e->self.gid), 0, "ibv_query_gid");
+}
+
+static void poll_empty_cq(void *cq) {
+    struct ibv_wc wc;
+    require_equal(ibv_poll_cq(cq, 1, &wc), 0, "a poll of an unused CQ");
+}
+
+static struct ibv_cq *create_cq(struct end *e, struct ibv_comp_channel *channel) {
+    return require_made(ibv_create_cq(e->context, e->options.cq_size, e, channel, 0), "a CQ");
+}
+
+struct end *open_end(struct options options) {
+    struct end *e = copy_end(&(struct end){0}, options);
+    struct ibv_device **devices = require_made(ibv_get_device_list(NULL), "the device list");
+    require(devices[0], "there is an RDMA device");
+    e->context = require_made(ibv_open_device(devices[0]), "ibv_open_device");
+    ibv_free_device_list(devices);
+    require_equal(ibv_query_port(e->context, PORT, &e->port), 0, "ibv_query_port");
+    choose_gid(e);
+    e->pd = require_made(ibv_alloc_pd(e->context), "ibv_alloc_pd");
+    e->channel = require_made(ibv_create_comp_channel(e->context), "a completion channel");
+    e->send_cq = create_cq(e, e->channel);
+    e->recv_cq = create_cq(e, e->channel);
+    while_waiting(poll_empty_cq, create_cq(e, NULL));
+    e->buffer = memset(require_made(aligned_alloc(4096, BUFFER_SIZE), "a buffer"), 0, BUFFER_SIZE);
+    e->mr = require_made(ibv_reg_mr(e->pd, e->buffer, BUFFER_SIZE, FULL_ACCESS), "ibv_reg_mr");
+    e->self.lid = e->port.lid;
+    e->self.rkey = e->mr->rkey;
+    e->self.buffer = (uintptr_t)e->buffer;
+    // Close to the end of its range, so that most cases see it wrap.
+    e->self.psn = 0xfffffe - side;
+    return e;
+}
+
+struct end *copy_end(const struct end *e, struct options options) {
+    struct end *copy = require_made(malloc(sizeof *copy), "an end");
+    *copy = *e;
+    copy->options = options;
+    return copy;
+}
+
+struct end *add_qp(struct end *e) {
+    const struct options *o = &e->options;
+    struct ibv_qp_init_attr_ex init = {
+        .qp_context = e,
+        .qp_type = o->type,
+        .send_cq = e->send_cq,
+        .recv_cq = e->recv_cq,
+        .srq = o->srq,
+        .cap = {o->depth, o->depth, o->sges, o->sges, o->inline_size},
+        .sq_sig_all = o->signal_all,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | (o->builder ? IBV_QP_INIT_ATTR_SEND_OPS_FLAGS : 0),
+        .pd = e->pd,
+        .send_ops_flags = o->builder,
+    };
+    adopt_qp(e, require_made(ibv_create_qp_ex(e->context, &init), "ibv_create_qp_ex"));
+    e->granted = init.cap;
+    return e;
+}
+
+struct end *adopt_qp(struct end *e, struct ibv_qp *qp) {
+    e->qp = qp;
+    e->self.qp_number = qp->qp_num;
+    return e;
+}
+
+struct end *introduce(struct end *e) {
+    struct address all[MAX_SIDES];
+    gather(&e->self, sizeof e->self, all);
+    e->peer = all[side ? 0 : sides - 1];
+    if (e->options.type == IBV_QPT_UD) {
+        struct ibv_ah_attr path = path_to(e, &e->peer);
+        e->ah = require_made(ibv_create_ah(e->pd, &path), "ibv_create_ah");
+    }
+    return e;
+}
+
+struct end *connect_end(struct end *e) {
+    advance_to(introduce(e), IBV_QPS_RTS);
+    meet();
+    return e;
+}
+
+void advance_to(struct end *e, enum ibv_qp_state state) {
+    while (e->qp->state < state)
+        require_equal(try_move(e, e->qp->state + 1), 0, "ibv_modify_qp");
+}
+
+int try_move(struct end *e, enum ibv_qp_state state) {
+    struct ibv_qp_attr attr = attributes(e, state);
+    return ibv_modify_qp(e->qp, &attr, required_mask(e->options.type, e->qp->state, state));
+}
+
+struct ibv_qp_attr attributes(const struct end *e, enum ibv_qp_state state) {
+    return (struct ibv_qp_attr){
+        .qp_state = state,
+        .port_num = PORT,
+        .qkey = QKEY,
+        .qp_access_flags = e->options.access,
+        .ah_attr = path_to(e, &e->peer),
+        .path_mtu = IBV_MTU_1024,
+        .dest_qp_num = e->peer.qp_number,
+        .rq_psn = e->peer.psn,
+        .sq_psn = e->self.psn,
+        .max_dest_rd_atomic = e->options.reads,
+        .max_rd_atomic = e->options.reads,
+        .min_rnr_timer = e->options.rnr_timer,
+        .timeout = e->options.timeout,
+        .retry_cnt = 6,
+        .rnr_retry = e->options.rnr_retry,
+    };
+}
+
+int required_mask(enum ibv_qp_type type, enum ibv_qp_state from, enum ibv_qp_state to) {
+    bool responds = type == IBV_QPT_RC || type == IBV_QPT_XRC_RECV;
+    bool retries = type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND;
+    int mask = IBV_QP_STATE;
+    if (from == IBV_QPS_RESET && to == IBV_QPS_INIT) {
+        mask |= IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+        mask |= type == IBV_QPT_UD ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS;
+    } else if (from == IBV_QPS_INIT && to == IBV_QPS_RTR && type != IBV_QPT_UD) {
+        mask |= IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+        mask |= responds ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0;
+    } else if (from == IBV_QPS_RTR && to == IBV_QPS_RTS) {
+        mask |= IBV_QP_SQ_PSN | (responds || retries ? IBV_QP_TIMEOUT : 0);
+        mask |= retries ? IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC : 0;
+    }
+    return mask;
+}
+
+struct ibv_qp_attr query(const struct end *e) {
+    struct ibv_qp_attr attr;
+    struct ibv_qp_init_attr init;
+    int every_attribute = (IBV_QP_DEST_QPN << 1) - 1;
+    require_equal(ibv_query_qp(e->qp, &attr, every_attribute, &init), 0, "ibv_query_qp");
+    return attr;
+}
+
+struct ibv_ah_attr path_to(const struct end *e, const struct address *peer) {
+    return (struct ibv_ah_attr){
+        .port_num = PORT,
+        .dlid = peer->lid,
+        .is_global = is_roce(e),
+        .grh = {.dgid = peer->gid, .sgid_index = e->gid_index, .hop_limit = 64},
+    };
+}
+
+bool is_roce(const struct end *e) {
+    return e->port.link_layer == IBV_LINK_LAYER_ETHERNET;
+}

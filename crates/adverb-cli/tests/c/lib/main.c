@@ -1,0 +1,56 @@
+// usage: PROGRAM [--threads] [--polling] [PATTERN...]
+//
+// Runs the cases whose names match a shell pattern, or all of them, on the first RDMA device.
+#include <fnmatch.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "case.h"
+#include "sides.h"
+
+static struct test_case {
+    char name[128];
+    int sides;
+    void (*body)(void);
+} cases[1024];
+static size_t case_count;
+
+void add_case(const char *file, const char *name, int count, void (*body)(void)) {
+    require(case_count < COUNT(cases), "the table has room for the case");
+    struct test_case *added = &cases[case_count++];
+    const char *topic = basename(file);
+    snprintf(added->name, sizeof added->name, "%.*s/%s", (int)strcspn(topic, "."), topic, name);
+    added->sides = count;
+    added->body = body;
+}
+
+static bool selected(const char *name, char **patterns) {
+    for (char **pattern = patterns; *pattern; pattern++)
+        if (fnmatch(*pattern, name, 0) == 0)
+            return true;
+    return !*patterns;
+}
+
+int main(int argc, char **argv) {
+    struct mode mode = {0};
+    for (argv++; --argc && **argv == '-'; argv++) {
+        if (strcmp(*argv, "--threads") == 0)
+            mode.threads = true;
+        else if (strcmp(*argv, "--polling") == 0)
+            mode.polling = true;
+        else
+            fail("unknown option %s", *argv);
+    }
+    setlinebuf(stdout);
+    int passed = 0, failed = 0;
+    for (struct test_case *next = cases; next < cases + case_count; next++) {
+        if (!selected(next->name, argv))
+            continue;
+        double start = now();
+        bool ok = run_sides(next->body, next->sides, mode);
+        printf("%s %s (%.2f s)\n", ok ? "ok" : "FAILED", next->name, now() - start);
+        ok ? passed++ : failed++;
+    }
+    printf("%d passed, %d failed\n", passed, failed);
+    return failed || !passed;
+}

@@ -1,0 +1,76 @@
+//! A command that has yet to start.
+
+use std::env;
+use std::ffi::OsStr;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use super::{Output, Process, Sandbox, is_root};
+
+/// Long enough that only a hang meets it, even on a loaded machine.
+const TIME_LIMIT: Duration = Duration::from_secs(120);
+const NOBODY: u32 = 65534;
+
+/// A command that has yet to start. It inherits no variable but `PATH`, and has no input.
+#[must_use]
+pub struct Job<'a> {
+    sandbox: &'a Sandbox,
+    command: Command,
+    limit: Duration,
+}
+
+impl<'a> Job<'a> {
+    pub(super) fn new(sandbox: &'a Sandbox, line: &str) -> Self {
+        let home = sandbox.path("");
+        let path = format!("{}:{}:/usr/sbin:/sbin", home.display(), env::var("PATH").unwrap());
+        let mut words = line.split_whitespace();
+        let mut command = Command::new(words.next().expect("a command names a program"));
+        command.args(words).current_dir(&home).stdin(Stdio::null()).env_clear();
+        command.env("PATH", path).env("HOME", &home).env("TMPDIR", &home);
+        command.env("ADVERB_FABRIC", sandbox.fabric());
+        let job = Self { sandbox, command, limit: TIME_LIMIT };
+        if is_root() { job.user(NOBODY) } else { job }
+    }
+
+    /// Adds one argument, which may hold white space.
+    pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
+        self.command.arg(argument);
+        self
+    }
+
+    /// Sets a variable.
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    /// Runs it as another user, which only [root](is_root) can do.
+    pub fn user(mut self, id: u32) -> Self {
+        self.command.uid(id).gid(id);
+        self
+    }
+
+    /// Replaces the time limit.
+    pub fn limit(self, limit: Duration) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// Starts it.
+    #[track_caller]
+    pub fn spawn(self) -> Process<'a> {
+        Process::start(self.sandbox, self.command, self.limit)
+    }
+
+    /// Runs it to its end, whatever its status.
+    #[track_caller]
+    pub fn finish(self) -> Output {
+        self.spawn().finish()
+    }
+
+    /// Runs it, and checks that it succeeds.
+    #[track_caller]
+    pub fn succeeds(self) -> Output {
+        self.spawn().succeeds()
+    }
+}

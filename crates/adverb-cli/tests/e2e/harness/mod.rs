@@ -1,0 +1,119 @@
+//! Runs programs as a user would: unprivileged, in a fabric of their own, within a time limit.
+//!
+//! Everything that a program prints is shown if its test fails.
+
+mod compile;
+mod job;
+mod port;
+mod process;
+mod turn;
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+pub use compile::compile;
+pub use job::Job;
+pub use port::Port;
+pub use process::{Output, Process};
+use turn::Turn;
+
+/// The kinds of port, as `--link` names them.
+pub const LINKS: [&str; 2] = ["ib", "roce"];
+
+/// A directory with a copy of `adverb` and a fabric, which goes when this is dropped.
+///
+/// It is the home and the working directory of its programs, and first on their `PATH`. They never
+/// need the checkout, which their user may be unable to read. Tests with a sandbox take turns, one
+/// to each pair of cores.
+pub struct Sandbox {
+    directory: TempDir,
+    options: String,
+    _turn: Turn,
+}
+
+impl Sandbox {
+    /// A sandbox whose programs run under `adverb run` with the default options.
+    #[expect(clippy::new_without_default, reason = "it creates files, which a default should not")]
+    pub fn new() -> Self {
+        Self::with("")
+    }
+
+    /// A sandbox whose programs run under `adverb run OPTIONS`.
+    pub fn with(options: &str) -> Self {
+        let _turn = Turn::take();
+        // Not TMPDIR, which may be private, or too long for the address of a socket.
+        let directory = TempDir::with_prefix_in("adverb-test-", "/tmp").unwrap();
+        let sandbox = Self { directory, options: options.into(), _turn };
+        fs::set_permissions(sandbox.path(""), Permissions::from_mode(0o1777)).unwrap();
+        sandbox.install(env!("CARGO_BIN_EXE_adverb"));
+        sandbox
+    }
+
+    /// The path of a file in it.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// The fabric that its programs share.
+    pub fn fabric(&self) -> PathBuf {
+        self.path("fabric")
+    }
+
+    /// Copies a file in, so that its programs can read or run it by name. A relative path starts at
+    /// the root of the repository.
+    pub fn install(&self, file: impl AsRef<Path>) -> &Self {
+        // A copy made in this process could be open in another test's forked child when it is
+        // run, which fails with ETXTBSY.
+        let status =
+            Command::new("install").arg(repository().join(file)).arg(self.path("")).status();
+        assert!(status.unwrap().success());
+        self
+    }
+
+    /// `adverb run -- COMMAND`, with the command split at white space.
+    pub fn run(&self, command: &str) -> Job<'_> {
+        self.plain(&format!("adverb run {} -- {command}", self.options))
+    }
+
+    /// A command that is not put under `adverb run`, such as `adverb doctor`.
+    pub fn plain(&self, command: &str) -> Job<'_> {
+        Job::new(self, command)
+    }
+
+    /// Runs `server` and, once that listens on the TCP port, `client`. Both must succeed.
+    pub fn pair(&self, server: &str, client: &str, port: &Port) -> [Output; 2] {
+        let mut server = self.run(server).spawn();
+        server.wait_for_port(port);
+        let client = self.run(client).succeeds();
+        [server.succeeds(), client]
+    }
+
+    /// One of the port's counters, which cover the whole fabric.
+    pub fn counter(&self, name: &str) -> u64 {
+        let read = format!("cat /sys/class/infiniband/adverb0/ports/1/counters/{name}");
+        self.run(&read).succeeds().stdout.trim().parse().unwrap()
+    }
+
+    /// Checks that at least this many bytes crossed the NIC, and so took no other way.
+    #[track_caller]
+    pub fn assert_carried(&self, bytes: u64) {
+        for name in ["port_xmit_data", "port_rcv_data"] {
+            let counted = 4 * self.counter(name);
+            assert!(counted >= bytes, "{name} counted {counted} bytes, not {bytes}");
+        }
+    }
+}
+
+/// The root of the repository.
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
+}
+
+/// Whether the tests run as root, and so can act as several users.
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}

@@ -1,0 +1,7 @@
+//! End-to-end tests: real programs under the built `adverb`, as an unprivileged user.
+//!
+//! Each topic is a module, and all share one binary, so that they are linked once.
+
+pub mod harness;
+
+mod isolation;
