@@ -40,6 +40,19 @@ abi_enum! {
         AddressChanged = 14 => "RDMA_CM_EVENT_ADDR_CHANGE",
         /// No packet of the ended connection is still under way, so its queue pair may be reused.
         TimewaitExit = 15 => "RDMA_CM_EVENT_TIMEWAIT_EXIT",
+        /// A host and a service have been looked up by name.
+        NameResolved = 16 => "RDMA_CM_EVENT_ADDRINFO_RESOLVED",
+        /// They could not be.
+        NameError = 17 => "RDMA_CM_EVENT_ADDRINFO_ERROR",
+        /// Whatever the program that posted it means.
+        User = 18 => "RDMA_CM_EVENT_USER",
+    }
+}
+
+impl EventKind {
+    /// Whether a program may [`post`](super::Channel::post) it.
+    pub fn is_local(self) -> bool {
+        matches!(self, Self::NameResolved | Self::NameError | Self::User)
     }
 }
 
@@ -51,7 +64,7 @@ pub struct Event {
     /// The identifier. For a request it is a new one, which the program must destroy.
     pub id: Id,
     /// The identifier's token; for a request the listener's, and for a join the membership's.
-    /// The event counts as handed out for that one.
+    /// The event counts as handed out for that one, and a membership's for its identifier too.
     pub token: Token,
     /// Zero, a negated errno, a [`RejectReason`] or a [`LookupFailure`].
     pub status: i32,

@@ -123,4 +123,7 @@ pub trait Channel: EventSource<Event> {
 
     /// Leaves a multicast group, and returns how many of the membership's events were handed out.
     fn leave(&self, membership: MembershipId) -> Result<u32>;
+
+    /// Queues an event of a [local](EventKind::is_local) kind, with its identifier's token.
+    fn post(&self, event: Event) -> Result<()>;
 }
