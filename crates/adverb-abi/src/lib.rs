@@ -7,6 +7,7 @@
 #[macro_use]
 pub mod layout;
 
+pub mod rdmacm;
 pub mod symbols;
 pub mod verbs;
 

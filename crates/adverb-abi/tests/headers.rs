@@ -14,6 +14,11 @@ fn libibverbs_structs_and_constants_match() {
 }
 
 #[test]
+fn librdmacm_structs_and_constants_match() {
+    check_declarations("rdma/rdma_cma.h infiniband/ib.h", adverb_abi::rdmacm::ALL_DECLARATIONS);
+}
+
+#[test]
 fn enumerations_of_the_vocabulary_match() {
     let mut claims = Vec::new();
     macro_rules! values {
@@ -90,9 +95,10 @@ fn prove(header: &str, claims: impl IntoIterator<Item = String>) {
     }
 }
 
-fn compile(header: &str, source: &str, stage: &str) -> Result<String, String> {
+fn compile(headers: &str, source: &str, stage: &str) -> Result<String, String> {
     let mut cc = Command::new("cc");
-    cc.args([stage, "-include", header, "-xc", "-", "-o", "-"]);
+    cc.args(headers.split(' ').flat_map(|header| ["-include", header]));
+    cc.args([stage, "-xc", "-", "-o", "-"]);
     let piped = cc.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = piped.spawn().expect("cc runs");
     child.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
