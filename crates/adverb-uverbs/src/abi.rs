@@ -1,0 +1,208 @@
+//! The commands of `rdma/ib_user_verbs.h`, version 6.
+//!
+//! A request leaves out the address of its response, which belongs to the [framing](crate::Call).
+
+use crate::Layout;
+
+/// The version in `/sys/class/infiniband_verbs/abi_version`.
+pub const VERSION: u32 = 6;
+
+/// Marks the number of a command that has the extended framing.
+pub const EXTENDED: u32 = 1 << 31;
+
+/// A request that a kernel answers.
+pub trait Command: Layout {
+    /// Its number.
+    const NUMBER: u32;
+    /// What it does, for messages.
+    const DOING: &str;
+    /// Its answer.
+    type Response: Layout;
+}
+
+macro_rules! commands {
+    ($($request:ident = $number:expr, $doing:literal -> $response:ty;)+) => {
+        $(impl Command for $request {
+            const NUMBER: u32 = $number;
+            const DOING: &str = $doing;
+            type Response = $response;
+        })+
+
+        /// The sizes of a command's request and response, without the driver's parts.
+        pub(crate) fn sizes(number: u32) -> Option<(usize, usize)> {
+            match number {
+                $($request::NUMBER => Some((size_of::<$request>(), size_of::<$response>())),)+
+                _ => None,
+            }
+        }
+    };
+}
+
+commands! {
+    GetContext = 0, "opening the device" -> ContextCreated;
+    QueryDevice = 1, "querying the device" -> Device;
+    QueryDeviceEx = EXTENDED | 1, "querying the device" -> DeviceEx;
+    QueryPort = 2, "querying a port" -> Port;
+    AllocPd = 3, "allocating a PD" -> u32;
+    DeallocPd = 4, "freeing a PD" -> ();
+    CreateAh = 5, "creating an address handle" -> u32;
+    DestroyAh = 8, "destroying an address handle" -> ();
+    RegisterRegion = 9, "registering memory" -> RegionCreated;
+    DeregisterRegion = 13, "deregistering memory" -> ();
+    CreateChannel = 17, "creating a completion channel" -> i32;
+    CreateCq = 18, "creating a CQ" -> CqCreated;
+    ResizeCq = 19, "resizing a CQ" -> CqResized;
+    DestroyCq = 20, "destroying a CQ" -> CqDestroyed;
+    ArmCq = 23, "arming a CQ" -> ();
+    CreateQp = 24, "creating a QP" -> QpCreated;
+    QueryQp = 25, "querying a QP" -> Qp;
+    ModifyQp = 26, "modifying a QP" -> ();
+    DestroyQp = 27, "destroying a QP" -> u32;
+    PostSend = 28, "posting a send" -> u32;
+    Attach = 30, "joining a multicast group" -> ();
+    Detach = 31, "leaving a multicast group" -> ();
+    CreateSrq = 32, "creating an SRQ" -> SrqCreated;
+    ModifySrq = 33, "modifying an SRQ" -> ();
+    QuerySrq = 34, "querying an SRQ" -> Srq;
+    DestroySrq = 35, "destroying an SRQ" -> u32;
+}
+
+layouts! {
+    /// Makes the file a context.
+    GetContext[0] {}
+    /// The answer to [`GetContext`].
+    ContextCreated[8] { async_fd: i32, completion_vectors: u32 }
+
+    /// Asks for the original set of attributes.
+    QueryDevice[0] {}
+    /// The answer to [`QueryDevice`]. The GUIDs are big-endian.
+    Device[176] {
+        firmware: u64, guid: u64, system_guid: u64, max_region_size: u64, page_sizes: u64,
+        vendor_id: u32, part_id: u32, hardware_version: u32, max_qp: u32, max_qp_wr: u32,
+        capabilities: u32, max_sge: u32, max_read_sge: u32, max_cq: u32, max_cqe: u32,
+        max_region: u32, max_pd: u32, max_responder_resources: u32, max_ee_responder_resources: u32,
+        max_total_responder_resources: u32, max_initiator_depth: u32, max_ee_initiator_depth: u32,
+        atomics: u32, max_ee: u32, max_rdd: u32, max_window: u32, max_raw_qp: [u32; 2],
+        max_multicast_groups: u32, max_multicast_members: u32, max_total_multicast_members: u32,
+        max_ah: u32, max_fmr: [u32; 2], max_srq: u32, max_srq_wr: u32, max_srq_sge: u32,
+        max_pkeys: u16, ack_delay: u8, ports: u8, reserved: u32,
+    }
+    /// Asks for all the attributes, and the driver's.
+    QueryDeviceEx[8] { comp_mask: u32, reserved: u32 }
+    /// The answer to [`QueryDeviceEx`], up to the last field in use here.
+    DeviceEx[232] {
+        base: Device, comp_mask: u32, length: u32, on_demand: [u64; 3], timestamp_mask: u64,
+        clock_khz: u64, capabilities: u64,
+    }
+
+    /// Asks for a port's attributes.
+    QueryPort[8] { port: u8, reserved: [u8; 7] }
+    /// The answer to [`QueryPort`].
+    Port[40] {
+        capabilities: u32, max_message_size: u32, pkey_violations: u32, qkey_violations: u32,
+        gid_table_len: u32, pkey_table_len: u16, lid: u16, sm_lid: u16, state: u8, max_mtu: u8,
+        active_mtu: u8, lmc: u8, virtual_lanes: u8, sm_service_level: u8, subnet_timeout: u8,
+        init_type_reply: u8, width: u8, speed: u8, physical_state: u8, link_layer: u8, flags: u8,
+        reserved: u8,
+    }
+
+    /// Allocates a protection domain, and is answered with its handle.
+    AllocPd[0] {}
+    /// Frees a protection domain.
+    DeallocPd[4] { handle: u32 }
+
+    /// A path, as address handles hold it.
+    Address[32] {
+        gid: [u8; 16], flow_label: u32, source_index: u8, hop_limit: u8, traffic_class: u8,
+        reserved: u8, lid: u16, service_level: u8, source_path_bits: u8, static_rate: u8,
+        is_global: u8, port: u8, padding: u8,
+    }
+    /// Creates an address handle, and is answered with its handle.
+    CreateAh[48] { token: u64, pd: u32, reserved: u32, address: Address }
+    /// Destroys an address handle.
+    DestroyAh[4] { handle: u32 }
+
+    /// Lends memory to the device.
+    RegisterRegion[32] { address: u64, length: u64, iova: u64, pd: u32, access: u32 }
+    /// The answer to [`RegisterRegion`].
+    RegionCreated[12] { handle: u32, lkey: u32, rkey: u32 }
+    /// Takes memory back from the device.
+    DeregisterRegion[4] { handle: u32 }
+
+    /// Creates a completion channel, and is answered with its descriptor.
+    CreateChannel[0] {}
+    /// Creates a completion queue. `channel` is a descriptor, or -1.
+    CreateCq[24] { token: u64, capacity: u32, vector: u32, channel: i32, reserved: u32 }
+    /// The answer to [`CreateCq`].
+    CqCreated[8] { handle: u32, capacity: u32 }
+    /// Resizes a completion queue.
+    ResizeCq[8] { handle: u32, capacity: u32 }
+    /// The answer to [`ResizeCq`].
+    CqResized[8] { capacity: u32, reserved: u32 }
+    /// Arms a completion queue that has no doorbell.
+    ArmCq[8] { handle: u32, solicited_only: u32 }
+    /// Destroys a completion queue.
+    DestroyCq[8] { handle: u32, reserved: u32 }
+    /// The answer to [`DestroyCq`]: how many of its events were read.
+    CqDestroyed[8] { completion_events: u32, async_events: u32 }
+
+    /// The sizes of a queue pair's queues.
+    Capacities[20] {
+        max_send_wr: u32, max_recv_wr: u32, max_send_sge: u32, max_recv_sge: u32,
+        max_inline_data: u32,
+    }
+    /// Creates a queue pair.
+    CreateQp[48] {
+        token: u64, pd: u32, send_cq: u32, recv_cq: u32, srq: u32, capacities: Capacities,
+        signal_all: u8, kind: u8, has_srq: u8, reserved: u8,
+    }
+    /// The answer to [`CreateQp`].
+    QpCreated[32] { handle: u32, number: u32, capacities: Capacities, reserved: u32 }
+    /// A path, as queue pairs hold it.
+    Path[32] {
+        gid: [u8; 16], flow_label: u32, lid: u16, reserved: u16, source_index: u8, hop_limit: u8,
+        traffic_class: u8, service_level: u8, source_path_bits: u8, static_rate: u8, is_global: u8,
+        port: u8,
+    }
+    /// The attributes that queries and modifications lay out alike. `drain` asks for the event
+    /// in a modification, and reports that draining goes on in a query.
+    Attributes[40] {
+        qkey: u32, recv_psn: u32, send_psn: u32, peer: u32, access: u32, pkey_index: u16,
+        alternate_pkey_index: u16, state: u8, current_state: u8, path_mtu: u8, migration: u8,
+        drain: u8, initiator_depth: u8, responder_resources: u8, min_rnr_timer: u8, port: u8,
+        timeout: u8, retry_count: u8, rnr_retry: u8, alternate_port: u8, alternate_timeout: u8,
+        signal_all: u8, reserved: u8,
+    }
+    /// Asks for a queue pair's attributes.
+    QueryQp[8] { handle: u32, mask: u32 }
+    /// The answer to [`QueryQp`].
+    Qp[128] {
+        path: Path, alternate: Path, capacities: Capacities, attributes: Attributes, reserved: u32,
+    }
+    /// Sets a queue pair's attributes.
+    ModifyQp[112] { path: Path, alternate: Path, handle: u32, mask: u32, attributes: Attributes }
+    /// Destroys a queue pair, and is answered with how many of its events were read.
+    DestroyQp[8] { handle: u32, reserved: u32 }
+    /// With no requests, it is the doorbell of a device that the kernel emulates.
+    PostSend[16] { handle: u32, requests: u32, sges: u32, request_size: u32 }
+    /// Joins a multicast group.
+    Attach[24] { gid: [u8; 16], handle: u32, lid: u16, reserved: u16 }
+    /// Leaves a multicast group.
+    Detach[24] { gid: [u8; 16], handle: u32, lid: u16, reserved: u16 }
+
+    /// Creates a shared receive queue.
+    CreateSrq[24] { token: u64, pd: u32, max_wr: u32, max_sge: u32, limit: u32 }
+    /// The answer to [`CreateSrq`].
+    SrqCreated[16] { handle: u32, max_wr: u32, max_sge: u32, number: u32 }
+    /// Sets a shared receive queue's size (bit 0 of `mask`) or limit (bit 1).
+    ModifySrq[16] { handle: u32, mask: u32, max_wr: u32, limit: u32 }
+    /// Asks for a shared receive queue's attributes.
+    QuerySrq[8] { handle: u32, reserved: u32 }
+    /// The answer to [`QuerySrq`].
+    Srq[16] { max_wr: u32, max_sge: u32, limit: u32, reserved: u32 }
+    /// Destroys a shared receive queue, and is answered with how many of its events were read.
+    DestroySrq[8] { handle: u32, reserved: u32 }
+
+    /// A record in a context's event file. `subject` is a token, or a port's number.
+    Event[16] { subject: u64, kind: u32, reserved: u32 }
+}

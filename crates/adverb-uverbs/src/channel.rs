@@ -1,0 +1,94 @@
+//! The one seam under a driver.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use adverb_verbs::{Error, Result};
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::abi::{Command, RegisterRegion};
+use crate::dma::{Direction, Mapping};
+use crate::{Call, Layout};
+
+/// An open device file, or a model of one. Queues are mapped from its descriptor.
+pub trait Channel: AsFd + Send + Sync {
+    /// Carries out a command.
+    ///
+    /// # Safety
+    ///
+    /// The device may use any memory that the command names, until the object made is destroyed.
+    unsafe fn execute(&self, call: &mut Call<'_>) -> Result<()>;
+
+    /// Whether it needs [turns](Self::turn). Hardware watches its doorbells by itself.
+    fn takes_turns(&self) -> bool {
+        false
+    }
+
+    /// Lets a model look at a queue: after each doorbell, and before each poll.
+    fn turn(&self, _queue: Queue) {}
+
+    /// Gives up every object, although queues may still hold the channel.
+    fn close(&self) {}
+}
+
+/// A queue that a driver shares with its device, by the handle of its owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    /// A queue pair's send queue.
+    Send(u32),
+    /// A queue pair's receive queue.
+    Recv(u32),
+    /// A shared receive queue.
+    SharedRecv(u32),
+    /// A completion queue.
+    Completion(u32),
+}
+
+impl dyn Channel + '_ {
+    /// Carries out a command that has nothing for the driver.
+    pub fn call<C: Command>(&self, request: &C) -> Result<C::Response> {
+        self.call_with::<C, ()>(request, &()).map(|(response, ())| response)
+    }
+
+    /// Carries out a command with the driver's own request and response, which name no memory.
+    pub fn call_with<C: Command, R: Layout>(
+        &self,
+        request: &C,
+        driver: &impl Layout,
+    ) -> Result<(C::Response, R)> {
+        const { assert!(C::NUMBER != RegisterRegion::NUMBER) };
+        // SAFETY: no other command names memory in its common part.
+        unsafe { self.lend(request, driver) }
+    }
+
+    /// Carries out a command that names memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`execute`](Channel::execute).
+    pub unsafe fn lend<C: Command, R: Layout>(
+        &self,
+        request: &C,
+        driver: &impl Layout,
+    ) -> Result<(C::Response, R)> {
+        let (mut response, mut driver_response) = (C::Response::new_zeroed(), R::new_zeroed());
+        let mut call = Call {
+            number: C::NUMBER,
+            request: request.as_bytes(),
+            driver_request: driver.as_bytes(),
+            response: response.as_mut_bytes(),
+            driver_response: driver_response.as_mut_bytes(),
+        };
+        // SAFETY: the caller's promise.
+        match unsafe { self.execute(&mut call) } {
+            Ok(()) => Ok((response, driver_response)),
+            Err(error) if error.is_routine() => Err(error),
+            Err(error) => Err(Error::new(error.errno(), format!("{}: {error}", C::DOING))),
+        }
+    }
+
+    /// Maps the memory that a response named by `key`.
+    pub fn map(&self, key: u64, length: usize, direction: Direction) -> Result<Arc<Mapping>> {
+        Mapping::new(self.as_fd(), key, length, direction)
+    }
+}

@@ -1,0 +1,21 @@
+//! The Linux uverbs ABI, and the channel that carries it to a kernel or to a model.
+//!
+//! A driver sends [commands](abi) down a [`Channel`], maps the queues that the answers name with
+//! [`dma`], and reads events from an [`EventFile`]. It cannot tell what is at the other end.
+
+#[macro_use]
+mod layout;
+
+pub mod abi;
+mod call;
+mod channel;
+mod convert;
+pub mod dma;
+mod events;
+mod kernel;
+
+pub use call::*;
+pub use channel::*;
+pub use events::*;
+pub use kernel::*;
+pub use layout::*;
