@@ -10,3 +10,4 @@ pub mod edge;
 pub mod devices;
 pub mod report;
 mod unsupported;
+pub mod verbs;

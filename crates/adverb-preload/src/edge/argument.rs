@@ -1,11 +1,13 @@
 //! How the arguments of C functions become Rust values.
 
+use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::slice;
+use std::os::fd::BorrowedFd;
+use std::{ptr, slice};
 
 use adverb_verbs::{Error, Result};
 
-use super::{Handle, Object};
+use super::{Handle, Object, Released};
 
 /// A parameter of an entry point. A reference or a [`Handle`] refuses null with `EINVAL`, and an
 /// `Option` of one accepts it.
@@ -39,15 +41,70 @@ impl<T> Out<'_, T> {
 /// Unless it is null, `start` must point to `length` elements that stay unchanged during `'a`.
 #[inline]
 pub unsafe fn array<'a, T>(start: *const T, length: usize, name: &'static str) -> Result<&'a [T]> {
+    let start = checked(start, length, name)?;
+    // SAFETY: the caller's promise, and the pointer and size were checked.
+    Ok(unsafe { slice::from_raw_parts(start, length) })
+}
+
+/// Borrows the array called `name` to fill it. It may be null if it is empty.
+///
+/// # Safety
+///
+/// Unless it is null, `start` must point to room for `length` elements that nothing else uses
+/// during `'a`.
+#[inline]
+pub unsafe fn room<'a, T>(
+    start: *mut T,
+    length: usize,
+    name: &'static str,
+) -> Result<&'a mut [MaybeUninit<T>]> {
+    let start = checked(start, length, name)?.cast_mut().cast();
+    // SAFETY: the caller's promise, and the pointer and size were checked.
+    Ok(unsafe { slice::from_raw_parts_mut(start, length) })
+}
+
+/// Stores a struct that grows from release to release, for a caller whose version has `size`
+/// bytes. What this library does not know of it is zeroed.
+///
+/// # Safety
+///
+/// Unless it is null, `place` must point to `size` writable bytes.
+pub unsafe fn write_sized<T>(place: *mut T, size: usize, value: &T) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let place = unsafe { room(place.cast::<u8>(), size, "the result") }?;
+    // SAFETY: any value can be viewed as bytes that may be uninitialised.
+    let bytes = unsafe { slice::from_raw_parts(ptr::from_ref(value).cast(), size_of::<T>()) };
+    let (known, newer) = place.split_at_mut(size.min(bytes.len()));
+    known.copy_from_slice(&bytes[..known.len()]);
+    newer.fill(MaybeUninit::new(0));
+    Ok(())
+}
+
+/// Borrows the program's descriptor `fd`.
+///
+/// # Safety
+///
+/// The program must not close it during `'a`.
+pub unsafe fn descriptor<'a>(fd: c_int) -> Result<BorrowedFd<'a>> {
+    // SAFETY: this only asks whether the number is in use.
+    if unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0 {
+        return Err(Error::new(libc::EBADF, format!("{fd} is not an open descriptor")));
+    }
+    // SAFETY: it is open, and the caller promises that it stays so.
+    Ok(unsafe { BorrowedFd::borrow_raw(fd) })
+}
+
+/// A start from which a slice of `length` elements may be made.
+#[inline]
+fn checked<T>(start: *const T, length: usize, name: &'static str) -> Result<*const T> {
     if length == 0 {
-        Ok(&[])
+        Ok(ptr::dangling())
     } else if start.is_null() {
         Err(null(name))
     } else if length > isize::MAX as usize / size_of::<T>() {
         Err(too_long(name, length))
     } else {
-        // SAFETY: the caller's promise, and the size was checked.
-        Ok(unsafe { slice::from_raw_parts(start, length) })
+        Ok(start)
     }
 }
 
@@ -93,6 +150,7 @@ pointers! {
     [T] &mut T = T, |pointer| pointer.as_mut();
     [T] Out<'_, T> = T, |pointer| pointer.cast::<MaybeUninit<T>>().as_mut().map(Out);
     [T: Object] Handle<T> = T::C, |pointer| Handle::from_ptr(pointer);
+    [T: Object] Released<T> = T::C, |pointer| Handle::from_ptr(pointer).map(Released);
 }
 
 #[cold]

@@ -30,6 +30,9 @@ pub enum MinusOne {}
 /// A number that is not negative, or -1.
 pub enum Count {}
 
+/// Zero if something was found, `ENOENT` if nothing was, or the errno.
+pub enum Found {}
+
 /// A number that is not negative, or the errno negated.
 pub enum NegatedErrno {}
 
@@ -58,6 +61,7 @@ conventions! {
     [] Errno: () => c_int, |()| 0, |errno| errno;
     [] MinusOne: () => c_int, |()| 0, |errno| -1;
     [] Count: c_int => c_int, |count| count, |errno| -1;
+    [] Found: bool => c_int, |found| if found { 0 } else { libc::ENOENT }, |errno| errno;
     [] NegatedErrno: usize => isize, |count| count.cast_signed(), |errno| -errno as isize;
     [T: Object] Handle<T>: Self => *mut T::C, |handle| handle.as_ptr(), |errno| ptr::null_mut();
     [T] *mut T: Self => Self, |pointer| pointer, |errno| ptr::null_mut();

@@ -4,6 +4,8 @@ use std::cell::UnsafeCell;
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
 
+use adverb_verbs::{Result, Token};
+
 /// A Rust object with a C struct inside it, by whose address the program knows it.
 ///
 /// # Safety
@@ -24,6 +26,19 @@ impl<T: Object> Handle<T> {
     /// Moves an object to the heap, for the program to own.
     pub fn new(object: T) -> Self {
         Self(NonNull::from(Box::leak(Box::new(object))))
+    }
+
+    /// Makes an object that must know its own address, as the token that its events carry.
+    pub fn with_token(make: impl FnOnce(Token) -> Result<T>) -> Result<Self> {
+        let mut place = Box::<T>::new_uninit();
+        let address = place.as_mut_ptr().wrapping_byte_add(T::OFFSET).expose_provenance();
+        let object = make(Token(address as u64))?;
+        Ok(Self(NonNull::from(Box::leak(Box::write(place, object)))))
+    }
+
+    /// The pointer that the program holds to the object with this token.
+    pub fn pointer_for(token: Token) -> *mut T::C {
+        ptr::with_exposed_provenance_mut(token.0 as usize)
     }
 
     /// The handle that `pointer` came from, unless that is null.
@@ -81,6 +96,25 @@ impl<T: Object> Deref for Handle<T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         self.get()
+    }
+}
+
+/// The handle of an object that the program asks to destroy, and will not use again if it is.
+pub struct Released<T>(pub(super) Handle<T>);
+
+impl<T: Object> Released<T> {
+    /// Drops the object.
+    pub fn free(self) {
+        // SAFETY: the program has given it up, and every borrow through `self` has ended.
+        unsafe { self.0.free() }
+    }
+}
+
+impl<T: Object> Deref for Released<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.get()
     }
 }
 

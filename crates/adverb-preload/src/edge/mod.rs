@@ -3,15 +3,17 @@
 mod argument;
 mod convention;
 mod handle;
+mod section;
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use adverb_verbs::provider::EventSource;
 use adverb_verbs::{Error, Result};
-pub use argument::{Argument, Out, array};
-pub use convention::{Convention, Count, Errno, MinusOne, NegatedErrno};
-pub use handle::{Handle, Object, Shared};
+pub use argument::{Argument, Out, array, descriptor, room, write_sized};
+pub use convention::{Convention, Count, Errno, Found, MinusOne, NegatedErrno};
+pub use handle::{Handle, Object, Released, Shared};
+pub use section::Section;
 
 use crate::report;
 

@@ -1,0 +1,90 @@
+//! A lock that one C call takes and a later one releases.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{hint, thread};
+
+/// How often a waiter looks before it lets the holder have its core.
+const SPINS: u32 = 100;
+
+/// State that belongs to one thread between two calls, such as `ibv_wr_start` and
+/// `ibv_wr_complete`. The manual pages forbid blocking in between, so waiters do not sleep, and
+/// leaving is a plain store.
+pub struct Section<T> {
+    /// Whether the program has promised that only one thread comes here.
+    single_threaded: bool,
+    taken: AtomicBool,
+    state: UnsafeCell<T>,
+}
+
+impl<T> Section<T> {
+    /// A section that no thread is in.
+    pub fn new(state: T, single_threaded: bool) -> Self {
+        Self { single_threaded, taken: AtomicBool::new(false), state: UnsafeCell::new(state) }
+    }
+
+    /// Waits until no other thread is in it, and enters.
+    #[inline(always)]
+    pub fn enter(&self) {
+        while !self.single_threaded && self.taken.swap(true, Ordering::Acquire) {
+            self.wait();
+        }
+    }
+
+    /// Its state.
+    ///
+    /// # Safety
+    ///
+    /// This thread must be in the section, and drop the reference before it asks again or leaves.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "being in the section makes the borrow unique")]
+    pub unsafe fn state(&self) -> &mut T {
+        // SAFETY: the caller's promise.
+        unsafe { &mut *self.state.get() }
+    }
+
+    /// Lets the next thread in.
+    #[inline(always)]
+    pub fn leave(&self) {
+        self.taken.store(false, Ordering::Release);
+    }
+
+    #[cold]
+    fn wait(&self) {
+        for _ in 0..SPINS {
+            if !self.taken.load(Ordering::Relaxed) {
+                return;
+            }
+            hint::spin_loop();
+        }
+        thread::yield_now();
+    }
+}
+
+// SAFETY: one thread at a time reaches the state.
+unsafe impl<T: Send> Sync for Section<T> {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_take_turns() {
+        let section = Section::new(0, false);
+        let add = |amount| {
+            section.enter();
+            // SAFETY: this thread has entered.
+            let count = unsafe { section.state() };
+            *count = hint::black_box(*count) + amount;
+            let count = *count;
+            section.leave();
+            count
+        };
+        thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| (0..50_000).map(|_| add(1)).max());
+            }
+        });
+        assert_eq!(add(0), 200_000);
+    }
+}

@@ -1,0 +1,133 @@
+//! An open device, and its function tables.
+
+use std::fs::File;
+use std::mem::offset_of;
+use std::os::fd::AsRawFd;
+use std::ptr;
+use std::sync::Arc;
+
+use adverb_abi::verbs::*;
+use adverb_verbs::{Error, Result, ensure, provider};
+
+use super::*;
+use crate::edge::{Argument, Handle, MinusOne, Released, Shared};
+
+/// `struct ibv_context`.
+pub(crate) struct Context {
+    c: Shared<verbs_context>,
+    pub device: &'static Arc<dyn provider::Device>,
+    pub inner: Arc<dyn provider::Context>,
+    /// Programs duplicate `cmd_fd` and ask for its status, so it must be open.
+    _commands: File,
+}
+
+// SAFETY: the offset is that of the `ibv_context` inside `c`.
+unsafe impl Object for Context {
+    type C = ibv_context;
+    const OFFSET: usize = offset_of!(Self, c) + offset_of!(verbs_context, context);
+}
+
+impl Context {
+    /// Refuses an object of another context, whose handle would name something else in this one.
+    pub fn check_owns(&self, child: &impl Child, name: &str) -> Result<()> {
+        ensure!(ptr::eq(self, child.context()), "{name} belongs to another context");
+        Ok(())
+    }
+
+    /// The object of this context that the field called `name` points to.
+    ///
+    /// # Safety
+    ///
+    /// `pointer` must be null, or the program's pointer to a live object.
+    pub unsafe fn child<T: Child>(
+        &self,
+        pointer: *mut T::C,
+        name: &'static str,
+    ) -> Result<Handle<T>> {
+        // SAFETY: the caller's promise.
+        let child = unsafe { Handle::<T>::from_c(pointer, name) }?;
+        self.check_owns(&*child, name)?;
+        Ok(child)
+    }
+
+    /// As [`child`](Self::child), for a field that may be null.
+    ///
+    /// # Safety
+    ///
+    /// The same.
+    pub unsafe fn optional_child<T: Child>(
+        &self,
+        pointer: *mut T::C,
+        name: &'static str,
+    ) -> Result<Option<Handle<T>>> {
+        // SAFETY: the caller's promise.
+        (!pointer.is_null()).then(|| unsafe { self.child(pointer, name) }).transpose()
+    }
+}
+
+entry! {
+    fn ibv_open_device(device: Handle<Device>) -> Handle<Context> {
+        let commands =
+            File::open("/dev/null").map_err(|e| Error::system("opening /dev/null", e))?;
+        let vectors = device.inner.attributes()?.completion_vectors;
+        let inner = device.inner.open()?;
+        let context = ibv_context {
+            device: device.as_ptr(),
+            ops: classic_table(),
+            cmd_fd: commands.as_raw_fd(),
+            async_fd: inner.events().as_fd().as_raw_fd(),
+            num_comp_vectors: saturated(vectors),
+            abi_compat: VERBS_ABI_IS_EXTENDED,
+            ..Default::default()
+        };
+        let c = Shared::new(extended_table(context));
+        Ok(Handle::new(Context { c, device: device.inner, inner, _commands: commands }))
+    }
+
+    fn ibv_close_device(context: Released<Context>) -> MinusOne {
+        context.free();
+        Ok(())
+    }
+}
+
+fn classic_table() -> ibv_context_ops {
+    ibv_context_ops {
+        _compat_query_device: Some(ibv_query_device),
+        _compat_query_port: Some(ibv_query_port),
+        alloc_mw: Some(ibv_alloc_mw),
+        bind_mw: Some(ibv_bind_mw),
+        dealloc_mw: Some(ibv_dealloc_mw),
+        poll_cq: Some(ibv_poll_cq),
+        req_notify_cq: Some(ibv_req_notify_cq),
+        post_srq_recv: Some(ibv_post_srq_recv),
+        post_send: Some(ibv_post_send),
+        post_recv: Some(ibv_post_recv),
+        ..Default::default()
+    }
+}
+
+fn extended_table(context: ibv_context) -> verbs_context {
+    verbs_context {
+        query_port: Some(___ibv_query_port),
+        advise_mr: Some(ibv_advise_mr),
+        alloc_null_mr: Some(ibv_alloc_null_mr),
+        reg_dm_mr: Some(ibv_reg_dm_mr),
+        alloc_dm: Some(ibv_alloc_dm),
+        free_dm: Some(ibv_free_dm),
+        alloc_parent_domain: Some(ibv_alloc_parent_domain),
+        dealloc_td: Some(ibv_dealloc_td),
+        alloc_td: Some(ibv_alloc_td),
+        query_rt_values: Some(ibv_query_rt_values_ex),
+        create_cq_ex: Some(ibv_create_cq_ex),
+        query_device_ex: Some(ibv_query_device_ex),
+        open_qp: Some(ibv_open_qp),
+        create_qp_ex: Some(ibv_create_qp_ex),
+        get_srq_num: Some(ibv_get_srq_num),
+        create_srq_ex: Some(ibv_create_srq_ex),
+        open_xrcd: Some(ibv_open_xrcd),
+        close_xrcd: Some(ibv_close_xrcd),
+        sz: size_of::<verbs_context>(),
+        context,
+        ..Default::default()
+    }
+}

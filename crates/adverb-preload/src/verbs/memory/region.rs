@@ -1,0 +1,195 @@
+//! Memory regions.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use adverb_abi::verbs::*;
+use adverb_verbs::{Access, Error, Memory, RegionId, RegionSpec, Result, ensure};
+
+use super::{Dm, Pd};
+use crate::edge::{Errno, Handle, MinusOne, Released, Shared, descriptor};
+use crate::verbs::{Context, sges};
+
+/// `struct ibv_mr`.
+pub(crate) struct Mr {
+    c: Shared<ibv_mr>,
+    context: Handle<Context>,
+    /// What re-registration starts from.
+    spec: Mutex<RegionSpec>,
+}
+child!(Mr: ibv_mr);
+
+impl Mr {
+    /// Its handle, which re-registration may change.
+    #[inline]
+    pub fn id(&self) -> RegionId {
+        // SAFETY: the program does not use a region while it re-registers it.
+        RegionId(unsafe { (*self.c.as_ptr()).handle })
+    }
+}
+
+entry! {
+    fn ibv_reg_mr(pd: Handle<Pd>, addr: *mut c_void, length: usize, access: u32) -> Handle<Mr> {
+        register(pd, host(addr), length, addr.addr() as u64, access)
+    }
+
+    fn ibv_reg_mr_iova(
+        pd: Handle<Pd>,
+        addr: *mut c_void,
+        length: usize,
+        iova: u64,
+        access: u32,
+    ) -> Handle<Mr> {
+        register(pd, host(addr), length, iova, access)
+    }
+
+    fn ibv_reg_mr_iova2(
+        pd: Handle<Pd>,
+        addr: *mut c_void,
+        length: usize,
+        iova: u64,
+        access: u32,
+    ) -> Handle<Mr> {
+        register(pd, host(addr), length, iova, access)
+    }
+
+    fn ibv_reg_dmabuf_mr(
+        pd: Handle<Pd>,
+        offset: u64,
+        length: usize,
+        iova: u64,
+        fd: c_int,
+        access: u32,
+    ) -> Handle<Mr> {
+        register(pd, file(fd, offset)?, length, iova, access)
+    }
+
+    fn ibv_reg_dm_mr(
+        pd: Handle<Pd>,
+        dm: Handle<Dm>,
+        offset: u64,
+        length: usize,
+        access: u32,
+    ) -> Handle<Mr> {
+        pd.context.check_owns(&*dm, "dm")?;
+        let zero_based = Access::from_bits_retain(access).contains(Access::ZERO_BASED);
+        ensure!(zero_based, "device memory has no address, so it needs IBV_ACCESS_ZERO_BASED");
+        register(pd, Memory::Device { id: dm.inner.id(), offset }, length, 0, access)
+    }
+
+    fn ibv_alloc_null_mr(pd: Handle<Pd>) -> Handle<Mr> {
+        register(pd, Memory::Null, usize::MAX, 0, Access::LOCAL_WRITE.bits())
+    }
+
+    /// Every failure leaves the region as it was, which is what `IBV_REREG_MR_ERR_INPUT` says.
+    fn ibv_rereg_mr(
+        mr: Handle<Mr>,
+        flags: c_int,
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        access: u32,
+    ) -> MinusOne {
+        let known =
+            IBV_REREG_MR_CHANGE_TRANSLATION | IBV_REREG_MR_CHANGE_PD | IBV_REREG_MR_CHANGE_ACCESS;
+        ensure!(flags != 0 && flags & !known == 0, "flags cannot be {flags:#x}");
+        let mut current = mr.spec.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the program does not use a region while it re-registers it.
+        let (mut spec, c) = (current.clone(), unsafe { &mut *mr.c.as_ptr() });
+        ensure!(matches!(spec.memory, Memory::Host { .. }), "only ibv_reg_mr's regions can change");
+        if flags & IBV_REREG_MR_CHANGE_TRANSLATION != 0 {
+            ensure!(!addr.is_null() && length != 0, "the new range needs an address and a length");
+            (spec.memory, spec.length, spec.iova) = (host(addr), length as u64, addr.addr() as u64);
+        }
+        if flags & IBV_REREG_MR_CHANGE_ACCESS != 0 {
+            spec.access = Access::from_bits_retain(access);
+        } else {
+            ensure!(access == 0, "access must be 0 without IBV_REREG_MR_CHANGE_ACCESS");
+        }
+        let pd = if flags & IBV_REREG_MR_CHANGE_PD != 0 {
+            // SAFETY: the program passes its live domain.
+            spec.pd = unsafe { mr.context.child::<Pd>(pd, "pd") }?.id;
+            pd
+        } else {
+            c.pd
+        };
+        // SAFETY: the program gives the device this memory, as in `register`.
+        let region = unsafe { mr.context.inner.reregister(RegionId(c.handle), &spec) }?;
+        *c = to_c(mr.context, pd, &spec, region);
+        *current = spec;
+        Ok(())
+    }
+
+    fn ibv_dereg_mr(mr: Released<Mr>) -> Errno {
+        mr.context.inner.deregister(mr.id())?;
+        mr.free();
+        Ok(())
+    }
+
+    /// The pages are there when it returns, with or without `IBV_ADVISE_MR_FLAG_FLUSH`.
+    fn ibv_advise_mr(
+        pd: Handle<Pd>,
+        advice: u32,
+        flags: u32,
+        sg_list: *mut ibv_sge,
+        num_sge: u32,
+    ) -> Errno {
+        ensure!(flags & !IBV_ADVISE_MR_FLAG_FLUSH == 0, "flags cannot be {flags:#x}");
+        let write = match advice {
+            IBV_ADVISE_MR_ADVICE_PREFETCH | IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => false,
+            IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE => true,
+            _ => return Err(Error::unsupported("this advice")),
+        };
+        // SAFETY: the program passes a list of this length.
+        pd.context.inner.prefetch(pd.id, unsafe { sges(sg_list, num_sge as usize) }?, write)
+    }
+}
+
+fn host(address: *mut c_void) -> Memory {
+    Memory::Host { address: address.expose_provenance() }
+}
+
+fn file(fd: c_int, offset: u64) -> Result<Memory> {
+    // SAFETY: the program keeps its descriptor open during the call.
+    let file = unsafe { descriptor(fd) }?.try_clone_to_owned();
+    let file = file.map_err(|error| Error::system("duplicating fd", error))?;
+    Ok(Memory::Descriptor { file: Arc::new(file), offset })
+}
+
+fn register(
+    pd: Handle<Pd>,
+    memory: Memory,
+    length: usize,
+    iova: u64,
+    access: u32,
+) -> Result<Handle<Mr>> {
+    let (context, access) = (pd.context, Access::from_bits_retain(access));
+    let spec = RegionSpec { pd: pd.id, memory, length: length as u64, iova, access };
+    // SAFETY: by registering memory, a C program gives it to the device.
+    let region = unsafe { context.inner.register(&spec) }?;
+    let c = Shared::new(to_c(context, pd.as_ptr(), &spec, region));
+    Ok(Handle::new(Mr { c, context, spec: Mutex::new(spec) }))
+}
+
+fn to_c(
+    context: Handle<Context>,
+    pd: *mut ibv_pd,
+    spec: &RegionSpec,
+    region: adverb_verbs::Region,
+) -> ibv_mr {
+    let address = match spec.memory {
+        Memory::Host { address } | Memory::Shared { address, .. } => address,
+        Memory::Descriptor { offset, .. } => offset as usize,
+        Memory::Device { .. } | Memory::Null => 0,
+    };
+    ibv_mr {
+        context: context.as_ptr(),
+        pd,
+        addr: ptr::with_exposed_provenance_mut(address),
+        length: spec.length as usize,
+        handle: region.id.0,
+        lkey: region.lkey.0,
+        rkey: region.rkey.0,
+    }
+}

@@ -1,0 +1,248 @@
+//! Posting linked lists of requests.
+
+use std::mem::offset_of;
+use std::{ptr, slice};
+
+use adverb_abi::verbs::*;
+use adverb_verbs::{
+    Batch, Destination, Error, Immediate, Key, Operation, PostError, QKey, QpNumber, QpType,
+    RecvRequest, RemoteAddress, Result, SendFlags, SendRequest, Sge, SrqNumber,
+};
+use arrayvec::ArrayVec;
+
+use super::{Qp, Srq};
+use crate::edge::{Errno, Handle, Out, array};
+use crate::verbs::{Ah, bind};
+
+/// How many requests of a list are converted on the stack, and reach the device in one call.
+const CHUNK: usize = 32;
+
+entry! {
+    fast fn ibv_post_send(
+        qp: Handle<Qp>,
+        wr: Option<&ibv_send_wr>,
+        bad_wr: Option<Out<*mut ibv_send_wr>>,
+    ) -> Errno {
+        // SAFETY: the program passes a valid list, and gives the device the memory that it names.
+        unsafe {
+            let convert = |wr| send_request(qp.get(), wr);
+            post(wr, bad_wr, convert, |requests| qp.inner.post_send(requests, Batch::Prefix))
+        }
+    }
+
+    fast fn ibv_post_recv(
+        qp: Handle<Qp>,
+        wr: Option<&ibv_recv_wr>,
+        bad_wr: Option<Out<*mut ibv_recv_wr>>,
+    ) -> Errno {
+        // SAFETY: the program passes a valid list, and gives the device the memory that it names.
+        unsafe {
+            post(wr, bad_wr, |wr| recv_request(wr), |list| qp.inner.post_recv(list, Batch::Prefix))
+        }
+    }
+
+    fast fn ibv_post_srq_recv(
+        srq: Handle<Srq>,
+        wr: Option<&ibv_recv_wr>,
+        bad_wr: Option<Out<*mut ibv_recv_wr>>,
+    ) -> Errno {
+        // SAFETY: the program passes a valid list, and gives the device the memory that it names.
+        unsafe {
+            post(wr, bad_wr, |wr| recv_request(wr), |list| srq.inner.post(list, Batch::Prefix))
+        }
+    }
+}
+
+/// A request that points to the next one.
+trait Linked: Sized {
+    fn next(&self) -> *mut Self;
+}
+
+impl Linked for ibv_send_wr {
+    #[inline(always)]
+    fn next(&self) -> *mut Self {
+        self.next
+    }
+}
+
+impl Linked for ibv_recv_wr {
+    #[inline(always)]
+    fn next(&self) -> *mut Self {
+        self.next
+    }
+}
+
+/// Converts and submits requests until one is refused, and points `bad_wr` at that one.
+///
+/// # Safety
+///
+/// Each request's `next` must be null, or point to a request that lives as long.
+#[inline(always)]
+unsafe fn post<'a, W: Linked, R>(
+    first: Option<&'a W>,
+    bad_wr: Option<Out<*mut W>>,
+    convert: impl Fn(&'a W) -> Result<R>,
+    submit: impl Fn(&[R]) -> Result<(), PostError>,
+) -> Result<()> {
+    let Some(first) = first else { return Ok(()) };
+    let (refused, error) = if first.next().is_null() {
+        let submitted = |request| submit(slice::from_ref(&request)).map_err(|e| e.error);
+        let Err(error) = convert(first).and_then(submitted) else { return Ok(()) };
+        (first, error)
+    } else {
+        // SAFETY: the caller's promise.
+        let Err(refusal) = (unsafe { post_list(first, convert, submit) }) else { return Ok(()) };
+        refusal
+    };
+    if let Some(bad_wr) = bad_wr {
+        bad_wr.write(ptr::from_ref(refused).cast_mut());
+    }
+    Err(error)
+}
+
+/// Its large frame is kept out of the path of a lone request.
+///
+/// # Safety
+///
+/// As for [`post`].
+#[inline(never)]
+unsafe fn post_list<'a, W: Linked, R>(
+    first: &'a W,
+    convert: impl Fn(&'a W) -> Result<R>,
+    submit: impl Fn(&[R]) -> Result<(), PostError>,
+) -> Result<(), (&'a W, Error)> {
+    // SAFETY: the caller's promise.
+    let next = |wr: &'a W| unsafe { wr.next().as_ref() };
+    let mut rest = Some(first);
+    while let Some(start) = rest {
+        let mut chunk = ArrayVec::<R, CHUNK>::new();
+        let mut malformed = Ok(());
+        while let Some(wr) = rest.filter(|_| !chunk.is_full()) {
+            match convert(wr) {
+                Ok(request) => chunk.push(request),
+                Err(error) => {
+                    malformed = Err((wr, error));
+                    break;
+                }
+            }
+            rest = next(wr);
+        }
+        if !chunk.is_empty() {
+            let nth = |index| (0..index).fold(start, |wr, _| next(wr).unwrap_or(wr));
+            submit(&chunk).map_err(|refused| (nth(refused.index), refused.error))?;
+        }
+        malformed?;
+    }
+    Ok(())
+}
+
+/// Borrows a scatter/gather list.
+///
+/// # Safety
+///
+/// Unless it is null, `list` must point to `length` entries that stay unchanged during `'a`.
+#[inline(always)]
+pub(crate) unsafe fn sges<'a>(list: *const ibv_sge, length: usize) -> Result<&'a [Sge]> {
+    const {
+        assert!(size_of::<Sge>() == size_of::<ibv_sge>());
+        assert!(offset_of!(Sge, length) == offset_of!(ibv_sge, length));
+        assert!(offset_of!(Sge, key) == offset_of!(ibv_sge, lkey));
+    }
+    // SAFETY: the caller's promise, and the layouts agree.
+    unsafe { array(list.cast(), length, "sg_list") }
+}
+
+/// # Safety
+///
+/// The request's list must be valid.
+#[inline(always)]
+unsafe fn recv_request(wr: &ibv_recv_wr) -> Result<RecvRequest<'_>> {
+    // SAFETY: the caller's promise.
+    Ok(RecvRequest { id: wr.wr_id, sges: unsafe { sges(wr.sg_list, wr.num_sge as usize) }? })
+}
+
+/// # Safety
+///
+/// The request's list, and the objects that its opcode and the transport use, must be valid.
+#[inline(always)]
+unsafe fn send_request<'a>(qp: &Qp, wr: &'a ibv_send_wr) -> Result<SendRequest<'a>> {
+    // SAFETY: the caller's promise.
+    let (sges, operation) = unsafe { (sges(wr.sg_list, wr.num_sge as usize)?, operation(qp, wr)?) };
+    let destination = match qp.kind {
+        // With any other opcode the union holds no pointer, and the device refuses the request.
+        QpType::Ud if matches!(wr.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM) => {
+            // SAFETY: the caller's promise.
+            let (ah, to) = unsafe { (Handle::from_ptr(wr.wr.ud.ah), wr.wr.ud) };
+            datagram(ah, to.remote_qpn, to.remote_qkey)
+        }
+        QpType::XrcSend => Destination::Xrc(SrqNumber(wr.qp_type.remote_srqn)),
+        _ => Destination::Connected,
+    };
+    let flags = SendFlags::from_bits_truncate(wr.send_flags as u8);
+    Ok(SendRequest { id: wr.wr_id, operation, flags, sges, destination })
+}
+
+/// # Safety
+///
+/// The objects that a bind names must be valid.
+#[inline(always)]
+unsafe fn operation(qp: &Qp, wr: &ibv_send_wr) -> Result<Operation> {
+    // SAFETY: both members are plain integers, and each opcode uses the one that it filled.
+    let (rdma, atomic) = unsafe { (&wr.wr.rdma, &wr.wr.atomic) };
+    let place = || remote(rdma.rkey, rdma.remote_addr);
+    let word = || remote(atomic.rkey, atomic.remote_addr);
+    Ok(match wr.opcode {
+        IBV_WR_SEND => Operation::Send,
+        IBV_WR_SEND_WITH_IMM => Operation::SendWithImmediate(immediate(wr.imm_data)),
+        IBV_WR_SEND_WITH_INV => Operation::SendWithInvalidate(Key(wr.imm_data)),
+        IBV_WR_RDMA_WRITE => Operation::Write(place()),
+        IBV_WR_RDMA_WRITE_WITH_IMM => {
+            Operation::WriteWithImmediate(place(), immediate(wr.imm_data))
+        }
+        IBV_WR_RDMA_READ => Operation::Read(place()),
+        IBV_WR_ATOMIC_CMP_AND_SWP => Operation::CompareSwap {
+            target: word(),
+            compare: atomic.compare_add,
+            swap: atomic.swap,
+        },
+        IBV_WR_ATOMIC_FETCH_AND_ADD => {
+            Operation::FetchAdd { target: word(), add: atomic.compare_add }
+        }
+        IBV_WR_LOCAL_INV => Operation::LocalInvalidate(Key(wr.imm_data)),
+        IBV_WR_BIND_MW => {
+            let ibv_send_bind { mw, rkey, bind_info } = &wr.bind_mw;
+            // SAFETY: the caller's promise.
+            unsafe { bind(&qp.context, *mw, *rkey, bind_info) }?
+        }
+        opcode => return Err(unpostable(opcode)),
+    })
+}
+
+#[cold]
+fn unpostable(opcode: u32) -> Error {
+    match opcode {
+        IBV_WR_ATOMIC_WRITE => Error::invalid("only ibv_wr_atomic_write posts an atomic write"),
+        _ => Error::invalid(format!("this device has no opcode {opcode}")),
+    }
+}
+
+#[inline(always)]
+pub(super) fn remote(key: u32, address: u64) -> RemoteAddress {
+    RemoteAddress { address, key: Key(key) }
+}
+
+/// The program has put it in wire order already.
+#[inline(always)]
+pub(super) fn immediate(data: u32) -> Immediate {
+    Immediate(data.to_ne_bytes())
+}
+
+/// Without an address handle it has no destination, and the device refuses it for that.
+#[inline(always)]
+pub(super) fn datagram(ah: Option<Handle<Ah>>, qp: u32, qkey: u32) -> Destination {
+    ah.map_or(Destination::Connected, |ah| Destination::Datagram {
+        ah: ah.id,
+        qp: QpNumber(qp),
+        qkey: QKey(qkey),
+    })
+}

@@ -1,0 +1,143 @@
+//! The requests that the builder has been given, and has not yet posted.
+
+use std::slice;
+
+use adverb_verbs::{
+    Destination, Error, Key, Operation, QpCapacities, Refusal, Result, SendFlags, SendRequest, Sge,
+    check_entries,
+};
+
+/// A batch of requests, with its own copy of their entries and inline bytes.
+///
+/// Its vectors are given room for a full send queue once, and never grow. So building allocates
+/// nothing, and the requests can point into them.
+#[derive(Default)]
+pub(super) struct Staging {
+    requests: Vec<SendRequest<'static>>,
+    sges: Vec<Sge>,
+    bytes: Vec<u8>,
+    limits: QpCapacities,
+    /// The builder's functions return nothing, so their first error waits here.
+    error: Option<Error>,
+}
+
+impl Staging {
+    pub fn new(limits: QpCapacities) -> Result<Self> {
+        let depth = limits.max_send_wr as usize;
+        Ok(Self {
+            requests: reserve(depth)?,
+            // Inline bytes take an entry, even on a queue that allows none.
+            sges: reserve(depth * limits.max_send_sge.max(1) as usize)?,
+            bytes: reserve(depth * limits.max_inline_data as usize)?,
+            limits,
+            error: None,
+        })
+    }
+
+    /// Runs a step of building, and keeps its error if that is the first.
+    #[inline(always)]
+    pub fn step(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) {
+        if let Err(error) = step(self) {
+            self.fail(error);
+        }
+    }
+
+    /// Starts a request.
+    #[inline(always)]
+    pub fn begin(&mut self, id: u64, flags: SendFlags, operation: Operation) -> Result<()> {
+        if self.requests.len() == self.requests.capacity() {
+            return Err(Refusal::Full.into());
+        }
+        // Here it is the choice of setter that makes a request inline.
+        let (flags, destination) = (flags - SendFlags::INLINE, Destination::Connected);
+        self.requests.push(SendRequest { id, operation, flags, sges: &[], destination });
+        Ok(())
+    }
+
+    /// Sets where the latest request goes.
+    #[inline(always)]
+    pub fn set_destination(&mut self, destination: Destination) -> Result<()> {
+        self.latest()?.destination = destination;
+        Ok(())
+    }
+
+    /// Sets the entries of the latest request.
+    #[inline(always)]
+    pub fn set_sges(&mut self, sges: &[Sge]) -> Result<()> {
+        check_entries(sges, self.limits.max_send_sge)?;
+        self.attach(sges)
+    }
+
+    /// Gives the latest request a copy of `pieces`, which have `length` bytes in all.
+    #[inline(always)]
+    pub fn set_inline<'a>(
+        &mut self,
+        length: u64,
+        pieces: impl IntoIterator<Item = Result<&'a [u8]>>,
+    ) -> Result<()> {
+        let limit = self.limits.max_inline_data;
+        if length > limit.into() {
+            return Err(Refusal::Inline { given: length, limit }.into());
+        }
+        self.latest()?.flags |= SendFlags::INLINE;
+        let address = self.bytes.as_ptr().wrapping_add(self.bytes.len()).expose_provenance() as u64;
+        for piece in pieces {
+            append(&mut self.bytes, piece?)?;
+        }
+        self.attach(&[Sge { address, length: length as u32, key: Key(0) }])
+    }
+
+    /// The batch, unless a step of building it failed.
+    #[inline(always)]
+    pub fn requests(&self) -> Result<&[SendRequest<'_>]> {
+        self.error.clone().map_or(Ok(&self.requests), Err)
+    }
+
+    /// Forgets the batch.
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        self.requests.clear();
+        self.sges.clear();
+        self.bytes.clear();
+        self.error = None;
+    }
+
+    #[inline(always)]
+    fn attach(&mut self, sges: &[Sge]) -> Result<()> {
+        let copy = append(&mut self.sges, sges)?;
+        // SAFETY: the copy stays in place and unchanged until `clear` drops the request too, and
+        // `requests` lends it for no longer than a borrow of `self`.
+        self.latest()?.sges = unsafe { slice::from_raw_parts(copy, sges.len()) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn latest(&mut self) -> Result<&mut SendRequest<'static>> {
+        let early = || Error::invalid("an ibv_wr_set_* call came before any operation");
+        self.requests.last_mut().ok_or_else(early)
+    }
+
+    #[cold]
+    fn fail(&mut self, error: Error) {
+        self.error.get_or_insert(error);
+    }
+}
+
+/// Pages that no batch reaches are never touched, and so take no memory.
+fn reserve<T>(capacity: usize) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    let reserved = vector.try_reserve_exact(capacity);
+    reserved.map_err(|_| Error::exhausted("there is no memory for a send queue of this size"))?;
+    Ok(vector)
+}
+
+/// Copies `items` to the end of `vector` without moving it, and returns where they lie.
+#[inline(always)]
+fn append<T: Copy>(vector: &mut Vec<T>, items: &[T]) -> Result<*const T> {
+    let start = vector.len();
+    if items.len() > vector.capacity() - start {
+        return Err(Error::invalid("a request was given its data more than once"));
+    }
+    vector.extend_from_slice(items);
+    Ok(vector.as_ptr().wrapping_add(start))
+}
