@@ -1,5 +1,6 @@
 //! The edge between C and Rust: the one place where panics stop and errors become errnos.
 
+mod acknowledgements;
 mod argument;
 mod convention;
 mod handle;
@@ -8,6 +9,7 @@ mod section;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+pub use acknowledgements::Acknowledgements;
 use adverb_verbs::provider::EventSource;
 use adverb_verbs::{Error, Result};
 pub use argument::{Argument, Out, array, descriptor, room, write_sized};

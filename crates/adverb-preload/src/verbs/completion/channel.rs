@@ -62,10 +62,9 @@ entry! {
     }
 
     fast fn ibv_ack_cq_events(cq: Handle<Cq>, nevents: u32) {
-        cq.acknowledgements.record(|count| {
-            count.completion = count.completion.wrapping_add(nevents);
+        cq.channel_events.add_then(nevents, |total| {
             // SAFETY: only the holder of the count's lock writes this copy of it.
-            unsafe { (*cq.c.as_ptr()).comp_events_completed = count.completion };
+            unsafe { (*cq.c.as_ptr()).comp_events_completed = total };
         });
         Ok(())
     }

@@ -12,9 +12,8 @@ use adverb_verbs::{Completion, CqSpec, Result, ensure};
 pub(crate) use channel::*;
 pub(crate) use poll::*;
 
-use super::events::Acknowledgements;
 use super::{Context, Extended, Pd, only, saturated};
-use crate::edge::{Errno, Handle, Object, Released, Section, Shared};
+use crate::edge::{Acknowledgements, Errno, Handle, Object, Released, Section, Shared};
 
 const TIMESTAMPS: u64 =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
@@ -27,7 +26,8 @@ pub(crate) struct Cq {
     pub inner: Box<dyn CompletionQueue>,
     /// The completion that the program is reading between `ibv_start_poll` and `ibv_end_poll`.
     current: Section<Completion>,
-    pub(super) acknowledgements: Acknowledgements,
+    channel_events: Acknowledgements,
+    pub async_events: Acknowledgements,
 }
 child!(Cq: ibv_cq);
 
@@ -68,7 +68,9 @@ entry! {
     }
 
     fn ibv_destroy_cq(cq: Released<Cq>) -> Errno {
-        cq.acknowledgements.wait(cq.inner.destroy()?, "ibv_destroy_cq");
+        let delivered = cq.inner.destroy()?;
+        cq.channel_events.wait(delivered.completion, "ibv_destroy_cq", "ibv_ack_cq_events");
+        cq.async_events.wait(delivered.asynchronous, "ibv_destroy_cq", "ibv_ack_async_event");
         if let Some(channel) = cq.channel {
             channel.count_users(-1);
         }
@@ -119,6 +121,7 @@ unsafe fn create(context: Handle<Context>, attr: &ibv_cq_init_attr_ex) -> Result
             ..poll::table()
         });
         let current = Section::new(Completion::default(), single_threaded);
-        Ok(Cq { c, context, channel, inner, current, acknowledgements: Default::default() })
+        let (channel_events, async_events) = Default::default();
+        Ok(Cq { c, context, channel, inner, current, channel_events, async_events })
     })
 }

@@ -9,8 +9,7 @@ use adverb_verbs::{Error, Gid, Lid, Operations, QpNumber, QpSpec, QpType, Result
 
 use super::staging::Staging;
 use super::{Srq, builder, capacities_from_c, capacities_to_c};
-use crate::edge::{Errno, Handle, Object, Released, Section, Shared};
-use crate::verbs::events::Acknowledgements;
+use crate::edge::{Acknowledgements, Errno, Handle, Object, Released, Section, Shared};
 use crate::verbs::{Context, Cq, Extended, Pd, Xrcd, enumerated, only};
 
 /// `struct ibv_qp`, and `struct ibv_qp_ex`.
@@ -23,7 +22,7 @@ pub(crate) struct Qp {
     /// Whether the program asked for the builder. If not, the staging has no room.
     has_builder: bool,
     pub(super) staging: Section<Staging>,
-    pub(in crate::verbs) acknowledgements: Acknowledgements,
+    pub async_events: Acknowledgements,
 }
 child!(Qp: ibv_qp);
 
@@ -110,7 +109,8 @@ entry! {
     }
 
     fn ibv_destroy_qp(qp: Released<Qp>) -> Errno {
-        qp.acknowledgements.wait(qp.inner.destroy()?, "ibv_destroy_qp");
+        let delivered = qp.inner.destroy()?;
+        qp.async_events.wait(delivered.asynchronous, "ibv_destroy_qp", "ibv_ack_async_event");
         qp.free();
         Ok(())
     }
@@ -129,7 +129,7 @@ impl Qp {
             signal_all: false,
             has_builder: false,
             staging: Section::new(Staging::default(), false),
-            acknowledgements: Acknowledgements::default(),
+            async_events: Acknowledgements::default(),
         }
     }
 }

@@ -6,8 +6,7 @@ use adverb_abi::verbs::*;
 use adverb_verbs::provider::SharedReceiveQueue;
 use adverb_verbs::{Error, Result, SrqSpec, ensure};
 
-use crate::edge::{Errno, Handle, Out, Released, Shared};
-use crate::verbs::events::Acknowledgements;
+use crate::edge::{Acknowledgements, Errno, Handle, Out, Released, Shared};
 use crate::verbs::{Context, Cq, Pd, Xrcd, only};
 
 /// `struct ibv_srq`.
@@ -15,7 +14,7 @@ pub(crate) struct Srq {
     c: Shared<ibv_srq>,
     context: Handle<Context>,
     pub inner: Box<dyn SharedReceiveQueue>,
-    pub(in crate::verbs) acknowledgements: Acknowledgements,
+    pub async_events: Acknowledgements,
 }
 child!(Srq: ibv_srq);
 
@@ -79,7 +78,8 @@ entry! {
     }
 
     fn ibv_destroy_srq(srq: Released<Srq>) -> Errno {
-        srq.acknowledgements.wait(srq.inner.destroy()?, "ibv_destroy_srq");
+        let delivered = srq.inner.destroy()?;
+        srq.async_events.wait(delivered.asynchronous, "ibv_destroy_srq", "ibv_ack_async_event");
         srq.free();
         Ok(())
     }
@@ -106,6 +106,6 @@ fn create(
             handle: inner.id().0,
             ..Default::default()
         });
-        Ok(Srq { c, context, inner, acknowledgements: Acknowledgements::default() })
+        Ok(Srq { c, context, inner, async_events: Acknowledgements::default() })
     })
 }
