@@ -4,6 +4,7 @@
 //! round times all the subjects of a row back to back, and the median of the rounds' ratios is
 //! what gets reported.
 
+mod case;
 mod floors;
 mod measure;
 mod perftest;
@@ -33,7 +34,11 @@ use crate::ucx::Ucx;
 #[command(name = "scripts/benchmark")]
 struct Arguments {
     /// Run the rows whose names start with one of these, such as send-bw or send-lat/8B
+    /// [default: the rows that have a Must]
     filters: Vec<String>,
+    /// Run every row
+    #[arg(short, long, conflicts_with = "filters")]
+    all: bool,
     /// List the rows' names, and run nothing
     #[arg(long)]
     list: bool,
@@ -62,7 +67,11 @@ struct Arguments {
 
 fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
-    let rows = select(&arguments.filters)?;
+    let rows = match arguments.filters.as_slice() {
+        [] if arguments.all || arguments.list => rows::all(),
+        [] => rows::all().into_iter().filter(|row| row.must.is_some()).collect(),
+        filters => select(filters)?,
+    };
     if arguments.list {
         rows.iter().for_each(|row| println!("{:<24}{}", row.name(), row.title));
         return Ok(ExitCode::SUCCESS);
@@ -82,6 +91,7 @@ impl Arguments {
         let own_path = std::env::current_exe().context("finding this program")?;
         Ok(Bench {
             adverb: self.adverb.clone().unwrap_or_else(|| own_path.with_file_name("adverb")),
+            cases: own_path.with_file_name("benchmark"),
             ucx: self.ucx.iter().map(|prefix| Ucx::find(prefix)).collect::<Result<_>>()?,
             cores: self.cores.map_or_else(Cores::first_two, Ok)?,
             rounds: self.rounds as usize,
@@ -100,6 +110,6 @@ fn select(filters: &[String]) -> Result<Vec<Row>> {
         let found = rows.iter().any(|row| matches(row, filter));
         ensure!(found, "no row's name starts with {filter:?}; --list shows them");
     }
-    rows.retain(|row| filters.is_empty() || filters.iter().any(|filter| matches(row, filter)));
+    rows.retain(|row| filters.iter().any(|filter| matches(row, filter)));
     Ok(rows)
 }

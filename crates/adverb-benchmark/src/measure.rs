@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::case;
 use crate::floors::Floor;
 use crate::process::Cores;
 use crate::row::{Row, Subject};
@@ -19,6 +20,8 @@ const MOVED: f64 = 1.6;
 pub struct Bench {
     /// The `adverb` program.
     pub adverb: PathBuf,
+    /// The program that holds the C cases.
+    pub cases: PathBuf,
     /// The installations of UCX.
     pub ucx: Vec<Ucx>,
     /// Where the two sides run.
@@ -67,15 +70,17 @@ impl Round {
 
 impl Bench {
     /// Measures a row. A round in which the cores moved is repeated, up to twice the rounds in
-    /// all; its figures play no part in that choice.
+    /// all; its figures play no part in that choice. What is not timed is measured once.
     pub fn measure(&self, row: &Row) -> Result<Vec<Round>> {
         let mut entrants = Entrants {
             subject: self.entrants(row, Some(row.subject)),
             peers: self.entrants(row, row.peer),
             floor: self.entrants(row, row.floor.map(Subject::Floor)),
         };
-        let (mut rounds, mut spare) = (Vec::new(), self.rounds);
-        while rounds.len() < self.rounds {
+        let (wanted, mut spare) =
+            if row.unit.is_timed() { (self.rounds, self.rounds) } else { (1, 0) };
+        let mut rounds = Vec::new();
+        while rounds.len() < wanted {
             let round = self.round(row, &mut entrants, rounds.len() % 2 == 1)?;
             if self.verbose {
                 eprintln!("  {round:?}");
@@ -106,12 +111,12 @@ impl Bench {
             order.reverse();
         }
         let before = self.core_distance()?;
-        order.into_iter().try_for_each(|entrant| entrant.run(row.size, self.duration))?;
+        order.into_iter().try_for_each(Entrant::run)?;
         let core_distance = [before, self.core_distance()?];
 
-        let figure = |entrant: &Entrant<'_>| row.unit.figure(row.size, entrant.seconds);
+        let figure = |entrant: &Entrant<'_>| row.unit.figure(row.size, entrant.cost);
         let best = |entrants: &[Entrant<'_>]| {
-            let best = entrants.iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds))?;
+            let best = entrants.iter().min_by(|a, b| a.cost.total_cmp(&b.cost))?;
             Some((best.label.clone(), figure(best)))
         };
         let (peer, floor) = (best(peers), best(floor));
@@ -129,17 +134,32 @@ impl Bench {
         match subject {
             None => Vec::new(),
             Some(Subject::Perftest(test)) => {
-                let label = format!("`{}`", test.command);
-                vec![Entrant::new(label, size, move |load| test.time(self, load))]
+                let time = self.paced(size, move |load| test.time(self, load));
+                vec![Entrant::new(format!("`{}`", test.command), time)]
             }
             Some(Subject::Ucx(test)) => Vec::from_iter(self.ucx.iter().map(|ucx| {
-                let label = format!("{} `{test}`", ucx.label);
-                Entrant::new(label, size, move |load| ucx.time(self, test, load))
+                let time = self.paced(size, move |load| ucx.time(self, test, load));
+                Entrant::new(format!("{} `{test}`", ucx.label), time)
             })),
             Some(Subject::Floor(floor)) => {
-                let label = floor.label().to_owned();
-                vec![Entrant::new(label, size, move |load| floor.time(self.cores, load))]
+                let time = self.paced(size, move |load| floor.time(self.cores, load));
+                vec![Entrant::new(floor.label().into(), time)]
             }
+            Some(Subject::Case { name, label }) => {
+                vec![Entrant::new(label.into(), move || case::measure(self, name, size))]
+            }
+            Some(Subject::StartUp) => vec![Entrant::new("adverb".into(), || case::start_up(self))],
+        }
+    }
+
+    /// Gives each run the count that would have made the last one fill the duration. The first
+    /// count comes from a guess, which saves a trial run.
+    fn paced(&self, size: u64, time: impl Fn(Load) -> Result<f64>) -> impl FnMut() -> Result<f64> {
+        let mut seconds = 0.5e-6 + size as f64 / 20e9;
+        move || {
+            let count = (self.duration.as_secs_f64() / seconds) as u64;
+            seconds = time(Load { size, count: count.max(16) })?;
+            Ok(seconds)
         }
     }
 }
@@ -150,23 +170,21 @@ struct Entrants<'a> {
     floor: Vec<Entrant<'a>>,
 }
 
-/// One thing being timed, with its latest result.
+/// One thing being measured, with its latest result.
 struct Entrant<'a> {
     label: String,
-    time: Box<dyn Fn(Load) -> Result<f64> + 'a>,
-    /// The seconds that an operation took, from which the next count follows.
-    seconds: f64,
+    measure: Box<dyn FnMut() -> Result<f64> + 'a>,
+    /// What an operation cost, which is seconds unless the row's unit is not about time.
+    cost: f64,
 }
 
 impl<'a> Entrant<'a> {
-    /// Its first count comes from a guess, which saves a trial run.
-    fn new(label: String, size: u64, time: impl Fn(Load) -> Result<f64> + 'a) -> Self {
-        Self { label, time: Box::new(time), seconds: 0.5e-6 + size as f64 / 20e9 }
+    fn new(label: String, measure: impl FnMut() -> Result<f64> + 'a) -> Self {
+        Self { label, measure: Box::new(measure), cost: f64::NAN }
     }
 
-    fn run(&mut self, size: u64, duration: Duration) -> Result<()> {
-        let count = (duration.as_secs_f64() / self.seconds) as u64;
-        self.seconds = (self.time)(Load { size, count: count.max(16) })?;
+    fn run(&mut self) -> Result<()> {
+        self.cost = (self.measure)()?;
         Ok(())
     }
 }

@@ -40,6 +40,10 @@ pub enum Subject {
     Ucx(&'static str),
     /// A bare mechanism.
     Floor(Floor),
+    /// A C case, and what to call it when it is a peer.
+    Case { name: &'static str, label: &'static str },
+    /// `adverb run -- ibv_devices`.
+    StartUp,
 }
 
 /// A figure to reach.

@@ -2,10 +2,10 @@
 
 use crate::floors::Floor;
 use crate::perftest::Perftest;
-use crate::row::Subject::{self, Ucx};
+use crate::row::Subject::{self, Case, StartUp, Ucx};
 use crate::row::Target::{Figure, Ratio};
 use crate::row::{Row, Table};
-use crate::unit::Unit::{BytesPerSecond, MessagesPerSecond, Seconds};
+use crate::unit::Unit::{Bytes, BytesPerSecond, Cores, MessagesPerSecond, Seconds};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -13,11 +13,13 @@ const BULK: &[u64] = &[64 * KIB, 256 * KIB, MIB, 8 * MIB];
 
 const HEAP: Table = Table("One host, heap memory");
 const SERVICES: Table = Table("Other services, heap memory");
+const COST: Table = Table("Cost and scale");
 const FLOORS: Table = Table("Floors");
 
 /// Every row, in the order of printing.
 pub fn all() -> Vec<Row> {
-    [heap_bandwidth(), heap_latency(), services(), floors()].concat()
+    [heap_bandwidth(), heap_latency(), services(), extended(), connecting(), cost(), floors()]
+        .concat()
 }
 
 fn heap_bandwidth() -> Vec<Row> {
@@ -88,6 +90,69 @@ fn services() -> Vec<Row> {
     .concat()
 }
 
+/// perftest uses the extended calls only on devices that it knows.
+fn extended() -> Vec<Row> {
+    let row = |stem, title, unit, extended, name| {
+        SERVICES
+            .row(stem, title, unit, case(extended))
+            .beside(Case { name, label: "classic calls" })
+    };
+    let (latency, stream) = ("send/extended_latency", "send/extended_stream");
+    [
+        row("extended-lat", "`ibv_wr_*` and extended CQ latency", Seconds, latency, "send/latency")
+            .at(&[8]),
+        row("extended-rate", "The same, lists of 32", MessagesPerSecond, stream, "send/stream")
+            .at(&[8]),
+    ]
+    .concat()
+}
+
+fn connecting() -> Vec<Row> {
+    let tcp = Case { name: "connect/by_tcp", label: "TCP on loopback" };
+    let row = |stem, title, name| SERVICES.row(stem, title, Seconds, case(name)).beside(tcp);
+    vec![
+        row("connect-qp", "Connect by `ibv_modify_qp`, send, destroy", "connect/by_hand"),
+        row("connect-cm", "Connect by librdmacm, send, disconnect", "connect/by_manager"),
+    ]
+}
+
+fn cost() -> Vec<Row> {
+    let memory = |stem, title, name, mebibytes: u64| {
+        COST.row(stem, title, Bytes, case(name)).must(Figure((mebibytes * MIB) as f64))
+    };
+    let processor = |stem, title, name| COST.row(stem, title, Cores, case(name)).must(Figure(1e-3));
+    let crowded = COST.row(
+        "crowd-lat",
+        "Send latency beside 4,095 idle QPs",
+        Seconds,
+        case("send/crowded_latency"),
+    );
+    let group = COST.row(
+        "all-to-all",
+        "A round among 16 spinning processes",
+        Seconds,
+        case("group/spinning"),
+    );
+    vec![
+        COST.row("start-up", "`adverb run -- ibv_devices`", Seconds, StartUp).must(Figure(20e-3)),
+        processor("cpu-idle", "Connected and idle", "cost/idle"),
+        processor("cpu-asleep", "Asleep on a completion channel", "cost/asleep"),
+        memory("crowd-memory", "A process with 4,096 used QPs", "cost/crowd", 256),
+        Row { size: 8, ..crowded }
+            .beside(Case { name: "send/latency", label: "alone" })
+            .must(Ratio(1.2)),
+        COST.row(
+            "register-time",
+            "Register and deregister 1 GiB",
+            Seconds,
+            case("cost/registration_time"),
+        ),
+        memory("register-memory", "Added by registering 1 GiB", "cost/registration_memory", 1),
+        memory("largest-message", "Added by sending 2 GiB", "cost/largest_message", 16),
+        group.beside(Case { name: "group/yielding", label: "yielding" }).must(Ratio(4.0)),
+    ]
+}
+
 fn floors() -> Vec<Row> {
     let row = |stem, title, unit, floor| FLOORS.row(stem, title, unit, Subject::Floor(floor));
     [
@@ -104,6 +169,10 @@ fn floors() -> Vec<Row> {
 
 fn perftest(command: &'static str) -> Subject {
     Subject::Perftest(Perftest { command, link: "ib" })
+}
+
+fn case(name: &'static str) -> Subject {
+    Case { name, label: "adverb" }
 }
 
 #[cfg(test)]

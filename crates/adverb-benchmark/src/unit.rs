@@ -12,16 +12,25 @@ pub enum Unit {
     BytesPerSecond,
     /// A rate.
     MessagesPerSecond,
+    /// An amount of memory.
+    Bytes,
+    /// A fraction of one core's time.
+    Cores,
 }
 
 impl Unit {
-    /// The figure for operations of `size` bytes that each take `seconds`.
-    pub fn figure(self, size: u64, seconds: f64) -> f64 {
+    /// The figure for operations of `size` bytes that each have this cost.
+    pub fn figure(self, size: u64, cost: f64) -> f64 {
         match self {
-            Self::Seconds => seconds,
-            Self::BytesPerSecond => size as f64 / seconds,
-            Self::MessagesPerSecond => 1.0 / seconds,
+            Self::Seconds | Self::Bytes | Self::Cores => cost,
+            Self::BytesPerSecond => size as f64 / cost,
+            Self::MessagesPerSecond => 1.0 / cost,
         }
+    }
+
+    /// Whether the cost behind a figure is the seconds that something took.
+    pub fn is_timed(self) -> bool {
+        !matches!(self, Self::Bytes | Self::Cores)
     }
 
     /// Whether a figure, or a ratio of two, is at least as good as `other`.
@@ -43,8 +52,10 @@ impl Unit {
             Self::Seconds => (1.0, "s"),
             Self::BytesPerSecond => (1e9, "GB/s"),
             Self::MessagesPerSecond => (1e6, "M/s"),
+            Self::Bytes => (f64::from(1 << 20), "MiB"),
+            Self::Cores => (0.01, "% of a core"),
         };
-        format!("{} {symbol}", digits(figure / scale))
+        format!("{} {symbol}", digits(figure / scale)).replace(" %", "%")
     }
 }
 

@@ -1,0 +1,45 @@
+//! Runs what perftest cannot measure: the C cases, and the start of a program.
+
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::measure::Bench;
+use crate::process::{self, Running};
+
+/// The figure of a case in `crates/adverb-cli/tests/c/benchmark`, which paces and pins itself.
+pub fn measure(bench: &Bench, name: &str, size: u64) -> Result<f64> {
+    let mut command = bench.adverb_run(&[]);
+    command.arg(&bench.cases).arg(name).envs([
+        ("BENCHMARK_BYTES", size.to_string()),
+        ("BENCHMARK_SECONDS", bench.duration.as_secs_f64().to_string()),
+        ("BENCHMARK_CLIENT_CORE", bench.cores.client.to_string()),
+        ("BENCHMARK_SERVER_CORE", bench.cores.server.to_string()),
+    ]);
+    let output = run(bench, command)?;
+    let figure = output.lines().find_map(|line| line.strip_prefix("figure ")?.parse().ok());
+    figure.with_context(|| format!("no figure in {output:?}"))
+}
+
+/// The mean seconds that `adverb run -- ibv_devices` takes, after a run that unpacks the libraries.
+pub fn start_up(bench: &Bench) -> Result<f64> {
+    const RUNS: u32 = 20;
+    let list_devices = || {
+        let mut command = bench.adverb_run(&[]);
+        command.arg("ibv_devices");
+        let output = run(bench, command)?;
+        ensure!(output.contains("adverb0"), "no device in {output:?}");
+        Ok(())
+    };
+    list_devices()?;
+    let start = Instant::now();
+    (0..RUNS).try_for_each(|_| list_devices())?;
+    Ok((start.elapsed() / RUNS).as_secs_f64())
+}
+
+fn run(bench: &Bench, command: Command) -> Result<String> {
+    let mut program = [Running::start(bench, command, None)?];
+    process::wait(bench, &mut program)?;
+    program[0].output()
+}
