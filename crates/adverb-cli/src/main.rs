@@ -4,18 +4,24 @@ mod bundle;
 mod exports;
 #[cfg(test)]
 mod functions;
+mod help;
 mod launch;
 mod options;
+mod program;
 mod run;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// The exit status when adverb itself fails, as with env(1) and timeout(1).
 const FAILED: u8 = 125;
 
-/// RDMA verbs with no hardware, kernel module or root.
+/// RDMA verbs with no hardware, kernel module or root
+///
+/// `adverb run -- PROGRAM` gives an unmodified verbs program a software RDMA NIC, named adverb0.
+/// Programs that one user starts in this way reach each other. A verb or a work request that fails
+/// is explained once on stderr.
 #[derive(Parser)]
 #[command(name = "adverb", version)]
 struct Cli {
@@ -26,15 +32,27 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a program with a software RDMA NIC
+    ///
+    /// adverb becomes PROGRAM, so its exit status, signals and output are its own. If PROGRAM does
+    /// not start, the status is 127 when it was not found, 126 when it cannot run with the NIC, and
+    /// 125 when adverb itself failed.
     Run(run::Arguments),
     /// Print the same settings as shell exports, for CI jobs and mpirun
+    ///
+    /// After `eval "$(adverb env)"`, every program that the shell starts has the NIC.
     Env(options::Options),
+    /// Print the completions for a shell
+    Completions(help::Completions),
+    /// Write the manual pages
+    Manual(help::Manual),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(arguments) => run::main(&arguments),
         Command::Env(options) => exports::main(&options),
+        Command::Completions(arguments) => help::completions(&arguments, Cli::command()),
+        Command::Manual(arguments) => help::manual(&arguments, Cli::command()),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("adverb: {error:#}");

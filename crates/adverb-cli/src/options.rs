@@ -1,28 +1,30 @@
 //! The options that every command shares.
 
 use std::env;
+use std::ffi::OsStr;
 use std::path::{self, PathBuf};
 use std::str::FromStr;
 
 use adverb_abi::{QUIET_VARIABLE, is_on};
 use adverb_nic::{Config, Direct, Link};
 use anyhow::{Context, Result};
-use clap::Args;
+use clap::builder::{PossibleValue, TypedValueParser};
+use clap::{Arg, Args, Command, ValueHint};
 
 /// The settings of the NIC. One that is not given comes from its variable, or else its default.
 #[derive(Args, Clone, Debug, Default)]
 pub struct Options {
     /// The kind of port [default: ib] [env: ADVERB_LINK]
-    #[arg(long, value_name = "ib|roce", value_parser = Link::from_str)]
+    #[arg(long, value_name = "KIND", value_parser = Words(Link::WORDS, Link::from_str))]
     link: Option<Link>,
 
     /// Processes with the same DIR see each other [default: one per user] [env: ADVERB_FABRIC]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     fabric: Option<PathBuf>,
 
     /// Whether peers may access this process's memory themselves [default: auto]
     /// [env: ADVERB_DIRECT]
-    #[arg(long, value_name = "auto|on|off", value_parser = Direct::from_str)]
+    #[arg(long, value_name = "WHEN", value_parser = Words(Direct::WORDS, Direct::from_str))]
     direct: Option<Direct>,
 
     /// Do not explain failed verbs on stderr [env: ADVERB_QUIET]
@@ -45,5 +47,26 @@ impl Options {
     /// Whether failed verbs go unexplained.
     pub fn quiet(&self) -> bool {
         self.quiet || env::var(QUIET_VARIABLE).is_ok_and(|value| is_on(&value))
+    }
+}
+
+/// A setting's own parser, with the words that help and completions offer.
+#[derive(Clone)]
+struct Words<P>(&'static [&'static str], P);
+
+impl<P: TypedValueParser> TypedValueParser for Words<P> {
+    type Value = P::Value;
+
+    fn parse_ref(
+        &self,
+        command: &Command,
+        argument: Option<&Arg>,
+        value: &OsStr,
+    ) -> Result<P::Value, clap::Error> {
+        self.1.parse_ref(command, argument, value)
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(self.0.iter().map(PossibleValue::new)))
     }
 }
