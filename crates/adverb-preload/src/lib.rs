@@ -8,6 +8,7 @@
 pub mod edge;
 
 pub mod devices;
+mod rdmacm;
 pub mod report;
 mod unsupported;
 pub mod verbs;

@@ -60,7 +60,7 @@ pub(crate) trait Child: Object {
 /// Refuses the bits of the mask called `name` that are not `known`. They stand for features, which
 /// is how programs probe for those.
 #[inline]
-fn only(known: impl Into<u64>, mask: impl Into<u64>, name: &str) -> Result<()> {
+pub(crate) fn only(known: impl Into<u64>, mask: impl Into<u64>, name: &str) -> Result<()> {
     match mask.into() & !known.into() {
         0 => Ok(()),
         unknown => Err(Error::unsupported(&format!("the bits {unknown:#x} of {name}"))),
@@ -68,6 +68,6 @@ fn only(known: impl Into<u64>, mask: impl Into<u64>, name: &str) -> Result<()> {
 }
 
 /// The value of an enumeration that the field called `name` holds.
-fn enumerated<T>(from_raw: fn(u32) -> Option<T>, raw: u32, name: &str) -> Result<T> {
+pub(crate) fn enumerated<T>(from_raw: fn(u32) -> Option<T>, raw: u32, name: &str) -> Result<T> {
     from_raw(raw).ok_or_else(|| Error::invalid(format!("{name} cannot be {raw}")))
 }

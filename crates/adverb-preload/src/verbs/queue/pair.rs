@@ -44,20 +44,7 @@ struct Parts {
 
 entry! {
     fn ibv_create_qp(pd: Handle<Pd>, qp_init_attr: &mut ibv_qp_init_attr) -> Handle<Qp> {
-        let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } =
-            *qp_init_attr;
-        let attr = ibv_qp_init_attr_ex {
-            qp_context,
-            send_cq,
-            recv_cq,
-            srq,
-            cap,
-            qp_type,
-            sq_sig_all,
-            comp_mask: IBV_QP_INIT_ATTR_PD,
-            pd: pd.as_ptr(),
-            ..Default::default()
-        };
+        let attr = extended_qp_attr(pd.as_ptr(), qp_init_attr);
         // SAFETY: the program passes its live objects.
         let qp = unsafe { create(pd.context, &attr) }?;
         qp_init_attr.cap = capacities_to_c(qp.inner.capacities());
@@ -113,6 +100,23 @@ entry! {
         qp.async_events.wait(delivered.asynchronous, "ibv_destroy_qp", "ibv_ack_async_event");
         qp.free();
         Ok(())
+    }
+}
+
+/// The extended form of a classic request for a queue pair.
+pub(crate) fn extended_qp_attr(pd: *mut ibv_pd, attr: &ibv_qp_init_attr) -> ibv_qp_init_attr_ex {
+    let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *attr;
+    ibv_qp_init_attr_ex {
+        qp_context,
+        send_cq,
+        recv_cq,
+        srq,
+        cap,
+        qp_type,
+        sq_sig_all,
+        comp_mask: IBV_QP_INIT_ATTR_PD,
+        pd,
+        ..Default::default()
     }
 }
 

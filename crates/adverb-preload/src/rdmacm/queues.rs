@@ -1,0 +1,222 @@
+//! The queues that an identifier makes for the program.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use adverb_abi::verbs::*;
+use adverb_verbs::{QpType, Result, ensure};
+
+use super::connect::Party;
+use super::id::Id;
+use super::made;
+use crate::edge::{Handle, MinusOne};
+use crate::verbs::*;
+
+/// A completion queue of an identifier's own, and its channel.
+struct OwnCq<'a> {
+    cq: &'a Cell<*mut ibv_cq>,
+    channel: &'a Cell<*mut ibv_comp_channel>,
+}
+
+entry! {
+    fn rdma_create_qp(id: Handle<Id>, pd: *mut ibv_pd, qp_init_attr: &mut ibv_qp_init_attr) -> MinusOne {
+        // SAFETY: the program passes its live objects.
+        unsafe { id.create_plain_qp(pd, qp_init_attr) }
+    }
+
+    fn rdma_create_qp_ex(id: Handle<Id>, qp_init_attr: &mut ibv_qp_init_attr_ex) -> MinusOne {
+        // SAFETY: the program passes its live objects.
+        unsafe { id.create_qp(qp_init_attr) }
+    }
+
+    fn rdma_destroy_qp(id: Handle<Id>) {
+        id.destroy_qp();
+        Ok(())
+    }
+
+    fn rdma_create_srq(id: Handle<Id>, pd: *mut ibv_pd, attr: &mut ibv_srq_init_attr) -> MinusOne {
+        let mut extended = ibv_srq_init_attr_ex {
+            srq_context: attr.srq_context,
+            attr: attr.attr,
+            comp_mask: IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD,
+            srq_type: if id.kind == QpType::XrcRecv { IBV_SRQT_XRC } else { IBV_SRQT_BASIC },
+            pd,
+            ..Default::default()
+        };
+        // SAFETY: the program passes its live domain, or none.
+        unsafe { id.create_srq(&mut extended) }.map(|()| attr.attr = extended.attr)
+    }
+
+    fn rdma_create_srq_ex(id: Handle<Id>, attr: &mut ibv_srq_init_attr_ex) -> MinusOne {
+        // SAFETY: the program passes its live objects.
+        unsafe { id.create_srq(attr) }
+    }
+
+    fn rdma_destroy_srq(id: Handle<Id>) {
+        id.destroy_srq();
+        Ok(())
+    }
+}
+
+impl Id {
+    /// # Safety
+    ///
+    /// The pointers must each be null or live.
+    pub unsafe fn create_plain_qp(
+        &self,
+        pd: *mut ibv_pd,
+        attr: &mut ibv_qp_init_attr,
+    ) -> Result<()> {
+        let mut extended = extended_qp_attr(pd, attr);
+        // SAFETY: the caller's promise.
+        unsafe { self.create_qp(&mut extended) }?;
+        let ibv_qp_init_attr_ex { send_cq, recv_cq, srq, cap, .. } = extended;
+        *attr = ibv_qp_init_attr { send_cq, recv_cq, srq, cap, ..*attr };
+        Ok(())
+    }
+
+    pub fn destroy_queues(&self) {
+        self.destroy_qp();
+        self.destroy_srq();
+    }
+
+    /// # Safety
+    ///
+    /// The pointers that the mask names must each be null or live.
+    unsafe fn create_qp(&self, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
+        ensure!(field!(self.qp).get().is_null(), "the id has a QP already");
+        let (device, channel) = (self.device()?, self.channel()?);
+        fill(&mut attr.comp_mask, IBV_QP_INIT_ATTR_PD, &mut attr.pd, || Ok(field!(self.pd).get()))?;
+        if self.kind == QpType::XrcRecv {
+            fill(&mut attr.comp_mask, IBV_QP_INIT_ATTR_XRCD, &mut attr.xrcd, || device.xrcd())?;
+        }
+        if attr.srq.is_null() {
+            attr.srq = field!(self.srq).get();
+        }
+        let mut create = || {
+            let [send, recv] = self.own_cqs();
+            attr.send_cq = send.unless(attr.send_cq, self, attr.cap.max_send_wr)?;
+            attr.recv_cq = recv.unless(attr.recv_cq, self, attr.cap.max_recv_wr)?;
+            // SAFETY: the caller's promise.
+            field!(self.qp).set(made(unsafe { ibv_create_qp_ex(device.context, attr) })?);
+            Party::of(self).step(&*channel.inner, |step| step.prepare())
+        };
+        create().inspect_err(|_| self.destroy_qp())?;
+        field!(self.pd).set(attr.pd);
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The pointers that the mask names must each be null or live.
+    unsafe fn create_srq(&self, attr: &mut ibv_srq_init_attr_ex) -> Result<()> {
+        ensure!(field!(self.srq).get().is_null(), "the id has an SRQ already");
+        ensure!(
+            attr.comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0,
+            "comp_mask needs IBV_SRQ_INIT_ATTR_TYPE"
+        );
+        let device = self.device()?;
+        let mut create = || {
+            let (mask, size) = (&mut attr.comp_mask, attr.attr.max_wr);
+            fill(mask, IBV_SRQ_INIT_ATTR_PD, &mut attr.pd, || Ok(field!(self.pd).get()))?;
+            if attr.srq_type == IBV_SRQT_XRC {
+                let [_, recv] = self.own_cqs();
+                fill(mask, IBV_SRQ_INIT_ATTR_XRCD, &mut attr.xrcd, || device.xrcd())?;
+                fill(mask, IBV_SRQ_INIT_ATTR_CQ, &mut attr.cq, || {
+                    recv.unless(null_mut(), self, size)
+                })?;
+            }
+            // SAFETY: the caller's promise.
+            made(unsafe { ibv_create_srq_ex(device.context, attr) })
+        };
+        field!(self.srq).set(create().inspect_err(|_| self.destroy_idle_cqs())?);
+        Ok(())
+    }
+
+    fn destroy_qp(&self) {
+        destroy(field!(self.qp), ibv_destroy_qp);
+        self.destroy_idle_cqs();
+    }
+
+    fn destroy_srq(&self) {
+        destroy(field!(self.srq), ibv_destroy_srq);
+        self.destroy_idle_cqs();
+    }
+
+    fn destroy_idle_cqs(&self) {
+        let serves_srq = self.kind == QpType::XrcRecv && !field!(self.srq).get().is_null();
+        if serves_srq || !field!(self.qp).get().is_null() {
+            return;
+        }
+        let [send, recv] = self.own_cqs();
+        destroy_both([send.cq, recv.cq], ibv_destroy_cq);
+        destroy_both([send.channel, recv.channel], ibv_destroy_comp_channel);
+    }
+
+    fn own_cqs(&self) -> [OwnCq<'_>; 2] {
+        [
+            OwnCq { cq: field!(self.send_cq), channel: field!(self.send_cq_channel) },
+            OwnCq { cq: field!(self.recv_cq), channel: field!(self.recv_cq_channel) },
+        ]
+    }
+}
+
+impl OwnCq<'_> {
+    /// The program's queue if it has `given` one, or else this one, made now if need be.
+    fn unless(&self, given: *mut ibv_cq, id: &Id, size: u32) -> Result<*mut ibv_cq> {
+        let own = self.cq.get();
+        ensure!(own.is_null() || given.is_null() || own == given, "the id has another CQ already");
+        if !own.is_null() || !given.is_null() || size == 0 {
+            return Ok(if own.is_null() { given } else { own });
+        }
+        let (context, cq_context) = (id.device()?.context, id.c.as_ptr().cast());
+        // SAFETY: the context is open, and the channel is new.
+        unsafe {
+            self.channel.set(made(ibv_create_comp_channel(context))?);
+            self.cq.set(made(ibv_create_cq(
+                context,
+                saturated(size),
+                cq_context,
+                self.channel.get(),
+                0,
+            ))?);
+        }
+        Ok(self.cq.get())
+    }
+}
+
+/// Supplies a default for a field whose `bit` is not in the mask, or that is null.
+fn fill<T>(
+    mask: &mut u32,
+    bit: u32,
+    field: &mut *mut T,
+    default: impl FnOnce() -> Result<*mut T>,
+) -> Result<()> {
+    if *mask & bit == 0 || field.is_null() {
+        *field = default()?;
+        *mask |= bit;
+    }
+    Ok(())
+}
+
+/// The callers return nothing, so a refusal is only explained, by the verb.
+fn destroy<T>(field: &Cell<*mut T>, verb: unsafe extern "C" fn(*mut T) -> c_int) {
+    if !field.get().is_null() {
+        // SAFETY: an identifier's objects are live until its fields forget them.
+        unsafe { verb(field.get()) };
+        field.set(null_mut());
+    }
+}
+
+/// Programs may put one object in both fields.
+fn destroy_both<T>(
+    [first, second]: [&Cell<*mut T>; 2],
+    verb: unsafe extern "C" fn(*mut T) -> c_int,
+) {
+    if first.get() == second.get() {
+        second.set(null_mut());
+    }
+    destroy(first, verb);
+    destroy(second, verb);
+}
