@@ -121,7 +121,7 @@ PAIR_CASE(region_forbids_atomics) {
 
 PAIR_CASE(qp_forbids_writes) {
     struct end *e = connected(.access = IBV_ACCESS_REMOTE_READ);
-    is_forbidden(e, REQUEST(e, WRITE));
+    fails_remotely(e, IBV_WC_REM_INV_REQ_ERR, REQUEST(e, WRITE));
 }
 
 PAIR_CASE(qp_withdraws_its_permission) {
@@ -130,7 +130,7 @@ PAIR_CASE(qp_withdraws_its_permission) {
         perform(e, WRITE);
     ON(RESPONDER)
         OK(ibv_modify_qp(e->qp, &(struct ibv_qp_attr){0}, IBV_QP_ACCESS_FLAGS));
-    is_forbidden(e, REQUEST(e, WRITE));
+    fails_remotely(e, IBV_WC_REM_INV_REQ_ERR, REQUEST(e, WRITE));
 }
 
 PAIR_CASE(misaligned_atomic) {

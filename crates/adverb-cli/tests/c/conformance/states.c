@@ -9,6 +9,8 @@ static struct end *qp_in(struct end *e, enum ibv_qp_type type, enum ibv_qp_state
     advance(e, state == IBV_QPS_ERR ? IBV_QPS_RTS : state);
     if (state == IBV_QPS_ERR)
         move(e, state);
+    for (double deadline = now() + PATIENCE; query(e).sq_draining;)
+        CHECK(now() < deadline);
     return e;
 }
 
@@ -56,8 +58,8 @@ CASE(wrong_mask_is_refused) {
 
 CASE(refused_change_changes_nothing) {
     struct end *e = connected();
-    struct ibv_qp_attr attr = {.min_rnr_timer = 3, .qp_access_flags = 0, .timeout = 1};
-    int mask = IBV_QP_MIN_RNR_TIMER | IBV_QP_ACCESS_FLAGS;
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_RTS, .min_rnr_timer = 3, .timeout = 1};
+    int mask = IBV_QP_STATE | IBV_QP_MIN_RNR_TIMER | IBV_QP_ACCESS_FLAGS;
     CHECK_EQ(ibv_modify_qp(e->qp, &attr, mask | IBV_QP_TIMEOUT), EINVAL);
     CHECK_EQ(query(e).min_rnr_timer, e->options.rnr_timer);
     CHECK_EQ(query(e).qp_access_flags, REMOTE_ACCESS);

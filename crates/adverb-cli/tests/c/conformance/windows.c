@@ -19,11 +19,11 @@ static void post_bind(struct end *e, struct ibv_mw *mw, struct ibv_mw_bind_info 
         OK(ibv_bind_mw(e->qp, mw, &(struct ibv_mw_bind){0, IBV_SEND_SIGNALED, info}));
         return;
     }
-    mw->rkey = ibv_inc_rkey(mw->rkey);
     struct ibv_send_wr *bad, wr = {.opcode = IBV_WR_BIND_MW,
                                    .send_flags = IBV_SEND_SIGNALED,
-                                   .bind_mw = {mw, mw->rkey, info}};
+                                   .bind_mw = {mw, ibv_inc_rkey(mw->rkey), info}};
     OK(ibv_post_send(e->qp, &wr, &bad));
+    mw->rkey = wr.bind_mw.rkey;
 }
 
 static uint32_t bind(struct end *e, struct ibv_mw *mw, struct ibv_mw_bind_info info) {

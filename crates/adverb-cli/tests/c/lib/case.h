@@ -50,12 +50,15 @@ void gather(const void *mine, size_t count, void *all);
 uint64_t swap(uint64_t mine);
 // Kills this side as a crash would. The sides that remain must not meet again.
 _Noreturn void die(void);
+// The same after a delay, whatever this side is doing by then.
+void die_in(double seconds);
 // Sets what this side does over and over while it waits under --polling.
 void while_waiting(void (*poll)(void *), void *argument);
 
 // A clock in seconds, and how long to wait for something that must happen.
 double now(void);
-#define PATIENCE 30.0
+#define PATIENCE patience
+extern double patience;
 
 void add_case(const char *file, const char *name, int sides, void (*body)(void));
 void set_place(const char *file, int line);

@@ -98,6 +98,18 @@ struct end *connect_end(struct end *e) {
     return e;
 }
 
+struct end *link_sides(const struct end *e, int a, int b, struct options options) {
+    struct end *link = side == a || side == b ? add_qp(copy_end(e, options)) : NULL;
+    struct address all[MAX_SIDES];
+    gather(link ? &link->self : &e->self, sizeof e->self, all);
+    if (link) {
+        link->peer = all[side == a ? b : a];
+        advance_to(link, IBV_QPS_RTS);
+    }
+    meet();
+    return link;
+}
+
 void advance_to(struct end *e, enum ibv_qp_state state) {
     while (e->qp->state < state)
         require_equal(try_move(e, e->qp->state + 1), 0, "ibv_modify_qp");

@@ -79,6 +79,8 @@ struct end {
 #define connected(...) HERE(connect_end(add_qp(open_end(OPTIONS(__VA_ARGS__)))))
 // A new queue pair in RESET that shares everything else with `e`.
 #define sibling(e, ...) HERE(add_qp(copy_end(e, OPTIONS(__VA_ARGS__))))
+// Called by every side. Gives sides `a` and `b` connected siblings of `e`, and the others NULL.
+#define linked(e, a, b, ...) HERE(link_sides(e, a, b, OPTIONS(__VA_ARGS__)))
 
 // Takes the queue pair through each state after its own, up to `state`.
 #define advance(e, state) HERE(advance_to(e, state))
@@ -92,6 +94,7 @@ struct end *add_qp(struct end *e);
 struct end *adopt_qp(struct end *e, struct ibv_qp *qp);
 struct end *introduce(struct end *e);
 struct end *connect_end(struct end *e);
+struct end *link_sides(const struct end *e, int a, int b, struct options options);
 
 void advance_to(struct end *e, enum ibv_qp_state state);
 int try_move(struct end *e, enum ibv_qp_state state);

@@ -1,6 +1,7 @@
-// usage: PROGRAM [--threads] [--polling] [PATTERN...]
+// usage: PROGRAM [--threads] [--polling] [--patience=SECONDS] [--skip] [PATTERN...]
 //
-// Runs the cases whose names match a shell pattern, or all of them, on the first RDMA device.
+// Runs the cases whose names match a shell pattern, or all of them, on the first RDMA device. With
+// --skip it runs those that match none.
 #include <fnmatch.h>
 #include <stdio.h>
 #include <string.h>
@@ -15,6 +16,8 @@ static struct test_case {
 } cases[1024];
 static size_t case_count;
 
+double patience = 30;
+
 void add_case(const char *file, const char *name, int count, void (*body)(void)) {
     require(case_count < COUNT(cases), "the table has room for the case");
     struct test_case *added = &cases[case_count++];
@@ -24,27 +27,32 @@ void add_case(const char *file, const char *name, int count, void (*body)(void))
     added->body = body;
 }
 
-static bool selected(const char *name, char **patterns) {
+static bool matches(const char *name, char **patterns) {
     for (char **pattern = patterns; *pattern; pattern++)
         if (fnmatch(*pattern, name, 0) == 0)
             return true;
-    return !*patterns;
+    return false;
 }
 
 int main(int argc, char **argv) {
     struct mode mode = {0};
+    bool skip = false;
     for (argv++; --argc && **argv == '-'; argv++) {
         if (strcmp(*argv, "--threads") == 0)
             mode.threads = true;
         else if (strcmp(*argv, "--polling") == 0)
             mode.polling = true;
+        else if (sscanf(*argv, "--patience=%lf", &patience) == 1)
+            continue;
+        else if (strcmp(*argv, "--skip") == 0)
+            skip = true;
         else
             fail("unknown option %s", *argv);
     }
     setlinebuf(stdout);
     int passed = 0, failed = 0;
     for (struct test_case *next = cases; next < cases + case_count; next++) {
-        if (!selected(next->name, argv))
+        if (*argv && matches(next->name, argv) == skip)
             continue;
         double start = now();
         bool ok = run_sides(next->body, next->sides, mode);

@@ -75,6 +75,11 @@ void die(void) {
         raise(SIGKILL);
 }
 
+void die_in(double seconds) {
+    shared->dying = getpid();
+    ualarm(seconds * 1e6, 0);
+}
+
 static void *run_side(void *number) {
     side = (intptr_t)number;
     body();
@@ -107,7 +112,7 @@ static bool supervise(pid_t *processes, int count) {
     bool passed = true;
     int status;
     for (pid_t ended; (ended = wait(&status)) > 0;) {
-        bool expected = status == 0 || ended == shared->dying;
+        bool expected = status == 0 || (ended == shared->dying && WIFSIGNALED(status));
         if (passed && !expected && WIFSIGNALED(status))
             printf("    ended by a signal: %s\n", strsignal(WTERMSIG(status)));
         passed &= expected;
