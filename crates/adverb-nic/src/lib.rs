@@ -1,5 +1,28 @@
 //! A software RDMA NIC that lives in the process and needs no privileges.
+//!
+//! [`SoftDevice`] implements the traits of [`adverb_verbs::provider`]. From the top down:
+//!
+//! - `context` has those implementations, which lock the engine and call it;
+//! - `node` and `service` own the engine, and the thread that works when the program does not;
+//! - `engine` creates and destroys objects, and `objects` has their rules;
+//! - `host` carries requests between processes, and `fabric` is how those find each other;
+//! - `sys` is the machine.
 
 mod config;
+mod context;
+mod device;
+mod engine;
+mod events;
+mod fabric;
+mod host;
+#[expect(missing_docs)]
+mod node;
+mod objects;
+mod profile;
+mod service;
+mod sys;
 
 pub use config::{Config, Direct, Link};
+pub use device::{Probe, SoftDevice, prepare_fabric, probe};
+#[doc(hidden)]
+pub use node::Node;

@@ -241,6 +241,13 @@ pub struct PostError {
     pub error: Error,
 }
 
+impl From<Error> for PostError {
+    /// The refusal of a whole list.
+    fn from(error: Error) -> Self {
+        Self { index: 0, error }
+    }
+}
+
 impl fmt::Display for PostError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "request {} was refused: {}", self.index, self.error)

@@ -1,0 +1,123 @@
+//! Completion queues and their channels.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use adverb_verbs::provider::{CompletionChannel, CompletionQueue, EventSource};
+use adverb_verbs::{ChannelId, Completion, CqId, EventsDelivered, Notify, Result, Token};
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::thread::sched_yield;
+
+use super::Handle;
+use crate::events::EventQueue;
+use crate::host::Pace;
+use crate::objects::cq::clock;
+
+/// After this many polls in vain, what the program waits for may itself be waiting for a processor.
+const YIELD_AFTER: u32 = 1024;
+/// How long a thread looks for an event before it sleeps, in nanoseconds: about two wake-ups.
+const SPIN: u64 = 30_000;
+
+pub struct Queue {
+    handle: Handle<CqId>,
+    capacity: AtomicU32,
+    vain_polls: AtomicU32,
+}
+
+pub struct Channel {
+    pub(super) handle: Handle<ChannelId>,
+    pub(super) queue: Arc<EventQueue<Token>>,
+}
+
+impl Queue {
+    pub(super) fn new(handle: Handle<CqId>, capacity: u32) -> Self {
+        Self { handle, capacity: capacity.into(), vain_polls: 0.into() }
+    }
+}
+
+impl CompletionQueue for Queue {
+    fn id(&self) -> CqId {
+        self.handle.id
+    }
+
+    fn capacity(&self) -> u32 {
+        self.capacity.load(Ordering::Relaxed)
+    }
+
+    fn poll(&self, limit: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize> {
+        let Handle { node, owner, id } = &self.handle;
+        let count = node.engine()?.poll(*owner, *id, limit, sink)?;
+        let vain_polls = if count == 0 { self.vain_polls.load(Ordering::Relaxed) + 1 } else { 0 };
+        self.vain_polls.store(vain_polls % YIELD_AFTER, Ordering::Relaxed);
+        if vain_polls == YIELD_AFTER {
+            sched_yield();
+        }
+        Ok(count)
+    }
+
+    fn arm(&self, notify: Notify) -> Result<()> {
+        let Handle { node, owner, id } = &self.handle;
+        let mut engine = node.engine()?;
+        engine.objects.cqs.get_mut(*owner, *id)?.arm(notify);
+        engine.expect_sleep();
+        Ok(())
+    }
+
+    fn resize(&self, capacity: u32) -> Result<()> {
+        let Handle { node, owner, id } = &self.handle;
+        let mut engine = node.engine()?;
+        engine.progress(Pace::Thorough);
+        let cq = engine.objects.cqs.get_mut(*owner, *id)?;
+        cq.resize(capacity)?;
+        self.capacity.store(cq.capacity(), Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn destroy(&self) -> Result<EventsDelivered> {
+        self.handle.node.destroy(|engine| engine.destroy_cq(self.handle.owner, self.handle.id))
+    }
+}
+
+impl Channel {
+    /// Drives the NIC for a while, so that an event that comes soon wakes no thread.
+    fn spin(&self) -> Result<()> {
+        let (node, end) = (&self.handle.node, clock() + SPIN);
+        while self.queue.is_empty() && clock() < end {
+            node.engine()?.progress(Pace::Polling);
+        }
+        node.engine()?.end_spin(!self.queue.is_empty());
+        Ok(())
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.queue.as_fd()
+    }
+}
+
+impl EventSource<Token> for Channel {
+    fn try_next(&self) -> Result<Option<Token>> {
+        self.queue.try_next()
+    }
+
+    fn wait(&self) -> io::Result<()> {
+        if !fcntl_getfl(self)?.contains(OFlags::NONBLOCK) {
+            self.queue.watching(|| self.spin())?;
+        }
+        self.queue.wait()
+    }
+}
+
+impl CompletionChannel for Channel {
+    fn id(&self) -> ChannelId {
+        self.handle.id
+    }
+
+    fn destroy(&self) -> Result<()> {
+        let Handle { node, owner, id } = &self.handle;
+        node.destroy(|engine| engine.objects.channels.remove(*owner, *id).map(drop))
+    }
+}

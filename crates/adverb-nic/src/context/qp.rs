@@ -1,0 +1,133 @@
+//! Queue pairs.
+
+use adverb_verbs::provider::QueuePair;
+use adverb_verbs::{
+    Batch, Error, EventsDelivered, Failure, Gid, Lid, PostError, QpAttributes, QpCapacities,
+    QpMask, QpNumber, RecvRequest, Result, SendRequest,
+};
+
+use super::Handle;
+use crate::engine::xrc::HolderId;
+use crate::host::Pace;
+use crate::node::Locked;
+use crate::objects::qp::QpIndex;
+
+pub struct Pair {
+    pub(super) handle: Handle<QpIndex>,
+    pub(super) number: QpNumber,
+    pub(super) capacities: QpCapacities,
+}
+
+/// An XRC target.
+pub struct Target {
+    pub(super) handle: Handle<HolderId>,
+    pub(super) number: QpNumber,
+}
+
+impl Pair {
+    /// The engine, with all that has been sent to it dealt with, if this is still in it.
+    fn engine(&self) -> Result<Locked<'_>> {
+        let mut engine = self.handle.node.engine()?;
+        engine.qps.get_mut(self.handle.owner, self.handle.id)?;
+        engine.progress(Pace::Thorough);
+        Ok(engine)
+    }
+}
+
+impl QueuePair for Pair {
+    fn number(&self) -> QpNumber {
+        self.number
+    }
+
+    fn capacities(&self) -> QpCapacities {
+        self.capacities
+    }
+
+    fn query(&self) -> Result<QpAttributes> {
+        Ok(self.engine()?.qps[self.handle.id].qp.attributes)
+    }
+
+    fn modify(&self, attributes: &QpAttributes, mask: QpMask) -> Result<()> {
+        self.engine()?.modify_qp(self.handle.id, attributes, mask)
+    }
+
+    unsafe fn post_send(
+        &self,
+        requests: &[SendRequest<'_>],
+        batch: Batch,
+    ) -> Result<(), PostError> {
+        let Handle { node, owner, id } = &self.handle;
+        let engine = &mut *node.engine()?;
+        // SAFETY: by this function's contract.
+        let posted = unsafe {
+            engine.qps.get_mut(*owner, *id)?.qp.post_send(&mut engine.objects, requests, batch)
+        };
+        engine.transmit(*id);
+        posted
+    }
+
+    unsafe fn post_recv(
+        &self,
+        requests: &[RecvRequest<'_>],
+        batch: Batch,
+    ) -> Result<(), PostError> {
+        let Handle { node, owner, id } = &self.handle;
+        let engine = &mut *node.engine()?;
+        let qp = &mut engine.qps.get_mut(*owner, *id)?.qp;
+        let (posted, queue) =
+            (qp.post_recv(&mut engine.objects, requests, batch), qp.parts.receive_queue);
+        engine.receives_posted(queue);
+        posted
+    }
+
+    fn attach(&self, group: Gid, lid: Lid) -> Result<()> {
+        self.engine()?.attach(self.handle.id, group, lid)
+    }
+
+    fn detach(&self, group: Gid, _: Lid) -> Result<()> {
+        self.engine()?.detach(self.handle.id, group)
+    }
+
+    fn failure(&self) -> Option<Failure> {
+        self.engine().ok()?.qps[self.handle.id].qp.failure.clone()
+    }
+
+    fn destroy(&self) -> Result<EventsDelivered> {
+        self.handle.node.destroy(|engine| engine.destroy_qp(self.handle.owner, self.handle.id))
+    }
+}
+
+impl QueuePair for Target {
+    fn number(&self) -> QpNumber {
+        self.number
+    }
+
+    fn capacities(&self) -> QpCapacities {
+        QpCapacities::default()
+    }
+
+    fn query(&self) -> Result<QpAttributes> {
+        self.handle.node.engine()?.query_target(self.handle.owner, self.handle.id)
+    }
+
+    fn modify(&self, attributes: &QpAttributes, mask: QpMask) -> Result<()> {
+        self.handle.node.engine()?.modify_target(
+            self.handle.owner,
+            self.handle.id,
+            attributes,
+            mask,
+        )
+    }
+
+    unsafe fn post_send(&self, _: &[SendRequest<'_>], _: Batch) -> Result<(), PostError> {
+        Err(Error::invalid("an XRC target has no send queue").into())
+    }
+
+    unsafe fn post_recv(&self, _: &[RecvRequest<'_>], _: Batch) -> Result<(), PostError> {
+        Err(Error::invalid("an XRC target has no receive queue; post to an XRC SRQ").into())
+    }
+
+    fn destroy(&self) -> Result<EventsDelivered> {
+        self.handle.node.destroy(|engine| engine.release_target(self.handle.owner, self.handle.id))
+    }
+}

@@ -1,0 +1,84 @@
+//! Checking and mapping the memory of a region, before the engine's lock is taken.
+
+use std::sync::Arc;
+
+use adverb_verbs::{Access, Error, Memory, RegionSpec, Result, ensure};
+
+use super::device_memory::Allocations;
+use crate::engine::Registration;
+use crate::objects::grant::{Grant, Scope};
+use crate::objects::keys::Storage;
+use crate::objects::place::Backing;
+use crate::profile::check_on_demand;
+use crate::sys::mapping::Mapping;
+use crate::sys::protection;
+
+pub fn prepare(spec: &RegionSpec, device_memory: &Allocations) -> Result<Registration> {
+    spec.check()?;
+    let RegionSpec { pd, length, mut access, .. } = *spec;
+    let (len, writable) = (length as usize, access.contains(Access::LOCAL_WRITE));
+    let (mut backing, mut storage) = (Backing::Mapped, Storage::default());
+    let on_demand = access.contains(Access::ON_DEMAND);
+    ensure!(
+        !on_demand || matches!(spec.memory, Memory::Host { .. }),
+        "only the process's own memory can be on-demand"
+    );
+    let host = match &spec.memory {
+        Memory::Host { address } | Memory::Shared { address, .. } => {
+            let end = address.checked_add(len);
+            let end = end.ok_or_else(|| {
+                Error::invalid(format!("{length} bytes at {address:#x} wrap around"))
+            })?;
+            if on_demand {
+                check_on_demand().map_err(|_| {
+                    Error::unsupported("on-demand paging where process_vm_readv is refused")
+                })?;
+                backing = Backing::OnDemand;
+            } else {
+                protection::check(*address..end, writable)?;
+            }
+            if let Memory::Shared { file, offset, .. } = &spec.memory {
+                storage.file = Some((file.clone(), *offset));
+            }
+            *address
+        }
+        Memory::Descriptor { file, offset } => {
+            let mapping = Mapping::new(file, *offset, len, writable).map_err(|error| {
+                Error::system(
+                    format_args!("mapping {length} bytes at offset {offset} of the descriptor"),
+                    error,
+                )
+            })?;
+            storage.file = Some((file.clone(), *offset));
+            storage.mapping.insert(Arc::new(mapping)).address()
+        }
+        Memory::Device { id, offset } => {
+            ensure!(
+                access.contains(Access::ZERO_BASED),
+                "a region of device memory needs IBV_ACCESS_ZERO_BASED"
+            );
+            let allocation = device_memory.get(*id)?;
+            let address = allocation.span(*offset, len)?.address();
+            storage = Storage {
+                file: Some((allocation.file, *offset)),
+                mapping: Some(allocation.mapping),
+            };
+            address
+        }
+        Memory::Null => {
+            (backing, access) = (Backing::Null, Access::LOCAL_WRITE);
+            0
+        }
+    };
+    let grant = Grant {
+        pd,
+        access,
+        start: spec.start(),
+        length,
+        host,
+        backing,
+        scope: Scope::Any,
+        segment: None,
+    };
+    Ok(Registration { grant, storage })
+}

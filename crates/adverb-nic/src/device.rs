@@ -1,0 +1,98 @@
+//! The software NIC as a device.
+
+use std::sync::Arc;
+
+use adverb_verbs::{
+    DeviceAttributes, GidEntry, Identity, PortAttributes, PortCounters, Result, Transport, ensure,
+    provider,
+};
+
+use crate::Config;
+use crate::context::Context;
+use crate::fabric::board::Board;
+use crate::fabric::{Directory, Fabric};
+use crate::host::Published;
+use crate::node::Node;
+use crate::profile::{self, check_port};
+
+/// The software NIC. Making one touches nothing; opening it joins the fabric.
+pub struct SoftDevice {
+    config: Config,
+    identity: Identity,
+}
+
+/// What this machine lets the software NIC do.
+#[derive(Debug)]
+pub struct Probe {
+    /// Whether a process can join the fabric.
+    pub fabric: Result<()>,
+    /// Whether a process can let its peers access its memory themselves.
+    pub direct: Result<()>,
+}
+
+/// Tries what the software NIC needs.
+pub fn probe(config: &Config) -> Probe {
+    Probe {
+        fabric: Directory::open(&config.fabric).and_then(Fabric::join).map(drop),
+        direct: Published::new().map(drop),
+    }
+}
+
+/// Creates the fabric's directory if need be, and checks that it is this user's alone.
+pub fn prepare_fabric(config: &Config) -> Result<()> {
+    Directory::open(&config.fabric).map(drop)
+}
+
+impl SoftDevice {
+    /// The device with these settings.
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            identity: Identity {
+                name: profile::NAME.into(),
+                guid: profile::GUID,
+                transport: Transport::Ib,
+            },
+        }
+    }
+}
+
+impl provider::Device for SoftDevice {
+    fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    fn attributes(&self) -> Result<DeviceAttributes> {
+        Ok(profile::attributes())
+    }
+
+    fn port(&self, port: u8) -> Result<PortAttributes> {
+        check_port(port)?;
+        // A port can be described even where the fabric cannot be joined.
+        let qkey_violations =
+            self.counters(port).map_or(0, |counters| counters.qkey_violations as u32);
+        Ok(PortAttributes { qkey_violations, ..self.config.link.port() })
+    }
+
+    fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
+        check_port(port)?;
+        let entries = self.config.link.port().gid_table_len;
+        ensure!(index < entries, "there is no GID index {index}; the port has {entries} GIDs");
+        Ok(self.config.link.gids().nth(index as usize))
+    }
+
+    fn pkey(&self, port: u8, index: u16) -> Result<u16> {
+        check_port(port)?;
+        ensure!(index == 0, "there is no P_Key index {index}; the port has only index 0");
+        Ok(profile::PKEY)
+    }
+
+    fn counters(&self, port: u8) -> Result<PortCounters> {
+        check_port(port)?;
+        Ok(Board::open(&Directory::open(&self.config.fabric)?)?.totals())
+    }
+
+    fn open(&self) -> Result<Arc<dyn provider::Context>> {
+        Ok(Arc::new(Context::new(Node::join(&self.config)?)?))
+    }
+}

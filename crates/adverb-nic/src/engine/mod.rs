@@ -1,0 +1,127 @@
+//! All that one process's NIC knows, behind its one lock, and the verbs that act on it.
+
+mod memory;
+pub mod numbers;
+mod qps;
+mod queues;
+mod teardown;
+pub mod xrc;
+
+use std::sync::Arc;
+
+use adverb_verbs::{AsyncEvent, DeviceAttributes, EventKind, Failure, QpState};
+
+pub use self::memory::Registration;
+use self::numbers::Qps;
+use self::xrc::Xrc;
+use crate::events::EventQueue;
+use crate::fabric::Fabric;
+use crate::host::{Attention, Multicast, Peers, Published, Pulse, Requester, Responder, Retries};
+use crate::objects::Objects;
+use crate::objects::qp::{Qp, QpIndex};
+use crate::objects::table::Owner;
+use crate::{Link, profile};
+
+pub struct Engine {
+    pub fabric: Arc<Fabric>,
+    pub link: Link,
+    limits: DeviceAttributes,
+    pub objects: Objects,
+    pub qps: Qps,
+    pub xrc: Xrc,
+    pub peers: Peers,
+    pub retries: Retries,
+    pub multicast: Multicast,
+    pub attention: Attention,
+    /// What peers need for direct access, unless it is off.
+    pub published: Option<Published>,
+    segments: u32,
+}
+
+/// A queue pair, and where its connection stands.
+pub struct Endpoint {
+    pub qp: Qp,
+    pub requester: Requester,
+    pub responder: Responder,
+    /// Why its path leads nowhere, if it does.
+    pub astray: Option<Box<str>>,
+}
+
+/// The context that creates an object.
+pub struct Creator {
+    pub owner: Owner,
+    pub events: Arc<EventQueue<AsyncEvent>>,
+}
+
+impl Engine {
+    pub fn new(
+        fabric: Arc<Fabric>,
+        link: Link,
+        pulse: Arc<Pulse>,
+        published: Option<Published>,
+    ) -> Self {
+        Self {
+            fabric,
+            link,
+            limits: profile::attributes(),
+            objects: Objects::new(),
+            qps: Qps::new(),
+            xrc: Xrc::new(),
+            peers: Peers::new(),
+            retries: Retries::default(),
+            multicast: Multicast::default(),
+            attention: Attention::new(pulse),
+            published,
+            segments: 0,
+        }
+    }
+
+    /// What must follow any work, before the lock is released.
+    #[inline(always)]
+    pub fn settle(&mut self) {
+        if self.objects.overrun {
+            self.fail_overrun();
+        }
+        self.peers.wake();
+    }
+
+    #[cold]
+    pub fn fail_send(&mut self, index: QpIndex, failure: Failure) {
+        self.qps[index].qp.fail_send(&mut self.objects, failure);
+        self.halt(index);
+    }
+
+    #[cold]
+    pub fn fail_receive(&mut self, index: QpIndex, failure: Failure) {
+        self.qps[index].qp.fail_receive(&mut self.objects, failure);
+        self.halt(index);
+    }
+
+    #[cold]
+    pub fn fail(&mut self, index: QpIndex, event: EventKind, reason: String) {
+        self.qps[index].qp.fail(&mut self.objects, event, reason);
+        self.halt(index);
+    }
+
+    /// Catches the transport up with a queue pair whose send queue has been flushed.
+    fn halt(&mut self, index: QpIndex) {
+        self.qps[index].requester.abandon();
+        self.publish_qp(index);
+    }
+
+    /// Flushing one queue pair may overrun another queue.
+    #[cold]
+    fn fail_overrun(&mut self) {
+        while std::mem::take(&mut self.objects.overrun) {
+            for index in self.qps.indices() {
+                let qp = &self.qps[index].qp;
+                let overrun = [qp.parts.send_cq, qp.parts.recv_cq]
+                    .map(|cq| self.objects.cqs[cq].has_overrun());
+                if overrun.contains(&true) && !matches!(qp.state(), QpState::Reset | QpState::Error)
+                {
+                    self.fail(index, EventKind::QpFatal, "its CQ overran".into());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The sockets that carry descriptors between processes, and announce their deaths.
+//!
+//! Nothing here blocks, so a process that is stopped holds up no other.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{AtFlags, Mode, chmodat, unlinkat};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use super::{Directory, NodeId};
+use crate::sys::fork::PrivateFd;
+
+const MAX_DESCRIPTORS: usize = 2;
+const MAX_BYTES: usize = 1024;
+const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// What a read of a socket found.
+pub enum Received {
+    Nothing,
+    /// The other end has closed, and all that it sent has been read.
+    End,
+    Message(Vec<u8>, Vec<PrivateFd>),
+}
+
+pub fn listen(directory: &Directory, node: NodeId) -> io::Result<PrivateFd> {
+    unlink(directory, node);
+    let socket = open()?;
+    net::bind(&socket, &address(directory, node)?)?;
+    chmodat(directory, name(node), Mode::RUSR | Mode::WUSR, AtFlags::empty())?;
+    net::listen(&socket, libc::SOMAXCONN)?;
+    Ok(socket)
+}
+
+pub fn unlink(directory: &Directory, node: NodeId) {
+    let _ = unlinkat(directory, name(node), AtFlags::empty());
+}
+
+/// Connects to whoever has `node`'s seat, or returns `None` if nobody does.
+pub fn connect(directory: &Directory, node: NodeId) -> io::Result<Option<PrivateFd>> {
+    let socket = open()?;
+    match net::connect(&socket, &address(directory, node)?) {
+        Ok(()) => Ok(Some(socket)),
+        Err(Errno::NOENT | Errno::CONNREFUSED) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// The next waiting connection of this user's. Any other user's, even root's, is closed.
+pub fn accept(listener: &PrivateFd) -> io::Result<Option<PrivateFd>> {
+    loop {
+        let socket = match PrivateFd::open(|| net::accept_with(listener, FLAGS)) {
+            Err(Errno::AGAIN) => return Ok(None),
+            result => result?,
+        };
+        if is_own_user(&socket) {
+            return Ok(Some(socket));
+        }
+    }
+}
+
+/// Sends one message, or returns false if the socket is full.
+pub fn send(socket: &PrivateFd, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<bool> {
+    let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    assert!(bytes.len() <= MAX_BYTES);
+    assert!(descriptors.is_empty() || control.push(SendAncillaryMessage::ScmRights(descriptors)));
+    match net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL) {
+        Err(Errno::AGAIN) => Ok(false),
+        result => Ok(result.map(|_| true)?),
+    }
+}
+
+/// A message arrives without the descriptors that this process has no room for.
+pub fn receive(socket: &PrivateFd) -> Received {
+    let mut bytes = [0; MAX_BYTES];
+    let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut descriptors = Vec::new();
+    let result = PrivateFd::open_many(|adopt| {
+        let buffers = &mut [IoSliceMut::new(&mut bytes)];
+        let result = net::recvmsg(socket, buffers, &mut control, RecvFlags::CMSG_CLOEXEC);
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(received) = message {
+                descriptors.extend(received.map(&mut *adopt));
+            }
+        }
+        result.map(|message| message.bytes)
+    });
+    match result {
+        Err(Errno::AGAIN) => Received::Nothing,
+        Ok(0) | Err(_) => Received::End,
+        Ok(len) => Received::Message(bytes[..len].to_vec(), descriptors),
+    }
+}
+
+/// Ends the connection, so that both ends see it hung up.
+pub fn hang_up(socket: &PrivateFd) {
+    let _ = net::shutdown(socket, net::Shutdown::Both);
+}
+
+/// Whether the other end has closed, though there may be more to read.
+pub fn has_hung_up(socket: &PrivateFd) -> bool {
+    let mut sockets = [PollFd::new(socket, PollFlags::empty())];
+    poll(&mut sockets, Some(&Timespec::default())) == Ok(1)
+}
+
+/// rustix's reader of these credentials assumes a process id, which another namespace lacks.
+fn is_own_user(socket: &PrivateFd) -> bool {
+    use std::os::fd::AsRawFd;
+    let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel writes at most `len` bytes of `peer`.
+    unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
+    };
+    peer.uid == rustix::process::geteuid().as_raw()
+}
+
+fn open() -> rustix::io::Result<PrivateFd> {
+    PrivateFd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
+}
+
+fn address(directory: &Directory, node: NodeId) -> rustix::io::Result<SocketAddrUnix> {
+    SocketAddrUnix::new(directory.short_path(&name(node)))
+}
+
+fn name(node: NodeId) -> String {
+    format!("seat-{}", node.seat())
+}

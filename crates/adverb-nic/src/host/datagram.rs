@@ -1,0 +1,199 @@
+//! Unreliable datagrams.
+
+use adverb_verbs::{Completion, Failure, QKey, QpNumber, QpType, RouteHeader, SendFlags, Status};
+
+use super::frame::{Flags, Frame, Op};
+use super::peer::PeerId;
+use super::requester::Stop;
+use super::responder::{Refused, completion};
+use crate::Link;
+use crate::engine::Engine;
+use crate::objects::qp::{Qp, QpIndex};
+use crate::profile::{LID, MTU};
+use crate::sys::span::Span;
+
+/// A datagram on its way into rings.
+struct Datagram {
+    frame: Frame,
+    header: Option<[u8; RouteHeader::LEN]>,
+}
+
+impl Engine {
+    #[inline(never)]
+    pub(super) fn send_datagram(&mut self, index: QpIndex) -> Result<(), Stop> {
+        let qp = &self.qps[index].qp;
+        let (datagram, path) = (Datagram::new(qp, self.link)?, qp.sq.path(qp.sq.sent));
+        match path.global.map(|route| route.destination) {
+            Some(group) if datagram.frame.destination == QpNumber::MULTICAST => {
+                let members =
+                    self.members(group).map_err(|error| Stop::Lost(error.reason().into()))?;
+                let full = members.iter().find(|&&id| {
+                    self.peers[id].outbound.reserve(datagram.frame.len.into()).is_none()
+                });
+                full.map_or(Ok(()), |&id| Err(Stop::Full(id)))?;
+                members.into_iter().try_for_each(|id| self.write_datagram(index, id, &datagram))?;
+            }
+            _ => {
+                self.link.check_reachable(path).map_err(|reason| Stop::Lost(reason.into()))?;
+                let id = self.locate(datagram.frame.destination)?;
+                self.write_datagram(index, id, &datagram)?;
+            }
+        }
+        self.finish_unsent(index);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn write_datagram(
+        &mut self,
+        index: QpIndex,
+        id: PeerId,
+        datagram: &Datagram,
+    ) -> Result<(), Stop> {
+        let (qp, frame) = (&mut self.qps[index].qp, &datagram.frame);
+        let room = self.peers[id].outbound.reserve(frame.len.into()).ok_or(Stop::Full(id))?;
+        let (header, payload) = room.split_at(room.len() - frame.total as usize);
+        if let Some(bytes) = &datagram.header {
+            header.write(bytes);
+        }
+        qp.sq.gather(&self.objects.keys, qp.parts.pd, 0, payload)?;
+        self.peers.commit(id, frame);
+        self.fabric.counters().sent.add(frame.len.into());
+        Ok(())
+    }
+
+    /// Delivers it, or drops it. Returns false if it must stay in the ring.
+    #[inline]
+    pub(super) fn take_datagram(&mut self, id: PeerId, frame: &Frame, payload: Span<'_>) -> bool {
+        match self.qps.index_of(frame.destination) {
+            Some(index) => self.deliver(&[index], id, frame, payload),
+            None if frame.destination == QpNumber::MULTICAST && frame.has(Flags::ROUTED) => {
+                let header = RouteHeader::parse(&payload.part(0, RouteHeader::LEN).to_array());
+                let mut attached = header
+                    .map(|header| self.multicast.attached(header.destination))
+                    .unwrap_or_default();
+                attached.retain(|&index| {
+                    let parts = &self.qps[index].qp.parts;
+                    !(parts.block_own_multicast && parts.number == frame.source)
+                });
+                self.deliver(&attached, id, frame, payload)
+            }
+            None => true,
+        }
+    }
+
+    /// Each recipient takes its receive first, so that all get the datagram or it waits whole.
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        recipients: &[QpIndex],
+        id: PeerId,
+        frame: &Frame,
+        payload: Span<'_>,
+    ) -> bool {
+        for &index in recipients {
+            let qp = &mut self.qps[index].qp;
+            if accepts(qp, frame)
+                && let Err(shortage) = qp.take_receive(&mut self.objects)
+                && let Refused::Stalled = self.lack_receive(index, id, frame, shortage)
+            {
+                return false;
+            }
+        }
+        for &index in recipients {
+            let qp = &self.qps[index].qp;
+            if !accepts(qp, frame) {
+                self.turn_away(index, frame);
+            } else if qp.receive.id.is_some()
+                && let Err(failure) = self.place_datagram(index, frame, payload)
+            {
+                self.fail_receive(index, failure);
+            }
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn place_datagram(
+        &mut self,
+        index: QpIndex,
+        frame: &Frame,
+        payload: Span<'_>,
+    ) -> Result<(), Failure> {
+        let (qp, length) = (&mut self.qps[index].qp, RouteHeader::LEN + frame.total as usize);
+        if length as u64 > qp.receive.room {
+            let reason = format!(
+                "the datagram has {} bytes, and 40 more go before it, but the receive has room for {}",
+                frame.total, qp.receive.room
+            );
+            return Err(Failure { status: Status::LocalLength, reason });
+        }
+        let pd = self.objects.receive_queues[qp.parts.receive_queue].pd;
+        let stored =
+            self.objects.keys.scatter(pd, &qp.receive.sges, length - payload.len(), payload);
+        stored.map_err(|denial| Failure {
+            status: Status::LocalProtection,
+            reason: denial.to_string(),
+        })?;
+        let source_lid = if self.link == Link::Ib { LID } else { Default::default() };
+        let completion = Completion {
+            length: length as u32,
+            source_lid,
+            service_level: frame.address as u8,
+            ..completion(frame)
+        };
+        qp.complete_receive(&mut self.objects, completion, frame.has(Flags::SOLICITED));
+        Ok(())
+    }
+
+    #[cold]
+    fn turn_away(&self, index: QpIndex, frame: &Frame) {
+        let qp = &self.qps[index].qp;
+        if qp.parts.kind == QpType::Ud && qp.state().receives() {
+            self.fabric.counters().qkey_violations.add(1);
+            let (number, sent, own) = (qp.parts.number, QKey(frame.key), qp.attributes.qkey);
+            log::warn!(
+                "QP {number}: a datagram was dropped: its Q_Key is {sent}, but the QP's is {own}"
+            );
+        }
+    }
+}
+
+#[inline(always)]
+fn accepts(qp: &Qp, frame: &Frame) -> bool {
+    qp.parts.kind == QpType::Ud && qp.state().receives() && qp.attributes.qkey == QKey(frame.key)
+}
+
+impl Datagram {
+    /// The next request of `qp`.
+    #[inline(always)]
+    fn new(qp: &Qp, link: Link) -> Result<Self, Stop> {
+        let (request, path) = (qp.sq.next(), qp.sq.path(qp.sq.sent));
+        if request.length > MTU.bytes().into() {
+            let reason = format!("the datagram has {} bytes, but the MTU is {MTU}", request.length);
+            return Err(Stop::failed(Status::LocalLength, reason));
+        }
+        let (total, (destination, qkey)) = (request.length as u32, request.recipient());
+        let header = path.global.map(|route| {
+            let source = link
+                .gids()
+                .nth(route.source_index.into())
+                .map(|entry| entry.gid)
+                .unwrap_or_default();
+            RouteHeader::new(source, &route).to_bytes(total as usize, link == Link::Roce)
+        });
+        let mut frame = Frame {
+            op: Op::Datagram,
+            len: (total as usize + header.map_or(0, |header| header.len())) as u16,
+            destination,
+            source: qp.parts.number,
+            total,
+            key: qkey.or_own(qp.attributes.qkey).0,
+            address: path.service_level.into(),
+            ..Frame::describe(&request.operation).0
+        };
+        frame.flags.set(Flags::ROUTED, header.is_some());
+        frame.flags.set(Flags::SOLICITED, request.flags.contains(SendFlags::SOLICITED));
+        Ok(Self { frame, header })
+    }
+}

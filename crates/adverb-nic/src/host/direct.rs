@@ -1,0 +1,242 @@
+//! One-sided requests that the initiator carries out itself, in the target's memory.
+//!
+//! Whatever cannot go this way goes by the ring, where the responder decides. So nothing here
+//! fails a request.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use adverb_verbs::{Access, QpNumber, Status};
+
+use super::frame::{Frame, Op, Operands};
+use super::message::Offer;
+use super::peer::{Peer, PeerId};
+use super::protocol::{InFlight, Presence};
+use super::published::Tables;
+use crate::engine::{Endpoint, Engine};
+use crate::objects::cq::clock;
+use crate::objects::grant::{SegmentId, Use};
+use crate::objects::keys::Keys;
+use crate::objects::qp::{Qp, QpIndex};
+use crate::objects::send_queue::precedes;
+use crate::sys::fork::PrivateFd;
+use crate::sys::mapping::{Mapping, Shared};
+use crate::sys::span::{Span, read_file, write_file};
+
+/// Past this length, waking the target's service thread costs less than the kernel's copy.
+const LONGEST_CALL: u32 = 128 << 10;
+/// Past this length, a service thread that is awake answers a read sooner than the kernel does.
+const LONGEST_LONE_READ: u32 = 4 << 10;
+/// About what it costs to wake a service thread, in nanoseconds.
+const WAKING: u64 = 10_000;
+
+/// The way into a peer's memory.
+pub struct Reach {
+    tables: Shared<Tables>,
+    memory: PrivateFd,
+    /// By the index of their ids.
+    segments: Vec<Option<Segment>>,
+}
+
+struct Segment {
+    id: SegmentId,
+    host: usize,
+    mapping: Mapping,
+}
+
+/// Bytes of the peer that a request may touch.
+#[derive(Clone, Copy)]
+enum Target<'a> {
+    Mapped(Span<'a>),
+    Called(BorrowedFd<'a>, usize),
+}
+
+/// The time that a queue pair has spent in system calls without a break.
+///
+/// The ring is several times faster for a stream, but first a thread must wake. Switching once the
+/// calls have cost as much as that is never far from the best choice.
+#[derive(Default)]
+pub struct Rent {
+    paid: u64,
+    until: u64,
+}
+
+impl Rent {
+    fn pay(&mut self, start: u64, end: u64) {
+        let unbroken = start - self.until.min(start) < (end - start) / 2;
+        (self.paid, self.until) = (if unbroken { self.paid + (end - start) } else { 0 }, end);
+    }
+}
+
+impl Reach {
+    pub fn new(files: Vec<PrivateFd>) -> Option<Self> {
+        let [tables, memory] = files.try_into().ok()?;
+        Some(Self { tables: Shared::map(tables, false).ok()?, memory, segments: Vec::new() })
+    }
+
+    pub fn map(&mut self, offer: &Offer, file: Option<&PrivateFd>) {
+        let Offer { id, host, offset, len, writable } = *offer;
+        let mapping = file.and_then(|file| Mapping::new(file, offset, len, writable).ok());
+        let index = id.index as usize;
+        self.segments.resize_with(self.segments.len().max(index + 1), || None);
+        self.segments[index] = mapping.map(|mapping| Segment { id, host, mapping });
+    }
+
+    pub fn forget(&mut self, id: SegmentId) {
+        if let Some(segment) = self.segments.get_mut(id.index as usize) {
+            segment.take_if(|segment| segment.id == id);
+        }
+    }
+
+    /// Makes the checks that the responder would.
+    #[inline(always)]
+    fn admit(&self, in_flight: &InFlight<'_>, qp: &Qp, frame: &Frame) -> Option<Target<'_>> {
+        let door = self.tables.door(in_flight, frame.destination)?;
+        let (need, reliable) = (frame.op.need(), qp.parts.kind.is_reliable());
+        let connected = door.peer == frame.source
+            && door.reliable == reliable
+            && (!reliable || door.psn == qp.attributes.send_psn);
+        if !connected || !door.access.contains(need) || !self.tables.lifeline.is_alive() {
+            return None;
+        }
+        if frame.total == 0 {
+            return Some(Target::Mapped(Span::from(&mut [][..])));
+        }
+        let (key, length, via) = (frame.rkey(), frame.total.into(), Some::<QpNumber>(door.number));
+        let grant = self.tables.grant(in_flight, key)?;
+        let host =
+            grant.check(&Use { key, address: frame.address, length, need, pd: door.pd, via })?;
+        let Some(id) = grant.segment else {
+            return Some(Target::Called(self.memory.as_fd(), host));
+        };
+        // Until it is mapped it is reached by the ring, which prompts the peer to offer it.
+        let segment =
+            self.segments.get(id.index as usize)?.as_ref().filter(|segment| segment.id == id)?;
+        segment
+            .mapping
+            .span(host.wrapping_sub(segment.host), frame.total as usize)
+            .map(Target::Mapped)
+    }
+}
+
+impl Target<'_> {
+    /// Copies between `local` and the target's bytes from `offset` on.
+    #[inline(always)]
+    fn copy(self, op: Op, offset: usize, local: Span<'_>, last: bool) -> Option<()> {
+        let (len, (body, tail)) = (local.len(), local.split_tail());
+        let copied = match self {
+            Self::Mapped(span) => {
+                match op {
+                    Op::Read => local.copy_from(span.part(offset, len)),
+                    _ => span.part(offset, len).copy_in_order_from(local),
+                }
+                return Some(());
+            }
+            Self::Called(file, address) => match op {
+                Op::Read => read_file(file, address + offset, &[local]),
+                // The kernel copies each piece by itself, and takes locks between them.
+                _ if last && body.len() != 0 => write_file(file, address + offset, &[body, tail]),
+                _ => write_file(file, address + offset, &[local]),
+            },
+        };
+        (copied.ok()? == len).then_some(())
+    }
+
+    #[inline(always)]
+    fn transfer(self, qp: &mut Qp, keys: &Keys, frame: &Frame) -> Option<()> {
+        if let Some(bytes) = qp.sq.inline(qp.sq.sent) {
+            return self.copy(frame.op, 0, bytes, true);
+        }
+        let need = if frame.op == Op::Read { Access::LOCAL_WRITE } else { Access::empty() };
+        let mut offset = 0;
+        for sge in qp.sq.sges(qp.sq.sent).iter().filter(|sge| sge.length != 0) {
+            let local = keys.local(qp.parts.pd, sge, need).ok()?.span()?;
+            self.copy(frame.op, offset, local, offset + local.len() == frame.total as usize)?;
+            offset += local.len();
+        }
+        Some(())
+    }
+}
+
+/// An atomic cannot be done again by the ring, so nothing may fail after it.
+#[inline]
+fn apply_atomic(
+    span: Span<'_>,
+    qp: &Qp,
+    keys: &Keys,
+    frame: &Frame,
+    operands: Operands,
+) -> Option<()> {
+    let word = span.word().filter(|_| frame.address.is_multiple_of(8))?;
+    let result = match qp.sq.sges(qp.sq.sent) {
+        _ if !frame.op.fetches() => None,
+        [only] => Some(keys.local(qp.parts.pd, only, Access::LOCAL_WRITE).ok()?.span()?),
+        _ => return None,
+    };
+    let held = frame.op.apply(word, operands);
+    result.inspect(|result| result.write(&held.to_ne_bytes()));
+    Some(())
+}
+
+impl Engine {
+    /// Carries out and completes the next request of an idle queue pair, if that is best.
+    #[inline(always)]
+    pub(super) fn go_direct(
+        &mut self,
+        index: QpIndex,
+        id: PeerId,
+        frame: &Frame,
+        operands: Operands,
+    ) -> bool {
+        let endpoint = &mut self.qps[index];
+        let done = endpoint.access(&self.peers[id], &self.objects.keys, frame, operands).is_some();
+        if done {
+            let (qp, counters) = (&mut endpoint.qp, self.fabric.counters());
+            counters.sent.add(frame.total as usize);
+            counters.received.add(frame.total as usize);
+            qp.sq.sent = qp.sq.sent.wrapping_add(1);
+            qp.complete_send(&mut self.objects, Status::Success);
+        }
+        done
+    }
+}
+
+impl Endpoint {
+    #[inline(always)]
+    fn access(
+        &mut self,
+        peer: &Peer,
+        keys: &Keys,
+        frame: &Frame,
+        operands: Operands,
+    ) -> Option<()> {
+        let (Self { qp, requester, .. }, reach) = (self, peer.reach.as_ref()?);
+        // An unreliable request completes before it lands, and must not be overtaken.
+        requester.tail.take_if(|tail| !precedes(peer.outbound.cursor().read().0, *tail));
+        if requester.tail.is_some() {
+            return None;
+        }
+        let in_flight = peer.outbound.mark().raise();
+        let target = reach.admit(&in_flight, qp, frame)?;
+        match target {
+            Target::Mapped(span) if frame.op.is_atomic() => {
+                return apply_atomic(span, qp, keys, frame, operands);
+            }
+            Target::Mapped(_) => return target.transfer(qp, keys, frame),
+            Target::Called(..) if frame.op.is_atomic() || frame.total > LONGEST_CALL => {
+                return None;
+            }
+            Target::Called(..) => {}
+        }
+        if qp.sq.outstanding() == 1 && (frame.op == Op::Write || frame.total <= LONGEST_LONE_READ) {
+            return target.transfer(qp, keys, frame);
+        }
+        if requester.rent.paid > WAKING || peer.outbound.bell().shows(Presence::Serving) {
+            requester.rent.paid = 0;
+            return None;
+        }
+        let start = clock();
+        target.transfer(qp, keys, frame)?;
+        requester.rent.pay(start, clock());
+        Some(())
+    }
+}

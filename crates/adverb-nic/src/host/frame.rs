@@ -1,0 +1,233 @@
+//! What one slot of a ring says.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use adverb_verbs::{Access, Key, Operation, Psn, QpNumber, RemoteAddress};
+use bitflags::bitflags;
+
+/// The header of one piece of a message. Every piece repeats it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Frame {
+    pub op: Op,
+    pub flags: Flags,
+    /// The bytes of payload in this piece.
+    pub len: u16,
+    /// How often the requester has started over. Replies echo it, so that stale ones are known.
+    pub epoch: u16,
+    /// A queue pair, or for XRC a shared receive queue.
+    pub destination: QpNumber,
+    pub source: QpNumber,
+    /// Each message takes one, whatever its length.
+    pub psn: Psn,
+    /// The bytes in the whole message.
+    pub total: u32,
+    /// The immediate, or the key to invalidate.
+    pub extra: u32,
+    /// The remote key, or a datagram's Q_Key.
+    pub key: u32,
+    /// The XRC target that it goes through, or zero.
+    pub target: QpNumber,
+    /// The remote address, or a datagram's service level.
+    pub address: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Op {
+    #[default]
+    Send,
+    Write,
+    Read,
+    CompareSwap,
+    FetchAdd,
+    AtomicWrite,
+    Datagram,
+    /// The data of a read, or the result of an atomic.
+    Answer,
+    /// A request was rejected.
+    Nak,
+    /// A queue pair that had no receive now has one.
+    Resume,
+}
+
+bitflags! {
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Flags: u8 {
+        const FIRST = 1 << 0;
+        const LAST = 1 << 1;
+        const IMMEDIATE = 1 << 2;
+        const INVALIDATE = 1 << 3;
+        const SOLICITED = 1 << 4;
+        /// The payload starts with a route header.
+        const ROUTED = 1 << 5;
+        const RELIABLE = 1 << 6;
+    }
+}
+
+/// The payload of an atomic request.
+pub type Operands = [u64; 2];
+
+impl Frame {
+    /// The parts of a frame that `operation` decides, and its operands if it is an atomic.
+    #[inline(always)]
+    pub fn describe(operation: &Operation) -> (Self, Operands) {
+        let remote = |op, at: RemoteAddress| Self {
+            op,
+            address: at.address,
+            key: at.key.0,
+            ..Self::default()
+        };
+        let with = |frame, flags, extra| Self { flags, extra, ..frame };
+        let immediate = |frame, bytes| with(frame, Flags::IMMEDIATE, u32::from_ne_bytes(bytes));
+        let atomic = |op, target, operands| (Self { total: 8, ..remote(op, target) }, operands);
+        let frame = match *operation {
+            Operation::Send | Operation::LocalInvalidate(_) | Operation::Bind(_) => Self::default(),
+            Operation::SendWithImmediate(data) => immediate(Self::default(), data.0),
+            Operation::SendWithInvalidate(key) => with(Self::default(), Flags::INVALIDATE, key.0),
+            Operation::Write(at) => remote(Op::Write, at),
+            Operation::WriteWithImmediate(at, data) => immediate(remote(Op::Write, at), data.0),
+            Operation::Read(at) => remote(Op::Read, at),
+            Operation::CompareSwap { target, compare, swap } => {
+                return atomic(Op::CompareSwap, target, [swap, compare]);
+            }
+            Operation::FetchAdd { target, add } => return atomic(Op::FetchAdd, target, [add, 0]),
+            Operation::AtomicWrite { target, value } => {
+                return atomic(Op::AtomicWrite, target, [value, 0]);
+            }
+        };
+        (frame, [0; 2])
+    }
+
+    /// The start of a reply to it.
+    #[inline]
+    pub fn reply(&self, op: Op) -> Self {
+        let Self { epoch, psn, total, .. } = *self;
+        Self {
+            op,
+            epoch,
+            psn,
+            total,
+            destination: self.source,
+            source: self.destination,
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub fn has(&self, flags: Flags) -> bool {
+        self.flags.contains(flags)
+    }
+
+    #[inline]
+    pub fn rkey(&self) -> Key {
+        Key(self.key)
+    }
+
+    /// Makes it the piece of its message that has `len` bytes from `offset`.
+    #[inline(always)]
+    pub fn cut(&mut self, offset: u32, len: usize) {
+        self.len = len as u16;
+        self.flags.set(Flags::FIRST, offset == 0);
+        self.flags.set(Flags::LAST, offset + len as u32 == self.total);
+    }
+
+    /// Its first 16 bits, and the rest.
+    #[inline(always)]
+    pub(super) fn encode(&self) -> (u16, [u64; 5]) {
+        let pair = |low: u32, high: u32| u64::from(high) << 32 | u64::from(low);
+        let words = [
+            pair(u32::from(self.epoch) << 16 | u32::from(self.len), self.destination.0),
+            pair(self.source.0, self.psn.0),
+            pair(self.total, self.extra),
+            pair(self.key, self.target.0),
+            self.address,
+        ];
+        (u16::from(self.flags.bits()) << 8 | self.op as u16, words)
+    }
+
+    #[inline(always)]
+    pub(super) fn decode(head: u16, words: [u64; 5]) -> Self {
+        let (low, high) =
+            (|word: usize| words[word] as u32, |word: usize| (words[word] >> 32) as u32);
+        Self {
+            op: Op::decode(head as u8),
+            flags: Flags::from_bits_retain((head >> 8) as u8),
+            len: low(0) as u16,
+            epoch: (low(0) >> 16) as u16,
+            destination: QpNumber(high(0)),
+            source: QpNumber(low(1)),
+            psn: Psn(high(1)),
+            total: low(2),
+            extra: high(2),
+            key: low(3),
+            target: QpNumber(high(3)),
+            address: words[4],
+        }
+    }
+}
+
+impl Op {
+    #[inline]
+    pub fn is_atomic(self) -> bool {
+        matches!(self, Self::CompareSwap | Self::FetchAdd | Self::AtomicWrite)
+    }
+
+    /// Whether the request is finished by an answer, not by an acknowledgement.
+    #[inline]
+    pub fn fetches(self) -> bool {
+        matches!(self, Self::Read | Self::CompareSwap | Self::FetchAdd)
+    }
+
+    /// The right that it needs of a queue pair, and of a key.
+    #[inline]
+    pub fn need(self) -> Access {
+        match self {
+            Self::Write | Self::AtomicWrite => Access::REMOTE_WRITE,
+            Self::Read => Access::REMOTE_READ,
+            Self::CompareSwap | Self::FetchAdd => Access::REMOTE_ATOMIC,
+            _ => Access::empty(),
+        }
+    }
+
+    /// Carries out an atomic, and returns what the word held.
+    #[inline]
+    pub fn apply(self, word: &AtomicU64, [value, expected]: Operands) -> u64 {
+        match self {
+            Self::CompareSwap => word
+                .compare_exchange(expected, value, Ordering::SeqCst, Ordering::SeqCst)
+                .unwrap_or_else(|held| held),
+            Self::FetchAdd => word.fetch_add(value, Ordering::SeqCst),
+            _ => word.swap(value, Ordering::SeqCst),
+        }
+    }
+
+    /// Anything unknown reads as the one frame that is always harmless.
+    #[inline(always)]
+    fn decode(code: u8) -> Self {
+        match code {
+            0 => Self::Send,
+            1 => Self::Write,
+            2 => Self::Read,
+            3 => Self::CompareSwap,
+            4 => Self::FetchAdd,
+            5 => Self::AtomicWrite,
+            6 => Self::Datagram,
+            7 => Self::Answer,
+            8 => Self::Nak,
+            _ => Self::Resume,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_bit_survives_the_ring() {
+        for op in 0..=Op::Resume as u16 {
+            let encoded =
+                (0xa500 | op, [1, 2, 3, 4, 5].map(|n: u64| n.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+            assert_eq!(Frame::decode(encoded.0, encoded.1).encode(), encoded);
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Multicast groups: which queue pairs here are in each, and which processes have any.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering;
+
+use adverb_verbs::{Error, Gid, Lid, QpType, Result, ensure};
+
+use super::peer::PeerId;
+use crate::Link;
+use crate::engine::Engine;
+use crate::fabric::{Group, NodeId};
+use crate::objects::qp::QpIndex;
+use crate::profile::{MAX_GROUP_MEMBERS, MAX_GROUPS};
+
+#[derive(Default)]
+pub struct Multicast {
+    attached: HashMap<Gid, Vec<QpIndex>>,
+    /// The members of groups that this process has sent to, as of `changes`.
+    members: HashMap<Gid, Vec<NodeId>>,
+    changes: u64,
+}
+
+impl Multicast {
+    pub(super) fn attached(&self, group: Gid) -> Vec<QpIndex> {
+        self.attached.get(&group).cloned().unwrap_or_default()
+    }
+
+    /// The groups that a queue pair is in.
+    pub fn groups_of(&self, index: QpIndex) -> impl Iterator<Item = Gid> {
+        self.attached.iter().filter(move |(_, qps)| qps.contains(&index)).map(|(&group, _)| group)
+    }
+}
+
+impl Engine {
+    /// Attaching twice is the same as once.
+    pub fn attach(&mut self, index: QpIndex, group: Gid, lid: Lid) -> Result<()> {
+        let kind = self.qps[index].qp.parts.kind;
+        ensure!(kind == QpType::Ud, "only a UD QP can join a multicast group, and this is {kind}");
+        ensure!(group.is_multicast(), "{group} is not a multicast GID");
+        ensure!(
+            self.link == Link::Roce || lid.is_multicast(),
+            "the LID {:#x} is not from 0xc000 to 0xfffe",
+            lid.0
+        );
+        let groups = self.multicast.attached.len();
+        match self.multicast.attached.get_mut(&group) {
+            Some(qps) if qps.contains(&index) => {}
+            Some(qps) if qps.len() < MAX_GROUP_MEMBERS as usize => qps.push(index),
+            None if groups < MAX_GROUPS as usize => {
+                self.fabric.claims.join(Group::Multicast(group))?;
+                self.fabric.board.multicast_changes().fetch_add(1, Ordering::Release);
+                self.multicast.attached.insert(group, vec![index]);
+            }
+            _ => {
+                let limits = format!(
+                    "a process may have {MAX_GROUPS} multicast groups of {MAX_GROUP_MEMBERS} QPs"
+                );
+                return Err(Error::exhausted(limits));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn detach(&mut self, index: QpIndex, group: Gid) -> Result<()> {
+        let qps = self.multicast.attached.get_mut(&group).filter(|qps| qps.contains(&index));
+        let qps =
+            qps.ok_or_else(|| Error::invalid(format!("the QP is not attached to {group}")))?;
+        qps.retain(|&other| other != index);
+        if qps.is_empty() {
+            self.multicast.attached.remove(&group);
+            self.fabric.claims.leave(Group::Multicast(group));
+            self.fabric.board.multicast_changes().fetch_add(1, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    /// The peers that may have a queue pair in `group`.
+    pub(super) fn members(&mut self, group: Gid) -> Result<Vec<PeerId>> {
+        let changes = self.fabric.board.multicast_changes().load(Ordering::Acquire);
+        let known = &mut self.multicast.members;
+        if std::mem::replace(&mut self.multicast.changes, changes) != changes
+            || known.len() > MAX_GROUPS as usize
+        {
+            known.clear();
+        }
+        let nodes = match known.remove(&group) {
+            Some(nodes) => nodes,
+            None => self.fabric.claims.members(Group::Multicast(group))?,
+        };
+        let (mut living, mut peers) = (Vec::new(), Vec::new());
+        for node in nodes {
+            if let Some(id) = self.link(node)? {
+                living.push(node);
+                peers.push(id);
+            }
+        }
+        self.multicast.members.insert(group, living);
+        Ok(peers)
+    }
+
+    /// A member that was killed announced no change.
+    pub(super) fn forget_members(&mut self) {
+        self.multicast.members.clear();
+    }
+}

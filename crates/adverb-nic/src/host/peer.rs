@@ -1,0 +1,270 @@
+//! The processes that this one has links to. It may be its own peer.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::ops::{Index, IndexMut};
+
+use adverb_verbs::QpNumber;
+use slab::Slab;
+
+use super::attention::ring;
+use super::direct::Reach;
+use super::frame::Frame;
+use super::line::Line;
+use super::links::Notice;
+use super::message::Realm;
+use super::protocol::Presence;
+use super::replies::Reply;
+use super::ring::{Consumer, Producer};
+use crate::engine::numbers::{BLOCKS, block_of};
+use crate::fabric::NodeId;
+use crate::objects::grant::SegmentId;
+use crate::objects::qp::QpIndex;
+use crate::objects::receive_queue::Shortage;
+use crate::sys::fork::PrivateFd;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PeerId(pub u16);
+
+pub struct Peer {
+    pub node: NodeId,
+    pub line: Line,
+    /// Whether it is gone. What it left in its ring is still delivered.
+    pub departed: bool,
+    /// Whether it has news that it may need waking for.
+    dirty: bool,
+
+    pub outbound: Producer,
+    /// The reliable messages in `outbound`, oldest first.
+    pub unacknowledged: VecDeque<Sent>,
+    pub naks_received: u32,
+    /// Queue pairs that wait for room in `outbound`.
+    pub blocked: VecDeque<QpIndex>,
+    /// Replies that wait for room, in the order of their requests.
+    pub replies: VecDeque<Reply>,
+    /// Whether the replies had the last turn at that room.
+    pub replied_last: bool,
+    /// The polls for which `outbound` has not moved.
+    pub waited: u32,
+    /// How many such polls pass before its cursor is read.
+    pub patience: u32,
+
+    /// It has none until it has said hello.
+    pub inbound: Option<Consumer>,
+    pub naks_raised: u32,
+    /// Why the oldest frame of `inbound` waits for a receive, and until when.
+    pub stall: Option<(Shortage, u64)>,
+
+    /// The way into its memory.
+    pub reach: Option<Reach>,
+    pub realm: Option<Realm>,
+    pub invitation: Invitation,
+    pub offered: HashSet<SegmentId>,
+}
+
+/// Whether a peer may access this process's memory itself.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Invitation {
+    None,
+    /// It may, if it turns out to be of this realm.
+    Due,
+    Sent,
+}
+
+/// A message that has been written whole.
+#[derive(Clone, Copy)]
+pub struct Sent {
+    /// The position in the ring after its last frame.
+    pub end: u32,
+    pub qp: QpIndex,
+    pub epoch: u16,
+    /// The position in the send queue after its request.
+    pub next: u32,
+}
+
+impl Peer {
+    pub fn new(node: NodeId, outbound: Producer) -> Self {
+        Self {
+            node,
+            line: Line::default(),
+            departed: false,
+            dirty: false,
+            outbound,
+            unacknowledged: VecDeque::new(),
+            naks_received: 0,
+            blocked: VecDeque::new(),
+            replies: VecDeque::new(),
+            replied_last: false,
+            waited: 0,
+            patience: 0,
+            inbound: None,
+            naks_raised: 0,
+            stall: None,
+            reach: None,
+            realm: None,
+            invitation: Invitation::None,
+            offered: HashSet::new(),
+        }
+    }
+
+    /// How many of its frames this process has finished with.
+    #[inline(always)]
+    pub fn consumed(&self) -> u32 {
+        self.inbound.as_ref().map_or(0, Consumer::consumed)
+    }
+
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.inbound.as_ref().is_some_and(|inbound| !inbound.is_empty())
+    }
+
+    /// Whether this process waits for it to consume something.
+    #[inline(always)]
+    pub fn is_awaited(&self) -> bool {
+        self.outbound.freed() != self.outbound.written() || !self.unacknowledged.is_empty()
+    }
+
+    /// Wakes its service thread, because its program seems not to be polling.
+    #[cold]
+    pub fn nudge(&self) {
+        if let Some(bell) = &self.line.bell
+            && !self.outbound.bell().shows(Presence::Serving)
+        {
+            ring(bell);
+        }
+    }
+}
+
+pub struct Peers {
+    slab: Slab<Peer>,
+    ids: Vec<PeerId>,
+    by_node: HashMap<NodeId, PeerId>,
+    /// For each block of queue numbers, one more than its owner's id, or zero.
+    routes: Box<[u16; BLOCKS]>,
+    dirty: Vec<PeerId>,
+    /// Accepted sockets that have not yet said hello.
+    pub(super) strangers: Vec<PrivateFd>,
+    /// This process's own.
+    pub(super) realm: Option<Realm>,
+    /// For the service thread to deliver.
+    pub notices: Vec<Notice>,
+}
+
+impl Peers {
+    pub fn new() -> Self {
+        Self {
+            slab: Slab::new(),
+            ids: Vec::new(),
+            by_node: HashMap::new(),
+            routes: vec![0; BLOCKS].try_into().expect("it has that length"),
+            dirty: Vec::new(),
+            strangers: Vec::new(),
+            realm: Realm::current(),
+            notices: Vec::new(),
+        }
+    }
+
+    /// The id that the next peer will take.
+    pub(super) fn vacancy(&self) -> PeerId {
+        PeerId(self.slab.vacant_key() as u16)
+    }
+
+    pub(super) fn insert(&mut self, peer: Peer) -> PeerId {
+        let id = self.vacancy();
+        self.by_node.insert(peer.node, id);
+        self.ids.push(id);
+        self.slab.insert(peer);
+        id
+    }
+
+    /// Makes a peer that has departed unreachable.
+    pub(super) fn unlist(&mut self, id: PeerId) {
+        self.by_node.remove(&self.slab[id.0.into()].node);
+        self.routes.iter_mut().filter(|route| **route == id.0 + 1).for_each(|route| *route = 0);
+    }
+
+    pub(super) fn remove(&mut self, id: PeerId) {
+        self.slab.remove(id.0.into());
+        self.ids.retain(|&other| other != id);
+        self.dirty.retain(|&other| other != id);
+    }
+
+    /// The id of the `n`th peer. Peers that are added while counting come last.
+    #[inline(always)]
+    pub(super) fn nth(&self, n: usize) -> Option<PeerId> {
+        self.ids.get(n).copied()
+    }
+
+    pub(super) fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
+        self.slab.get_mut(id.0.into()).filter(|peer| !peer.departed)
+    }
+
+    pub(super) fn find(&self, node: NodeId) -> Option<PeerId> {
+        self.by_node.get(&node).copied()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Peer> {
+        self.slab.iter().map(|(_, peer)| peer)
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Peer> {
+        self.slab.iter_mut().map(|(_, peer)| peer)
+    }
+
+    #[inline(always)]
+    pub(super) fn route(&self, number: QpNumber) -> Option<PeerId> {
+        self.routes[usize::from(block_of(number))].checked_sub(1).map(PeerId)
+    }
+
+    pub(super) fn set_route(&mut self, number: QpNumber, id: PeerId) {
+        self.routes[usize::from(block_of(number))] = id.0 + 1;
+    }
+
+    /// Publishes a request, which acknowledges all that no waiting reply holds back.
+    #[inline(always)]
+    pub(super) fn commit(&mut self, id: PeerId, frame: &Frame) -> &mut Peer {
+        let peer = self.touch(id);
+        let acknowledged = peer.replies.front().map_or(peer.consumed(), |reply| reply.position);
+        peer.outbound.commit(frame, acknowledged);
+        peer
+    }
+
+    /// Notes that a peer has news.
+    #[inline(always)]
+    pub(super) fn touch(&mut self, id: PeerId) -> &mut Peer {
+        let peer = &mut self.slab[id.0.into()];
+        if !std::mem::replace(&mut peer.dirty, true) {
+            self.dirty.push(id);
+        }
+        peer
+    }
+
+    /// Wakes those who have news and are asleep.
+    #[inline(always)]
+    pub fn wake(&mut self) {
+        while let Some(id) = self.dirty.pop() {
+            let peer = &mut self.slab[id.0.into()];
+            peer.dirty = false;
+            if let Some(bell) = &peer.line.bell
+                && peer.outbound.bell().must_ring()
+            {
+                ring(bell);
+            }
+        }
+    }
+}
+
+impl Index<PeerId> for Peers {
+    type Output = Peer;
+
+    #[inline(always)]
+    fn index(&self, id: PeerId) -> &Peer {
+        &self.slab[id.0.into()]
+    }
+}
+
+impl IndexMut<PeerId> for Peers {
+    #[inline(always)]
+    fn index_mut(&mut self, id: PeerId) -> &mut Peer {
+        &mut self.slab[id.0.into()]
+    }
+}

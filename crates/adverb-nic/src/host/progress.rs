@@ -1,0 +1,157 @@
+//! Moving traffic along: consuming what peers have sent, and following what they have consumed.
+
+use super::frame::Op;
+use super::peer::PeerId;
+use super::requester::Wait;
+use super::ring::{Arrival, INLINE, SLOTS};
+use crate::engine::Engine;
+
+/// The polls that wait for a peer's reply to bring an acknowledgement. Reading its cursor any
+/// sooner would take the cache line that it is about to write.
+const PATIENCE: u32 = 64;
+/// The polls after which a peer whose ring has not moved is taken not to be polling.
+const NUDGE_AFTER: u32 = 1024;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    /// The program polls in a loop, so what this pass leaves the next will do.
+    Polling,
+    /// Nothing that could be done now is left.
+    Thorough,
+}
+
+impl Engine {
+    #[inline(always)]
+    pub fn progress(&mut self, pace: Pace) {
+        if pace == Pace::Polling {
+            self.attention.count_poll();
+        }
+        let mut n = 0;
+        while let Some(id) = self.peers.nth(n) {
+            let peer = &self.peers[id];
+            if peer.has_frame() || peer.is_awaited() && !peer.departed {
+                self.exchange(id, pace);
+            } else if peer.departed {
+                self.peers.remove(id);
+                continue;
+            }
+            n += 1;
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn exchange(&mut self, id: PeerId, pace: Pace) {
+        let freed = self.peers[id].outbound.freed();
+        let heard = self.consume(id, if pace == Pace::Polling { SLOTS / 8 } else { SLOTS });
+        let peer = &mut self.peers[id];
+        if peer.departed {
+            return;
+        }
+        if heard {
+            (peer.waited, peer.patience) = (0, PATIENCE);
+        }
+        let short_of_room = !peer.blocked.is_empty() || !peer.replies.is_empty();
+        if heard && short_of_room {
+            self.refill(id);
+        }
+        let peer = &self.peers[id];
+        if peer.is_awaited()
+            && (pace == Pace::Thorough
+                || peer.waited >= peer.patience
+                || !peer.blocked.is_empty()
+                || !peer.replies.is_empty())
+        {
+            self.follow(id);
+        }
+        let peer = &mut self.peers[id];
+        if peer.outbound.freed() != freed {
+            peer.waited = 0;
+        } else if pace == Pace::Polling {
+            peer.waited = peer.waited.saturating_add(1);
+            if peer.waited == NUDGE_AFTER {
+                peer.nudge();
+            }
+        }
+    }
+
+    /// Deals with up to `budget` frames, and returns whether there were any.
+    #[inline(always)]
+    fn consume(&mut self, id: PeerId, budget: u32) -> bool {
+        let first = self.peers[id].consumed();
+        for _ in 0..budget {
+            let Some(arrival) = self.peers[id].inbound.as_ref().and_then(|inbound| inbound.peek())
+            else {
+                break;
+            };
+            let Arrival { frame, acknowledged, payload } = arrival;
+            // SAFETY: a ring is unmapped only when `progress` removes its peer, which is not
+            // reached from here.
+            let payload = unsafe { payload.extend() };
+            self.peers[id].outbound.free(acknowledged);
+            self.acknowledge(id, acknowledged);
+            match frame.op {
+                Op::Answer => self.take_answer(&frame, payload),
+                Op::Resume => self.take_resume(&frame),
+                Op::Nak => {
+                    self.peers[id].naks_received = self.peers[id].naks_received.wrapping_add(1);
+                    self.take_nak(&frame, payload);
+                }
+                Op::Datagram if self.take_datagram(id, &frame, payload) => {}
+                Op::Datagram => break,
+                _ if self.take_request(id, &frame, payload) => {}
+                _ => break,
+            }
+            self.fabric.counters().received.add(payload.len());
+            let peer = &mut self.peers[id];
+            let Some(inbound) = &mut peer.inbound else { break };
+            inbound.advance(&frame);
+            peer.stall = None;
+            // The producer can fill this room while the next piece is copied out.
+            if payload.len() > 16 * INLINE {
+                inbound.tell(peer.naks_raised);
+            }
+        }
+        let heard = self.peers[id].consumed() != first;
+        if heard {
+            let peer = self.peers.touch(id);
+            peer.inbound.as_ref().inspect(|inbound| inbound.tell(peer.naks_raised));
+        }
+        heard
+    }
+
+    /// Reads the peer's cursor. It acknowledges only once the NAKs that it counts have come.
+    #[inline(always)]
+    fn follow(&mut self, id: PeerId) {
+        let peer = &mut self.peers[id];
+        let (consumed, naks) = peer.outbound.cursor().read();
+        let moved = peer.outbound.free(consumed);
+        if (naks.wrapping_sub(peer.naks_received) as i32) <= 0 {
+            self.acknowledge(id, consumed);
+        }
+        if moved {
+            self.peers[id].patience = 0;
+            self.refill(id);
+        }
+    }
+
+    /// Gives the room in a ring to the replies and to the blocked queue pairs, in turn.
+    #[inline(never)]
+    fn refill(&mut self, id: PeerId) {
+        let peer = &mut self.peers[id];
+        peer.replied_last ^= true;
+        if peer.replied_last {
+            self.send_replies(id);
+        }
+        while let Some(index) = self.peers[id].blocked.pop_front() {
+            let Some(endpoint) = self.qps.find_mut(index) else { continue };
+            if endpoint.requester.wait.take_if(|wait| *wait == Wait::Room).is_some() {
+                self.attention.streaming = true;
+                self.resume(index);
+                if self.peers[id].blocked.back() == Some(&index) {
+                    break;
+                }
+            }
+        }
+        self.send_replies(id);
+    }
+}

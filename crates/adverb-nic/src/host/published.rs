@@ -1,0 +1,243 @@
+//! What this process tells the peers that access its memory themselves.
+//!
+//! They apply the same checks as the responder, to copies of its queue pairs and keys.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use adverb_verbs::{Access, Error, Key, PdId, Psn, QpNumber, QpState, QpType, Result};
+use rustix::fs::{Mode, OFlags};
+
+use super::message::{Message, Offer};
+use super::peer::{Invitation, PeerId};
+use super::protocol::{InFlight, Row};
+use crate::engine::Engine;
+use crate::engine::numbers::{BLOCKS, block_of, index_in};
+use crate::objects::grant::{Grant, Scope, SegmentId};
+use crate::objects::keys::{KeyIndex, Kind};
+use crate::objects::place::Backing;
+use crate::objects::qp::QpIndex;
+use crate::profile::{MAX_KEYS, MAX_QP};
+use crate::sys::fork::PrivateFd;
+use crate::sys::lifeline::Lifeline;
+use crate::sys::lock::Backoff;
+use crate::sys::mapping::{Overlay, Shared};
+use crate::sys::span::{Span, write_file};
+
+#[repr(C)]
+pub struct Tables {
+    keys: [Row<6>; MAX_KEYS as usize],
+    qps: [Row<2>; MAX_QP as usize],
+    /// For each block of queue numbers, its place among this process's.
+    blocks: [AtomicU16; BLOCKS],
+    pub lifeline: Lifeline,
+}
+
+// SAFETY: it is all atomics.
+unsafe impl Overlay for Tables {}
+
+/// A connected queue pair that takes one-sided requests.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Door {
+    pub number: QpNumber,
+    pub peer: QpNumber,
+    pub psn: Psn,
+    pub reliable: bool,
+    pub pd: PdId,
+    pub access: Access,
+}
+
+impl Door {
+    fn encode(self) -> [u64; 2] {
+        let rights = u64::from(self.access.bits()) << 1 | u64::from(self.reliable);
+        [
+            rights << 48 | u64::from(self.peer.0) << 24 | u64::from(self.number.0),
+            pair(self.pd.0, self.psn.0),
+        ]
+    }
+}
+
+impl Tables {
+    #[inline(always)]
+    pub fn door(&self, in_flight: &InFlight<'_>, number: QpNumber) -> Option<Door> {
+        let place = self.blocks[usize::from(block_of(number))].load(Ordering::Relaxed);
+        let [first, second] = self.qps.get(index_in(place, number).0 as usize)?.read(in_flight)?;
+        let door = Door {
+            number: QpNumber(first as u32 & 0xff_ffff),
+            peer: QpNumber((first >> 24) as u32 & 0xff_ffff),
+            psn: Psn((second >> 32) as u32),
+            reliable: first >> 48 & 1 == 1,
+            pd: PdId(second as u32),
+            access: Access::from_bits_retain((first >> 49) as u32),
+        };
+        (door.number == number).then_some(door)
+    }
+
+    #[inline(always)]
+    pub fn grant(&self, in_flight: &InFlight<'_>, key: Key) -> Option<Grant> {
+        let [first, second, start, length, host, segment] =
+            self.keys.get(KeyIndex::of(key).0 as usize)?.read(in_flight)?;
+        (first as u32 == key.0).then_some(Grant {
+            pd: PdId(second as u32),
+            access: Access::from_bits_retain((first >> 32) as u32),
+            start,
+            length,
+            host: host as usize,
+            backing: Backing::Mapped,
+            scope: match (second >> 32) as u32 {
+                0 => Scope::Remote,
+                qp => Scope::Qp(QpNumber(qp)),
+            },
+            segment: SegmentId::from_bits(segment),
+        })
+    }
+}
+
+fn encode_grant(key: Key, grant: &Grant) -> [u64; 6] {
+    let qp = if let Scope::Qp(qp) = grant.scope { qp.0 } else { 0 };
+    let segment = grant.segment.map_or(0, SegmentId::to_bits);
+    [
+        pair(key.0, grant.access.bits()),
+        pair(grant.pd.0, qp),
+        grant.start,
+        grant.length,
+        grant.host as u64,
+        segment,
+    ]
+}
+
+fn pair(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+pub struct Published {
+    pub tables: Arc<Shared<Tables>>,
+    file: Arc<OwnedFd>,
+    memory: Arc<PrivateFd>,
+}
+
+impl Published {
+    /// Fails where this process's memory cannot be written through a descriptor.
+    pub fn new() -> Result<Self> {
+        Self::open().map_err(|error| Error::system("direct access needs /proc/self/mem", error))
+    }
+
+    fn open() -> io::Result<Self> {
+        let open =
+            || rustix::fs::open("/proc/self/mem", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+        let (memory, mut byte) = (PrivateFd::open(open)?, [0]);
+        let byte = Span::from(&mut byte[..]);
+        write_file(memory.as_fd(), byte.address(), &[byte])?;
+        let (tables, file) = Shared::create("adverb-tables")?;
+        Ok(Self { tables: Arc::new(tables), file: Arc::new(file), memory: Arc::new(memory) })
+    }
+}
+
+impl Engine {
+    /// Brings a queue pair's row up to date. Nothing that the old row allowed lands afterwards.
+    pub fn publish_qp(&mut self, index: QpIndex) {
+        let Some(tables) = self.published.as_ref().map(|published| &published.tables) else {
+            return;
+        };
+        let row = &tables.qps[index.0 as usize];
+        if row.withdraw() {
+            self.wait_for_initiators();
+        }
+        let endpoint = &self.qps[index];
+        let (qp, attributes) = (&endpoint.qp, &endpoint.qp.attributes);
+        let door = Door {
+            number: qp.parts.number,
+            peer: attributes.peer,
+            psn: attributes.recv_psn,
+            reliable: qp.parts.kind.is_reliable(),
+            pd: qp.parts.pd,
+            access: qp.remote_access(),
+        };
+        let connected = matches!(qp.parts.kind, QpType::Rc | QpType::Uc) && qp.state().receives();
+        if !connected || door.access.is_empty() || endpoint.astray.is_some() {
+            return;
+        }
+        // The first request to a queue pair in RTR raises an event, so it comes by the ring.
+        if qp.established || qp.state() != QpState::Rtr {
+            tables.blocks[usize::from(block_of(door.number))]
+                .store((index.0 >> 8) as u16, Ordering::Relaxed);
+            row.publish(door.encode());
+        }
+        if let Ok(Some(id)) = self.route(door.peer)
+            && self.peers[id].invitation == Invitation::None
+        {
+            self.peers[id].invitation = Invitation::Due;
+            self.send_invitation(id);
+        }
+    }
+
+    /// Brings a key's row up to date. Nothing that the old row allowed lands afterwards.
+    pub fn publish_key(&self, index: KeyIndex) {
+        let Some(published) = &self.published else { return };
+        let row = &published.tables.keys[index.0 as usize];
+        if row.withdraw() {
+            self.wait_for_initiators();
+        }
+        let keys = &self.objects.keys;
+        if let Some(entry) = keys.table().find(index)
+            && let Some(grant) = keys.grant(entry.key)
+            && grant.backing == Backing::Mapped
+            && grant.access.intersects(Access::REMOTE)
+        {
+            row.publish(encode_grant(entry.key, grant));
+        }
+    }
+
+    /// Tells those who mapped a region to let it go.
+    pub fn withdraw_segment(&mut self, segment: SegmentId) {
+        for peer in self.peers.iter_mut() {
+            if peer.offered.remove(&segment) {
+                peer.line.send(&Message::Forget(segment), Vec::new());
+            }
+        }
+    }
+
+    /// Lets an invited peer map the memory behind a key that it has just used by the ring.
+    #[cold]
+    pub(super) fn offer_segment(&mut self, to: PeerId, id: SegmentId) {
+        let (peer, keys) = (&mut self.peers[to], &self.objects.keys);
+        let entry = &keys.table()[KeyIndex(id.index)];
+        if let (Kind::Region(storage), Some(region)) = (&entry.kind, keys.grant(entry.key))
+            && let Some((file, offset)) = storage.file.clone()
+            && peer.invitation == Invitation::Sent
+            && peer.offered.insert(id)
+        {
+            let writable = region.access.contains(Access::LOCAL_WRITE);
+            let offer =
+                Offer { id, host: region.host, offset, len: region.length as usize, writable };
+            peer.line.send(&Message::Offer(offer), vec![file]);
+        }
+    }
+
+    pub(super) fn send_invitation(&mut self, id: PeerId) {
+        let realm = self.peers.realm;
+        let peer = &mut self.peers[id];
+        if let Some(Published { file, memory, .. }) = &self.published
+            && peer.invitation == Invitation::Due
+            && realm.is_some()
+            && peer.realm == realm
+        {
+            peer.invitation = Invitation::Sent;
+            peer.line.send(&Message::Reach, vec![file.clone(), memory.clone()]);
+        }
+    }
+
+    fn wait_for_initiators(&self) {
+        for peer in self.peers.iter().filter(|peer| peer.invitation == Invitation::Sent) {
+            let (Some(inbound), mut backoff) = (&peer.inbound, Backoff::default()) else {
+                continue;
+            };
+            inbound.mark().wait_out(|| {
+                backoff.pause();
+                !(backoff.is_sleeping() && peer.line.has_hung_up())
+            });
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! What a responder sends back. Replies to one peer leave in the order of their requests.
+
+use adverb_verbs::{EventKind, QpState, Status};
+
+use super::frame::{Flags, Frame, Op};
+use super::peer::PeerId;
+use super::rejection::Rejection;
+use super::requester::piece;
+use crate::engine::Engine;
+use crate::objects::grant::{Denial, Use};
+use crate::objects::keys::Keys;
+use crate::objects::qp::QpIndex;
+use crate::sys::span::Span;
+
+pub struct Reply {
+    frame: Frame,
+    /// The position of its request in the peer's ring, which it acknowledges up to.
+    pub position: u32,
+    content: Content,
+}
+
+pub enum Content {
+    Nothing,
+    Value(u64),
+    /// The bytes of a read, fetched as room appears. Its key is checked for each piece.
+    Memory {
+        qp: QpIndex,
+        asked: Use,
+        offset: u32,
+    },
+    Nak(Rejection),
+}
+
+impl Engine {
+    /// Queues a reply to the oldest frame of a peer's ring.
+    #[inline]
+    pub(super) fn reply(&mut self, id: PeerId, frame: Frame, content: Content) {
+        let peer = &mut self.peers[id];
+        if !peer.departed {
+            peer.naks_raised =
+                peer.naks_raised.wrapping_add(matches!(content, Content::Nak(_)).into());
+            peer.replies.push_back(Reply { frame, position: peer.consumed(), content });
+        }
+    }
+
+    pub(super) fn reply_at_once(&mut self, id: PeerId, frame: Frame) {
+        self.reply(id, frame, Content::Nothing);
+        self.send_replies(id);
+    }
+
+    /// Turns the reads that a queue pair has yet to answer into NAKs, as it leaves for `state`.
+    pub fn cancel_answers(&mut self, index: QpIndex, state: QpState) {
+        for peer in self.peers.iter_mut() {
+            for reply in &mut peer.replies {
+                if matches!(reply.content, Content::Memory { qp, .. } if qp == index) {
+                    reply.reject(Rejection::State(state), &mut peer.naks_raised);
+                }
+            }
+        }
+    }
+
+    /// Sends as many as there is room for.
+    pub(super) fn send_replies(&mut self, id: PeerId) {
+        loop {
+            let peer = &mut self.peers[id];
+            let Some(reply) = peer.replies.front_mut() else { return };
+            let frame = match reply.write(&self.objects.keys, |len| peer.outbound.reserve(len)) {
+                Ok(Some(frame)) => frame,
+                Ok(None) => return,
+                Err((qp, denial)) => {
+                    reply.reject(
+                        Rejection::fatal(Status::RemoteAccess, &denial),
+                        &mut peer.naks_raised,
+                    );
+                    self.fail(qp, EventKind::QpAccessError, denial.to_string());
+                    continue;
+                }
+            };
+            peer.outbound.commit(&frame, reply.position);
+            peer.replies.pop_front_if(|_| frame.has(Flags::LAST));
+            self.peers.touch(id);
+            self.fabric.counters().sent.add(frame.len.into());
+            self.attention.streaming |= frame.op == Op::Answer;
+        }
+    }
+}
+
+impl Reply {
+    fn reject(&mut self, rejection: Rejection, naks_raised: &mut u32) {
+        (self.frame.op, self.content) = (Op::Nak, Content::Nak(rejection));
+        *naks_raised = naks_raised.wrapping_add(1);
+    }
+
+    /// Writes the payload of its next frame and returns that frame, if there is room.
+    #[inline(always)]
+    fn write<'a>(
+        &mut self,
+        keys: &Keys,
+        reserve: impl FnOnce(usize) -> Option<Span<'a>>,
+    ) -> Result<Option<Frame>, (QpIndex, Denial)> {
+        let mut frame = Frame { flags: Flags::FIRST | Flags::LAST, ..self.frame };
+        let bytes = match &mut self.content {
+            Content::Nothing => &[],
+            Content::Value(value) => &value.to_ne_bytes()[..],
+            Content::Nak(rejection) => rejection.encode(&mut frame),
+            Content::Memory { qp, asked, offset } => {
+                frame.cut(*offset, piece(frame.total, *offset));
+                let Some(room) = reserve(frame.len.into()) else { return Ok(None) };
+                let read = keys
+                    .resolve(*asked)
+                    .and_then(|place| Ok(place.part(*offset as usize, room.len()).read(room)?));
+                *offset += u32::from(frame.len);
+                return read.map(|()| Some(frame)).map_err(|denial| (*qp, denial));
+            }
+        };
+        Ok(reserve(bytes.len()).map(|room| {
+            room.write(bytes);
+            Frame { len: bytes.len() as u16, ..frame }
+        }))
+    }
+}

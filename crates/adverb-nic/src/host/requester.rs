@@ -1,0 +1,386 @@
+//! Working through a send queue, and completing its requests as the responder deals with them.
+
+use adverb_verbs::{Destination, Failure, Operation, Operations, Psn, QpNumber, SendFlags, Status};
+use zerocopy::IntoBytes;
+
+use super::direct::Rent;
+use super::frame::{Flags, Frame, Op, Operands};
+use super::peer::{PeerId, Sent};
+use super::retry::Retry;
+use crate::engine::{Endpoint, Engine};
+use crate::objects::Objects;
+use crate::objects::grant::Denial;
+use crate::objects::keys::KeyIndex;
+use crate::objects::qp::QpIndex;
+use crate::objects::send_queue::{Request, precedes};
+use crate::profile::MAX_MESSAGE;
+use crate::sys::span::Span;
+
+/// A queue pair's progress as a requester.
+#[derive(Default)]
+pub struct Requester {
+    /// See [`Frame::epoch`].
+    pub epoch: u16,
+    /// The sequence number of the next request, counted from the queue pair's first.
+    pub(super) sequence: u32,
+    /// The bytes of the next request that are already in the ring.
+    offset: u32,
+    /// Requests that are acknowledged, but complete only after an earlier read, end here.
+    acknowledged: Option<u32>,
+    /// The reads and atomics that await their answers.
+    fetching: u8,
+    /// The bytes of the oldest answer that have come.
+    answered: u32,
+    /// Where its latest requests went.
+    pub(super) peer: PeerId,
+    /// The position in that ring after its last unreliable frame, until that is consumed.
+    pub(super) tail: Option<u32>,
+    pub(super) wait: Option<Wait>,
+    pub(super) retry: Option<Retry>,
+    pub(super) rent: Rent,
+}
+
+/// What a requester that has work is waiting for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Wait {
+    Room,
+    /// The time for another try.
+    Until(u64),
+}
+
+/// Why the next request cannot go on.
+pub(super) enum Stop {
+    /// Earlier ones must finish first.
+    Busy,
+    Full(PeerId),
+    /// Nothing is there to receive it, for this reason.
+    Lost(Box<str>),
+    Failed(Box<Failure>),
+}
+
+impl Stop {
+    #[cold]
+    pub(super) fn failed(status: Status, reason: impl ToString) -> Self {
+        Self::Failed(Box::new(Failure { status, reason: reason.to_string() }))
+    }
+}
+
+impl From<Denial> for Stop {
+    fn from(denial: Denial) -> Self {
+        Self::failed(Status::LocalProtection, denial)
+    }
+}
+
+impl Requester {
+    /// A fresh one, to which no reply to an earlier epoch applies.
+    pub fn after(epoch: u16) -> Self {
+        Self { epoch: epoch.wrapping_add(1), ..Self::default() }
+    }
+
+    /// Forgets the requests in flight.
+    pub fn abandon(&mut self) {
+        let Self { sequence, peer, tail, .. } = *self;
+        *self = Self { sequence, peer, tail, retry: self.retry.take(), ..Self::after(self.epoch) };
+    }
+
+    /// Whether part of the next request has gone.
+    pub fn is_midway(&self) -> bool {
+        self.offset != 0
+    }
+}
+
+/// How much of a message one frame carries. Smaller pieces let the two copies overlap sooner.
+#[inline(always)]
+pub(super) fn piece(total: u32, offset: u32) -> usize {
+    let most = if total <= 128 << 10 { 8 << 10 } else { 32 << 10 };
+    (total - offset).min(most) as usize
+}
+
+impl Engine {
+    /// Starts all of a queue pair's requests that can start.
+    #[inline(always)]
+    pub fn transmit(&mut self, index: QpIndex) {
+        while self.qps[index].can_transmit() {
+            if let Err(stop) = self.step(index)
+                && !self.stop(index, stop)
+            {
+                return;
+            }
+        }
+    }
+
+    /// [`transmit`](Self::transmit), for paths on which there is seldom anything to start.
+    #[inline(never)]
+    pub fn resume(&mut self, index: QpIndex) {
+        self.transmit(index);
+    }
+
+    /// Completes the messages that end before the position `consumed` of a peer's ring.
+    #[inline(always)]
+    pub(super) fn acknowledge(&mut self, id: PeerId, consumed: u32) {
+        while let Some(sent) =
+            self.peers[id].unacknowledged.pop_front_if(|sent| !precedes(consumed, sent.end))
+        {
+            let Some(endpoint) = self.qps.current(sent.qp, sent.epoch) else { continue };
+            if endpoint.qp.sq.completed.wrapping_add(1) != sent.next {
+                endpoint.requester.acknowledged = Some(sent.next);
+                continue;
+            }
+            endpoint.qp.complete_send(&mut self.objects, Status::Success);
+            if endpoint.can_transmit() {
+                self.resume(sent.qp);
+            }
+        }
+    }
+
+    /// Takes a piece of the answer to a queue pair's oldest request.
+    #[inline]
+    pub(super) fn take_answer(&mut self, frame: &Frame, payload: Span<'_>) {
+        let Some(index) = self.qps.index_of(frame.destination) else { return };
+        let Some(endpoint) = self.qps.current(index, frame.epoch) else { return };
+        match endpoint.take_answer(&mut self.objects, frame, payload) {
+            Ok(()) if endpoint.can_transmit() => self.resume(index),
+            Ok(()) => {}
+            Err(failure) => self.fail_send(index, *failure),
+        }
+    }
+
+    /// The peer that owns `number`.
+    #[inline(always)]
+    pub(super) fn locate(&mut self, number: QpNumber) -> Result<PeerId, Stop> {
+        match self.route(number) {
+            Ok(Some(id)) => Ok(id),
+            Ok(None) => Err(Stop::Lost(format!("no process on this fabric has QP {number}: the number is wrong, or its process has exited").into())),
+            Err(error) => Err(Stop::Lost(error.reason().into())),
+        }
+    }
+
+    #[inline(always)]
+    fn step(&mut self, index: QpIndex) -> Result<(), Stop> {
+        let endpoint = &self.qps[index];
+        let (qp, request) = (&endpoint.qp, endpoint.qp.sq.next());
+        let (destination, target) = match (&request.operation, request.destination) {
+            (Operation::Bind(_) | Operation::LocalInvalidate(_), _) => {
+                return self.run_locally(index);
+            }
+            (_, Destination::Datagram { .. }) => return self.send_datagram(index),
+            (_, Destination::Xrc(srq)) => (QpNumber(srq.0 & 0xff_ffff), qp.attributes.peer),
+            (_, Destination::Connected) => (qp.attributes.peer, QpNumber(0)),
+        };
+        let (mut frame, operands) = endpoint.describe()?;
+        (frame.destination, frame.target) = (destination, target);
+        let id = self.locate(destination)?;
+        let Endpoint { qp, requester, .. } = &self.qps[index];
+        if !qp.sq.is_idle() {
+            // Only one ring keeps order. XRC's queues may be in several processes.
+            let fenced = requester.fetching != 0 && qp.sq.next().flags.contains(SendFlags::FENCE);
+            let deep =
+                frame.op.fetches() && requester.fetching >= qp.attributes.initiator_depth.max(1);
+            if fenced || deep || id != requester.peer {
+                return Err(Stop::Busy);
+            }
+        } else if frame.op != Op::Send
+            && !frame.has(Flags::IMMEDIATE)
+            && !requester.is_midway()
+            && target.0 == 0
+            && self.go_direct(index, id, &frame, operands)
+        {
+            return Ok(());
+        }
+        self.send_piece(index, id, frame, operands)
+    }
+
+    #[inline(always)]
+    fn send_piece(
+        &mut self,
+        index: QpIndex,
+        id: PeerId,
+        mut frame: Frame,
+        operands: Operands,
+    ) -> Result<(), Stop> {
+        let Endpoint { qp, requester, .. } = &mut self.qps[index];
+        let outbound = &self.peers[id].outbound;
+        if matches!(frame.op, Op::Send | Op::Write) {
+            frame.cut(requester.offset, piece(frame.total, requester.offset));
+            let room = outbound.reserve(frame.len.into()).ok_or(Stop::Full(id))?;
+            qp.sq.gather(&self.objects.keys, qp.parts.pd, requester.offset as usize, room)?;
+        } else {
+            (frame.len, frame.flags) =
+                (size_of::<Operands>() as u16, frame.flags | Flags::FIRST | Flags::LAST);
+            outbound.reserve(frame.len.into()).ok_or(Stop::Full(id))?.write(operands.as_bytes());
+        }
+        let peer = self.peers.commit(id, &frame);
+        self.fabric.counters().sent.add(frame.len.into());
+        requester.peer = id;
+        if !frame.has(Flags::LAST) {
+            requester.offset += u32::from(frame.len);
+            return Ok(());
+        }
+        (requester.offset, requester.sequence) = (0, requester.sequence.wrapping_add(1));
+        qp.sq.sent = qp.sq.sent.wrapping_add(1);
+        let end = peer.outbound.written();
+        if !frame.has(Flags::RELIABLE) {
+            requester.tail = Some(end);
+            qp.complete_send(&mut self.objects, Status::Success);
+        } else if frame.op.fetches() {
+            requester.fetching += 1;
+        } else {
+            peer.unacknowledged.push_back(Sent {
+                end,
+                qp: index,
+                epoch: frame.epoch,
+                next: qp.sq.sent,
+            });
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn run_locally(&mut self, index: QpIndex) -> Result<(), Stop> {
+        let (qp, keys) = (&self.qps[index].qp, &mut self.objects.keys);
+        if !qp.sq.is_idle() {
+            return Err(Stop::Busy);
+        }
+        let (pd, number) = (qp.parts.pd, qp.parts.number);
+        let changed = match qp.sq.next().operation {
+            Operation::Bind(bind) => {
+                keys.bind(pd, number, &bind).map(|()| KeyIndex::from(bind.window))
+            }
+            Operation::LocalInvalidate(key) => {
+                keys.invalidate(pd, number, key).map(|()| KeyIndex::of(key))
+            }
+            _ => unreachable!("it is a local operation"),
+        };
+        self.publish_key(changed.map_err(|error| Stop::failed(Status::WindowBind, error))?);
+        self.finish_unsent(index);
+        Ok(())
+    }
+
+    /// Completes the next request of an idle queue pair, which no acknowledgement will.
+    #[inline(always)]
+    pub(super) fn finish_unsent(&mut self, index: QpIndex) {
+        let Endpoint { qp, requester, .. } = &mut self.qps[index];
+        (qp.sq.sent, requester.offset) = (qp.sq.sent.wrapping_add(1), 0);
+        qp.complete_send(&mut self.objects, Status::Success);
+    }
+
+    /// Returns whether the requests after the one that stopped may go on.
+    #[inline(never)]
+    fn stop(&mut self, index: QpIndex, stop: Stop) -> bool {
+        let Endpoint { qp, requester, .. } = &mut self.qps[index];
+        match stop {
+            Stop::Full(id) => {
+                (requester.wait, requester.peer) = (Some(Wait::Room), id);
+                self.peers[id].blocked.push_back(index);
+            }
+            Stop::Busy => {}
+            // Completions come in order, so it stops here again when it is the oldest.
+            _ if !qp.sq.is_idle() => {}
+            Stop::Failed(failure) => self.fail_send(index, *failure),
+            Stop::Lost(reason) => {
+                let sges = qp.sq.sges(qp.sq.sent);
+                if let Err(denial) =
+                    self.objects.keys.check_list(qp.parts.pd, sges, Default::default())
+                {
+                    return self.stop(index, denial.into());
+                }
+                if !qp.parts.kind.is_reliable() {
+                    log::info!("QP {}: a message was lost: {reason}", qp.parts.number);
+                    self.finish_unsent(index);
+                    return true;
+                }
+                self.retry_lost(index, &reason);
+            }
+        }
+        false
+    }
+}
+
+impl Endpoint {
+    #[inline(always)]
+    pub fn can_transmit(&self) -> bool {
+        self.qp.has_work() && self.requester.wait.is_none()
+    }
+
+    /// The sequence number of the next request.
+    #[inline(always)]
+    pub(super) fn psn(&self) -> Psn {
+        Psn::new(self.qp.attributes.send_psn.0.wrapping_add(self.requester.sequence))
+    }
+
+    /// Goes back to the oldest unfinished request.
+    pub(super) fn rewind(&mut self) {
+        let sq = &mut self.qp.sq;
+        self.requester.sequence =
+            self.requester.sequence.wrapping_sub(sq.sent.wrapping_sub(sq.completed));
+        sq.sent = sq.completed;
+        self.requester.abandon();
+    }
+
+    /// The frame of the next request, but for its destination and its piece.
+    #[inline(always)]
+    fn describe(&self) -> Result<(Frame, Operands), Stop> {
+        let (qp, request) = (&self.qp, self.qp.sq.next());
+        if request.length > MAX_MESSAGE.into() {
+            let reason = format!(
+                "the message has {} bytes, but the port allows {MAX_MESSAGE}",
+                request.length
+            );
+            return Err(Stop::failed(Status::LocalLength, reason));
+        }
+        if let Some(reason) = &self.astray {
+            return Err(Stop::Lost(reason.clone()));
+        }
+        let (mut frame, operands) = Frame::describe(&request.operation);
+        if !frame.op.is_atomic() {
+            frame.total = request.length as u32;
+        }
+        frame.flags.set(Flags::SOLICITED, request.flags.contains(SendFlags::SOLICITED));
+        frame.flags.set(Flags::RELIABLE, qp.parts.kind.is_reliable());
+        Ok((
+            Frame {
+                epoch: self.requester.epoch,
+                source: qp.parts.number,
+                psn: self.psn(),
+                ..frame
+            },
+            operands,
+        ))
+    }
+
+    #[inline(always)]
+    fn take_answer(
+        &mut self,
+        objects: &mut Objects,
+        frame: &Frame,
+        payload: Span<'_>,
+    ) -> Result<(), Box<Failure>> {
+        let Self { qp, requester, .. } = self;
+        let (offset, request) = (requester.answered as usize, qp.sq.request(qp.sq.completed));
+        let fetches = |request: &Request| Operations::FETCHING.contains(request.operation.kind());
+        if requester.fetching == 0
+            || !fetches(request)
+            || (offset + payload.len()) as u64 > request.length
+        {
+            return Ok(());
+        }
+        let stored =
+            objects.keys.scatter(qp.parts.pd, qp.sq.sges(qp.sq.completed), offset, payload);
+        stored.map_err(|denial| Failure {
+            status: Status::LocalProtection,
+            reason: denial.to_string(),
+        })?;
+        requester.answered += u32::from(frame.len);
+        if frame.has(Flags::LAST) {
+            (requester.answered, requester.fetching) = (0, requester.fetching - 1);
+            qp.complete_send(objects, Status::Success);
+            while let Some(end) = requester.acknowledged
+                && !fetches(qp.sq.request(qp.sq.completed))
+            {
+                qp.complete_send(objects, Status::Success);
+                requester.acknowledged.take_if(|_| qp.sq.completed == end);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! Trying a rejected request again, and giving up on it.
+//!
+//! A request is never lost here, so no timer runs while it is in a ring: a peer that is merely
+//! stopped breaks nothing. The limits of verbs apply from its first rejection, as lengths of time.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+
+use adverb_verbs::{Failure, RNR_RETRY_FOREVER, SrqId, Status, rnr_delay};
+
+use super::frame::{Frame, Op};
+use super::peer::PeerId;
+use super::rejection::Rejection;
+use super::requester::Wait;
+use crate::engine::Engine;
+use crate::objects::cq::clock;
+use crate::objects::qp::QpIndex;
+use crate::sys::span::Span;
+
+const MILLISECOND: u64 = 1_000_000;
+/// The longest that a request is retried when no process could ever answer it.
+const HOPELESS: u64 = 1000 * MILLISECOND;
+const LONGEST_PAUSE: u64 = 100 * MILLISECOND;
+
+#[derive(Default)]
+pub struct Retries {
+    timers: BinaryHeap<Reverse<(u64, QpIndex)>>,
+    /// The queue pairs that have turned a message away, by the queue that had no receive for it.
+    unready: HashMap<SrqId, Vec<QpIndex>>,
+}
+
+/// The tries at one request so far.
+#[derive(Clone, Copy)]
+pub struct Retry {
+    position: u32,
+    /// The status that it gets if they are in vain.
+    status: Status,
+    since: u64,
+}
+
+impl Engine {
+    #[cold]
+    pub(super) fn take_nak(&mut self, nak: &Frame, payload: Span<'_>) {
+        let Some(index) = self.qps.index_of(nak.destination) else { return };
+        let Some(endpoint) = self.qps.current(index, nak.epoch) else { return };
+        endpoint.rewind();
+        let rejection = Rejection::decode(nak, payload).unwrap_or(Rejection::NoQp);
+        let reason = || rejection.explain(nak.source, nak.psn);
+        match &rejection {
+            Rejection::Fatal(failure) => {
+                self.fail_send(index, Failure { status: failure.status, reason: reason() });
+            }
+            Rejection::NotReady(timer) => {
+                let (tries, delay) =
+                    (endpoint.qp.attributes.rnr_retry, rnr_delay(*timer).as_nanos() as u64);
+                let limit =
+                    if tries == RNR_RETRY_FOREVER { u64::MAX } else { u64::from(tries) * delay };
+                self.retry(
+                    index,
+                    Status::RnrRetryExceeded,
+                    limit,
+                    |waited| delay.max(waited.min(LONGEST_PAUSE)),
+                    reason,
+                );
+            }
+            _ => self.retry_unanswered(index, u64::MAX, reason),
+        }
+    }
+
+    /// The oldest request of an idle queue pair has nowhere to go.
+    pub(super) fn retry_lost(&mut self, index: QpIndex, reason: &str) {
+        self.qps[index].rewind();
+        self.retry_unanswered(index, HOPELESS, || reason.into());
+    }
+
+    /// The responder has a receive now, so there is no need to wait out its timer.
+    #[cold]
+    pub(super) fn take_resume(&mut self, frame: &Frame) {
+        let Some(index) = self.qps.index_of(frame.destination) else { return };
+        let endpoint = &mut self.qps[index];
+        if matches!(endpoint.requester.wait, Some(Wait::Until(_))) && endpoint.psn() == frame.psn {
+            endpoint.requester.wait = None;
+            self.resume(index);
+        }
+    }
+
+    pub(super) fn retry_due(&mut self, now: u64) {
+        while let Some(&Reverse((due, index))) = self.retries.timers.peek() {
+            if due > now {
+                return self.attention.alarm(due);
+            }
+            self.retries.timers.pop();
+            if let Some(endpoint) = self.qps.find_mut(index)
+                && endpoint.requester.wait.take_if(|wait| *wait == Wait::Until(due)).is_some()
+            {
+                self.resume(index);
+            }
+        }
+    }
+
+    /// Sends again whatever was on its way to a peer that has departed, so that it fails.
+    pub(super) fn restart_requesters(&mut self, id: PeerId) {
+        for index in self.qps.indices() {
+            let endpoint = &mut self.qps[index];
+            if endpoint.requester.peer == id
+                && !matches!(endpoint.requester.wait, Some(Wait::Until(_)))
+            {
+                endpoint.requester.tail = None;
+                endpoint.rewind();
+                self.resume(index);
+            }
+        }
+    }
+
+    /// Remembers to tell the sender of `frame` when the queue pair has a receive.
+    pub(super) fn promise_resume(&mut self, index: QpIndex, id: PeerId, frame: &Frame) {
+        let endpoint = &mut self.qps[index];
+        if endpoint.responder.promised.replace((id, frame.reply(Op::Resume))).is_none() {
+            self.retries.unready.entry(endpoint.qp.parts.receive_queue).or_default().push(index);
+        }
+    }
+
+    /// Lets in the messages that were waiting for `queue` to get a receive.
+    #[inline(always)]
+    pub fn receives_posted(&mut self, queue: SrqId) {
+        if !self.retries.unready.is_empty() {
+            self.keep_promises(queue);
+        }
+        if self.attention.stalled {
+            self.end_stalls();
+        }
+    }
+
+    /// Also for a queue that is going, so that nothing is kept for it.
+    #[cold]
+    pub fn keep_promises(&mut self, queue: SrqId) {
+        for index in self.retries.unready.remove(&queue).unwrap_or_default() {
+            if let Some((id, resume)) =
+                self.qps.find_mut(index).and_then(|endpoint| endpoint.responder.promised.take())
+                && self.peers.get_mut(id).is_some()
+            {
+                self.reply_at_once(id, resume);
+            }
+        }
+    }
+
+    fn retry_unanswered(&mut self, index: QpIndex, most: u64, reason: impl FnOnce() -> String) {
+        let attributes = &self.qps[index].qp.attributes;
+        let tries = u64::from(attributes.retry_count) + 1;
+        let limit = attributes
+            .ack_timeout()
+            .map_or(u64::MAX, |timeout| most.min(tries * timeout.as_nanos() as u64));
+        self.retry(
+            index,
+            Status::RetryExceeded,
+            limit,
+            |waited| waited.clamp(MILLISECOND, LONGEST_PAUSE),
+            reason,
+        );
+    }
+
+    /// Fails the oldest request if it has met such rejections for `limit`, and otherwise waits
+    /// for `pause` of the time so far.
+    fn retry(
+        &mut self,
+        index: QpIndex,
+        status: Status,
+        limit: u64,
+        pause: impl FnOnce(u64) -> u64,
+        reason: impl FnOnce() -> String,
+    ) {
+        let (endpoint, now) = (&mut self.qps[index], clock());
+        let (position, requester) = (endpoint.qp.sq.completed, &mut endpoint.requester);
+        requester.retry.take_if(|retry| (retry.position, retry.status) != (position, status));
+        let waited =
+            now - requester.retry.get_or_insert(Retry { position, status, since: now }).since;
+        if waited >= limit {
+            return self.fail_send(index, Failure { status, reason: reason() });
+        }
+        let due = now + pause(waited).min(limit - waited);
+        requester.wait = Some(Wait::Until(due));
+        self.retries.timers.push(Reverse((due, index)));
+        self.attention.alarm(due);
+    }
+}

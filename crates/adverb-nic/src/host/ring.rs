@@ -1,0 +1,269 @@
+//! The ring that carries frames from one process to another.
+//!
+//! A small payload travels in its slot. A larger one takes the next free bytes of the data area,
+//! whose place both ends work out from the lengths so far.
+
+use std::cell::UnsafeCell;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::frame::Frame;
+use super::protocol::{Bell, Cursor, Mark, Stamp};
+use crate::sys::mapping::{Overlay, Shared};
+use crate::sys::span::Span;
+
+pub const SLOTS: u32 = 512;
+pub const INLINE: usize = 80;
+const DATA: u32 = 512 << 10;
+const LINE: u32 = 64;
+
+#[repr(C)]
+struct Layout {
+    data: UnsafeCell<[u8; DATA as usize]>,
+    slots: [Slot; SLOTS as usize],
+    cursor: Apart<Cursor>,
+    /// The consumer's.
+    bell: Apart<Bell>,
+    /// The producer's, for its direct accesses to the consumer's memory.
+    mark: Apart<Mark>,
+}
+
+// SAFETY: it is all atomics and cells of bytes.
+unsafe impl Overlay for Layout {}
+
+#[repr(C, align(128))]
+struct Slot {
+    stamp: Stamp,
+    words: [AtomicU64; 5],
+    inline: UnsafeCell<[u8; INLINE]>,
+}
+
+/// Processors fetch cache lines in pairs.
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+/// How many slots, and how many bytes of the data area, have gone by. Both wrap.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    slot: u32,
+    data: u32,
+}
+
+impl Position {
+    /// Where a payload of `len` bytes starts in the data area. It never straddles the end.
+    #[inline(always)]
+    fn start(self, len: usize) -> u32 {
+        let left = DATA - self.data % DATA;
+        if len as u32 <= left { self.data } else { self.data.wrapping_add(left) }
+    }
+
+    #[inline(always)]
+    fn after(self, len: usize) -> Self {
+        let data = match len {
+            0..=INLINE => self.data,
+            _ => self.start(len).wrapping_add((len as u32).next_multiple_of(LINE)),
+        };
+        Self { slot: self.slot.wrapping_add(1), data }
+    }
+}
+
+impl Layout {
+    #[inline(always)]
+    fn slot(&self, at: Position) -> &Slot {
+        &self.slots[(at.slot % SLOTS) as usize]
+    }
+
+    #[inline(always)]
+    fn payload(&self, at: Position, len: usize) -> Span<'_> {
+        match len {
+            0..=INLINE => Span::from(&self.slot(at).inline).part(0, len),
+            _ => Span::from(&self.data).part((at.start(len) % DATA) as usize, len),
+        }
+    }
+}
+
+pub struct Producer {
+    ring: Shared<Layout>,
+    written: Position,
+    freed: Position,
+    /// The position in the data area after each slot.
+    ends: Box<[u32; SLOTS as usize]>,
+}
+
+impl Producer {
+    /// A ring, and the file that its consumer maps.
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        let (ring, file) = Shared::create("adverb-ring")?;
+        let (written, freed) = Default::default();
+        Ok((Self { ring, written, freed, ends: Box::new([0; _]) }, file))
+    }
+
+    /// How many frames it has written.
+    #[inline]
+    pub fn written(&self) -> u32 {
+        self.written.slot
+    }
+
+    /// How many frames the consumer is known to have finished with.
+    #[inline]
+    pub fn freed(&self) -> u32 {
+        self.freed.slot
+    }
+
+    /// The room for the next frame's payload, if there is any.
+    #[inline(always)]
+    pub fn reserve(&self, len: usize) -> Option<Span<'_>> {
+        let end = self.written.after(len);
+        let fits = end.slot.wrapping_sub(self.freed.slot) <= SLOTS
+            && end.data.wrapping_sub(self.freed.data) <= DATA;
+        fits.then(|| self.ring.payload(self.written, len))
+    }
+
+    /// Publishes a frame whose payload is in the room just reserved.
+    #[inline(always)]
+    pub fn commit(&mut self, frame: &Frame, acknowledged: u32) {
+        let (slot, (head, words)) = (self.ring.slot(self.written), frame.encode());
+        for (cell, word) in slot.words.iter().zip(words) {
+            cell.store(word, Ordering::Relaxed);
+        }
+        slot.stamp
+            .publish(self.written.slot / SLOTS, u64::from(acknowledged) << 16 | u64::from(head));
+        let end = self.written.after(frame.len.into());
+        self.ends[(self.written.slot % SLOTS) as usize] = end.data;
+        self.written = end;
+    }
+
+    /// Takes back the frames before `consumed`, and returns whether that was news.
+    #[inline(always)]
+    pub fn free(&mut self, consumed: u32) -> bool {
+        let last = consumed.wrapping_sub(1);
+        let news =
+            last.wrapping_sub(self.freed.slot) < self.written.slot.wrapping_sub(self.freed.slot);
+        if news {
+            self.freed = Position { slot: consumed, data: self.ends[(last % SLOTS) as usize] };
+        }
+        news
+    }
+
+    #[inline]
+    pub fn cursor(&self) -> &Cursor {
+        &self.ring.cursor.0
+    }
+
+    #[inline]
+    pub fn bell(&self) -> &Bell {
+        &self.ring.bell.0
+    }
+
+    #[inline]
+    pub fn mark(&self) -> &Mark {
+        &self.ring.mark.0
+    }
+}
+
+pub struct Consumer {
+    ring: Shared<Layout>,
+    consumed: Position,
+}
+
+/// The oldest frame of a ring.
+pub struct Arrival<'a> {
+    pub frame: Frame,
+    /// Of the frames sent the other way, all before this succeeded, or have had their NAK.
+    pub acknowledged: u32,
+    pub payload: Span<'a>,
+}
+
+impl Consumer {
+    pub fn map(file: impl AsFd) -> io::Result<Self> {
+        Ok(Self { ring: Shared::map(file, true)?, consumed: Position::default() })
+    }
+
+    /// How many frames it has finished with.
+    #[inline]
+    pub fn consumed(&self) -> u32 {
+        self.consumed.slot
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.ring.slot(self.consumed).stamp.read(self.consumed.slot / SLOTS).is_none()
+    }
+
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Arrival<'_>> {
+        let slot = self.ring.slot(self.consumed);
+        let bits = slot.stamp.read(self.consumed.slot / SLOTS)?;
+        let frame = Frame::decode(
+            bits as u16,
+            slot.words.each_ref().map(|word| word.load(Ordering::Relaxed)),
+        );
+        let payload = self.ring.payload(self.consumed, frame.len.into());
+        Some(Arrival { frame, acknowledged: (bits >> 16) as u32, payload })
+    }
+
+    /// Moves past `frame`, the oldest. The producer learns of it when it is next told.
+    #[inline(always)]
+    pub fn advance(&mut self, frame: &Frame) {
+        self.consumed = self.consumed.after(frame.len.into());
+    }
+
+    #[inline]
+    pub fn tell(&self, naks: u32) {
+        self.ring.cursor.0.publish(self.consumed.slot, naks);
+    }
+
+    pub fn bell(&self) -> &Bell {
+        &self.ring.bell.0
+    }
+
+    pub fn mark(&self) -> &Mark {
+        &self.ring.mark.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn payloads_arrive_whole_and_in_order(
+            steps in prop::collection::vec((prop_oneof![0..200u16, any::<u16>()], 0..3usize), 1500),
+        ) {
+            let (mut producer, file) = Producer::create().unwrap();
+            let mut consumer = Consumer::map(file).unwrap();
+            // The data area's position wraps within the test.
+            let start = Position { slot: 0, data: 0u32.wrapping_sub(3 * DATA) };
+            (producer.written, producer.freed, consumer.consumed) = (start, start, start);
+            let mut in_flight = VecDeque::new();
+            for (index, (len, takes)) in steps.into_iter().enumerate() {
+                if let Some(room) = producer.reserve(len.into()) {
+                    let bytes = vec![index as u8; len.into()];
+                    room.write(&bytes);
+                    producer.commit(&Frame { len, ..Frame::default() }, index as u32);
+                    in_flight.push_back((index as u32, bytes));
+                } else {
+                    prop_assert!(!in_flight.is_empty());
+                }
+                for _ in 0..takes {
+                    prop_assert_eq!(consumer.is_empty(), in_flight.is_empty());
+                    let Some(Arrival { frame, acknowledged, payload }) = consumer.peek() else { break };
+                    let mut bytes = vec![0; payload.len()];
+                    payload.read(&mut bytes);
+                    prop_assert_eq!(Some((acknowledged, bytes)), in_flight.pop_front());
+                    consumer.advance(&frame);
+                    prop_assert!(producer.free(consumer.consumed()) && !producer.free(consumer.consumed()));
+                }
+            }
+        }
+    }
+}

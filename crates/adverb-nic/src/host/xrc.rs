@@ -1,0 +1,58 @@
+//! Requests that come through an XRC target.
+//!
+//! For the length of one frame, the entry of the queue that it names becomes the target, so that
+//! the responder needs no rules of its own for XRC.
+
+use adverb_verbs::{EventKind, QpState, Status};
+
+use super::frame::Frame;
+use super::rejection::Rejection;
+use crate::engine::xrc::target_index;
+use crate::engine::{Endpoint, Engine};
+use crate::objects::qp::QpIndex;
+
+impl Engine {
+    #[inline(never)]
+    pub(super) fn enter_target(&mut self, frame: &Frame) -> Result<QpIndex, Rejection> {
+        let record = target_index(frame.target).map(|index| self.fabric.board.target(index));
+        let record = record.filter(|record| record.domain() != 0).ok_or(Rejection::NoQp)?;
+        let queue = self.qps.index_of(frame.destination).and_then(|index| {
+            self.objects.receive_queues[self.qps[index].qp.parts.receive_queue].shared.as_ref()?.xrc
+        });
+        let Some(queue) =
+            queue.filter(|queue| self.xrc.domains[queue.xrcd].identity == record.domain())
+        else {
+            let reason = format!("its XRC domain has no SRQ with the number {}", frame.destination);
+            return Err(Rejection::fatal(Status::RemoteInvalidRequest, reason));
+        };
+        let Endpoint { qp, responder, .. } = &mut self.qps[queue.index];
+        (qp.parts.number, qp.attributes, responder.psn) =
+            (frame.target, record.attributes(), record.psn());
+        if !self.xrc.arriving.is_empty()
+            && let Some(arriving) = self.xrc.arriving.remove(&(queue.index, frame.target))
+        {
+            (qp.receive, responder.arriving) = arriving;
+        }
+        Ok(queue.index)
+    }
+
+    #[inline(never)]
+    pub(super) fn leave_target(&mut self, index: QpIndex, frame: &Frame) {
+        let Endpoint { qp, responder, .. } = &mut self.qps[index];
+        let record = self.fabric.board.target(target_index(frame.target).expect("it was entered"));
+        if responder.psn == frame.psn.next() {
+            record.set_psn(responder.psn);
+        }
+        if qp.failure.take().is_some() {
+            record.set_state(QpState::Error);
+            let holders =
+                self.xrc.holders.values_mut().filter(|holder| holder.number == frame.target);
+            holders.for_each(|holder| holder.notifier.raise(EventKind::QpFatal));
+        }
+        if qp.receive.id.is_some() || responder.arriving.is_some() {
+            let arriving = (std::mem::take(&mut qp.receive), responder.arriving.take());
+            self.xrc.arriving.insert((index, frame.target), arriving);
+        }
+        (qp.parts.number, qp.attributes.state) = (frame.destination, QpState::Reset);
+    }
+}

@@ -1,0 +1,305 @@
+//! Queue pairs: posting to them, completing their requests, and flushing them.
+
+use adverb_verbs::{
+    Access, Batch, Completion, CompletionOpcode, CqId, Destination, Error, EventKind, Failure,
+    PdId, PostError, QpAttributes, QpCapacities, QpNumber, QpState, QpType, RecvRequest, Refusal,
+    Result, SendFlags, SendRequest, SrqId, Status,
+};
+
+use super::Objects;
+use super::cq::{Entry, Slots};
+use super::notifier::Notifier;
+use super::receive_queue::{Receive, Shortage};
+use super::send_queue::SendQueue;
+use super::table::{Owner, handles};
+
+/// The place of a queue pair in its process's table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QpIndex(pub u32);
+handles!(QpIndex);
+
+/// What a queue pair is made of, and keeps for life.
+#[derive(Clone, Copy)]
+pub struct Parts {
+    pub owner: Owner,
+    pub index: QpIndex,
+    pub number: QpNumber,
+    pub kind: QpType,
+    pub pd: PdId,
+    pub send_cq: CqId,
+    pub recv_cq: CqId,
+    pub receive_queue: SrqId,
+    pub shares_receives: bool,
+    pub capacities: QpCapacities,
+    pub signal_all: bool,
+    pub block_own_multicast: bool,
+}
+
+pub struct Qp {
+    pub parts: Parts,
+    pub attributes: QpAttributes,
+    pub sq: SendQueue,
+    pub receive: Receive,
+    /// In SQD, the position of the first request that must not start.
+    pub drain_at: u32,
+    /// Whether it has taken a request since it left INIT.
+    pub established: bool,
+    pub failure: Option<Failure>,
+    pub notifier: Option<Notifier>,
+}
+
+impl Qp {
+    pub fn new(parts: Parts, notifier: Option<Notifier>) -> Self {
+        Self {
+            parts,
+            attributes: QpAttributes::default(),
+            sq: SendQueue::new(parts.kind, &parts.capacities),
+            receive: Receive::default(),
+            drain_at: 0,
+            established: false,
+            failure: None,
+            notifier,
+        }
+    }
+
+    #[inline]
+    pub fn state(&self) -> QpState {
+        self.attributes.state
+    }
+
+    /// What its peer may do. Without resources to answer them, it serves no reads or atomics.
+    #[inline]
+    pub fn remote_access(&self) -> Access {
+        let answers = self.attributes.responder_resources != 0 && self.parts.kind.is_reliable();
+        self.attributes.access & if answers { Access::REMOTE } else { Access::REMOTE_WRITE }
+    }
+
+    /// Whether the request at `sq.sent` exists, and may be worked on.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        match self.state() {
+            QpState::Rts => self.sq.sent != self.sq.posted,
+            QpState::Sqd => self.sq.sent != self.drain_at,
+            _ => false,
+        }
+    }
+
+    pub fn raise(&mut self, kind: EventKind) {
+        if let Some(notifier) = &mut self.notifier {
+            notifier.raise(kind);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The entries of an inline request must be readable memory.
+    #[inline(always)]
+    pub unsafe fn post_send(
+        &mut self,
+        objects: &mut Objects,
+        requests: &[SendRequest<'_>],
+        batch: Batch,
+    ) -> Result<(), PostError> {
+        let before = self.sq.posted;
+        let result = requests.iter().enumerate().try_for_each(|(index, request)| {
+            // SAFETY: by this function's contract.
+            unsafe { self.push(objects, request) }.map_err(|error| PostError { index, error })
+        });
+        if result.is_err() && batch == Batch::Whole {
+            self.sq.posted = before;
+        }
+        if matches!(self.state(), QpState::Sqe | QpState::Error) {
+            self.flush_sends(objects);
+        }
+        result
+    }
+
+    #[inline(always)]
+    unsafe fn push(&mut self, objects: &Objects, request: &SendRequest<'_>) -> Result<()> {
+        let Parts { kind, capacities, signal_all, owner, .. } = &self.parts;
+        if matches!(self.state(), QpState::Reset | QpState::Init | QpState::Rtr) {
+            return Err(Refusal::State(self.state()).into());
+        }
+        let length = request.check(*kind, kind.operations(), capacities)?;
+        if self.sq.is_full() {
+            return Err(Refusal::Full.into());
+        }
+        if let Destination::Datagram { ah, .. } = request.destination {
+            self.sq.set_next_path(&objects.ahs.get(*owner, ah)?.1);
+        }
+        let mut flags = request.flags;
+        flags.set(SendFlags::INLINE, request.is_inline());
+        if *signal_all {
+            flags |= SendFlags::SIGNALED;
+        }
+        // SAFETY: by the caller's contract.
+        unsafe { self.sq.push(request, flags, length) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn post_recv(
+        &mut self,
+        objects: &mut Objects,
+        requests: &[RecvRequest<'_>],
+        batch: Batch,
+    ) -> Result<(), PostError> {
+        let refuse = |error: Error| Err(error.into());
+        if self.parts.shares_receives {
+            return refuse(Error::invalid("the QP takes its receives from an SRQ; post to that"));
+        }
+        if self.state() == QpState::Reset {
+            return refuse(Refusal::State(QpState::Reset).into());
+        }
+        let result = objects.receive_queues[self.parts.receive_queue].post(requests, batch);
+        if self.state() == QpState::Error {
+            self.flush_receives(objects);
+        }
+        result
+    }
+
+    /// Finishes the oldest unfinished request of the send queue.
+    #[inline(always)]
+    pub fn complete_send(&mut self, objects: &mut Objects, status: Status) {
+        let next = self.sq.completed.wrapping_add(1);
+        let request = self.sq.request(self.sq.completed);
+        if request.flags.contains(SendFlags::SIGNALED) || status != Status::Success {
+            let completion = Completion {
+                id: request.id,
+                length: request.length as u32,
+                qp: self.parts.number,
+                status,
+                opcode: request.operation.completion_opcode(),
+                ..Completion::default()
+            };
+            let frees = Slots::Send(self.parts.index, next);
+            objects.complete(self.parts.send_cq, Entry { completion, frees }, false);
+        }
+        self.sq.completed = next;
+        if self.attributes.draining {
+            self.check_drained();
+        }
+    }
+
+    #[cold]
+    pub fn check_drained(&mut self) {
+        self.attributes.draining = self.sq.completed != self.drain_at;
+        if !self.attributes.draining && std::mem::take(&mut self.attributes.notify_drained) {
+            self.raise(EventKind::SqDrained);
+        }
+    }
+
+    /// Makes sure that it holds a receive. One that an abandoned message took serves the next.
+    #[inline(always)]
+    pub fn take_receive(&mut self, objects: &mut Objects) -> Result<(), Shortage> {
+        match self.receive.id {
+            Some(_) => Ok(()),
+            None => objects.receive_queues[self.parts.receive_queue].take(&mut self.receive),
+        }
+    }
+
+    /// Finishes the receive that it holds, if it holds one.
+    #[inline(always)]
+    pub fn complete_receive(
+        &mut self,
+        objects: &mut Objects,
+        completion: Completion,
+        solicited: bool,
+    ) {
+        if let Some(id) = self.receive.id.take() {
+            let completion = Completion { id, qp: self.parts.number, ..completion };
+            let frees = Slots::Receive(self.parts.receive_queue);
+            objects.complete(self.parts.recv_cq, Entry { completion, frees }, solicited);
+        }
+    }
+
+    /// Fails the oldest unfinished send, and flushes the rest. An unreliable queue pair moves to
+    /// SQE and goes on receiving; any other moves to ERR.
+    #[cold]
+    pub fn fail_send(&mut self, objects: &mut Objects, failure: Failure) {
+        let request = self.sq.request(self.sq.completed);
+        log::warn!("QP {}: {} failed with {failure}", self.parts.number, request.operation.kind());
+        self.attributes.draining = false;
+        self.complete_send(objects, failure.status);
+        self.failure.get_or_insert(failure);
+        if self.parts.kind.is_reliable() {
+            return self.enter_error(objects);
+        }
+        self.attributes.state = QpState::Sqe;
+        self.flush_sends(objects);
+    }
+
+    /// Fails the receive that it holds, and moves to ERR.
+    #[cold]
+    pub fn fail_receive(&mut self, objects: &mut Objects, failure: Failure) {
+        log::warn!("QP {}: a receive failed with {failure}", self.parts.number);
+        self.complete_receive(objects, failed_receive(failure.status), false);
+        self.failure.get_or_insert(failure);
+        self.enter_error(objects);
+    }
+
+    /// Moves to ERR for a cause that only an event can report.
+    #[cold]
+    pub fn fail(&mut self, objects: &mut Objects, event: EventKind, reason: String) {
+        log::warn!("QP {}: {event}: {reason}", self.parts.number);
+        self.failure.get_or_insert(Failure { status: Status::Flushed, reason });
+        self.raise(event);
+        self.enter_error(objects);
+    }
+
+    #[cold]
+    pub fn enter_error(&mut self, objects: &mut Objects) {
+        let before = std::mem::replace(&mut self.attributes.state, QpState::Error);
+        self.attributes.draining = false;
+        self.flush_sends(objects);
+        self.flush_receives(objects);
+        if self.parts.shares_receives && before != QpState::Error {
+            self.raise(EventKind::LastRequestReached);
+        }
+    }
+
+    /// Forgets its requests, its attributes and its unpolled completions.
+    pub fn reset(&mut self, objects: &mut Objects) {
+        let Parts { index, number, send_cq, recv_cq, receive_queue, .. } = self.parts;
+        let queue = &mut objects.receive_queues[receive_queue];
+        if self.receive.id.take().is_some() {
+            queue.free_slot();
+        }
+        for cq in [send_cq, recv_cq] {
+            objects.cqs[cq].retain(|entry| match entry.frees {
+                Slots::Receive(from) if from == receive_queue && entry.completion.qp == number => {
+                    queue.free_slot();
+                    false
+                }
+                Slots::Receive(_) => true,
+                Slots::Send(from, _) => from != index,
+            });
+        }
+        if !self.parts.shares_receives {
+            queue.clear();
+        }
+        self.sq.clear();
+        (self.attributes, self.established, self.failure) = (QpAttributes::default(), false, None);
+    }
+
+    #[cold]
+    fn flush_sends(&mut self, objects: &mut Objects) {
+        self.sq.sent = self.sq.posted;
+        while self.sq.completed != self.sq.posted {
+            self.complete_send(objects, Status::Flushed);
+        }
+    }
+
+    /// A shared queue's requests stay for its other users.
+    #[cold]
+    fn flush_receives(&mut self, objects: &mut Objects) {
+        self.complete_receive(objects, failed_receive(Status::Flushed), false);
+        while !self.parts.shares_receives && self.take_receive(objects).is_ok() {
+            self.complete_receive(objects, failed_receive(Status::Flushed), false);
+        }
+    }
+}
+
+fn failed_receive(status: Status) -> Completion {
+    Completion { status, opcode: CompletionOpcode::Recv, ..Completion::default() }
+}

@@ -1,0 +1,166 @@
+//! Receive queues, shared or not.
+
+use std::collections::VecDeque;
+
+use adverb_verbs::{
+    Batch, CqId, EventKind, PdId, PostError, RecvRequest, Refusal, Result, Sge, SrqAttributes,
+    SrqNumber, XrcdId, check_entries, ensure,
+};
+
+use super::notifier::Notifier;
+use super::qp::QpIndex;
+use crate::profile::MAX_SRQ_WR;
+
+pub struct ReceiveQueue {
+    pub pd: PdId,
+    attributes: SrqAttributes,
+    /// Each request's id, and how many of `sges` are its own.
+    requests: VecDeque<(u64, u32)>,
+    sges: VecDeque<Sge>,
+    /// Requests that have left the queue, but whose completions have not been polled.
+    unpolled: u32,
+    /// Whether a message has waited in vain since the last post. The next need not wait.
+    starved: bool,
+    /// What only a shared queue has.
+    pub shared: Option<Shared>,
+}
+
+pub struct Shared {
+    pub notifier: Notifier,
+    pub xrc: Option<Xrc>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Xrc {
+    pub number: SrqNumber,
+    /// The entry that has that number in the table of queue pairs.
+    pub index: QpIndex,
+    pub xrcd: XrcdId,
+    pub cq: CqId,
+}
+
+/// The receive that a queue pair has taken for the message now arriving.
+#[derive(Default)]
+pub struct Receive {
+    pub id: Option<u64>,
+    pub sges: Vec<Sge>,
+    pub room: u64,
+}
+
+/// Why a queue has no request for a message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shortage {
+    /// The program has completions still to poll, and will likely post when it has.
+    Behind,
+    /// It has polled them all, and may be about to post.
+    JustEmptied,
+    /// Nothing suggests that it will.
+    Starved,
+}
+
+impl ReceiveQueue {
+    pub fn new(pd: PdId, max_wr: u32, max_sge: u32, shared: Option<Shared>) -> Self {
+        let attributes = SrqAttributes { max_wr, max_sge, limit: 0 };
+        let reserved = max_wr.min(1024) as usize;
+        let (requests, sges) =
+            (VecDeque::with_capacity(reserved), VecDeque::with_capacity(reserved));
+        Self { pd, attributes, requests, sges, unpolled: 0, starved: true, shared }
+    }
+
+    pub fn attributes(&self) -> SrqAttributes {
+        self.attributes
+    }
+
+    pub fn modify(&mut self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
+        let max_wr = max_wr.unwrap_or(self.attributes.max_wr);
+        let (limit, least) = (limit.unwrap_or(self.attributes.limit), self.occupied().max(1));
+        ensure!(
+            (least..=MAX_SRQ_WR).contains(&max_wr),
+            "max_wr is {max_wr}, but must be from {least} to {MAX_SRQ_WR}"
+        );
+        ensure!(limit <= max_wr, "srq_limit is {limit}, more than max_wr, {max_wr}");
+        self.attributes = SrqAttributes { max_wr, limit, ..self.attributes };
+        Ok(())
+    }
+
+    #[inline]
+    pub fn post(&mut self, requests: &[RecvRequest<'_>], batch: Batch) -> Result<(), PostError> {
+        let before = (self.requests.len(), self.sges.len());
+        for (index, request) in requests.iter().enumerate() {
+            if let Err(refusal) = self.push(request) {
+                if batch == Batch::Whole {
+                    self.requests.truncate(before.0);
+                    self.sges.truncate(before.1);
+                }
+                return Err(PostError { index, error: refusal.into() });
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves the oldest request into `receive`, or says why there is none.
+    #[inline]
+    pub fn take(&mut self, receive: &mut Receive) -> Result<(), Shortage> {
+        let (id, count) = self.requests.pop_front().ok_or_else(|| self.shortage())?;
+        (receive.id, receive.room) = (Some(id), 0);
+        receive.sges.clear();
+        for sge in (0..count).map_while(|_| self.sges.pop_front()) {
+            receive.room += u64::from(sge.length);
+            receive.sges.push(sge);
+        }
+        self.unpolled += 1;
+        if (self.requests.len() as u32) < self.attributes.limit {
+            self.reach_limit();
+        }
+        Ok(())
+    }
+
+    /// Frees the slot of a request that was taken.
+    #[inline]
+    pub fn free_slot(&mut self) {
+        self.unpolled -= 1;
+    }
+
+    pub fn mark_starved(&mut self) {
+        self.starved = true;
+    }
+
+    /// Forgets every request, and every slot that a lost completion would have freed.
+    pub fn clear(&mut self) {
+        *self = Self::new(self.pd, self.attributes.max_wr, self.attributes.max_sge, None);
+    }
+
+    #[inline]
+    fn push(&mut self, request: &RecvRequest<'_>) -> Result<(), Refusal> {
+        check_entries(request.sges, self.attributes.max_sge)?;
+        if self.occupied() >= self.attributes.max_wr {
+            return Err(Refusal::Full);
+        }
+        self.requests.push_back((request.id, request.sges.len() as u32));
+        // `extend` would call `memcpy`, which costs more than the usual one entry.
+        request.sges.iter().for_each(|&sge| self.sges.push_back(sge));
+        self.starved = false;
+        Ok(())
+    }
+
+    #[inline]
+    fn occupied(&self) -> u32 {
+        self.requests.len() as u32 + self.unpolled
+    }
+
+    fn shortage(&self) -> Shortage {
+        match (self.starved, self.unpolled) {
+            (true, _) => Shortage::Starved,
+            (false, 0) => Shortage::JustEmptied,
+            (false, _) => Shortage::Behind,
+        }
+    }
+
+    #[cold]
+    fn reach_limit(&mut self) {
+        self.attributes.limit = 0;
+        if let Some(shared) = &mut self.shared {
+            shared.notifier.raise(EventKind::SrqLimitReached);
+        }
+    }
+}

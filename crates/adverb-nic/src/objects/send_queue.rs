@@ -1,0 +1,193 @@
+//! Send queues.
+
+use adverb_verbs::{
+    AddressVector, Destination, Operation, PdId, QKey, QpCapacities, QpNumber, QpType, SendFlags,
+    SendRequest, Sge,
+};
+
+use super::grant::Denial;
+use super::keys::Keys;
+use crate::sys::span::Span;
+
+/// A ring of requests. Positions count requests and wrap; in ring order they are
+/// `retired`, `completed`, `sent`, `posted`.
+pub struct SendQueue {
+    requests: Box<[Request]>,
+    /// Each slot's entries, inline bytes and path.
+    sges: Box<[Sge]>,
+    inline: Box<[u8]>,
+    paths: Box<[AddressVector]>,
+    max_sge: usize,
+    max_inline: usize,
+    capacity: u32,
+    /// Before this, slots are free: the program has polled a completion at or after them.
+    pub retired: u32,
+    /// Before this, requests have finished.
+    pub completed: u32,
+    /// Before this, requests have been handed whole to the transport.
+    pub sent: u32,
+    pub posted: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub id: u64,
+    pub operation: Operation,
+    pub destination: Destination,
+    pub length: u64,
+    /// `INLINE` is set only if the bytes were copied, and `SIGNALED` whenever it is signaled.
+    pub flags: SendFlags,
+    sge_count: u8,
+}
+
+impl Request {
+    /// The queue pair that a datagram is for, and the Q_Key that it names.
+    #[inline]
+    pub fn recipient(&self) -> (QpNumber, QKey) {
+        match self.destination {
+            Destination::Datagram { qp, qkey, .. } => (QpNumber(qp.0 & 0xff_ffff), qkey),
+            _ => Default::default(),
+        }
+    }
+}
+
+impl SendQueue {
+    pub fn new(kind: QpType, capacities: &QpCapacities) -> Self {
+        let slots = capacities.max_send_wr.next_power_of_two() as usize;
+        let (max_sge, max_inline) =
+            (capacities.max_send_sge as usize, capacities.max_inline_data as usize);
+        let (operation, destination, flags) =
+            (Operation::Send, Destination::Connected, SendFlags::empty());
+        Self {
+            requests: vec![
+                Request { id: 0, operation, destination, length: 0, flags, sge_count: 0 };
+                slots
+            ]
+            .into(),
+            sges: vec![Sge::default(); slots * max_sge].into(),
+            inline: vec![0; slots * max_inline].into(),
+            paths: vec![AddressVector::default(); if kind == QpType::Ud { slots } else { 0 }]
+                .into(),
+            max_sge,
+            max_inline,
+            capacity: capacities.max_send_wr,
+            retired: 0,
+            completed: 0,
+            sent: 0,
+            posted: 0,
+        }
+    }
+
+    /// Requests whose slots are not yet free.
+    #[inline]
+    pub fn outstanding(&self) -> u32 {
+        self.posted.wrapping_sub(self.retired)
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.outstanding() == self.capacity
+    }
+
+    /// Adds a request that has been checked, to a queue that is not full.
+    ///
+    /// # Safety
+    ///
+    /// If `flags` has `INLINE`, the entries must be readable memory.
+    #[inline(always)]
+    pub unsafe fn push(&mut self, request: &SendRequest<'_>, flags: SendFlags, length: u64) {
+        let slot = self.slot(self.posted);
+        let mut sge_count = 0;
+        if flags.contains(SendFlags::INLINE) {
+            let mut room =
+                Span::from(&mut self.inline[slot * self.max_inline..][..length as usize]);
+            for sge in request.sges {
+                let (piece, rest) = room.split_at(sge.length as usize);
+                // SAFETY: by this function's contract.
+                piece.copy_from(unsafe { Span::new(sge.address as usize, piece.len()) });
+                room = rest;
+            }
+        } else {
+            match (request.sges, &mut self.sges[slot * self.max_sge..]) {
+                ([only], [first, ..]) => *first = *only,
+                (list, room) => room[..list.len()].copy_from_slice(list),
+            }
+            sge_count = request.sges.len() as u8;
+        }
+        let SendRequest { id, operation, destination, .. } = *request;
+        self.requests[slot] = Request { id, operation, destination, length, flags, sge_count };
+        self.posted = self.posted.wrapping_add(1);
+    }
+
+    /// Records the path of the datagram about to be pushed, whose handle may then be destroyed.
+    #[inline]
+    pub fn set_next_path(&mut self, path: &AddressVector) {
+        self.paths[self.slot(self.posted)] = *path;
+    }
+
+    #[inline]
+    pub fn request(&self, position: u32) -> &Request {
+        &self.requests[self.slot(position)]
+    }
+
+    #[inline]
+    pub fn sges(&self, position: u32) -> &[Sge] {
+        &self.sges[self.slot(position) * self.max_sge..][..self.request(position).sge_count.into()]
+    }
+
+    #[inline]
+    pub fn path(&self, position: u32) -> &AddressVector {
+        &self.paths[self.slot(position)]
+    }
+
+    /// The bytes of an inline request.
+    #[inline]
+    pub fn inline(&mut self, position: u32) -> Option<Span<'_>> {
+        let (request, start) = (self.request(position), self.slot(position) * self.max_inline);
+        let (inline, len) = (request.flags.contains(SendFlags::INLINE), request.length as usize);
+        inline.then(|| Span::from(&mut self.inline[start..][..len]))
+    }
+
+    /// Fills `into` with the payload of the request at `sent`, from `offset` on.
+    #[inline(always)]
+    pub fn gather(
+        &mut self,
+        keys: &Keys,
+        pd: PdId,
+        offset: usize,
+        into: Span<'_>,
+    ) -> Result<(), Denial> {
+        match self.inline(self.sent) {
+            Some(bytes) => into.copy_from(bytes.part(offset, into.len())),
+            None => keys.gather(pd, self.sges(self.sent), offset, into)?,
+        }
+        Ok(())
+    }
+
+    /// The request that is next to be handed to the transport.
+    #[inline]
+    pub fn next(&self) -> &Request {
+        self.request(self.sent)
+    }
+
+    /// Whether every request that was handed to the transport has finished.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.completed == self.sent
+    }
+
+    pub fn clear(&mut self) {
+        (self.retired, self.completed, self.sent, self.posted) = (0, 0, 0, 0);
+    }
+
+    #[inline]
+    fn slot(&self, position: u32) -> usize {
+        position as usize & (self.requests.len() - 1)
+    }
+}
+
+/// Whether wrapping position `a` comes before `b`.
+#[inline]
+pub fn precedes(a: u32, b: u32) -> bool {
+    (a.wrapping_sub(b) as i32) < 0
+}

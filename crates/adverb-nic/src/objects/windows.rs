@@ -1,0 +1,107 @@
+//! The rules of memory windows (InfiniBand 10.6.7).
+
+use adverb_verbs::{Access, Bind, Error, Key, PdId, QpNumber, Result, WindowType, ensure};
+
+use super::grant::{Denial, Grant, Scope, Use};
+use super::keys::{Entry, KeyIndex, Keys, Kind};
+use super::table::Owner;
+
+impl Keys {
+    pub fn insert_window(&mut self, owner: Owner, pd: PdId, kind: WindowType) -> Result<Key> {
+        self.insert(owner, pd, None, Kind::Window { kind, region: None })
+    }
+
+    /// Carries out a bind that was posted to `qp`, in `pd`. If it fails, nothing has changed.
+    pub fn bind(&mut self, pd: PdId, qp: QpNumber, bind: &Bind) -> Result<()> {
+        let index = KeyIndex::from(bind.window);
+        let Some(window @ Entry { kind: Kind::Window { kind, .. }, .. }) = self.table.find(index)
+        else {
+            return Err(Error::invalid("the window has been deallocated"));
+        };
+        ensure!(window.pd == pd, "the window is in PD {}, but the QP is in PD {pd}", window.pd);
+        let scope = match kind {
+            WindowType::Type1 => Scope::Remote,
+            WindowType::Type2 => Scope::Qp(qp),
+        };
+        if *kind == WindowType::Type1 {
+            ensure!(
+                !bind.access.contains(Access::ZERO_BASED),
+                "a type 1 window cannot be zero-based"
+            );
+        } else {
+            ensure!(
+                window.grant.is_none(),
+                "the type 2 window is bound; invalidate rkey {} first",
+                window.key
+            );
+            ensure!(bind.length != 0, "a type 2 window cannot be bound to no bytes");
+        }
+        // The consumer chooses only the tag.
+        let key = Key(window.key.0 & !0xff | bind.key.0 & 0xff);
+        let bound = (bind.length != 0).then(|| self.window_grant(pd, scope, bind)).transpose()?;
+
+        self.unbind(index);
+        let window = &mut self.table[index];
+        window.key = key;
+        if let (Some((within, grant)), Kind::Window { region, .. }) = (bound, &mut window.kind) {
+            (*region, window.grant) = (Some(within), Some(grant));
+            self.table.hold(within);
+        }
+        Ok(())
+    }
+
+    /// Invalidates the type 2 window that has `key`, for a request on `qp`, in `pd`.
+    pub fn invalidate(&mut self, pd: PdId, qp: QpNumber, key: Key) -> Result<()> {
+        let index = KeyIndex::of(key);
+        let window = self.table.find(index).filter(|entry| entry.key == key && entry.pd == pd);
+        ensure!(
+            matches!(
+                window,
+                Some(Entry { kind: Kind::Window { kind: WindowType::Type2, .. }, .. })
+            ),
+            "rkey {key} cannot be invalidated: it is not that of a type 2 window in PD {pd}"
+        );
+        let scope = self.grant(key).map_or(Scope::Qp(qp), |grant| grant.scope);
+        ensure!(scope == Scope::Qp(qp), "rkey {key} cannot be invalidated: another QP bound it");
+        self.unbind(index);
+        Ok(())
+    }
+
+    /// Does nothing to a region, or to a window that is not bound.
+    pub(super) fn unbind(&mut self, index: KeyIndex) {
+        let entry = &mut self.table[index];
+        if let Kind::Window { region, .. } = &mut entry.kind
+            && let Some(region) = region.take()
+        {
+            entry.grant = None;
+            self.table.release(region);
+        }
+    }
+
+    fn window_grant(&self, pd: PdId, scope: Scope, bind: &Bind) -> Result<(KeyIndex, Grant)> {
+        let Bind { address, length, access, .. } = *bind;
+        let found = bind
+            .region
+            .map(KeyIndex::from)
+            .and_then(|index| Some((index, self.table.find(index)?)));
+        let Some((index, Entry { key, grant: Some(region), kind: Kind::Region(_), .. })) = found
+        else {
+            return Err(Error::invalid("the bind names no registered region"));
+        };
+        ensure!(
+            !region.access.contains(Access::ZERO_BASED),
+            "a window cannot lie in a zero-based region"
+        );
+        let mut need = Access::MW_BIND;
+        need.set(Access::LOCAL_WRITE, access.intersects(Access::REMOTE_CHANGE));
+        let asked = Use { key: *key, address, length, need, pd, via: None };
+        let host = region.check(&asked).ok_or_else(|| {
+            Error::invalid(format!("the region's {}", Denial::explain(Some(region), asked)))
+        })?;
+        let start = if access.contains(Access::ZERO_BASED) { 0 } else { address };
+        Ok((
+            index,
+            Grant { access: access & Access::REMOTE, start, length, host, scope, ..*region },
+        ))
+    }
+}

@@ -1,0 +1,156 @@
+//! What the software NIC says about itself: its identity, its limits and its one port.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use adverb_verbs::{
+    AddressVector, AtomicScope, DeviceAttributes, DeviceCapabilities, Gid, GidEntry, GidType, Lid,
+    LinkLayer, Mtu, OnDemandOperations, OnDemandPaging, PortAttributes, PortState, Result, ensure,
+};
+
+use crate::Link;
+use crate::sys::span::{Span, copy_guarded};
+
+pub const NAME: &str = "adverb0";
+/// A locally administered EUI-64. Every process on a fabric shares this one device.
+pub const GUID: u64 = 0x0261_64ff_fe76_6201;
+pub const LID: Lid = Lid(1);
+pub const MTU: Mtu = Mtu::Mtu4096;
+pub const PKEY: u16 = 0xffff;
+
+pub const MAX_MESSAGE: u32 = 1 << 31;
+pub const MAX_QP: u32 = 1 << 16;
+pub const MAX_WR: u32 = 1 << 15;
+pub const MAX_SRQ_WR: u32 = 1 << 18;
+pub const MAX_SGE: u32 = 32;
+pub const MAX_INLINE: u32 = 1024;
+pub const MAX_CQE: u32 = (1 << 22) - 1;
+/// Regions and windows together.
+pub const MAX_KEYS: u32 = 1 << 18;
+/// Of each other kind of object.
+pub const MAX_OBJECTS: u32 = 1 << 18;
+pub const MAX_DEVICE_MEMORY: u64 = 1 << 24;
+pub const MAX_GROUPS: u32 = 1024;
+pub const MAX_GROUP_MEMBERS: u32 = 256;
+
+const LOOPBACK_INTERFACE: u32 = 1;
+
+pub fn attributes() -> DeviceAttributes {
+    DeviceAttributes {
+        firmware: env!("CARGO_PKG_VERSION").into(),
+        guid: GUID,
+        system_guid: GUID,
+        vendor_id: (GUID >> 40) as u32,
+        part_id: 1,
+        hardware_version: 0,
+        ports: 1,
+        completion_vectors: 8,
+        capabilities: DeviceCapabilities::BAD_QKEY_CNTR
+            | DeviceCapabilities::CURR_QP_STATE_MOD
+            | DeviceCapabilities::SYS_IMAGE_GUID
+            | DeviceCapabilities::RC_RNR_NAK_GEN
+            | DeviceCapabilities::SRQ_RESIZE
+            | DeviceCapabilities::MEM_WINDOW
+            | DeviceCapabilities::MEM_WINDOW_TYPE_2B
+            | DeviceCapabilities::XRC,
+        atomics: AtomicScope::Global,
+        on_demand: check_on_demand().ok().map(|()| on_demand()),
+        clock_khz: 1_000_000,
+        timestamp_mask: u64::MAX,
+        ack_delay: 15,
+        page_sizes: !0xfff,
+        max_region_size: u64::MAX,
+        max_device_memory: MAX_DEVICE_MEMORY,
+        max_pd: MAX_OBJECTS,
+        max_region: MAX_KEYS,
+        max_window: MAX_KEYS,
+        max_ah: MAX_OBJECTS,
+        max_cq: MAX_OBJECTS,
+        max_cqe: MAX_CQE,
+        max_qp: MAX_QP,
+        max_qp_wr: MAX_WR,
+        max_sge: MAX_SGE,
+        max_read_sge: MAX_SGE,
+        max_initiator_depth: 128,
+        max_responder_resources: 128,
+        max_total_responder_resources: 128 * MAX_QP,
+        max_srq: MAX_QP,
+        max_srq_wr: MAX_SRQ_WR,
+        max_srq_sge: MAX_SGE,
+        max_multicast_groups: MAX_GROUPS,
+        max_multicast_members: MAX_GROUP_MEMBERS,
+        max_pkeys: 1,
+    }
+}
+
+/// On-demand regions are copied by a system call that some sandboxes refuse.
+pub fn check_on_demand() -> std::io::Result<()> {
+    let mut byte = [0];
+    let address = Span::from(&mut byte[..]).address();
+    // SAFETY: the destination is the local byte.
+    unsafe { copy_guarded(address, address, 1) }
+}
+
+fn on_demand() -> OnDemandPaging {
+    let all = OnDemandOperations::all();
+    let uc = all - OnDemandOperations::READ - OnDemandOperations::ATOMIC;
+    OnDemandPaging { implicit: true, rc: all, uc, ud: uc - OnDemandOperations::WRITE, xrc: all }
+}
+
+pub fn check_port(port: u8) -> Result<()> {
+    ensure!(port == 1, "there is no port {port}; {NAME} has only port 1");
+    Ok(())
+}
+
+impl Link {
+    pub(crate) fn port(self) -> PortAttributes {
+        const CM_SUPPORTED: u32 = 1 << 16;
+        const IP_BASED_GIDS: u32 = 1 << 26;
+        let (link_layer, lid, capabilities) = match self {
+            Self::Ib => (LinkLayer::InfiniBand, LID, CM_SUPPORTED),
+            Self::Roce => (LinkLayer::Ethernet, Lid(0), CM_SUPPORTED | IP_BASED_GIDS),
+        };
+        PortAttributes {
+            state: PortState::Active,
+            physical_state: 5,
+            link_layer,
+            requires_global_route: self == Self::Roce,
+            max_mtu: MTU,
+            active_mtu: MTU,
+            max_message_size: MAX_MESSAGE,
+            lid,
+            sm_lid: lid,
+            capabilities,
+            // Four lanes of EDR: the fastest that every client knows.
+            width: 2,
+            speed: 32,
+            gid_table_len: self.gids().count() as u32,
+            pkey_table_len: 1,
+            qkey_violations: 0,
+        }
+    }
+
+    pub(crate) fn gids(self) -> impl Iterator<Item = GidEntry> {
+        let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
+        let (count, kind, interface) = match self {
+            Self::Ib => (1, GidType::Ib, 0),
+            Self::Roce => (3, GidType::RoceV2, LOOPBACK_INTERFACE),
+        };
+        let gids = [Gid::link_local(GUID), loopback[0].into(), loopback[1].into()];
+        gids.into_iter().take(count).map(move |gid| GidEntry { gid, kind, interface })
+    }
+
+    /// Checks that `path` leads to the fabric's port. As on a real network, one that does not is
+    /// accepted, and what is sent along it is lost.
+    pub(crate) fn check_reachable(self, path: &AddressVector) -> Result<(), String> {
+        let gid = path.global.map(|route| route.destination).unwrap_or_default();
+        match self {
+            Self::Ib if path.lid != LID => {
+                Err(format!("no port has LID {}; the peer's is {}", path.lid.0, LID.0))
+            }
+            Self::Roce if !self.gids().any(|entry| entry.gid == gid) => {
+                Err(format!("no port has GID {gid}"))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Shared mappings of files.
+
+use std::io;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::span::Span;
+
+/// A shared mapping of part of a file, which need not start on a page.
+#[derive(Debug)]
+pub struct Mapping {
+    page: usize,
+    lead: usize,
+    len: usize,
+}
+
+impl Mapping {
+    pub fn new(file: impl AsFd, offset: u64, len: usize, writable: bool) -> io::Result<Self> {
+        // A page past the end of a file maps, and then faults.
+        let size = fs::fstat(&file)?.st_size as u64;
+        if offset.checked_add(len as u64).is_none_or(|end| end > size) {
+            return Err(rustix::io::Errno::INVAL.into());
+        }
+        let lead = offset as usize % rustix::param::page_size();
+        let protection =
+            if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        let start = offset - lead as u64;
+        // SAFETY: the kernel picks an unused address.
+        let page = unsafe {
+            mm::mmap(ptr::null_mut(), lead + len, protection, MapFlags::SHARED, file, start)?
+        };
+        Ok(Self { page: page.expose_provenance(), lead, len })
+    }
+
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.page + self.lead
+    }
+
+    /// Some of its bytes, if it has them.
+    #[inline]
+    pub fn span(&self, offset: usize, len: usize) -> Option<Span<'_>> {
+        // SAFETY: the range is within the mapping, of which no slice is ever made.
+        (offset.checked_add(len)? <= self.len)
+            .then(|| unsafe { Span::new(self.address() + offset, len) })
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` mapped, and its borrowers are gone.
+        let _ = unsafe {
+            mm::munmap(ptr::with_exposed_provenance_mut(self.page), self.lead + self.len)
+        };
+    }
+}
+
+/// Zeroed memory of a size that no holder can change, so that a mapping of it never faults.
+pub fn memory_file(name: &str, len: usize) -> io::Result<OwnedFd> {
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+    Ok(file)
+}
+
+/// A type that can be laid over memory that other processes write.
+///
+/// # Safety
+///
+/// Every bit pattern must be a valid value, and every byte but padding must lie in an atomic or
+/// an `UnsafeCell`.
+pub unsafe trait Overlay {}
+
+/// A `T` at the start of a file.
+pub struct Shared<T>(Mapping, PhantomData<fn() -> T>);
+
+impl<T: Overlay> Shared<T> {
+    /// A zeroed `T`, and the file that shares it.
+    pub fn create(name: &str) -> io::Result<(Self, OwnedFd)> {
+        let file = memory_file(name, size_of::<T>())?;
+        Ok((Self::map(&file, true)?, file))
+    }
+
+    /// Unless it is `writable`, only loads are allowed.
+    pub fn map(file: impl AsFd, writable: bool) -> io::Result<Self> {
+        Ok(Self(Mapping::new(file, 0, size_of::<T>(), writable)?, PhantomData))
+    }
+}
+
+impl<T: Overlay> Deref for Shared<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping is page-aligned and long enough, and `Overlay` covers its contents.
+        unsafe { &*ptr::with_exposed_provenance(self.0.page) }
+    }
+}

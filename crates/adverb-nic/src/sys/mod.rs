@@ -1,0 +1,10 @@
+//! The machine: raw memory, mappings, descriptors and threads. All `unsafe` of substance is here.
+
+pub mod fork;
+pub mod lifeline;
+pub mod lock;
+pub mod mapping;
+pub mod protection;
+pub mod range_lock;
+pub mod span;
+pub mod thread;

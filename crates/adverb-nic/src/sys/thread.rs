@@ -1,0 +1,34 @@
+//! Living among a C program's threads.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::thread::{Builder, JoinHandle};
+use std::{io, ptr};
+
+/// Starts a thread that never takes one of the program's signals.
+pub fn spawn_deaf(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: `sigfillset` fills `all`, and `pthread_sigmask` fills `before`.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let thread = Builder::new().name(name.into()).spawn(body);
+    // SAFETY: `before` was filled above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    thread
+}
+
+/// Blocks as a `read` of `socket` would, taking nothing. `pthread_cancel` may unwind out of it.
+pub fn await_readable(socket: BorrowedFd<'_>) -> io::Result<()> {
+    unsafe extern "C-unwind" {
+        fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
+    }
+    let mut byte = 0u8;
+    // SAFETY: the buffer holds the one byte asked for.
+    match unsafe { recv(socket.as_raw_fd(), (&raw mut byte).cast(), 1, libc::MSG_PEEK) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,5 @@
+//! The software NIC's data paths, through the provider traits.
+
+mod failures;
+mod ordering;
+mod rig;
