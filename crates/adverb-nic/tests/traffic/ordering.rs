@@ -75,7 +75,7 @@ fn run(path: Path, steps: &[Step]) {
         }
         let receives = matches!(kind, Kind::Send | Kind::WriteWithImmediate);
         let post_receive = || {
-            b.post_receive(id, &[b.sge(remote, len - split), b.sge(remote + len - split, split)])
+            b.post_receive(id, &[b.sge(remote, len - split), b.sge(remote + len - split, split)]);
         };
         if receives && !late {
             post_receive();
