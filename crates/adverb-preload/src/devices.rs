@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use adverb_nic::Config;
+use adverb_nic::{Config, SoftDevice};
 use adverb_verbs::Result;
 use adverb_verbs::provider::Device;
 
@@ -18,5 +18,5 @@ pub fn all() -> Result<&'static [Arc<dyn Device>]> {
 }
 
 fn choose() -> Result<Vec<Arc<dyn Device>>> {
-    Config::from_env().map(|_| Vec::new())
+    Ok(vec![Arc::new(SoftDevice::new(Config::from_env()?))])
 }
