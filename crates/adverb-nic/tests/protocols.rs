@@ -1,0 +1,166 @@
+//! The shared-memory protocols, under every interleaving and reordering that the memory model allows.
+
+#[path = "../src/host/protocol/mod.rs"]
+mod protocol;
+
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::{AtomicU64, Ordering};
+use loom::sync::{Arc, atomic};
+use loom::thread;
+
+use self::protocol::{Bell, Cursor, InFlight, Mark, Presence, Row, Stamp};
+
+/// Runs the two sides on threads of their own, and returns what each returned.
+fn race<S: 'static, A: 'static, B>(shared: S, a: fn(&S) -> A, b: fn(&S) -> B) -> (A, B) {
+    let shared = Arc::new(shared);
+    let other = shared.clone();
+    let thread = thread::spawn(move || a(&other));
+    let b = b(&shared);
+    (thread.join().unwrap(), b)
+}
+
+/// Memory that loom watches for a data race.
+#[derive(Default)]
+struct Plain(UnsafeCell<u32>);
+
+impl Plain {
+    fn set(&self, value: u32) {
+        // SAFETY: loom panics first if another thread could be using it.
+        self.0.with_mut(|cell| unsafe { *cell = value });
+    }
+
+    fn get(&self) -> u32 {
+        // SAFETY: as above.
+        self.0.with(|cell| unsafe { *cell })
+    }
+}
+
+/// A ring of one slot.
+#[derive(Default)]
+struct Ring {
+    stamp: Stamp,
+    payload: Plain,
+    cursor: Cursor,
+    bell: Bell,
+}
+
+impl Ring {
+    fn produce(&self, lap: u32) {
+        self.payload.set(100 + lap);
+        self.stamp.publish(lap, lap.into());
+    }
+
+    fn consume(&self, lap: u32) {
+        while self.stamp.read(lap).is_none() {
+            thread::yield_now();
+        }
+        assert_eq!((self.stamp.read(lap), self.payload.get()), (Some(lap.into()), 100 + lap));
+    }
+}
+
+#[test]
+fn a_slot_is_used_again_only_after_the_cursor_has_passed_it() {
+    loom::model(|| {
+        let producer = |ring: &Ring| {
+            for lap in 0..3 {
+                while ring.cursor.read() != (lap, 2 * lap) {
+                    thread::yield_now();
+                }
+                ring.produce(lap);
+            }
+        };
+        race(Ring::default(), producer, |ring| {
+            for lap in 0..3 {
+                ring.consume(lap);
+                ring.cursor.publish(lap + 1, 2 * (lap + 1));
+            }
+        });
+    });
+}
+
+#[test]
+fn a_reply_frees_the_slot_as_the_cursor_would() {
+    loom::model(|| {
+        let ping = |[out, back]: &[Ring; 2]| {
+            (0..2).for_each(|lap| (out.produce(lap), back.consume(lap)).1)
+        };
+        let pong = |[out, back]: &[Ring; 2]| {
+            (0..2).for_each(|lap| (out.consume(lap), back.produce(lap)).1)
+        };
+        race(Default::default(), ping, pong);
+    });
+}
+
+#[test]
+fn a_sleeper_sees_the_frame_or_is_woken() {
+    loom::model(|| {
+        let producer = |ring: &Ring| {
+            ring.produce(0);
+            ring.bell.must_ring()
+        };
+        let (rung, seen) = race(Ring::default(), producer, |ring| {
+            Bell::announce([&ring.bell].into_iter(), Presence::Asleep);
+            ring.stamp.read(0).is_some()
+        });
+        assert!(rung || seen);
+    });
+}
+
+#[test]
+fn one_who_goes_back_to_sleep_misses_nothing() {
+    loom::model(|| {
+        let ring = Ring::default();
+        Bell::announce([&ring.bell].into_iter(), Presence::Asleep);
+        let producer = |ring: &Ring| {
+            ring.produce(0);
+            ring.bell.must_ring()
+        };
+        let (rung, seen) = race(ring, producer, |ring| {
+            for presence in [Presence::Serving, Presence::Asleep] {
+                Bell::announce([&ring.bell].into_iter(), presence);
+            }
+            ring.stamp.read(0).is_some()
+        });
+        assert!(rung || seen);
+    });
+}
+
+/// A row that says which of two regions may be written, twice over.
+struct Regions {
+    row: Row<2>,
+    mark: Mark,
+    memory: [Plain; 2],
+}
+
+impl Regions {
+    fn write(&self, in_flight: &InFlight<'_>) {
+        if let Some([first, second]) = self.row.read(in_flight) {
+            assert_eq!(first, second, "the row was torn");
+            self.memory[first as usize - 1].set(1);
+        }
+    }
+}
+
+#[test]
+fn nothing_lands_in_a_region_once_its_row_is_withdrawn() {
+    loom::model(|| {
+        let row = Row([0, 0].map(AtomicU64::new));
+        row.publish([1, 1]);
+        let initiator =
+            |regions: &Regions| (0..2).for_each(|_| regions.write(&regions.mark.raise()));
+        race(
+            Regions { row, mark: Mark::default(), memory: Default::default() },
+            initiator,
+            |regions| {
+                assert!(regions.row.withdraw());
+                regions.mark.wait_out(|| {
+                    thread::yield_now();
+                    true
+                });
+                regions.memory[0].set(2);
+                regions.row.publish([2, 2]);
+                assert_eq!(regions.row.0[0].load(Ordering::Relaxed), 2);
+            },
+        );
+    });
+}
