@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use adverb_verbs::{
-    DeviceAttributes, GidEntry, Identity, PortAttributes, PortCounters, Result, Transport, ensure,
-    provider,
+    DeviceAttributes, GidEntry, Identity, PortAttributes, PortCounters, Result, Transport, cm,
+    ensure, provider,
 };
 
 use crate::Config;
@@ -94,5 +94,9 @@ impl provider::Device for SoftDevice {
 
     fn open(&self) -> Result<Arc<dyn provider::Context>> {
         Ok(Arc::new(Context::new(Node::join(&self.config)?)?))
+    }
+
+    fn create_cm_channel(&self) -> Result<Arc<dyn cm::Channel>> {
+        crate::cm::create_channel(&self.config)
     }
 }

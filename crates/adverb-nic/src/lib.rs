@@ -6,8 +6,10 @@
 //! - `node` and `service` own the engine, and the thread that works when the program does not;
 //! - `engine` creates and destroys objects, and `objects` has their rules;
 //! - `host` carries requests between processes, and `fabric` is how those find each other;
+//! - `cm` is the connection manager, which rides on the node;
 //! - `sys` is the machine.
 
+mod cm;
 mod config;
 mod context;
 mod device;
@@ -15,7 +17,6 @@ mod engine;
 mod events;
 mod fabric;
 mod host;
-#[expect(missing_docs)]
 mod node;
 mod objects;
 mod profile;
@@ -24,5 +25,3 @@ mod sys;
 
 pub use config::{Config, Direct, Link};
 pub use device::{Probe, SoftDevice, prepare_fabric, probe};
-#[doc(hidden)]
-pub use node::Node;

@@ -111,10 +111,6 @@ impl Node {
         self.engine().map_or_else(|_| Ok(T::default()), |mut engine| verb(&mut engine))
     }
 
-    pub fn id(&self) -> NodeId {
-        self.core.fabric.id
-    }
-
     /// Takes it, unless any process has it, this one included.
     pub fn claim(&self, claim: Claim) -> Result<bool> {
         self.check()?;

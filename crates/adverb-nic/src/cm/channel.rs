@@ -1,0 +1,183 @@
+//! The program's way in to the manager.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use adverb_verbs::cm::{
+    self, Address, Event, EventKind, Id, MembershipId, Parameters, PortSpace, RejectReason, Route,
+    Setting,
+};
+use adverb_verbs::provider::EventSource;
+use adverb_verbs::{QpAttributes, QpMask, QpState, QpType, Result, Token, ensure};
+
+use super::connection::{Connection, Step};
+use super::delivery::Queue;
+use super::host::{Host, State};
+use super::manager::Notice;
+use crate::Config;
+use crate::node::{Node, inherited};
+use crate::sys::fork::Generation;
+
+pub fn create_channel(config: &Config) -> Result<Arc<dyn cm::Channel>> {
+    let node = Node::join(config)?;
+    let (host, queue) = (Host::of(&node, config.link), Arc::new(Queue::new()?));
+    Ok(Arc::new(Channel { host, queue, generation: Generation::current(), _node: node }))
+}
+
+struct Channel {
+    host: Arc<Host>,
+    queue: Arc<Queue>,
+    generation: Generation,
+    _node: Arc<Node>,
+}
+
+impl Channel {
+    fn with<T>(&self, action: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        // A forked child may have inherited the host's lock held.
+        if self.generation.is_inherited() { Err(inherited()) } else { self.host.with(action) }
+    }
+
+    fn on<T>(&self, id: Id, action: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        self.with(|state| state.delivery.check(id, self.as_fd()).and_then(|()| action(state)))
+    }
+
+    fn act(&self, id: Id, action: impl FnOnce(&mut Connection) -> Result<Step>) -> Result<()> {
+        self.on(id, |state| state.manager.act(id, action))
+    }
+}
+
+impl cm::Channel for Channel {
+    fn create_id(&self, token: Token, space: PortSpace, kind: QpType) -> Result<Id> {
+        self.with(|state| {
+            let id = state.manager.create(space, kind)?;
+            state.delivery.add(id, &self.queue, Some(token));
+            Ok(id)
+        })
+    }
+
+    fn destroy_id(&self, id: Id) -> Result<u32> {
+        self.on(id, |state| destroy(state, id))
+    }
+
+    fn adopt(&self, id: Id, from: &dyn cm::Channel) -> Result<u32> {
+        self.with(|state| {
+            state.delivery.check(id, from.as_fd())?;
+            state.delivery.relocate(id, &self.queue)
+        })
+    }
+
+    fn set(&self, id: Id, setting: Setting) -> Result<()> {
+        self.on(id, |state| state.manager.endpoint(id)?.set(setting))
+    }
+
+    fn bind(&self, id: Id, address: Address) -> Result<()> {
+        self.on(id, |state| state.manager.bind(id, address))
+    }
+
+    /// Linux lets a request beyond the backlog be repeated until it fits. Here it just waits.
+    fn listen(&self, id: Id, _backlog: u32) -> Result<()> {
+        self.on(id, |state| state.manager.listen(id))
+    }
+
+    fn resolve_address(
+        &self,
+        id: Id,
+        source: Option<Address>,
+        destination: Address,
+        _timeout: Duration,
+    ) -> Result<()> {
+        self.on(id, |state| state.manager.resolve_address(id, source, destination))
+    }
+
+    fn resolve_route(&self, id: Id, _timeout: Duration) -> Result<()> {
+        self.on(id, |state| state.manager.resolve_route(id))
+    }
+
+    fn route(&self, id: Id) -> Result<Route> {
+        self.on(id, |state| state.manager.route(id))
+    }
+
+    fn qp_attributes(&self, id: Id, to: QpState) -> Result<(QpAttributes, QpMask)> {
+        self.on(id, |state| state.manager.qp_attributes(id, to))
+    }
+
+    fn connect(&self, id: Id, parameters: &Parameters) -> Result<()> {
+        self.on(id, |state| state.manager.connect(id, parameters))
+    }
+
+    fn accept(&self, id: Id, token: Token, parameters: &Parameters) -> Result<()> {
+        self.on(id, |state| {
+            state.manager.act(id, |connection| connection.accept(parameters))?;
+            state.delivery.set_token(id, token)
+        })
+    }
+
+    fn establish(&self, id: Id) -> Result<()> {
+        self.act(id, Connection::establish)
+    }
+
+    fn reject(&self, id: Id, reason: RejectReason, private_data: &[u8]) -> Result<()> {
+        self.act(id, |connection| connection.reject(reason, private_data))
+    }
+
+    fn notify_established(&self, id: Id) -> Result<()> {
+        self.act(id, Connection::notify_established)
+    }
+
+    fn disconnect(&self, id: Id) -> Result<()> {
+        self.act(id, |connection| Ok(connection.disconnect()))
+    }
+
+    fn join(&self, id: Id, token: Token, group: Address, _send_only: bool) -> Result<MembershipId> {
+        self.on(id, |state| {
+            let destination = Some(state.manager.group(id, group)?);
+            state.delivery.join(Event { destination, ..Event::new(EventKind::Joined, id, token) })
+        })
+    }
+
+    fn leave(&self, membership: MembershipId) -> Result<u32> {
+        self.with(|state| state.delivery.leave(membership))
+    }
+
+    fn post(&self, event: Event) -> Result<()> {
+        ensure!(event.kind.is_local(), "a program cannot post {}", event.kind);
+        self.on(event.id, |state| {
+            state.delivery.post(Notice { to: event.id, event });
+            Ok(())
+        })
+    }
+}
+
+impl EventSource<Event> for Channel {
+    fn try_next(&self) -> Result<Option<Event>> {
+        self.with(|state| state.delivery.take(&self.queue))
+    }
+
+    fn wait(&self) -> io::Result<()> {
+        self.queue.wait()
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.queue.as_fd()
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // This fails only in a forked child, where the identifiers are still the parent's.
+        let _ = self.with(|state| {
+            let residents = state.delivery.residents(self.as_fd());
+            residents.into_iter().try_for_each(|id| destroy(state, id).map(drop))
+        });
+    }
+}
+
+fn destroy(state: &mut State, id: Id) -> Result<u32> {
+    let (handed_out, unseen) = state.delivery.remove(id)?;
+    unseen.into_iter().chain([id]).for_each(|id| state.manager.destroy(id));
+    Ok(handed_out)
+}

@@ -1,0 +1,207 @@
+//! One identifier: its options, its addresses, and how far it has come.
+
+use adverb_verbs::cm::{Address, Destination, Id, PortSpace, Route, Setting};
+use adverb_verbs::{
+    Access, Error, QpAttributes, QpMask, QpNumber, QpState, QpType, Result, Transition, ensure,
+};
+
+use super::connection::Connection;
+use super::message::Service;
+use super::path;
+use crate::Link;
+use crate::profile::MTU;
+
+pub struct Endpoint<Peer> {
+    pub space: PortSpace,
+    pub kind: QpType,
+    pub phase: Phase,
+    pub source: Option<Address>,
+    pub destination: Option<Address>,
+    pub call: Option<Call<Peer>>,
+    pub traffic_class: u8,
+    pub reuse_address: bool,
+    ipv6_only: bool,
+    ack_timeout: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    New,
+    Bound,
+    Listening,
+    AddressResolved,
+    RouteResolved,
+    /// It has sent or received a request, and has a [`Call`].
+    Called,
+}
+
+/// A connection, and where its messages go.
+pub struct Call<Peer> {
+    /// The peer's host, unless none has the port that was asked for.
+    pub peer: Option<Peer>,
+    pub client: Id,
+    pub is_client: bool,
+    pub connection: Connection,
+}
+
+impl<Peer> Endpoint<Peer> {
+    pub fn new(space: PortSpace, kind: QpType) -> Self {
+        Self {
+            space,
+            kind,
+            phase: Phase::New,
+            source: None,
+            destination: None,
+            call: None,
+            traffic_class: 0,
+            reuse_address: false,
+            ipv6_only: false,
+            ack_timeout: None,
+        }
+    }
+
+    /// The server's end of a request that this listener has taken.
+    pub fn offspring(&self, service: &Service, call: Call<Peer>) -> Self {
+        Self {
+            phase: Phase::Called,
+            source: Some(service.server),
+            destination: Some(service.client),
+            call: Some(call),
+            traffic_class: service.traffic_class,
+            ack_timeout: self.ack_timeout,
+            ..Self::new(self.space, self.kind)
+        }
+    }
+
+    pub fn expect(&self, phases: &[Phase], action: &str) -> Result<()> {
+        if phases.contains(&self.phase) { Ok(()) } else { Err(self.out_of_turn(action)) }
+    }
+
+    pub fn set(&mut self, setting: Setting) -> Result<()> {
+        match setting {
+            Setting::TypeOfService(class) => self.traffic_class = class,
+            Setting::ReuseAddress(reuse) => {
+                if !reuse || self.phase == Phase::Listening {
+                    self.expect(&[Phase::New], "change whether the address is shared")?;
+                }
+                self.reuse_address = reuse;
+            }
+            Setting::Ipv6Only(only) => {
+                self.expect(&[Phase::New, Phase::Bound], "change the address families")?;
+                self.ipv6_only = only;
+            }
+            Setting::AckTimeout(timeout) => {
+                let kind = self.kind;
+                ensure!(matches!(kind, QpType::Rc | QpType::XrcSend), "{kind} has no ACK timeout");
+                ensure!(timeout <= 31, "the ACK timeout is {timeout}, but must be from 0 to 31");
+                self.ack_timeout = Some(timeout);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether, bound to `own`, it would be the one to answer for `address`.
+    pub fn covers(&self, own: Address, address: Address) -> bool {
+        let any_family = !self.ipv6_only && own.as_ip().is_none_or(|ip| ip.is_ipv6());
+        match own.is_wildcard() {
+            true => any_family || own.is_like(address),
+            false => own.host() == address.host(),
+        }
+    }
+
+    /// Whether, as a listener, it takes queue pairs of the client's `kind`.
+    pub fn pairs_with(&self, kind: QpType) -> bool {
+        match kind {
+            QpType::XrcSend => self.kind == QpType::XrcRecv,
+            QpType::XrcRecv => self.kind == QpType::XrcSend,
+            kind => self.kind == kind,
+        }
+    }
+
+    /// The local address, unless that leaves the device open.
+    pub fn attached(&self, action: &str) -> Result<Address> {
+        self.source.filter(|source| !source.is_wildcard()).ok_or_else(|| {
+            Error::invalid(format!(
+                "cannot {action}: the id has no device until it binds or resolves an address"
+            ))
+        })
+    }
+
+    pub fn route(&self, link: Link) -> Route {
+        let attach = |source| path::attachment(link, source, self.phase >= Phase::AddressResolved);
+        Route {
+            source: self.source,
+            destination: self.destination,
+            attachment: self.source.filter(|source| !source.is_wildcard()).map(attach),
+            path: (self.phase >= Phase::RouteResolved)
+                .then(|| path::record(link, self.traffic_class)),
+        }
+    }
+
+    /// What it would ask a server for.
+    pub fn service(&self) -> Result<Service> {
+        let (Phase::RouteResolved, Some(client), Some(server)) =
+            (self.phase, self.source, self.destination)
+        else {
+            return Err(self.out_of_turn("connect"));
+        };
+        // As with TCP, a wildcard means this host.
+        let server = if server.is_wildcard() { client.with_port(server.port()) } else { server };
+        let &Self { space, kind, traffic_class, .. } = self;
+        Ok(Service { space, kind, client, server, traffic_class })
+    }
+
+    /// How to reach the datagram service that answered with `qp`.
+    pub fn found(&self, link: Link, qp: QpNumber) -> Option<Destination> {
+        let path = path::vector(link, self.source?, self.traffic_class);
+        Some(Destination { path, qp, qkey: path::qkey(self.space) })
+    }
+
+    pub fn qp_attributes(&self, link: Link, state: QpState) -> Result<(QpAttributes, QpMask)> {
+        let source = self.attached("ready a QP")?;
+        let connection = self.call.as_ref().map(|call| &call.connection);
+        let (from, agreed) = match state {
+            QpState::Init => (QpState::Reset, QpAttributes::default()),
+            QpState::Rtr => (QpState::Init, self.agreed()?),
+            QpState::Rts => (QpState::Rtr, self.agreed()?),
+            _ => {
+                return Err(Error::invalid(format!(
+                    "only INIT, RTR and RTS have attributes, not {state}"
+                )));
+            }
+        };
+        let path = path::vector(link, source, self.traffic_class);
+        let attributes = QpAttributes {
+            state,
+            port: path.port,
+            path,
+            path_mtu: MTU,
+            qkey: path::qkey(self.space),
+            access: connection.map_or(Access::empty(), Connection::access),
+            timeout: self.ack_timeout.unwrap_or(path::PACKET_LIFETIME + 1),
+            ..agreed
+        };
+        let required = Transition::between(self.kind, from, state).map(|step| step.required);
+        Ok((attributes, QpMask::STATE | required.unwrap_or_default()))
+    }
+
+    fn agreed(&self) -> Result<QpAttributes> {
+        match &self.call {
+            _ if self.kind == QpType::Ud => Ok(QpAttributes::default()),
+            Some(call) => call.connection.attributes(),
+            None => Err(self.out_of_turn("ready a QP to send or receive")),
+        }
+    }
+
+    fn out_of_turn(&self, action: &str) -> Error {
+        let situation = match self.phase {
+            Phase::New => "has no address yet",
+            Phase::Bound => "is bound, and has resolved no address",
+            Phase::Listening => "is listening",
+            Phase::AddressResolved => "has resolved an address, but no route",
+            Phase::RouteResolved => "has resolved a route, and has not connected",
+            Phase::Called => "has been used for a connection",
+        };
+        Error::invalid(format!("cannot {action}: the id {situation}"))
+    }
+}

@@ -1,0 +1,155 @@
+//! Carrying each connection's steps to its peer and its program.
+
+use std::time::Duration;
+
+use adverb_verbs::cm::{Event, EventKind, Id, Parameters, RejectReason};
+use adverb_verbs::{Error, Psn, QpType, Result, Token};
+
+use super::{Manager, Network, Notice};
+use crate::cm::connection::{Connection, Report, Step, rejection};
+use crate::cm::endpoint::{Call, Endpoint, Phase};
+use crate::cm::message::{Body, Message, Offer, Service};
+use crate::cm::path;
+
+/// Twice a packet's lifetime.
+const TIMEWAIT: Duration = Duration::from_nanos(4096 << (path::PACKET_LIFETIME + 1));
+
+impl<N: Network> Manager<N> {
+    pub fn connect(&mut self, id: Id, terms: &Parameters) -> Result<()> {
+        let service = self.endpoint(id)?.service()?;
+        let (connection, step) = Connection::request(service, terms, self.psn())?;
+        let peer = self.network.owner((service.space, service.server.port()))?;
+        let endpoint = self.endpoint(id)?;
+        endpoint.phase = Phase::Called;
+        endpoint.call = Some(Call { peer, client: id, is_client: true, connection });
+        if !self.take_step(id, step) {
+            self.lose_peer(id, RejectReason::NO_LISTENER);
+        }
+        Ok(())
+    }
+
+    /// Applies one of the program's calls to the identifier's connection.
+    pub fn act(
+        &mut self,
+        id: Id,
+        action: impl FnOnce(&mut Connection) -> Result<Step>,
+    ) -> Result<()> {
+        // Programs disconnect whatever they have as they clean up.
+        let idle = || Error::invalid("the id has neither sent nor received a request").routine();
+        let call = self.endpoint(id)?.call.as_mut().ok_or_else(idle)?;
+        let step = action(&mut call.connection)?;
+        self.apply(id, step);
+        Ok(())
+    }
+
+    pub fn receive(&mut self, from: N::Peer, Message { client, from_client, body }: Message) {
+        if let Body::Request(service, offer) = body {
+            return self.on_request(from, client, &service, offer);
+        }
+        let id =
+            if from_client { self.servers.get(&(from, client)).copied() } else { Some(client) };
+        let Some(id) = id else { return };
+        let call = self.endpoints.get_mut(&id).and_then(|endpoint| endpoint.call.as_mut());
+        if let Some(call) =
+            call.filter(|call| call.peer == Some(from) && call.is_client != from_client)
+        {
+            let step = call.connection.receive(body);
+            self.apply(id, step);
+        }
+    }
+
+    /// Ends the connections of a peer that died, as if it had destroyed its identifiers.
+    pub fn departed(&mut self, peer: N::Peer) {
+        let calls =
+            self.endpoints.iter().filter_map(|(&id, endpoint)| Some((id, endpoint.call.as_ref()?)));
+        let mut lost: Vec<_> =
+            calls.filter(|(_, call)| call.peer == Some(peer)).map(|(id, _)| id).collect();
+        lost.sort_unstable();
+        for id in lost {
+            self.lose_peer(id, RejectReason::CONSUMER);
+        }
+    }
+
+    pub(super) fn hang_up(&mut self, id: Id) {
+        let Some(call) = self.endpoints.get_mut(&id).and_then(|endpoint| endpoint.call.as_mut())
+        else {
+            return;
+        };
+        if let (false, Some(peer)) = (call.is_client, call.peer) {
+            self.servers.remove(&(peer, call.client));
+        }
+        let send = call.connection.close();
+        self.take_step(id, Step { send, ..Step::default() });
+    }
+
+    fn on_request(&mut self, from: N::Peer, client: Id, service: &Service, offer: Offer) {
+        if let Err(reason) = self.admit(from, client, service, offer)
+            && let Ok(body) = rejection(service.kind == QpType::Ud, reason, &[])
+        {
+            // A client that has died needs no answer.
+            let _ = self.network.send(from, &Message { client, from_client: false, body });
+        }
+    }
+
+    fn admit(
+        &mut self,
+        from: N::Peer,
+        client: Id,
+        service: &Service,
+        offer: Offer,
+    ) -> Result<(), RejectReason> {
+        let (to, listener) = self.listener(service).ok_or(RejectReason::NO_LISTENER)?;
+        if !listener.pairs_with(service.kind) {
+            return Err(RejectReason::CONSUMER);
+        }
+        let (connection, parameters) = Connection::requested(service.kind, offer, self.psn());
+        let call = Call { peer: Some(from), client, is_client: false, connection };
+        let id = self
+            .insert(listener.offspring(service, call))
+            .map_err(|_| RejectReason::NO_RESOURCES)?;
+        self.servers.insert((from, client), id);
+        let event = Event { parameters, ..Event::new(EventKind::Request, id, Token::default()) };
+        self.notices.push_back(Notice { to, event });
+        Ok(())
+    }
+
+    fn apply(&mut self, id: Id, step: Step) {
+        if !self.take_step(id, step) {
+            self.lose_peer(id, RejectReason::CONSUMER);
+        }
+    }
+
+    fn lose_peer(&mut self, id: Id, reason: RejectReason) {
+        if let Some(Endpoint { kind, call: Some(call), .. }) = self.endpoints.get_mut(&id)
+            && let Ok(body) = rejection(*kind == QpType::Ud, reason, &[])
+        {
+            let step = call.connection.receive(body);
+            self.take_step(id, Step { send: None, ..step });
+        }
+    }
+
+    /// Returns false if there was a message, and no peer to take it.
+    fn take_step(&mut self, id: Id, step: Step) -> bool {
+        let Some(endpoint @ Endpoint { call: Some(call), .. }) = self.endpoints.get(&id) else {
+            return true;
+        };
+        if let Some(Report { kind, status, parameters }) = step.report {
+            let found = endpoint.kind == QpType::Ud && kind == EventKind::Established;
+            let destination = endpoint.found(self.link, parameters.qp).filter(|_| found);
+            let event =
+                Event { kind, id, token: Token::default(), status, parameters, destination };
+            self.notices.push_back(Notice { to: id, event });
+        }
+        if step.timewait {
+            self.timewaits.push_back((self.network.now() + TIMEWAIT, id));
+        }
+        step.send.is_none_or(|body| {
+            let message = Message { client: call.client, from_client: call.is_client, body };
+            call.peer.is_some_and(|peer| self.network.send(peer, &message).is_ok())
+        })
+    }
+
+    fn psn(&self) -> Psn {
+        Psn::new(self.network.random() as u32)
+    }
+}

@@ -1,0 +1,151 @@
+//! The identifiers of one process: their addresses, their ports and their connections.
+
+mod addressing;
+mod calls;
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::Hash;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use adverb_verbs::cm::{Event, EventKind, Id, PortSpace, Route};
+use adverb_verbs::{Error, QpAttributes, QpMask, QpState, QpType, Result, Token};
+
+use super::endpoint::Endpoint;
+use super::message::Message;
+use crate::Link;
+use crate::profile::MAX_OBJECTS;
+
+/// A port, in its space.
+pub type Port = (PortSpace, u16);
+
+/// All that a manager needs of the world.
+pub trait Network {
+    /// Another manager, or this one.
+    type Peer: Copy + Eq + Hash;
+
+    /// Takes a port, unless any manager has it.
+    fn claim(&self, port: Port) -> Result<bool>;
+
+    fn release(&self, port: Port);
+
+    fn owner(&self, port: Port) -> Result<Option<Self::Peer>>;
+
+    /// Delivers a message later, once and in order. It fails if the peer is known to be gone.
+    fn send(&self, to: Self::Peer, message: &Message) -> Result<()>;
+
+    /// Whether this host has the address.
+    fn is_local(&self, address: SocketAddr) -> bool;
+
+    /// The address that this host would send to `destination` from, if it has a route there.
+    fn source_for(&self, destination: SocketAddr) -> Option<SocketAddr>;
+
+    fn random(&self) -> u64;
+
+    fn now(&self) -> Instant;
+}
+
+pub struct Manager<N: Network> {
+    network: N,
+    link: Link,
+    endpoints: HashMap<Id, Endpoint<N::Peer>>,
+    last_id: Id,
+    /// The ports that it has claimed, and who is bound to each.
+    ports: HashMap<Port, Vec<Id>>,
+    /// The server's end of each connection, by its client.
+    servers: HashMap<(N::Peer, Id), Id>,
+    /// When each wait for stray packets ends, soonest first.
+    timewaits: VecDeque<(Instant, Id)>,
+    notices: VecDeque<Notice>,
+}
+
+/// An event that has no token yet.
+#[derive(Debug)]
+pub struct Notice {
+    /// Whose event it is: for a request, the listener's.
+    pub to: Id,
+    pub event: Event,
+}
+
+impl<N: Network> Manager<N> {
+    pub fn new(network: N, link: Link) -> Self {
+        Self {
+            network,
+            link,
+            endpoints: HashMap::new(),
+            last_id: Id(0),
+            ports: HashMap::new(),
+            servers: HashMap::new(),
+            timewaits: VecDeque::new(),
+            notices: VecDeque::new(),
+        }
+    }
+
+    pub fn create(&mut self, space: PortSpace, kind: QpType) -> Result<Id> {
+        self.insert(Endpoint::new(space, kind))
+    }
+
+    pub fn destroy(&mut self, id: Id) {
+        self.hang_up(id);
+        self.unbind(id);
+        self.endpoints.remove(&id);
+    }
+
+    pub fn endpoint(&mut self, id: Id) -> Result<&mut Endpoint<N::Peer>> {
+        self.endpoints.get_mut(&id).ok_or_else(|| unknown(id))
+    }
+
+    pub fn route(&self, id: Id) -> Result<Route> {
+        Ok(self.endpoints.get(&id).ok_or_else(|| unknown(id))?.route(self.link))
+    }
+
+    pub fn qp_attributes(&self, id: Id, state: QpState) -> Result<(QpAttributes, QpMask)> {
+        self.endpoints.get(&id).ok_or_else(|| unknown(id))?.qp_attributes(self.link, state)
+    }
+
+    /// The next thing that the program should hear of. Any call or message may leave some.
+    pub fn next_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    /// When [`expire`](Self::expire) next has work.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.timewaits.front().map(|&(deadline, _)| deadline)
+    }
+
+    pub fn expire(&mut self) {
+        let now = self.network.now();
+        while let Some((_, id)) = self.timewaits.pop_front_if(|(deadline, _)| *deadline <= now) {
+            if self.endpoints.contains_key(&id) {
+                self.notify(id, EventKind::TimewaitExit);
+            }
+        }
+    }
+
+    /// Whether it remembers nothing of any identifier.
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.endpoints.is_empty() && self.ports.is_empty() && self.servers.is_empty()
+    }
+
+    /// Handles are not reused until they wrap, so a late message finds no stranger.
+    fn insert(&mut self, endpoint: Endpoint<N::Peer>) -> Result<Id> {
+        if self.endpoints.len() >= MAX_OBJECTS as usize {
+            return Err(Error::exhausted(format!("a process may have {MAX_OBJECTS} ids")));
+        }
+        self.last_id.0 = self.last_id.0.wrapping_add(1);
+        while self.endpoints.contains_key(&self.last_id) {
+            self.last_id.0 = self.last_id.0.wrapping_add(1);
+        }
+        self.endpoints.insert(self.last_id, endpoint);
+        Ok(self.last_id)
+    }
+
+    fn notify(&mut self, id: Id, kind: EventKind) {
+        self.notices.push_back(Notice { to: id, event: Event::new(kind, id, Token::default()) });
+    }
+}
+
+pub fn unknown(id: Id) -> Error {
+    Error::invalid(format!("there is no id {} on this channel", id.0))
+}

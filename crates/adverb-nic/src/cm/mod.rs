@@ -1,0 +1,19 @@
+//! The connection manager.
+//!
+//! From the inside out: a [`connection`] is the state machine of one exchange, and knows only
+//! queue pair numbers and attributes. The [`manager`] gives connections addresses and ports, and
+//! reaches the world through one trait. Neither has a socket or a clock. The [`host`] runs a
+//! manager on a fabric, [`delivery`] queues its events, and a [`channel`] is the program's way in.
+
+mod channel;
+mod connection;
+mod delivery;
+mod endpoint;
+mod host;
+mod manager;
+mod message;
+mod path;
+#[cfg(test)]
+mod tests;
+
+pub use channel::create_channel;

@@ -1,0 +1,108 @@
+//! Paths across a fabric, where every address leads to the one port that all processes share.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use adverb_verbs::cm::{Address, Attachment, Destination, Path, PortSpace};
+use adverb_verbs::{AddressVector, Gid, GlobalRoute, Lid, QKey, QpNumber, Result, ensure};
+
+use crate::Link;
+use crate::profile::{GUID, MTU, PKEY};
+
+/// As an exponent of 4.096 µs: about a quarter of a second, as Linux assumes on RoCE.
+pub const PACKET_LIFETIME: u8 = 16;
+
+const PORT: u8 = 1;
+const HOP_LIMIT: u8 = 64;
+
+/// The port that serves `source`, and whether it knows the peer's GID yet.
+pub fn attachment(link: Link, source: Address, resolved: bool) -> Attachment {
+    let gid = match (link, source) {
+        (Link::Ib, _) => Gid::link_local(GUID),
+        (Link::Roce, _) => loopback(source).host(),
+    };
+    let destination = if resolved { gid } else { Gid::default() };
+    Attachment { guid: GUID, port: PORT, pkey: PKEY, source: gid, destination }
+}
+
+/// This host's own address in the family of `address`, with the same port.
+pub fn loopback(address: Address) -> Address {
+    let port = address.port();
+    match address {
+        Address::Ip(SocketAddr::V4(_)) => Address::Ip((Ipv4Addr::LOCALHOST, port).into()),
+        Address::Ip(SocketAddr::V6(_)) => Address::Ip((Ipv6Addr::LOCALHOST, port).into()),
+        Address::Ib { .. } => Address::Ib { gid: Gid::link_local(GUID), port },
+    }
+}
+
+pub fn record(link: Link, traffic_class: u8) -> Path {
+    /// 100 Gb/s, the port's own.
+    const RATE: u8 = 16;
+    let lid = link.port().lid;
+    Path {
+        source: lid,
+        destination: lid,
+        mtu: MTU,
+        traffic_class,
+        hop_limit: if link == Link::Roce { HOP_LIMIT } else { 0 },
+        rate: RATE,
+        packet_lifetime: PACKET_LIFETIME,
+        ..Path::default()
+    }
+}
+
+/// The address vector from `source` to any peer.
+pub fn vector(link: Link, source: Address, traffic_class: u8) -> AddressVector {
+    let gid = attachment(link, source, true).source;
+    let global = (link == Link::Roce).then(|| global_route(link, gid, gid, traffic_class));
+    AddressVector { port: PORT, lid: link.port().lid, global, ..AddressVector::default() }
+}
+
+pub fn qkey(space: PortSpace) -> QKey {
+    /// That of the broadcast group that subnet managers make by default.
+    const IPOIB_QKEY: QKey = QKey(0x0b1b);
+    if space == PortSpace::Ipoib { IPOIB_QKEY } else { Destination::UDP_QKEY }
+}
+
+/// The multicast group that `group` stands for. A wildcard gets a new one, told apart by `random`.
+pub fn group(
+    link: Link,
+    space: PortSpace,
+    source: Address,
+    group: Address,
+    random: u64,
+) -> Result<Destination> {
+    let (gid, lid) = match link {
+        Link::Roce => (group.host(), Lid(0)),
+        Link::Ib => {
+            let gid = ib_group(space, group, random);
+            // Members filter by GID, so groups may share a LID.
+            (gid, Lid(0xc000 | u16::from_be_bytes([gid.0[14], gid.0[15]]) & 0x1fff))
+        }
+    };
+    ensure!(gid.is_multicast(), "{} is not a multicast address", gid.to_ip());
+    let global = Some(global_route(link, attachment(link, source, false).source, gid, 0));
+    let path = AddressVector { port: PORT, lid, global, ..AddressVector::default() };
+    Ok(Destination { path, qp: QpNumber::MULTICAST, qkey: qkey(space) })
+}
+
+fn global_route(link: Link, source: Gid, destination: Gid, traffic_class: u8) -> GlobalRoute {
+    let source_index = link.gids().position(|entry| entry.gid == source).unwrap_or(0) as u8;
+    GlobalRoute { destination, source_index, flow_label: 0, hop_limit: HOP_LIMIT, traffic_class }
+}
+
+/// The mapping of RFC 4391, section 4. Linux marks the UDP space's groups in the signature.
+fn ib_group(space: PortSpace, group: Address, random: u64) -> Gid {
+    /// The signature of groups that the subnet names itself.
+    const ASSIGNED: u16 = 0xa01b;
+    let mark = if space == PortSpace::Udp { 0x01 } else { 0x1b };
+    let (signature, low) = match group.as_ip().map(|address| address.ip()) {
+        _ if group.is_wildcard() => (ASSIGNED, random.into()),
+        Some(IpAddr::V4(ip)) => (0x4000 | mark, u128::from(ip.to_bits() & 0x0fff_ffff)),
+        Some(IpAddr::V6(ip)) if ip.segments()[1] != ASSIGNED => {
+            (0x6000 | mark, ip.to_bits() & ((1 << 80) - 1))
+        }
+        _ => return group.host(),
+    };
+    let prefix = Ipv6Addr::new(0xff12, signature, PKEY, 0, 0, 0, 0, 0);
+    Gid((prefix.to_bits() | low).to_be_bytes())
+}

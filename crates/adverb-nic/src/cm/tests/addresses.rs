@@ -1,0 +1,109 @@
+//! Who may have a port, and who answers on it.
+
+use adverb_verbs::Gid;
+use adverb_verbs::cm::{EventKind, Setting};
+
+use super::*;
+
+const TCP: PortSpace = PortSpace::Tcp;
+
+fn bind(pair: &mut Pair, at: usize, settings: &[Setting], to: &str) -> Result<Id, i32> {
+    let id = pair.create(at, TCP);
+    let manager = &mut pair.managers[at];
+    settings.iter().for_each(|&setting| manager.endpoint(id).unwrap().set(setting).unwrap());
+    manager.bind(id, address(to)).map(|()| id).map_err(|error| error.errno())
+}
+
+#[test]
+fn two_ids_share_a_port_unless_their_addresses_overlap() {
+    let (plain, v6, reuse) =
+        (&[][..], &[Setting::Ipv6Only(true)][..], &[Setting::ReuseAddress(true)][..]);
+    for (settings, first, second, shared) in [
+        (plain, "127.0.0.1:7", "127.0.0.1:7", false),
+        (plain, "127.0.0.1:7", "192.0.2.1:7", true),
+        (plain, "0.0.0.0:7", "127.0.0.1:7", false),
+        (plain, "127.0.0.1:7", "0.0.0.0:7", false),
+        (plain, "0.0.0.0:7", "[::1]:7", true),
+        (plain, "[::]:7", "127.0.0.1:7", false),
+        (v6, "[::]:7", "0.0.0.0:7", true),
+        (reuse, "127.0.0.1:7", "127.0.0.1:7", true),
+    ] {
+        let mut pair = Pair::new(Link::Ib);
+        bind(&mut pair, SERVER, settings, first).unwrap();
+        let expected = (!shared).then_some(libc::EADDRINUSE);
+        assert_eq!(bind(&mut pair, SERVER, settings, second).err(), expected, "{first}, {second}");
+    }
+}
+
+#[test]
+fn a_shared_address_cannot_listen() {
+    let mut pair = Pair::new(Link::Ib);
+    let [a, b] = [(); 2]
+        .map(|()| bind(&mut pair, SERVER, &[Setting::ReuseAddress(true)], "0.0.0.0:7").unwrap());
+    assert_eq!(pair.managers[SERVER].listen(a).unwrap_err().errno(), libc::EADDRINUSE);
+    pair.managers[SERVER].destroy(b);
+    assert_eq!(pair.managers[SERVER].listen(a), Ok(()));
+}
+
+#[test]
+fn a_port_is_one_processs_until_its_id_is_destroyed() {
+    let mut pair = Pair::new(Link::Ib);
+    let id = pair.listen(TCP, "0.0.0.0:7");
+    pair.listen(PortSpace::Udp, "0.0.0.0:7");
+    assert_eq!(bind(&mut pair, CLIENT, &[], "0.0.0.0:7"), Err(libc::EADDRINUSE));
+    pair.managers[SERVER].destroy(id);
+    assert!(bind(&mut pair, CLIENT, &[], "0.0.0.0:7").is_ok());
+}
+
+#[test]
+fn only_the_hosts_addresses_can_be_bound() {
+    for foreign in ["192.0.2.2:7", "239.0.0.1:7", "[2001:db8::1]:7"] {
+        assert_eq!(bind(&mut Pair::new(Link::Ib), SERVER, &[], foreign), Err(libc::EADDRNOTAVAIL));
+    }
+}
+
+#[test]
+fn a_listener_answers_for_the_addresses_that_it_covers() {
+    for (on, to, answers) in [
+        ("0.0.0.0:7", "127.0.0.1:7", true),
+        ("0.0.0.0:7", "192.0.2.9:7", true),
+        ("0.0.0.0:7", "127.0.0.1:8", false),
+        ("0.0.0.0:7", "[::1]:7", false),
+        ("[::]:7", "127.0.0.1:7", true),
+        ("127.0.0.1:7", "0.0.0.0:7", true),
+        ("127.0.0.1:7", "192.0.2.1:7", false),
+    ] {
+        let mut pair = Pair::new(Link::Roce);
+        pair.listen(TCP, on);
+        let client = pair.call(TCP, to, &Parameters::default());
+        if answers {
+            let request = pair.event(SERVER).id;
+            let (near, far) =
+                (pair.managers[CLIENT].route(client), pair.managers[SERVER].route(request));
+            assert_eq!(near.unwrap().source, far.unwrap().destination, "{on}, {to}");
+        } else {
+            let Event { kind, status, .. } = pair.event(CLIENT);
+            assert_eq!((kind, status), (EventKind::Rejected, 8), "{on}, {to}");
+        }
+    }
+}
+
+#[test]
+fn groups_get_the_gids_that_linux_gives_them() {
+    for (link, space, group, gid) in [
+        (Link::Ib, PortSpace::Ipoib, "224.0.0.2:0", "ff12:401b:ffff::2"),
+        (Link::Ib, PortSpace::Udp, "239.1.2.3:0", "ff12:4001:ffff::f01:203"),
+        (Link::Ib, PortSpace::Ipoib, "[ff02::2]:0", "ff12:601b:ffff::2"),
+        (Link::Roce, PortSpace::Udp, "239.1.2.3:0", "::ffff:239.1.2.3"),
+    ] {
+        let mut pair = Pair::new(link);
+        let id = pair.create(CLIENT, space);
+        pair.managers[CLIENT].bind(id, address("127.0.0.1:0")).unwrap();
+        let path = pair.managers[CLIENT].group(id, address(group)).unwrap().path;
+        assert_eq!(
+            path.global.unwrap().destination,
+            Gid::from(gid.parse::<std::net::IpAddr>().unwrap())
+        );
+        assert_eq!(path.lid.is_multicast(), link == Link::Ib);
+    }
+}
