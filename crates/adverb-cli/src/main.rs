@@ -1,6 +1,8 @@
 //! The `adverb` program.
 
+mod bench;
 mod bundle;
+mod doctor;
 mod exports;
 #[cfg(test)]
 mod functions;
@@ -41,6 +43,12 @@ enum Command {
     ///
     /// After `eval "$(adverb env)"`, every program that the shell starts has the NIC.
     Env(options::Options),
+    /// Time latency and bandwidth between two processes
+    Bench(bench::Arguments),
+    /// Show what this machine allows, and which data paths are in use
+    Doctor(options::Options),
+    #[command(hide = true)]
+    BenchSide(bench::side::Arguments),
     /// Print the completions for a shell
     Completions(help::Completions),
     /// Write the manual pages
@@ -51,6 +59,9 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(arguments) => run::main(&arguments),
         Command::Env(options) => exports::main(&options),
+        Command::Bench(arguments) => bench::main(&arguments),
+        Command::Doctor(options) => doctor::main(&options),
+        Command::BenchSide(arguments) => bench::side::main(&arguments),
         Command::Completions(arguments) => help::completions(&arguments, Cli::command()),
         Command::Manual(arguments) => help::manual(&arguments, Cli::command()),
     };

@@ -10,5 +10,6 @@ pub mod edge;
 pub mod devices;
 mod rdmacm;
 pub mod report;
+mod sysfs;
 mod unsupported;
 pub mod verbs;

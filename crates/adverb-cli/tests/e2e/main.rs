@@ -4,4 +4,6 @@
 
 pub mod harness;
 
+mod bench;
 mod isolation;
+mod sysfs;

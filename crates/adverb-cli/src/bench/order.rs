@@ -1,0 +1,85 @@
+//! What the program and its two sides say to each other: one line of JSON, then one in reply.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// What a side is told to do.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Order {
+    /// Opens the device, with room for messages of this many bytes. The reply is an [`Address`].
+    Open(u32),
+    /// Connects to the other side.
+    Connect(Address),
+    /// Sets up its memory and its requests.
+    Prepare(Work),
+    /// Plays its part this many times. The reply is the seconds that it took.
+    Run(Work, u64),
+    /// Checks that the right bytes arrived.
+    Check(Work),
+}
+
+/// What one side must know of the other.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Address {
+    pub lid: u16,
+    pub gid: [u8; 16],
+    pub qp: u32,
+    pub key: u32,
+    /// Where its outbox and its inbox start.
+    pub boxes: [u64; 2],
+}
+
+/// One thing to time.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Work {
+    pub operation: Operation,
+    pub bytes: u32,
+    pub pace: Pace,
+}
+
+/// How requests follow each other.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Pace {
+    /// Each waits for the answer to the last.
+    OneAtATime,
+    /// The queue is kept full.
+    Stream,
+}
+
+/// A kind of request.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Operation {
+    Send,
+    Write,
+    Read,
+    /// Fetch and add.
+    Atomic,
+}
+
+impl Operation {
+    /// The size of every atomic operation.
+    pub const WORD: u32 = 8;
+
+    /// Each operation, at each of `sizes` that it can have.
+    pub fn at(sizes: &[u32]) -> Vec<(Self, u32)> {
+        let sized = |operation| sizes.iter().map(move |&bytes| (operation, bytes));
+        let transfers = [Self::Send, Self::Write, Self::Read].into_iter().flat_map(sized);
+        transfers.chain([(Self::Atomic, Self::WORD)]).collect()
+    }
+}
+
+impl Work {
+    /// Whether the target answers each request with one of its own.
+    pub fn is_echoed(self) -> bool {
+        self.pace == Pace::OneAtATime
+            && matches!(self.operation, Operation::Send | Operation::Write)
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

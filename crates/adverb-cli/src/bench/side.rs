@@ -1,0 +1,171 @@
+//! One of the two processes that are timed.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use serde_json::{Value, json};
+
+use super::end::{DEPTH, End, LIST};
+use super::order::{Operation, Order, Pace, Work};
+
+/// How often a side looks for its answer before it offers its core to the other.
+const SPINS: usize = 4096;
+
+/// The arguments of a side.
+#[derive(Args)]
+pub struct Arguments {
+    role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Role {
+    Initiator,
+    Target,
+}
+
+/// Obeys the orders that come through the socket on standard input, and replies to each.
+pub fn main(arguments: &Arguments) -> Result<ExitCode> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    let mut replies = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut side = None;
+    for line in io::stdin().lines() {
+        let reply = match serde_json::from_str(&line?)? {
+            Order::Open(bytes) => End::open(bytes).map(|end| {
+                json!(side.insert(Side { role: arguments.role, end, turns: 0 }).end.address())
+            }),
+            order => side.as_mut().context("the device is not open")?.obey(order),
+        };
+        let reply = serde_json::to_string(&reply.map_err(|error| format!("{error:#}")))? + "\n";
+        replies.write_all(reply.as_bytes())?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+struct Side {
+    role: Role,
+    end: End,
+    /// How many times it has played its part in the current work.
+    turns: u64,
+}
+
+impl Side {
+    fn obey(&mut self, order: Order) -> Result<Value> {
+        match order {
+            Order::Open(_) => anyhow::bail!("the device is open already"),
+            Order::Connect(peer) => self.end.connect(peer)?,
+            Order::Prepare(work) => self.prepare(work),
+            Order::Run(work, count) => return Ok(json!(self.run(work, count)?)),
+            Order::Check(work) => self.check(work)?,
+        }
+        Ok(Value::Null)
+    }
+
+    fn prepare(&mut self, work: Work) {
+        for index in 0..work.bytes.max(Operation::WORD) {
+            self.end.set_outbox(index, pattern(index));
+            self.end.set_inbox(index, 0);
+        }
+        self.end.aim(work.operation, work.bytes);
+        self.turns = 0;
+    }
+
+    fn run(&mut self, work: Work, count: u64) -> Result<f64> {
+        let (start, last) = (Instant::now(), self.turns + count);
+        let mut turns = self.turns + 1..=last;
+        match (self.role, work.pace) {
+            (Role::Initiator, Pace::Stream) => self.stream(count)?,
+            (Role::Initiator, Pace::OneAtATime) => turns.try_for_each(|turn| {
+                self.speak(work, turn)?;
+                self.listen(work, turn)
+            })?,
+            (Role::Target, _) if work.is_echoed() => turns.try_for_each(|turn| {
+                self.listen(work, turn)?;
+                self.speak(work, turn)
+            })?,
+            (Role::Target, _) if work.operation == Operation::Send => self.listen(work, last)?,
+            // It sleeps until its next order, and makes no verbs call.
+            (Role::Target, _) => {}
+        }
+        self.poll_until(|end| end.unfinished() == 0)?;
+        self.turns = last;
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    fn stream(&mut self, mut count: u64) -> Result<()> {
+        while count > 0 {
+            let length = count.min(LIST);
+            self.post(length)?;
+            count -= length;
+        }
+        Ok(())
+    }
+
+    fn speak(&mut self, work: Work, turn: u64) -> Result<()> {
+        if work.operation == Operation::Write {
+            self.end.set_outbox(work.bytes - 1, turn as u8);
+        }
+        self.post(1)
+    }
+
+    fn listen(&mut self, work: Work, turn: u64) -> Result<()> {
+        match work.operation {
+            Operation::Send => self.poll_until(|end| end.received() >= turn),
+            // A write gives its target no completion, but its last byte lands last.
+            Operation::Write => {
+                self.poll_until(|end| end.unfinished() == 0)?;
+                spin(|| Ok(self.end.inbox(work.bytes - 1) == turn as u8))
+            }
+            Operation::Read | Operation::Atomic => self.poll_until(|end| end.unfinished() == 0),
+        }
+    }
+
+    fn post(&mut self, length: u64) -> Result<()> {
+        self.poll_until(|end| end.unfinished() + length <= DEPTH)?;
+        self.end.post(length)
+    }
+
+    fn poll_until(&mut self, is_done: impl Fn(&End) -> bool) -> Result<()> {
+        spin(|| Ok(is_done(&self.end) || self.end.poll().map(|()| is_done(&self.end))?))
+    }
+
+    fn check(&self, work: Work) -> Result<()> {
+        let Work { operation, bytes, .. } = work;
+        let filled = match (self.role, operation) {
+            (Role::Target, Operation::Atomic) => {
+                let sum = u64::from_ne_bytes(std::array::from_fn(|i| self.end.inbox(i as u32)));
+                ensure!(sum == self.turns, "{} atomic additions came to {sum}", self.turns);
+                0
+            }
+            (_, Operation::Write) if work.is_echoed() => bytes - 1,
+            (_, Operation::Send) if work.is_echoed() => bytes,
+            (Role::Target, Operation::Send | Operation::Write) => bytes,
+            (Role::Initiator, Operation::Read) => bytes,
+            _ => 0,
+        };
+        let wrong = (0..filled).find(|&index| self.end.inbox(index) != pattern(index));
+        wrong.map_or(Ok(()), |at| anyhow::bail!("byte {at} of a {operation} of {bytes} is wrong"))
+    }
+}
+
+fn spin(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+    loop {
+        for _ in 0..SPINS {
+            if is_done()? {
+                return Ok(());
+            }
+        }
+        thread::yield_now();
+    }
+}
+
+/// It is never zero, and its period divides no page or chunk.
+fn pattern(index: u32) -> u8 {
+    (index % 251) as u8 + 1
+}

@@ -1,0 +1,85 @@
+//! `adverb bench` and `adverb doctor`, and the cases that `scripts/benchmark` runs.
+
+use std::fs;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::harness::{LINKS, Process, Sandbox, compile};
+
+#[test]
+fn bench_moves_its_messages_through_the_nic() {
+    for (link, direct) in LINKS.into_iter().zip(["auto", "off"]) {
+        let sandbox = Sandbox::new();
+        let command = format!("adverb bench --link {link} --direct {direct} -t 1 -s 1,1M --json");
+        let output = sandbox.plain(&command).succeeds();
+        assert_eq!(output.stderr, "");
+        let report: Value = serde_json::from_str(&output.stdout).unwrap();
+        assert_eq!([&report["link"], &report["direct"]], [link, direct]);
+        let results = report["results"].as_array().unwrap();
+        let operations = Vec::from_iter(results.iter().map(|row| &row["operation"]));
+        assert_eq!(operations, ["send", "send", "write", "write", "read", "read", "atomic"]);
+        assert!(results.iter().all(|row| row["latency_seconds"].as_f64() > Some(0.0)));
+        sandbox.assert_carried(18 << 20);
+    }
+}
+
+#[test]
+fn bench_prints_a_table() {
+    let sandbox = Sandbox::new();
+    let output = sandbox.plain("adverb bench --time 0 --size 4k").succeeds();
+    output.assert_prints("heap memory").assert_prints("\nwrite           4096 ");
+}
+
+#[test]
+fn bench_ends_when_a_side_is_killed() {
+    let sandbox = Sandbox::new();
+    let mut bench = sandbox.plain("adverb bench --time 100000").spawn();
+    let target = |bench: &Process<'_>| {
+        let id = bench.id().as_raw_pid();
+        let children = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap();
+        Pid::from_raw(children.split_whitespace().nth(1)?.parse().ok()?)
+    };
+    bench.wait_until("both sides start", |bench| target(bench).is_some());
+    kill_process(target(&bench).unwrap(), Signal::KILL).unwrap();
+    let output = bench.finish();
+    assert_eq!(output.status.code(), Some(125));
+    assert!(output.reasons().last().unwrap().starts_with("adverb: the "), "{output:?}");
+}
+
+#[test]
+fn doctor_tries_the_nic_and_names_the_paths() {
+    let sandbox = Sandbox::new();
+    let output = sandbox.plain("adverb doctor --direct off").succeeds();
+    output.assert_prints("arrived intact").assert_prints("small writes and reads  shared rings");
+    sandbox.assert_carried(3 << 20);
+}
+
+#[test]
+fn doctor_fails_on_a_fabric_that_others_can_write() {
+    let sandbox = Sandbox::new();
+    let output = sandbox.plain("adverb doctor --fabric").arg(sandbox.path("")).finish();
+    assert_eq!(output.status.code(), Some(1));
+    output.assert_prints("fabric            FAILED");
+}
+
+/// With no duration set, each plays only a few turns.
+#[test]
+fn the_benchmarks_timed_cases_run() {
+    let sandbox = Sandbox::new();
+    sandbox.install(compile("benchmark"));
+    let cases = "send/latency send/*stream send/extended* connect/by_hand group/yielding cost/idle cost/asleep";
+    sandbox.run(&format!("benchmark {cases}")).succeeds().assert_unremarked();
+}
+
+#[test]
+fn memory_stays_within_its_bounds() {
+    let sandbox = Sandbox::new();
+    sandbox.install(compile("benchmark"));
+    for (case, mebibytes) in [("crowd", 256.0), ("registration_memory", 1.0)] {
+        let output = sandbox.run(&format!("benchmark cost/{case}")).succeeds();
+        let figure = output.stdout.lines().find_map(|line| line.strip_prefix("figure "));
+        let bytes: f64 = figure.unwrap().parse().unwrap();
+        assert!(bytes < mebibytes * f64::from(1 << 20), "{case} took {bytes} bytes");
+    }
+}

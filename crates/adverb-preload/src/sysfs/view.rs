@@ -1,0 +1,188 @@
+//! What Linux would show for a device, in the formats of its `sysfs-class-infiniband` ABI.
+
+use std::ffi::CStr;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use adverb_verbs::provider::Device;
+use adverb_verbs::{GidEntry, GidType, LinkLayer, PortAttributes, Result, Transport};
+
+use super::roots::{self, DEVICES, NODES, VERBS};
+use super::tree::{Entry, View};
+
+/// The version of the kernel's verbs ABI, unchanged since Linux 2.6.
+const VERBS_ABI: u32 = 6;
+
+/// Describes the devices as they are now.
+pub fn of(devices: &[Arc<dyn Device>]) -> Result<View> {
+    let mut view = View::from(roots::ALL.map(|root| (root.into(), Entry::Directory)));
+    let mut top = Folder { view: &mut view, path: String::new() };
+    top.folder(VERBS).file("abi_version", VERBS_ABI);
+    for (index, device) in devices.iter().enumerate() {
+        let (name, node) = (&device.identity().name, format!("uverbs{index}"));
+        // Programs check that it is a character device which they may read and write.
+        top.folder(NODES).link(&node, "/dev/null");
+        let mut verbs = top.folder(format_args!("{VERBS}/{node}"));
+        verbs.file("ibdev", name);
+        verbs.link("device", format_args!("../../infiniband/{name}/device"));
+        let mut folder = top.folder(format_args!("{DEVICES}/{name}"));
+        let target = format_args!("../../../../infiniband_verbs/{node}");
+        folder.link(format_args!("device/infiniband_verbs/{node}"), target);
+        describe_device(&mut folder, device.as_ref())?;
+    }
+    Ok(view)
+}
+
+fn describe_device(folder: &mut Folder<'_>, device: &dyn Device) -> Result<()> {
+    let (identity, attributes) = (device.identity(), device.attributes()?);
+    let node_type = match identity.transport {
+        Transport::Ib => "1: CA",
+        Transport::Iwarp => "4: RNIC",
+        Transport::Unspecified => "7: unspecified",
+    };
+    folder.file("node_type", node_type);
+    folder.file("node_desc", &identity.name);
+    folder.file("node_guid", groups(&attributes.guid.to_be_bytes()));
+    folder.file("sys_image_guid", groups(&attributes.system_guid.to_be_bytes()));
+    folder.file("fw_ver", &attributes.firmware);
+    folder.file("hw_rev", format_args!("{:x}", attributes.hardware_version));
+    folder.file("hca_type", "adverb");
+    folder.file("device/numa_node", -1);
+    for number in 1..=attributes.ports {
+        let port = device.port(number)?;
+        // InfiniBand's GIDs name no interface, but its connections are made through loopback.
+        let mut interfaces =
+            Vec::from_iter((port.link_layer == LinkLayer::InfiniBand).then(|| "lo".into()));
+        let mut port_folder = folder.folder(format_args!("/ports/{number}"));
+        describe_port(&mut port_folder, &port);
+        describe_counters(&mut port_folder, device, number)?;
+        for index in 0..port.pkey_table_len {
+            let pkey = device.pkey(number, index)?;
+            port_folder.file(format_args!("pkeys/{index}"), format_args!("{pkey:#06x}"));
+        }
+        for index in 0..port.gid_table_len {
+            interfaces.extend(describe_gid(&mut port_folder, index, device.gid(number, index)?));
+        }
+        for name in interfaces {
+            folder.link(format_args!("device/net/{name}"), format_args!("/sys/class/net/{name}"));
+        }
+    }
+    Ok(())
+}
+
+fn describe_port(folder: &mut Folder<'_>, port: &PortAttributes) {
+    const PHYSICAL_STATES: [&str; 7] = [
+        "Sleep",
+        "Polling",
+        "Disabled",
+        "PortConfigurationTraining",
+        "LinkUp",
+        "LinkErrorRecovery",
+        "Phy Test",
+    ];
+    let physical = usize::from(port.physical_state);
+    let physical_name = PHYSICAL_STATES.get(physical.wrapping_sub(1)).unwrap_or(&"<unknown>");
+    folder.file("state", format_args!("{}: {}", port.state as u32, port.state));
+    folder.file("phys_state", format_args!("{physical}: {physical_name}"));
+    folder.file("link_layer", port.link_layer);
+    folder.file("rate", rate(port.width, port.speed));
+    folder.file("cap_mask", format_args!("{:#010x}", port.capabilities));
+    folder.file("lid", format_args!("{:#x}", port.lid.0));
+    folder.file("lid_mask_count", 0);
+    folder.file("sm_lid", format_args!("{:#x}", port.sm_lid.0));
+    folder.file("sm_sl", 0);
+}
+
+fn describe_counters(folder: &mut Folder<'_>, device: &dyn Device, port: u8) -> Result<()> {
+    let counters = device.counters(port)?;
+    // InfiniBand counts data in words of four bytes.
+    folder.file("counters/port_xmit_data", counters.sent_bytes / 4);
+    folder.file("counters/port_rcv_data", counters.received_bytes / 4);
+    folder.file("counters/port_xmit_packets", counters.sent_packets);
+    folder.file("counters/port_rcv_packets", counters.received_packets);
+    folder.file("hw_counters/tx_bytes", counters.sent_bytes);
+    folder.file("hw_counters/rx_bytes", counters.received_bytes);
+    folder.file("hw_counters/out_of_buffer", counters.out_of_buffer);
+    folder.file("hw_counters/qkey_violations", counters.qkey_violations);
+    Ok(())
+}
+
+/// Returns the name of the interface behind the entry, if there is one.
+fn describe_gid(folder: &mut Folder<'_>, index: u32, entry: Option<GidEntry>) -> Option<String> {
+    let gid = entry.map(|entry| entry.gid).unwrap_or_default();
+    folder.file(format_args!("gids/{index}"), groups(&gid.0));
+    let kind = match entry?.kind {
+        GidType::Ib | GidType::RoceV1 => "IB/RoCE v1",
+        GidType::RoceV2 => "RoCE v2",
+    };
+    folder.file(format_args!("gid_attrs/types/{index}"), kind);
+    let interface = interface_name(entry?.interface)?;
+    folder.file(format_args!("gid_attrs/ndevs/{index}"), &interface);
+    Some(interface)
+}
+
+fn interface_name(index: u32) -> Option<String> {
+    let mut name = [0u8; libc::IF_NAMESIZE];
+    // SAFETY: the buffer has the size that the function requires.
+    unsafe { libc::if_indextoname(index, name.as_mut_ptr().cast()).as_ref() }?;
+    Some(CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into())
+}
+
+/// Hexadecimal, in groups of two bytes.
+fn groups(bytes: &[u8]) -> String {
+    Vec::from_iter(bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]))).join(":")
+}
+
+fn rate(width: u8, speed: u8) -> String {
+    let lanes = match width {
+        2 => 4,
+        4 => 8,
+        8 => 12,
+        16 => 2,
+        _ => 1,
+    };
+    let (gigabits, name) = match speed {
+        2 => (5.0, "DDR"),
+        4 => (10.0, "QDR"),
+        8 => (10.0, "FDR10"),
+        16 => (14.0, "FDR"),
+        32 => (25.0, "EDR"),
+        64 => (50.0, "HDR"),
+        128 => (100.0, "NDR"),
+        _ => (2.5, "SDR"),
+    };
+    format!("{} Gb/sec ({lanes}X {name})", gigabits * f64::from(lanes))
+}
+
+/// A directory of a view that is being filled.
+struct Folder<'a> {
+    view: &'a mut View,
+    path: String,
+}
+
+impl Folder<'_> {
+    /// The directory at `suffix`, which starts with a slash.
+    fn folder(&mut self, suffix: impl Display) -> Folder<'_> {
+        Folder { view: self.view, path: format!("{}{suffix}", self.path) }
+    }
+
+    fn file(&mut self, name: impl Display, line: impl Display) {
+        self.view.insert(format!("{}/{name}", self.path), Entry::File(format!("{line}\n")));
+    }
+
+    fn link(&mut self, name: impl Display, target: impl Display) {
+        self.view.insert(format!("{}/{name}", self.path), Entry::Link(target.to_string()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rates_and_identifiers_are_written_as_linux_writes_them() {
+        assert_eq!(rate(2, 32), "100 Gb/sec (4X EDR)");
+        assert_eq!(rate(1, 1), "2.5 Gb/sec (1X SDR)");
+        assert_eq!(groups(&0x0261_00ff_fe76_0001_u64.to_be_bytes()), "0261:00ff:fe76:0001");
+    }
+}
