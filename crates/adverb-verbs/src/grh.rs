@@ -90,8 +90,8 @@ impl RouteHeader {
     }
 }
 
-/// RFC 1071.
-fn internet_checksum(header: &[u8]) -> u16 {
+/// The checksum of an IPv4 header (RFC 1071).
+pub fn internet_checksum(header: &[u8]) -> u16 {
     let words = header.as_chunks().0.iter().map(|&word| u16::from_be_bytes(word));
     !words.fold(0u16, |sum, word| {
         let (sum, carry) = sum.overflowing_add(word);

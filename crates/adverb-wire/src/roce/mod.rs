@@ -1,0 +1,35 @@
+//! RoCEv2: InfiniBand's transport headers in UDP (InfiniBand volume 1, chapter 9 and annex A17).
+//!
+//! ```
+//! use adverb_verbs::{Psn, QpNumber};
+//! use adverb_wire::roce::{Flow, Packet};
+//!
+//! let flow = Flow::new([192, 0, 2, 1].into(), 49152, [192, 0, 2, 2].into());
+//! let packet = Packet { destination: QpNumber(17), psn: Psn(5), ..Packet::default() };
+//! let mut bytes = vec![0; packet.len(5)];
+//! packet.write(5, &mut bytes).copy_from_slice(b"hello");
+//! flow.seal(0, &mut bytes);
+//!
+//! flow.verify(0, &bytes)?;
+//! assert_eq!(Packet::parse(&bytes)?, (packet, &b"hello"[..]));
+//! # Ok::<(), adverb_wire::Malformed>(())
+//! ```
+
+mod flow;
+mod icrc;
+mod opcode;
+mod packet;
+
+pub use self::flow::Flow;
+pub use self::opcode::{Op, Place, Rider, Service};
+pub use self::packet::{Packet, Syndrome};
+
+/// The UDP port that packets are sent to.
+pub const PORT: u16 = 4791;
+
+/// The most that IP, UDP and RoCE add to a packet that has a payload: IPv6, and an XRC write with
+/// an immediate.
+pub const OVERHEAD: usize = 40 + 8 + BTH_LEN + 4 + 16 + 4 + ICRC_LEN;
+
+const BTH_LEN: usize = 12;
+const ICRC_LEN: usize = 4;

@@ -1,0 +1,255 @@
+//! The transport headers of a packet (InfiniBand volume 1, sections 9.2 and 9.3).
+
+use adverb_verbs::{Immediate, Key, Psn, QKey, QpNumber, RemoteAddress, SrqNumber, Status};
+
+use super::opcode::{self, Op, Place, Rider, Service};
+use super::{BTH_LEN, ICRC_LEN};
+use crate::Malformed;
+use crate::cursor::{Reader, Writer};
+
+/// The default partition, as a full member. It is the only one that RoCE uses.
+const PKEY: u16 = 0xffff;
+
+/// The headers of a packet. A field that its opcode has no header for is not written, and reads
+/// as its default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Packet {
+    /// The transport service.
+    pub service: Service,
+    /// What it asks or answers.
+    pub op: Op,
+    /// Where it is in its message. Only sends, writes and read responses have several packets.
+    pub place: Place,
+    /// What a send or a write carries in its last packet. A write invalidates nothing.
+    pub rider: Rider,
+    /// Whether it wakes a receiver that waits for solicited completions.
+    pub solicited: bool,
+    /// Whether it asks to be acknowledged.
+    pub ack_request: bool,
+    /// The queue pair that it is for.
+    pub destination: QpNumber,
+    /// Its sequence number.
+    pub psn: Psn,
+    /// A datagram's key.
+    pub qkey: QKey,
+    /// A datagram's sender.
+    pub source: QpNumber,
+    /// The shared receive queue of an XRC request.
+    pub srq: SrqNumber,
+    /// The memory of a read, an atomic, or the first packet of a write.
+    pub remote: RemoteAddress,
+    /// The bytes of that whole read or write.
+    pub length: u32,
+    /// What an atomic stores or adds, or in its acknowledgement, what the word held.
+    pub value: u64,
+    /// What a compare and swap expects.
+    pub compare: u64,
+    /// What a response says. The middle packets of a read's have none.
+    pub syndrome: Syndrome,
+    /// How many messages the responder has finished, in 24 bits.
+    pub msn: u32,
+}
+
+/// What a response says of the request that has its sequence number (section 9.7.5.1).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Syndrome {
+    /// It was carried out. No count of credits is given, and any that is read is ignored.
+    #[default]
+    Ack,
+    /// It found no receive, and should be sent again after this RNR timer.
+    NotReady(u8),
+    /// It has not come, though a later one has.
+    Sequence,
+    /// It failed, and completes with this status: one of the three `Remote` ones of a connection.
+    Failed(Status),
+}
+
+impl Packet {
+    /// The bytes of the whole UDP payload, for a payload of its own of `payload` bytes.
+    #[inline]
+    pub fn len(&self, payload: usize) -> usize {
+        let headers = [
+            (self.has_deth(), 8),
+            (self.has_xrceth(), 4),
+            (self.has_reth(), 16),
+            (self.has_atomiceth(), 28),
+            (self.has_aeth(), 4),
+            (self.op == Op::AtomicAcknowledge, 8),
+            (self.rider != Rider::None, 4),
+        ];
+        let extensions: usize = headers.map(|(has, len)| usize::from(has) * len).iter().sum();
+        BTH_LEN + extensions + payload.next_multiple_of(4) + ICRC_LEN
+    }
+
+    /// Writes its headers and padding to `bytes`, and returns the room for the payload.
+    /// [`Flow::seal`](super::Flow::seal) finishes it.
+    ///
+    /// # Panics
+    ///
+    /// If `bytes` is shorter than [`len`](Self::len), or no opcode has its place and rider.
+    #[inline]
+    pub fn write<'a>(&self, payload: usize, bytes: &'a mut [u8]) -> &'a mut [u8] {
+        let (mut out, pad) = (Writer(bytes), payload.wrapping_neg() % 4);
+        let opcode = opcode::encode(self.service, self.op, self.place, self.rider);
+        out.bytes(&[opcode, u8::from(self.solicited) << 7 | (pad as u8) << 4]);
+        out.u16(PKEY);
+        out.u8_u24(0, self.destination.0);
+        out.u8_u24(u8::from(self.ack_request) << 7, self.psn.0);
+        self.write_extensions(&mut out);
+        let (room, rest) = out.0.split_at_mut(payload);
+        rest[..pad].fill(0);
+        room
+    }
+
+    /// Reads a UDP payload, and returns its headers and its own payload.
+    /// [`Flow::verify`](super::Flow::verify) checks the CRC.
+    #[inline]
+    pub fn parse(bytes: &[u8]) -> Result<(Self, &[u8]), Malformed> {
+        let mut input = Reader(bytes.split_last_chunk::<ICRC_LEN>().ok_or(Malformed::Truncated)?.0);
+        let [opcode, flags, pkey @ ..] = input.array::<4>()?;
+        let (service, op, place, rider) =
+            opcode::decode(opcode).ok_or(Malformed::Field("opcode"))?;
+        if flags & 0x0f != 0 {
+            return Err(Malformed::Field("header version"));
+        }
+        if u16::from_be_bytes(pkey) | 0x8000 != PKEY {
+            return Err(Malformed::Field("P_Key"));
+        }
+        let ((_, destination), (request, psn)) = (input.u8_u24()?, input.u8_u24()?);
+        let mut packet = Self {
+            service,
+            op,
+            place,
+            rider,
+            solicited: flags >> 7 != 0,
+            ack_request: request >> 7 != 0,
+            destination: QpNumber(destination),
+            psn: Psn(psn),
+            ..Self::default()
+        };
+        packet.read_extensions(&mut input)?;
+        let padded = input.0.len();
+        match padded.checked_sub(usize::from(flags >> 4 & 3)) {
+            Some(len) if padded % 4 == 0 && (padded == 0 || op.has_payload()) => {
+                Ok((packet, &input.0[..len]))
+            }
+            _ => Err(Malformed::Field("length")),
+        }
+    }
+
+    #[inline]
+    fn write_extensions(&self, out: &mut Writer<'_>) {
+        if self.has_deth() {
+            out.u32(self.qkey.0);
+            out.u8_u24(0, self.source.0);
+        }
+        if self.has_xrceth() {
+            out.u8_u24(0, self.srq.0);
+        }
+        if self.has_reth() || self.has_atomiceth() {
+            out.u64(self.remote.address);
+            out.u32(self.remote.key.0);
+        }
+        if self.has_reth() {
+            out.u32(self.length);
+        }
+        if self.has_aeth() {
+            out.u8_u24(self.syndrome.encode(), self.msn);
+        }
+        if self.has_atomiceth() || self.op == Op::AtomicAcknowledge {
+            out.u64(self.value);
+        }
+        if self.has_atomiceth() {
+            out.u64(self.compare);
+        }
+        match self.rider {
+            Rider::None => {}
+            Rider::Immediate(immediate) => out.bytes(&immediate.0),
+            Rider::Invalidate(key) => out.u32(key.0),
+        }
+    }
+
+    #[inline]
+    fn read_extensions(&mut self, input: &mut Reader<'_>) -> Result<(), Malformed> {
+        if self.has_deth() {
+            (self.qkey, self.source) = (QKey(input.u32()?), QpNumber(input.u8_u24()?.1));
+        }
+        if self.has_xrceth() {
+            self.srq = SrqNumber(input.u8_u24()?.1);
+        }
+        if self.has_reth() || self.has_atomiceth() {
+            self.remote = RemoteAddress { address: input.u64()?, key: Key(input.u32()?) };
+        }
+        if self.has_reth() {
+            self.length = input.u32()?;
+        }
+        if self.has_aeth() {
+            let (syndrome, msn) = input.u8_u24()?;
+            (self.syndrome, self.msn) = (Syndrome::decode(syndrome)?, msn);
+        }
+        if self.has_atomiceth() || self.op == Op::AtomicAcknowledge {
+            self.value = input.u64()?;
+        }
+        if self.has_atomiceth() {
+            self.compare = input.u64()?;
+        }
+        match &mut self.rider {
+            Rider::None => {}
+            Rider::Immediate(immediate) => *immediate = Immediate(input.array()?),
+            Rider::Invalidate(key) => *key = Key(input.u32()?),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn has_deth(&self) -> bool {
+        self.service == Service::Ud
+    }
+
+    #[inline]
+    fn has_xrceth(&self) -> bool {
+        self.service == Service::Xrc && !self.op.is_response()
+    }
+
+    #[inline]
+    fn has_reth(&self) -> bool {
+        matches!(self.op, Op::Write | Op::Read | Op::AtomicWrite) && self.place.is_first()
+    }
+
+    #[inline]
+    fn has_atomiceth(&self) -> bool {
+        matches!(self.op, Op::CompareSwap | Op::FetchAdd)
+    }
+
+    #[inline]
+    fn has_aeth(&self) -> bool {
+        self.op.is_response() && self.place != Place::Middle
+    }
+}
+
+impl Syndrome {
+    #[inline]
+    fn encode(self) -> u8 {
+        match self {
+            Self::Ack => 0x1f,
+            Self::NotReady(timer) => 0x20 | timer & 0x1f,
+            Self::Sequence => 0x60,
+            Self::Failed(Status::RemoteInvalidRequest) => 0x61,
+            Self::Failed(Status::RemoteAccess) => 0x62,
+            Self::Failed(_) => 0x63,
+        }
+    }
+
+    #[inline]
+    fn decode(byte: u8) -> Result<Self, Malformed> {
+        Ok(match byte & 0x7f {
+            0x00..=0x1f => Self::Ack,
+            0x20..=0x3f => Self::NotReady(byte & 0x1f),
+            0x60 => Self::Sequence,
+            0x61 => Self::Failed(Status::RemoteInvalidRequest),
+            0x62 => Self::Failed(Status::RemoteAccess),
+            0x63 => Self::Failed(Status::RemoteOperation),
+            _ => return Err(Malformed::Field("syndrome")),
+        })
+    }
+}

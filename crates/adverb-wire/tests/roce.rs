@@ -1,0 +1,89 @@
+//! RoCEv2's formats, against captures of Linux's rxe and against themselves.
+
+use std::net::IpAddr;
+
+use adverb_wire::Malformed;
+use adverb_wire::roce::{Flow, Op, Packet, Rider};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+/// The flow, identification and UDP payload of each RoCE packet in a capture of Ethernet.
+fn captured(name: &str) -> Vec<(Flow, u16, Vec<u8>)> {
+    let file = std::fs::read(format!("{}/tests/captures/{name}.pcap", env!("CARGO_MANIFEST_DIR")));
+    let (file, mut packets) = (file.unwrap(), Vec::new());
+    let mut rest = &file[24..];
+    while let Some((record, after)) = rest.split_first_chunk::<16>() {
+        let frame;
+        (frame, rest) = after.split_at(u32::from_le_bytes(record.as_chunks().0[2]) as usize);
+        let ip = &frame[14..];
+        let word = |at: usize| u16::from_be_bytes([ip[at], ip[at + 1]]);
+        let address = |at: usize| IpAddr::from(*ip[at..].first_chunk::<4>().unwrap());
+        if ip[0] == 0x45 && ip[9] == 17 && word(22) == 4791 {
+            let flow = Flow::new(address(12), word(20), address(16));
+            packets.push((flow, word(4), ip[28..word(2).into()].to_vec()));
+        }
+    }
+    packets
+}
+
+fn encode(packet: &Packet, payload: &[u8]) -> Vec<u8> {
+    let mut bytes = vec![0xee; packet.len(payload.len())];
+    packet.write(payload.len(), &mut bytes).copy_from_slice(payload);
+    bytes
+}
+
+#[test]
+fn what_linux_sends_is_read_and_written_back_exactly() {
+    let mut seen = Vec::new();
+    for (flow, id, bytes) in
+        ["rxe-rc-atomic", "rxe-rc-read", "rxe-rping", "rxe-ud"].map(captured).concat()
+    {
+        assert_eq!([flow.verify(id, &bytes), flow.verify(0, &bytes)], [Ok(()); 2]);
+        let (packet, payload) = Packet::parse(&bytes).unwrap();
+        let mut again = encode(&packet, payload);
+        flow.seal(id, &mut again);
+        assert_eq!(again, bytes, "{packet:?}");
+        seen.push(packet.op);
+    }
+    for op in
+        [Op::Send, Op::Write, Op::Read, Op::ReadResponse, Op::Acknowledge, Op::AtomicAcknowledge]
+    {
+        assert!(seen.contains(&op), "no {op:?} was captured");
+    }
+}
+
+#[test]
+fn a_captured_packet_has_the_headers_that_its_crc_covers() {
+    let flow = Flow::new([192, 0, 2, 1].into(), 49152, [192, 0, 2, 2].into());
+    let bytes = flow.ip_packet(&Packet::default(), b"abc");
+    assert_eq!(bytes[..12], [0x45, 0, 0, 48, 0, 0, 0x40, 0, 64, 17, 0xb6, 0xb9]);
+    assert_eq!(flow.verify(0, &bytes[28..]), Ok(()));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2048, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn whatever_parses_round_trips(opcode: u8, flags in 0..16u8, words in prop::collection::vec(any::<[u8; 4]>(), 0..14)) {
+        let bytes = [&[opcode, flags << 4, 0xff, 0xff], words.as_flattened()].concat();
+        if let Ok((packet, payload)) = Packet::parse(&bytes) {
+            let again = encode(&packet, payload);
+            prop_assert_eq!((again.len(), again[0]), (bytes.len(), opcode));
+            prop_assert_eq!(Packet::parse(&again), Ok((packet, payload)));
+            prop_assert!(packet.rider == Rider::None || packet.place.is_last());
+        }
+    }
+
+    #[test]
+    fn any_identification_passes_and_a_flipped_bit_does_not(id: u16, len in 0..4096usize, bit: usize, ipv6: bool) {
+        let address = |host| if ipv6 { IpAddr::from([host; 16]) } else { IpAddr::from([host; 4]) };
+        let flow = Flow::new(address(1), 49152, address(2));
+        let mut bytes = encode(&Packet::default(), &vec![id as u8; len]);
+        flow.seal(id, &mut bytes);
+        prop_assert_eq!(flow.verify(0, &bytes), Ok(()));
+        // Switches may mark congestion in the fifth byte.
+        let at = bit / 8 % bytes.len();
+        bytes[at] ^= 1 << (bit % 8);
+        prop_assert_eq!(flow.verify(0, &bytes), if at == 4 { Ok(()) } else { Err(Malformed::Checksum) });
+    }
+}
