@@ -25,6 +25,7 @@ fn enumerations_of_the_vocabulary_match() {
         ($($type:ty: $prefix:literal),+) => {$(
             claims.extend(<$type>::ALL.iter().map(|&value| {
                 let name = value.to_string().to_uppercase().replace("UNKNOWN", "UNSPECIFIED");
+                let name = name.replace("SRD", "DRIVER");
                 format!("{}{} == {}", $prefix, name.replace(' ', "_"), value as u8)
             }));
         )+};

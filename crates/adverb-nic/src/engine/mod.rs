@@ -9,7 +9,7 @@ pub mod xrc;
 
 use std::sync::Arc;
 
-use adverb_verbs::{AsyncEvent, DeviceAttributes, EventKind, Failure, QpState};
+use adverb_verbs::{AsyncEvent, DeviceAttributes, EventKind, Failure, QpState, QpType};
 
 pub use self::memory::Registration;
 use self::numbers::Qps;
@@ -87,6 +87,9 @@ impl Engine {
 
     #[cold]
     pub fn fail_send(&mut self, index: QpIndex, failure: Failure) {
+        if self.qps[index].qp.parts.kind == QpType::Srd {
+            self.qps[index].rewind();
+        }
         self.qps[index].qp.fail_send(&mut self.objects, failure);
         self.halt(index);
     }
@@ -94,7 +97,9 @@ impl Engine {
     #[cold]
     pub fn fail_receive(&mut self, index: QpIndex, failure: Failure) {
         self.qps[index].qp.fail_receive(&mut self.objects, failure);
-        self.halt(index);
+        if self.qps[index].qp.state() == QpState::Error {
+            self.halt(index);
+        }
     }
 
     #[cold]

@@ -84,7 +84,7 @@ impl Engine {
             to => {
                 let astray = self.link.check_reachable(&new.path).err();
                 self.qps[index].update(new, mask, astray);
-                if (from, to) == (QpState::Init, QpState::Rtr) && kind != QpType::Ud {
+                if (from, to) == (QpState::Init, QpState::Rtr) && !kind.is_datagram() {
                     // The link takes a while to make. Any failure shows again at the first send.
                     let _ = self.route(new.peer);
                 }

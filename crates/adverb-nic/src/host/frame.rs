@@ -25,7 +25,7 @@ pub struct Frame {
     pub extra: u32,
     /// The remote key, or a datagram's Q_Key.
     pub key: u32,
-    /// The XRC target that it goes through, or zero.
+    /// The XRC target that it goes through, a scalable datagram's Q_Key, or zero.
     pub target: QpNumber,
     /// The remote address, or a datagram's service level.
     pub address: u64,
@@ -60,6 +60,8 @@ bitflags! {
         /// The payload starts with a route header.
         const ROUTED = 1 << 5;
         const RELIABLE = 1 << 6;
+        /// It is a scalable reliable datagram.
+        const SCALABLE = 1 << 7;
     }
 }
 

@@ -22,6 +22,7 @@ mod requester;
 mod responder;
 mod retry;
 mod ring;
+mod scalable;
 mod stall;
 mod xrc;
 

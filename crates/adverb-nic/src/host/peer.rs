@@ -15,6 +15,7 @@ use super::message::Realm;
 use super::protocol::Presence;
 use super::replies::Reply;
 use super::ring::{Consumer, Producer};
+use super::scalable::Flow;
 use crate::engine::numbers::{BLOCKS, block_of};
 use crate::fabric::NodeId;
 use crate::objects::grant::SegmentId;
@@ -53,6 +54,8 @@ pub struct Peer {
     pub naks_raised: u32,
     /// Why the oldest frame of `inbound` waits for a receive, and until when.
     pub stall: Option<(Shortage, u64)>,
+    /// By the queue pair that sends the scalable datagrams.
+    pub flows: HashMap<QpNumber, Flow>,
 
     /// The way into its memory.
     pub reach: Option<Reach>,
@@ -99,6 +102,7 @@ impl Peer {
             inbound: None,
             naks_raised: 0,
             stall: None,
+            flows: HashMap::new(),
             reach: None,
             realm: None,
             invitation: Invitation::None,

@@ -1,6 +1,6 @@
 //! What a responder sends back. Replies to one peer leave in the order of their requests.
 
-use adverb_verbs::{EventKind, QpState, Status};
+use adverb_verbs::{EventKind, QpState, QpType, Status};
 
 use super::frame::{Flags, Frame, Op};
 use super::peer::PeerId;
@@ -72,7 +72,9 @@ impl Engine {
                         Rejection::fatal(Status::RemoteAccess, &denial),
                         &mut peer.naks_raised,
                     );
-                    self.fail(qp, EventKind::QpAccessError, denial.to_string());
+                    if self.qps[qp].qp.parts.kind != QpType::Srd {
+                        self.fail(qp, EventKind::QpAccessError, denial.to_string());
+                    }
                     continue;
                 }
             };

@@ -1,6 +1,8 @@
 //! Working through a send queue, and completing its requests as the responder deals with them.
 
-use adverb_verbs::{Destination, Failure, Operation, Operations, Psn, QpNumber, SendFlags, Status};
+use adverb_verbs::{
+    Destination, Failure, Operation, Operations, Psn, QpNumber, QpType, SendFlags, Status,
+};
 use zerocopy::IntoBytes;
 
 use super::direct::Rent;
@@ -28,7 +30,7 @@ pub struct Requester {
     /// Requests that are acknowledged, but complete only after an earlier read, end here.
     acknowledged: Option<u32>,
     /// The reads and atomics that await their answers.
-    fetching: u8,
+    pub(super) fetching: u8,
     /// The bytes of the oldest answer that have come.
     answered: u32,
     /// Where its latest requests went.
@@ -89,10 +91,13 @@ impl Requester {
     }
 }
 
+/// A message of up to this many bytes is never cut.
+pub(super) const ONE_PIECE: u32 = 9 << 10;
+
 /// How much of a message one frame carries. Smaller pieces let the two copies overlap sooner.
 #[inline(always)]
 pub(super) fn piece(total: u32, offset: u32) -> usize {
-    let most = if total <= 128 << 10 { 8 << 10 } else { 32 << 10 };
+    let most = if (ONE_PIECE + 1..=128 << 10).contains(&total) { 8 << 10 } else { 32 << 10 };
     (total - offset).min(most) as usize
 }
 
@@ -141,7 +146,10 @@ impl Engine {
         match endpoint.take_answer(&mut self.objects, frame, payload) {
             Ok(()) if endpoint.can_transmit() => self.resume(index),
             Ok(()) => {}
-            Err(failure) => self.fail_send(index, *failure),
+            Err(failure) => {
+                self.fail_send(index, *failure);
+                self.resume(index);
+            }
         }
     }
 
@@ -162,6 +170,9 @@ impl Engine {
         let (destination, target) = match (&request.operation, request.destination) {
             (Operation::Bind(_) | Operation::LocalInvalidate(_), _) => {
                 return self.run_locally(index);
+            }
+            (_, Destination::Datagram { .. }) if qp.parts.kind == QpType::Srd => {
+                return self.send_scalable(index);
             }
             (_, Destination::Datagram { .. }) => return self.send_datagram(index),
             (_, Destination::Xrc(srq)) => (QpNumber(srq.0 & 0xff_ffff), qp.attributes.peer),
@@ -191,7 +202,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn send_piece(
+    pub(super) fn send_piece(
         &mut self,
         index: QpIndex,
         id: PeerId,
@@ -276,7 +287,10 @@ impl Engine {
             Stop::Busy => {}
             // Completions come in order, so it stops here again when it is the oldest.
             _ if !qp.sq.is_idle() => {}
-            Stop::Failed(failure) => self.fail_send(index, *failure),
+            Stop::Failed(failure) => {
+                self.fail_send(index, *failure);
+                return true;
+            }
             Stop::Lost(reason) => {
                 let sges = qp.sq.sges(qp.sq.sent);
                 if let Err(denial) =
@@ -309,7 +323,7 @@ impl Endpoint {
     }
 
     /// Goes back to the oldest unfinished request.
-    pub(super) fn rewind(&mut self) {
+    pub fn rewind(&mut self) {
         let sq = &mut self.qp.sq;
         self.requester.sequence =
             self.requester.sequence.wrapping_sub(sq.sent.wrapping_sub(sq.completed));
@@ -319,7 +333,7 @@ impl Endpoint {
 
     /// The frame of the next request, but for its destination and its piece.
     #[inline(always)]
-    fn describe(&self) -> Result<(Frame, Operands), Stop> {
+    pub(super) fn describe(&self) -> Result<(Frame, Operands), Stop> {
         let (qp, request) = (&self.qp, self.qp.sq.next());
         if request.length > MAX_MESSAGE.into() {
             let reason = format!(

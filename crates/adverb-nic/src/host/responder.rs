@@ -43,6 +43,9 @@ impl Engine {
     /// Deals with a piece of a request, and returns false if it must stay in the ring.
     #[inline(always)]
     pub(super) fn take_request(&mut self, id: PeerId, frame: &Frame, payload: Span<'_>) -> bool {
+        if frame.has(Flags::SCALABLE) {
+            return self.take_scalable(id, frame, payload);
+        }
         let found = match frame.target.0 {
             0 => self.qps.index_of(frame.destination).ok_or(Rejection::NoQp),
             _ => self.enter_target(frame),
@@ -105,7 +108,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn place_send(
+    pub(super) fn place_send(
         &mut self,
         index: QpIndex,
         frame: &Frame,
@@ -146,7 +149,7 @@ impl Engine {
     }
 
     #[inline]
-    fn access_memory(
+    pub(super) fn access_memory(
         &mut self,
         index: QpIndex,
         id: PeerId,
@@ -240,7 +243,7 @@ impl Engine {
         self.spoil(index, EventKind::QpRequestError, Status::RemoteInvalidRequest, reason)
     }
 
-    /// Fails a reliable queue pair for a peer's bad request. An unreliable one only drops it.
+    /// Fails a reliable connection for a peer's bad request. Any other queue pair only drops it.
     #[cold]
     fn spoil(
         &mut self,
@@ -250,9 +253,10 @@ impl Engine {
         reason: String,
     ) -> Rejection {
         let qp = &self.qps[index].qp;
-        match qp.parts.kind.is_reliable() {
-            true => self.fail(index, event, reason.clone()),
-            false => log::warn!("QP {}: a peer's write was dropped: {reason}", qp.parts.number),
+        match qp.parts.kind {
+            QpType::Srd => {}
+            kind if kind.is_reliable() => self.fail(index, event, reason.clone()),
+            _ => log::warn!("QP {}: a peer's write was dropped: {reason}", qp.parts.number),
         }
         Rejection::fatal(status, reason)
     }

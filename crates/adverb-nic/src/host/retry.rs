@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
-use adverb_verbs::{Failure, RNR_RETRY_FOREVER, SrqId, Status, rnr_delay};
+use adverb_verbs::{Failure, QpType, RNR_RETRY_FOREVER, SrqId, Status, rnr_delay};
 
 use super::frame::{Frame, Op};
 use super::peer::PeerId;
@@ -63,8 +63,13 @@ impl Engine {
                     reason,
                 );
             }
+            Rejection::State(_) if endpoint.qp.parts.kind == QpType::Srd => {
+                self.fail_send(index, Failure { status: Status::RemoteAborted, reason: reason() });
+            }
             _ => self.retry_unanswered(index, u64::MAX, reason),
         }
+        // On SRD, the requests after one that has failed go on.
+        self.resume(index);
     }
 
     /// The oldest request of an idle queue pair has nowhere to go.

@@ -214,11 +214,15 @@ impl Qp {
     }
 
     /// Fails the oldest unfinished send, and flushes the rest. An unreliable queue pair moves to
-    /// SQE and goes on receiving; any other moves to ERR.
+    /// SQE and goes on receiving; a reliable connection moves to ERR. SRD only loses the one.
     #[cold]
     pub fn fail_send(&mut self, objects: &mut Objects, failure: Failure) {
         let request = self.sq.request(self.sq.completed);
         log::warn!("QP {}: {} failed with {failure}", self.parts.number, request.operation.kind());
+        if self.parts.kind == QpType::Srd {
+            self.sq.sent = self.sq.sent.wrapping_add(1);
+            return self.complete_send(objects, failure.status);
+        }
         self.attributes.draining = false;
         self.complete_send(objects, failure.status);
         self.failure.get_or_insert(failure);
@@ -229,13 +233,15 @@ impl Qp {
         self.flush_sends(objects);
     }
 
-    /// Fails the receive that it holds, and moves to ERR.
+    /// Fails the receive that it holds, and moves to ERR unless it is SRD.
     #[cold]
     pub fn fail_receive(&mut self, objects: &mut Objects, failure: Failure) {
         log::warn!("QP {}: a receive failed with {failure}", self.parts.number);
         self.complete_receive(objects, failed_receive(failure.status), false);
-        self.failure.get_or_insert(failure);
-        self.enter_error(objects);
+        if self.parts.kind != QpType::Srd {
+            self.failure.get_or_insert(failure);
+            self.enter_error(objects);
+        }
     }
 
     /// Moves to ERR for a cause that only an event can report.

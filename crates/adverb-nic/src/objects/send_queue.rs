@@ -66,7 +66,7 @@ impl SendQueue {
             .into(),
             sges: vec![Sge::default(); slots * max_sge].into(),
             inline: vec![0; slots * max_inline].into(),
-            paths: vec![AddressVector::default(); if kind == QpType::Ud { slots } else { 0 }]
+            paths: vec![AddressVector::default(); if kind.is_datagram() { slots } else { 0 }]
                 .into(),
             max_sge,
             max_inline,

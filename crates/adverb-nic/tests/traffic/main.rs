@@ -3,3 +3,4 @@
 mod failures;
 mod ordering;
 mod rig;
+mod scalable;

@@ -23,6 +23,8 @@ abi_enum! {
         XrcSend = 9 => "XRC_SEND",
         /// The receiving end of an extended reliable connection: the target.
         XrcRecv = 10 => "XRC_RECV",
+        /// EFA's scalable reliable datagram: acknowledged, but with no connection and no order.
+        Srd = 255 => "SRD",
     }
 }
 
@@ -33,6 +35,12 @@ impl QpType {
         !matches!(self, Self::Uc | Self::Ud)
     }
 
+    /// Whether each request names its destination by an address handle.
+    #[inline]
+    pub const fn is_datagram(self) -> bool {
+        matches!(self, Self::Ud | Self::Srd)
+    }
+
     /// The operations that the transport defines.
     pub const fn operations(self) -> Operations {
         let local = Operations::LOCAL_INV.union(Operations::BIND_MW);
@@ -40,6 +48,9 @@ impl QpType {
             Self::Rc | Self::XrcSend => Operations::all(),
             Self::Uc => Operations::CARRYING.union(local),
             Self::Ud => Operations::SEND.union(Operations::SEND_WITH_IMM),
+            Self::Srd => Operations::CARRYING
+                .difference(Operations::SEND_WITH_INV)
+                .union(Operations::RDMA_READ),
             Self::XrcRecv => Operations::empty(),
         }
     }

@@ -63,7 +63,9 @@ impl fmt::Display for Refusal {
             }
             Self::Full => f.write_str(FULL),
             Self::Operation(operation) => write!(f, "this QP does not support {operation}"),
-            Self::Destination(QpType::Ud) => f.write_str("a datagram needs an address handle"),
+            Self::Destination(QpType::Ud | QpType::Srd) => {
+                f.write_str("a datagram needs an address handle")
+            }
             Self::Destination(QpType::XrcSend) => f.write_str("an XRC request needs an SRQ number"),
             Self::Destination(kind) => write!(f, "a request on {kind} takes no destination"),
             Self::Entries { given, limit } => {
@@ -110,7 +112,7 @@ impl SendRequest<'_> {
             return Err(Refusal::Operation(operation));
         }
         let addressed = match self.destination {
-            Destination::Datagram { .. } => kind == QpType::Ud,
+            Destination::Datagram { .. } => kind.is_datagram(),
             Destination::Xrc(_) => kind == QpType::XrcSend,
             Destination::Connected => {
                 matches!(kind, QpType::Rc | QpType::Uc)

@@ -50,11 +50,13 @@ impl Transition {
             QpType::XrcSend => mask!(QKEY),
             QpType::XrcRecv => mask!(QKEY | RETRY_CNT | RNR_RETRY | MAX_QP_RD_ATOMIC),
             QpType::Uc => mask!(QKEY | RATE_LIMIT) | retrying | responding,
-            QpType::Ud => {
+            QpType::Ud | QpType::Srd => {
                 !mask!(CUR_STATE | EN_SQD_ASYNC_NOTIFY | PKEY_INDEX | PORT | QKEY | SQ_PSN)
             }
         };
-        Some(Self { required: required - absent, optional: optional - absent })
+        let extra =
+            if (kind, from, to) == (QpType::Srd, Rtr, Rts) { mask!(RNR_RETRY) } else { mask!() };
+        Some(Self { required: required - absent, optional: (optional - absent) | extra })
     }
 }
 

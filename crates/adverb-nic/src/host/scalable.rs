@@ -1,0 +1,133 @@
+//! Scalable reliable datagrams (SRD): acknowledged requests to any queue pair, with no connection.
+//!
+//! The requester is that of a connection, whose peer may change whenever nothing is in flight. A
+//! failure costs one request, and leaves both queue pairs as they were.
+
+use adverb_verbs::{QKey, QpNumber, QpType, Status};
+
+use super::frame::{Flags, Frame, Op};
+use super::peer::PeerId;
+use super::rejection::Rejection;
+use super::replies::Content;
+use super::requester::{ONE_PIECE, Stop};
+use super::responder::{Refused, completion};
+use crate::engine::{Endpoint, Engine};
+use crate::objects::qp::QpIndex;
+use crate::sys::span::Span;
+
+/// The reads that one queue pair may have outstanding.
+const READS: u8 = 64;
+/// The wait after finding no receive: 0.64 ms.
+const RNR_TIMER: u8 = 12;
+
+/// What a responder remembers of one requester. Between messages that succeed, that is nothing.
+#[derive(Clone, Copy)]
+pub enum Flow {
+    /// A write has come this far.
+    Arriving(u32),
+    /// A request of this epoch was rejected, so all that follow it will be sent again.
+    Rejected(u16),
+}
+
+impl Engine {
+    #[inline(never)]
+    pub(super) fn send_scalable(&mut self, index: QpIndex) -> Result<(), Stop> {
+        let endpoint = &self.qps[index];
+        let (qp, (mut frame, operands)) = (&endpoint.qp, endpoint.describe()?);
+        // Sends from many requesters meet at one responder, so none may be left half placed.
+        if frame.op == Op::Send && frame.total > ONE_PIECE {
+            let reason =
+                format!("the datagram has {} bytes, but SRD allows {ONE_PIECE}", frame.total);
+            return Err(Stop::failed(Status::LocalLength, reason));
+        }
+        let reachable = self.link.check_reachable(qp.sq.path(qp.sq.sent));
+        reachable.map_err(|reason| Stop::failed(Status::ResponseTimeout, reason))?;
+        let (destination, qkey) = qp.sq.next().recipient();
+        (frame.destination, frame.target) =
+            (destination, QpNumber(qkey.or_own(qp.attributes.qkey).0));
+        frame.flags |= Flags::SCALABLE;
+        let id = self.locate(destination).map_err(|stop| match stop {
+            Stop::Lost(reason) => Stop::failed(Status::RemoteInvalidRdRequest, reason),
+            stop => stop,
+        })?;
+        let Endpoint { qp, requester, .. } = &self.qps[index];
+        // A read can fail after later requests were carried out, and only reads can be repeated.
+        let most_reads = if frame.op == Op::Read { READS } else { 1 };
+        if !qp.sq.is_idle() && (id != requester.peer || requester.fetching >= most_reads) {
+            return Err(Stop::Busy);
+        }
+        self.send_piece(index, id, frame, operands)
+    }
+
+    /// Deals with a piece of a request, and returns false if it must stay in the ring.
+    #[inline(never)]
+    pub(super) fn take_scalable(&mut self, id: PeerId, frame: &Frame, payload: Span<'_>) -> bool {
+        let flows = &self.peers[id].flows;
+        let before = if flows.is_empty() { None } else { flows.get(&frame.source).copied() };
+        let offset = match before {
+            Some(Flow::Rejected(epoch)) if epoch == frame.epoch => return true,
+            Some(Flow::Arriving(offset)) if !frame.has(Flags::FIRST) => offset,
+            _ => 0,
+        };
+        let after = match self.carry_out(id, frame, offset, payload) {
+            Ok(()) if frame.has(Flags::LAST) => None,
+            Ok(()) => Some(Flow::Arriving(offset + u32::from(frame.len))),
+            Err(Refused::Stalled) => return false,
+            Err(Refused::Rejected(rejection)) => {
+                self.reply(id, frame.reply(Op::Nak), Content::Nak(rejection));
+                Some(Flow::Rejected(frame.epoch))
+            }
+        };
+        match (before, after) {
+            (_, Some(flow)) => _ = self.peers[id].flows.insert(frame.source, flow),
+            (Some(_), None) => _ = self.peers[id].flows.remove(&frame.source),
+            (None, None) => {}
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn carry_out(
+        &mut self,
+        id: PeerId,
+        frame: &Frame,
+        offset: u32,
+        payload: Span<'_>,
+    ) -> Result<(), Refused> {
+        let refuse = |reason| Err(Rejection::fatal(Status::RemoteInvalidRdRequest, reason).into());
+        let Some(index) = self.qps.index_of(frame.destination) else {
+            return refuse("it does not exist".into());
+        };
+        let qp = &mut self.qps[index].qp;
+        let (kind, state, sent, own) =
+            (qp.parts.kind, qp.state(), QKey(frame.target.0), qp.attributes.qkey);
+        if kind != QpType::Srd || !state.receives() {
+            return refuse(format!("it is of type {kind}, and in {state}"));
+        }
+        if sent != own {
+            return refuse(format!("its Q_Key is {own}, not {sent}"));
+        }
+        let receives =
+            frame.has(Flags::LAST) && (frame.op == Op::Send || frame.has(Flags::IMMEDIATE));
+        if receives && let Err(shortage) = qp.take_receive(&mut self.objects) {
+            return Err(match self.lack_receive(index, id, frame, shortage) {
+                Refused::Stalled => Refused::Stalled,
+                Refused::Rejected(_) => Rejection::NotReady(RNR_TIMER).into(),
+            });
+        }
+        match frame.op {
+            Op::Send => self.place_send(index, frame, offset, payload)?,
+            _ => self.access_memory(index, id, frame, offset, payload)?,
+        }
+        if receives {
+            self.qps[index].qp.complete_receive(
+                &mut self.objects,
+                completion(frame),
+                frame.has(Flags::SOLICITED),
+            );
+        } else {
+            self.attention.streaming = true;
+        }
+        Ok(())
+    }
+}
