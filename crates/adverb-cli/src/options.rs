@@ -41,6 +41,7 @@ impl Options {
             link: self.link.unwrap_or(inherited.link),
             fabric: path::absolute(fabric).with_context(|| format!("the fabric {fabric:?}"))?,
             direct: self.direct.unwrap_or(inherited.direct),
+            ..inherited
         })
     }
 

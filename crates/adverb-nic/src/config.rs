@@ -15,6 +15,8 @@ pub struct Config {
     pub fabric: PathBuf,
     /// Whether peers may access this process's memory themselves.
     pub direct: Direct,
+    /// Whether QP numbers must fit in 16 bits. There are enough of those for 255 processes.
+    pub narrow_numbers: bool,
 }
 
 macro_rules! setting {
@@ -90,13 +92,19 @@ impl Config {
             link: variable(Link::VARIABLE)?,
             fabric: fabric.map_or_else(default_fabric, PathBuf::from),
             direct: variable(Direct::VARIABLE)?,
+            narrow_numbers: false,
         })
     }
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { link: Link::default(), fabric: default_fabric(), direct: Direct::default() }
+        Self {
+            link: Link::default(),
+            fabric: default_fabric(),
+            direct: Direct::default(),
+            narrow_numbers: false,
+        }
     }
 }
 

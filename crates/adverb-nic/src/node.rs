@@ -85,7 +85,7 @@ impl Node {
         let failed = |error| Error::system("starting the NIC's service thread", error);
         let pulse = Arc::new(Pulse::new().map_err(failed)?);
         pulse.watch(&fabric.listener, Source::Door, EventFlags::IN).map_err(failed)?;
-        let engine = Lock::new(Engine::new(fabric.clone(), config.link, pulse.clone(), published));
+        let engine = Lock::new(Engine::new(fabric.clone(), config, pulse.clone(), published));
         let core = Arc::new(Core {
             engine,
             fabric,

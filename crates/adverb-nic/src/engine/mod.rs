@@ -20,7 +20,7 @@ use crate::host::{Attention, Multicast, Peers, Published, Pulse, Requester, Resp
 use crate::objects::Objects;
 use crate::objects::qp::{Qp, QpIndex};
 use crate::objects::table::Owner;
-use crate::{Link, profile};
+use crate::{Config, Link, profile};
 
 pub struct Engine {
     pub fabric: Arc<Fabric>,
@@ -56,16 +56,16 @@ pub struct Creator {
 impl Engine {
     pub fn new(
         fabric: Arc<Fabric>,
-        link: Link,
+        config: &Config,
         pulse: Arc<Pulse>,
         published: Option<Published>,
     ) -> Self {
         Self {
             fabric,
-            link,
+            link: config.link,
             limits: profile::attributes(),
             objects: Objects::new(),
-            qps: Qps::new(),
+            qps: Qps::new(config.narrow_numbers),
             xrc: Xrc::new(),
             peers: Peers::new(),
             retries: Retries::default(),

@@ -31,15 +31,24 @@ pub fn index_in(place: u16, number: QpNumber) -> QpIndex {
 pub struct Qps {
     table: Table<QpIndex, Endpoint>,
     blocks: Vec<u16>,
+    /// The first block that it may not claim.
+    end: u16,
     places: Box<[u16; BLOCKS]>,
     /// The epoch that each index last had, so that its next holder heeds no reply to the last.
     epochs: Vec<u16>,
 }
 
 impl Qps {
-    pub fn new() -> Self {
+    pub fn new(narrow: bool) -> Self {
+        let end = if narrow { 1 << 8 } else { block_of(FIRST_TARGET) };
         let places = vec![0; BLOCKS].try_into().expect("it has that length");
-        Self { table: Table::new("QP", MAX_QP), blocks: Vec::new(), places, epochs: Vec::new() }
+        Self {
+            table: Table::new("QP", MAX_QP),
+            blocks: Vec::new(),
+            end,
+            places,
+            epochs: Vec::new(),
+        }
     }
 
     /// The index and the number that the next queue pair will have.
@@ -47,7 +56,7 @@ impl Qps {
         let index = self.table.vacancy()?;
         let place = (index.0 >> 8) as usize;
         if place == self.blocks.len() {
-            let block = claim_block(claims)?;
+            let block = claim_block(claims, self.end)?;
             self.places[usize::from(block)] = place as u16;
             self.blocks.push(block);
             self.epochs.resize(self.blocks.len() << 8, 0);
@@ -101,8 +110,8 @@ impl Qps {
 }
 
 /// Block zero holds the special queue pairs of InfiniBand.
-fn claim_block(claims: &Claims) -> Result<u16> {
-    let count = u64::from(block_of(FIRST_TARGET)) - 1;
+fn claim_block(claims: &Claims, end: u16) -> Result<u16> {
+    let count = u64::from(end) - 1;
     let start = random() % count;
     for block in (start..start + count).map(|n| (1 + n % count) as u16) {
         if claims.claim(Claim::Numbers(block))? {

@@ -44,7 +44,12 @@ pub fn ends(kind: QpType, path: Path) -> (End, End) {
     // Settings that differ make NICs that differ, though in one process.
     let end = |name| {
         let direct = if path == Path::Ring { Direct::Off } else { Direct::On };
-        let config = Config { link: Link::Ib, fabric: fabric.path().join(name), direct };
+        let config = Config {
+            link: Link::Ib,
+            fabric: fabric.path().join(name),
+            direct,
+            narrow_numbers: false,
+        };
         End::new(config, kind, path, fabric.clone())
     };
     (end("fabric"), end("fabric/../fabric"))
