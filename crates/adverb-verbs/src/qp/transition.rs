@@ -46,9 +46,7 @@ impl Transition {
         };
         let absent = match kind {
             QpType::Rc => mask!(QKEY),
-            QpType::XrcSend if to == Rtr => mask!(QKEY) | responding,
-            QpType::XrcSend => mask!(QKEY),
-            QpType::XrcRecv => mask!(QKEY | RETRY_CNT | RNR_RETRY | MAX_QP_RD_ATOMIC),
+            QpType::XrcSend | QpType::XrcRecv => mask!(QKEY) | ignored(kind),
             QpType::Uc => mask!(QKEY | RATE_LIMIT) | retrying | responding,
             QpType::Ud | QpType::Srd => {
                 !mask!(CUR_STATE | EN_SQD_ASYNC_NOTIFY | PKEY_INDEX | PORT | QKEY | SQ_PSN)
@@ -57,6 +55,16 @@ impl Transition {
         let extra =
             if (kind, from, to) == (QpType::Srd, Rtr, Rts) { mask!(RNR_RETRY) } else { mask!() };
         Some(Self { required: required - absent, optional: (optional - absent) | extra })
+    }
+}
+
+/// The attributes of the other end of XRC. Linux drops them from a mask, so programs set both ends
+/// alike.
+const fn ignored(kind: QpType) -> QpMask {
+    match kind {
+        QpType::XrcSend => mask!(MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER),
+        QpType::XrcRecv => mask!(RETRY_CNT | RNR_RETRY | MAX_QP_RD_ATOMIC),
+        _ => mask!(),
     }
 }
 
@@ -72,6 +80,7 @@ impl QpAttributes {
         from: QpState,
         device: &DeviceAttributes,
     ) -> Result<QpState> {
+        let mask = mask - ignored(kind);
         let to = if mask.contains(QpMask::STATE) { self.state } else { from };
         let Some(Transition { required, optional }) = Transition::between(kind, from, to) else {
             let next =
@@ -170,5 +179,21 @@ mod tests {
             error.reason(),
             "no transition leads from INIT to RTS, only to RESET, INIT, RTR, ERR"
         );
+    }
+
+    #[test]
+    fn either_end_of_xrc_takes_the_masks_of_rc() {
+        for kind in [QpType::XrcSend, QpType::XrcRecv] {
+            for (from, to) in [(Init, Rtr), (Rtr, Rts)] {
+                let mask = Transition::between(QpType::Rc, from, to).unwrap().required;
+                let attributes = QpAttributes {
+                    state: to,
+                    path: crate::AddressVector { port: 1, ..Default::default() },
+                    ..Default::default()
+                };
+                let device = DeviceAttributes { ports: 1, ..Default::default() };
+                assert_eq!(attributes.check(mask | QpMask::STATE, kind, from, &device), Ok(to));
+            }
+        }
     }
 }
