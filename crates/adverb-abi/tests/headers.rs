@@ -11,6 +11,9 @@ use adverb_verbs::*;
 #[test]
 fn libibverbs_structs_and_constants_match() {
     check_declarations("infiniband/verbs.h", adverb_abi::verbs::DECLARATIONS);
+    if compile("infiniband/verbs.h", "", "-E").unwrap().contains("IBV_REG_MR_MASK_BUF") {
+        check_declarations("infiniband/verbs.h", &[adverb_abi::verbs::RECENT_DECLARATIONS]);
+    }
 }
 
 #[test]

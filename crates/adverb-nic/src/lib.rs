@@ -25,3 +25,5 @@ mod sys;
 
 pub use config::{Config, Direct, Link};
 pub use device::{Probe, SoftDevice, prepare_fabric, probe};
+#[doc(hidden)]
+pub use sys::mapping::{Mapping, memory_file};

@@ -9,6 +9,7 @@ mod context;
 mod device;
 mod memory;
 mod queue;
+mod recent;
 mod request;
 
 pub use completion::*;
@@ -16,9 +17,13 @@ pub use context::*;
 pub use device::*;
 pub use memory::*;
 pub use queue::*;
+pub use recent::*;
 pub use request::*;
 
-/// Everything that this module declares.
+/// What this module declares that older releases lack.
+pub const RECENT_DECLARATIONS: crate::layout::Declarations = recent::DECLARATIONS;
+
+/// Everything else that it declares.
 pub const DECLARATIONS: &[crate::layout::Declarations] = &[
     completion::DECLARATIONS,
     context::DECLARATIONS,

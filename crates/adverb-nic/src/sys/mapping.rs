@@ -20,6 +20,7 @@ pub struct Mapping {
 }
 
 impl Mapping {
+    /// Maps `len` bytes from `offset`, which the file must have.
     pub fn new(file: impl AsFd, offset: u64, len: usize, writable: bool) -> io::Result<Self> {
         // A page past the end of a file maps, and then faults.
         let size = fs::fstat(&file)?.st_size as u64;
@@ -37,6 +38,7 @@ impl Mapping {
         Ok(Self { page: page.expose_provenance(), lead, len })
     }
 
+    /// Where its first byte lies.
     #[inline]
     pub fn address(&self) -> usize {
         self.page + self.lead

@@ -1,5 +1,6 @@
 //! Memory, and the domains that protect it.
 
+mod buffer;
 mod device;
 mod domain;
 mod fork;

@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use adverb_abi::verbs::*;
 use adverb_verbs::{Access, Error, Memory, RegionId, RegionSpec, Result, ensure};
 
+use super::buffer::Buffer;
 use super::{Dm, Pd};
-use crate::edge::{Errno, Handle, MinusOne, Released, Shared, descriptor};
-use crate::verbs::{Context, sges};
+use crate::edge::{Argument, Errno, Handle, MinusOne, Released, Shared, descriptor};
+use crate::verbs::{Context, only, sges};
 
 /// `struct ibv_mr`.
 pub(crate) struct Mr {
@@ -65,6 +66,35 @@ entry! {
         register(pd, file(fd, offset)?, length, iova, access)
     }
 
+    fn ibv_reg_buf_mr(
+        pd: Handle<Pd>,
+        buf: Handle<Buffer>,
+        addr: *mut c_void,
+        length: usize,
+        access: u32,
+    ) -> Handle<Mr> {
+        register(pd, buf.part(pd, addr.addr(), length, access)?, length, addr.addr() as u64, access)
+    }
+
+    fn ibv_reg_mr_ex(pd: Handle<Pd>, attr: &ibv_mr_init_attr) -> Handle<Mr> {
+        const IN_BUFFER: u64 = IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_BUF;
+        const IN_FILE: u64 = IBV_REG_MR_MASK_FD | IBV_REG_MR_MASK_FD_OFFSET;
+        only(IN_BUFFER | IN_FILE | IBV_REG_MR_MASK_IOVA, attr.comp_mask, "comp_mask")?;
+        let has_iova = attr.comp_mask & IBV_REG_MR_MASK_IOVA != 0;
+        let memory = match attr.comp_mask & !IBV_REG_MR_MASK_IOVA {
+            IBV_REG_MR_MASK_ADDR => host(attr.addr),
+            IN_BUFFER => {
+                // SAFETY: the program passes its live buffer.
+                let buffer = unsafe { Handle::<Buffer>::from_c(attr.buf, "buf") }?;
+                buffer.part(pd, attr.addr.addr(), attr.length, attr.access)?
+            }
+            IN_FILE if has_iova => file(attr.fd, attr.fd_offset)?,
+            _ => return Err(Error::invalid("comp_mask must name addr, or fd, fd_offset and iova")),
+        };
+        let iova = if has_iova { attr.iova } else { attr.addr.addr() as u64 };
+        register(pd, memory, attr.length, iova, attr.access)
+    }
+
     fn ibv_reg_dm_mr(
         pd: Handle<Pd>,
         dm: Handle<Dm>,
@@ -73,8 +103,6 @@ entry! {
         access: u32,
     ) -> Handle<Mr> {
         pd.context.check_owns(&*dm, "dm")?;
-        let zero_based = Access::from_bits_retain(access).contains(Access::ZERO_BASED);
-        ensure!(zero_based, "device memory has no address, so it needs IBV_ACCESS_ZERO_BASED");
         register(pd, Memory::Device { id: dm.inner.id(), offset }, length, 0, access)
     }
 
@@ -97,7 +125,10 @@ entry! {
         let mut current = mr.spec.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the program does not use a region while it re-registers it.
         let (mut spec, c) = (current.clone(), unsafe { &mut *mr.c.as_ptr() });
-        ensure!(matches!(spec.memory, Memory::Host { .. }), "only ibv_reg_mr's regions can change");
+        ensure!(
+            matches!(spec.memory, Memory::Host { .. } | Memory::Shared { .. }),
+            "only a region of the program's own memory can be re-registered"
+        );
         if flags & IBV_REREG_MR_CHANGE_TRANSLATION != 0 {
             ensure!(!addr.is_null() && length != 0, "the new range needs an address and a length");
             (spec.memory, spec.length, spec.iova) = (host(addr), length as u64, addr.addr() as u64);
