@@ -5,5 +5,8 @@
 pub mod harness;
 
 mod bench;
+mod command_line;
+mod interface;
 mod isolation;
+mod loader;
 mod sysfs;

@@ -1,0 +1,25 @@
+//! The C interface itself: its arguments, its waits and its explanations.
+
+use crate::harness::{Sandbox, compile};
+
+#[test]
+fn every_case_passes() {
+    Sandbox::new().install(compile("interface")).run("interface").succeeds();
+}
+
+#[test]
+fn a_mistake_is_explained_once_unless_the_user_asks_for_quiet() {
+    let sandbox = Sandbox::new();
+    sandbox.install(compile("interface"));
+    let case = "interface arguments/mistake_made_many_times";
+    assert_eq!(sandbox.run(case).succeeds().reasons(), ["adverb: ibv_create_cq: cqe cannot be -1"]);
+    sandbox.plain(&format!("adverb run --quiet {case}")).succeeds().assert_unremarked();
+    sandbox.run(case).env("ADVERB_QUIET", " Yes").succeeds().assert_unremarked();
+}
+
+#[test]
+fn probing_for_a_feature_is_no_mistake() {
+    let sandbox = Sandbox::new();
+    sandbox.install(compile("interface"));
+    sandbox.run("interface arguments/absent_features_can_be_probed").succeeds().assert_unremarked();
+}

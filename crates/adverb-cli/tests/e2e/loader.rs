@@ -1,0 +1,123 @@
+//! However a program finds rdma-core's libraries, it gets adverb's.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::PathBuf;
+
+use crate::harness::{Output, Sandbox};
+
+/// Builds `tests/c/loader/NAME.c` as the program `NAME`.
+fn build(sandbox: &Sandbox, name: &str, flags: &str) {
+    sandbox.install(format!("crates/adverb-cli/tests/c/loader/{name}.c"));
+    sandbox.plain(&format!("cc -D_GNU_SOURCE -Wall -Werror -o {name} {name}.c {flags}")).succeeds();
+}
+
+fn installed(sandbox: &Sandbox, library: &str) -> String {
+    sandbox.plain(&format!("cc -print-file-name={library}")).succeeds().stdout.trim().into()
+}
+
+fn carried(sandbox: &Sandbox, library: &str) -> PathBuf {
+    let preload = sandbox.run("printenv LD_PRELOAD").succeeds().stdout;
+    preload.trim().split(':').map(PathBuf::from).find(|path| path.ends_with(library)).unwrap()
+}
+
+#[track_caller]
+fn assert_found_the_nic(output: &Output) {
+    assert_eq!((&*output.stdout, &*output.stderr), ("adverb0\n", ""));
+}
+
+/// Leaves rdma-core's library in the sandbox, and returns the flags of a program that insists on it.
+fn private_copy(sandbox: &Sandbox) -> &'static str {
+    for library in ["libibverbs.so", "libibverbs.so.1"] {
+        sandbox.install(installed(sandbox, library));
+    }
+    "-Wl,--disable-new-dtags,-rpath,$ORIGIN,-z,now"
+}
+
+#[test]
+fn a_program_with_its_own_rdma_core_gets_the_nic() {
+    let sandbox = Sandbox::new();
+    build(&sandbox, "linked", &format!("{} -libverbs", private_copy(&sandbox)));
+    assert_found_the_nic(&sandbox.run("linked").env("LD_LIBRARY_PATH", ".").succeeds());
+}
+
+#[test]
+fn dlopen_gets_the_nic_under_either_name() {
+    let sandbox = Sandbox::new();
+    build(&sandbox, "opened", private_copy(&sandbox));
+    for name in ["libibverbs.so", "libibverbs.so.1"] {
+        assert_found_the_nic(&sandbox.run("opened").arg(name).succeeds());
+    }
+}
+
+#[test]
+fn nothing_of_rdma_core_needs_to_be_installed() {
+    let sandbox = Sandbox::new();
+    let loaded = sandbox.run("ldd -r /usr/bin/ib_write_bw").succeeds();
+    assert!(!loaded.stdout.contains("undefined symbol"));
+    let own = carried(&sandbox, "libadverb.so");
+    for library in ["libibverbs", "librdmacm", "libefa", "libmlx5"] {
+        let lines: Vec<_> = loaded.stdout.lines().filter(|line| line.contains(library)).collect();
+        let is_own = |line: &&str| line.contains(own.parent().unwrap().to_str().unwrap());
+        assert!(!lines.is_empty() && lines.iter().all(is_own), "{lines:?}");
+    }
+}
+
+#[test]
+fn every_public_function_of_rdma_core_is_there_under_its_version() {
+    let sandbox = Sandbox::new();
+    let symbols = |path: PathBuf| -> BTreeSet<String> {
+        let listing = sandbox.plain("nm -Dj --defined-only").arg(path).succeeds().stdout;
+        let public = |symbol: &&str| symbol.contains("@@") && !symbol.contains("PRIVATE");
+        listing.lines().filter(public).map(String::from).collect()
+    };
+    for library in ["libibverbs.so.1", "librdmacm.so.1", "libefa.so.1", "libmlx5.so.1"] {
+        let theirs = symbols(installed(&sandbox, library).into());
+        assert!(!theirs.is_empty());
+        assert_eq!(&theirs - &symbols(carried(&sandbox, library)), BTreeSet::new());
+    }
+}
+
+#[test]
+fn names_and_rates_are_those_of_rdma_core() {
+    let sandbox = Sandbox::new();
+    build(&sandbox, "helpers", "-libverbs");
+    let theirs = sandbox.plain("helpers").succeeds();
+    theirs.assert_prints("\ntransport retry counter exceeded\n");
+    assert_eq!(sandbox.run("helpers").succeeds().stdout, theirs.stdout);
+}
+
+#[test]
+fn a_program_runs_under_address_sanitizer() {
+    let sandbox = Sandbox::new();
+    build(&sandbox, "linked", "-fsanitize=address -libverbs");
+    assert_found_the_nic(&sandbox.run("linked").succeeds());
+}
+
+#[track_caller]
+fn assert_cannot_run(sandbox: &Sandbox, program: &str, reason: &str) {
+    let output = sandbox.run(program).finish();
+    assert_eq!(output.status.code(), Some(126));
+    assert!(output.stderr.contains(reason));
+}
+
+#[test]
+fn a_program_that_would_not_load_the_nic_is_told_why() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("empty.c"), "int main(void) {}").unwrap();
+    for (flags, reason) in [
+        ("-static", "statically linked"),
+        ("-static-pie", "statically linked"),
+        ("-Wl,--dynamic-linker=/lib/ld-musl-any.so.1", "musl"),
+    ] {
+        sandbox.plain(&format!("cc -o program empty.c {flags}")).succeeds();
+        assert_cannot_run(&sandbox, "program", reason);
+    }
+    sandbox.plain("cc -o launcher empty.c -static").succeeds();
+    sandbox.run("env launcher").succeeds();
+}
+
+#[test]
+fn a_setuid_program_is_told_why() {
+    assert_cannot_run(&Sandbox::new(), "su --version", "setuid");
+}
