@@ -228,7 +228,7 @@ pub trait SharedReceiveQueue: Send + Sync {
     /// As for [`QueuePair::post_recv`].
     unsafe fn post(&self, requests: &[RecvRequest<'_>], batch: Batch) -> Result<(), PostError>;
 
-    /// Destroys it, unless a queue pair uses it.
+    /// Destroys it, unless a queue pair uses it. Its unpolled completions go with it.
     fn destroy(&self) -> Result<EventsDelivered>;
 }
 

@@ -1,0 +1,100 @@
+//! Completions, and the queues that bring them back with their buffers.
+
+mod lane;
+mod queue;
+
+pub(crate) use lane::{Held, Lease, Role, Tickets};
+pub(crate) use queue::CqHandle;
+pub use queue::{CompletionQueue, CqOptions};
+
+use adverb_verbs::{CompletionOpcode, Key, QpNumber, Status};
+
+use crate::Buffer;
+
+/// A request that succeeded, and the buffer that it was posted with.
+#[derive(Debug)]
+pub struct Completion {
+    /// Its `id` is the program's, and its `length` leaves out any route header.
+    pub(crate) entry: adverb_verbs::Completion,
+    buffer: Option<Buffer>,
+}
+
+impl Completion {
+    /// The id that the request was posted with.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.entry.id
+    }
+
+    /// The kind of request.
+    #[inline]
+    pub fn opcode(&self) -> CompletionOpcode {
+        self.entry.opcode
+    }
+
+    /// Whether the request was a receive.
+    #[inline]
+    pub fn is_receive(&self) -> bool {
+        self.opcode().is_receive()
+    }
+
+    /// The local queue pair.
+    #[inline]
+    pub fn qp(&self) -> QpNumber {
+        self.entry.qp
+    }
+
+    /// How many bytes were sent, written, read or received.
+    #[inline]
+    pub fn transferred(&self) -> usize {
+        self.entry.length as usize
+    }
+
+    /// The immediate that came with the message.
+    #[inline]
+    pub fn immediate(&self) -> Option<u32> {
+        self.entry.immediate().map(|immediate| u32::from_be_bytes(immediate.0))
+    }
+
+    /// The key that the message invalidated.
+    pub fn invalidated(&self) -> Option<Key> {
+        self.entry.invalidated()
+    }
+
+    /// What the peer's word held before an atomic that was posted with a buffer.
+    #[inline]
+    pub fn fetched(&self) -> Option<u64> {
+        let atomics = [CompletionOpcode::FetchAdd, CompletionOpcode::CompareSwap];
+        let word = self.bytes().first_chunk().filter(|_| atomics.contains(&self.opcode()))?;
+        Some(u64::from_ne_bytes(*word))
+    }
+
+    /// The device's [clock](crate::Device::clock) when it completed, or zero unless its queue has
+    /// [`timestamps`](CqOptions::timestamps).
+    pub fn timestamp(&self) -> u64 {
+        self.entry.timestamp
+    }
+
+    /// The contents of its buffer, or nothing if it has none.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.buffer().map_or(&[], |buffer| buffer)
+    }
+
+    /// The buffer that the request was posted with, if it had one.
+    #[inline]
+    pub fn buffer(&self) -> Option<&Buffer> {
+        self.buffer.as_ref()
+    }
+
+    /// Takes back the buffer, to use it again.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffer
+    }
+
+    #[inline]
+    pub(crate) fn status(&self) -> Status {
+        self.entry.status
+    }
+}

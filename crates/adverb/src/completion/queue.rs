@@ -1,0 +1,343 @@
+//! Completion queues.
+
+use std::mem::{self, ManuallyDrop};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use adverb_verbs::{CqId, CqSpec, Notify, Status, Token, provider};
+use slab::Slab;
+
+use super::lane::{self, Lane, Lease, MAX_LANES, Role, Tickets};
+use crate::error::destroyed;
+use crate::wait::Awaited;
+use crate::{Completion, Device, Error, Result, lock};
+
+/// The most entries that one call takes from the device.
+const BURST: usize = 64;
+/// How often a spinning wait polls before it looks at the clock, and lets another thread run.
+const POLLS_PER_ROUND: u32 = 256;
+
+/// How to create a [`CompletionQueue`].
+#[derive(Clone, Copy, Debug)]
+pub struct CqOptions {
+    /// Its first capacity. It grows, if the device allows, to hold a completion for every request
+    /// that its queues can hold. So it never overruns.
+    pub capacity: u32,
+    /// How long a blocking wait polls before it sleeps. Waking takes some tens of microseconds.
+    pub spin: Duration,
+    /// Whether completions carry a [`timestamp`](Completion::timestamp).
+    pub timestamps: bool,
+    /// Its completion vector.
+    pub vector: u32,
+}
+
+impl Default for CqOptions {
+    fn default() -> Self {
+        Self { capacity: 256, spin: Duration::from_micros(50), timestamps: false, vector: 0 }
+    }
+}
+
+/// Where requests come back, with their buffers. Any number of queue pairs can share one.
+///
+/// Every request that was posted comes back exactly once, unless its queue pair is dropped first:
+/// as a [`Completion`] if it succeeded, and as an [`Error`] with a [`request`](Error::request) if
+/// it failed. The queue stays usable after either.
+pub struct CompletionQueue {
+    reader: Reader,
+    spin: Duration,
+    #[cfg(feature = "tokio")]
+    registration: crate::wait::Registration,
+}
+
+struct Reader {
+    handle: Arc<CqHandle>,
+    lanes: Vec<Option<Lane>>,
+    /// Entries taken from the device, of which those from `cursor` on are still to be returned.
+    entries: Vec<adverb_verbs::Completion>,
+    cursor: usize,
+}
+
+/// The device's queue, which lasts as long as its reader or any of its lanes.
+pub struct CqHandle {
+    raw: Box<dyn provider::CompletionQueue>,
+    channel: Channel,
+    token: Token,
+    /// Whether the roster has closed lanes for the reader to drop.
+    has_closed: AtomicBool,
+    roster: Mutex<Roster>,
+    device: Device,
+}
+
+struct Channel(Box<dyn provider::CompletionChannel>);
+
+/// The lanes that are open, and the changes that the reader has yet to hear of.
+#[derive(Default)]
+struct Roster {
+    /// Each lane, until the reader takes it and again after the reader has been dropped.
+    lanes: Slab<Berth>,
+    closed: Vec<usize>,
+    /// The sum of the open lanes' depths.
+    reserved: u64,
+    /// Whether the reader has been dropped.
+    orphaned: bool,
+}
+
+struct Berth {
+    lane: Option<Lane>,
+    depth: u32,
+}
+
+impl CompletionQueue {
+    pub(crate) fn new(device: &Device, options: CqOptions) -> Result<Self> {
+        let CqOptions { capacity, spin, timestamps, vector } = options;
+        let (channel, token) = (Channel(device.context().create_channel()?), device.new_token());
+        let spec = CqSpec {
+            token,
+            capacity,
+            channel: Some(channel.0.id()),
+            vector,
+            timestamps,
+            ignore_overrun: false,
+        };
+        let handle = Arc::new(CqHandle {
+            raw: device.context().create_cq(&spec)?,
+            channel,
+            token,
+            has_closed: AtomicBool::new(false),
+            roster: Mutex::default(),
+            device: device.clone(),
+        });
+        Ok(Self {
+            reader: Reader {
+                handle,
+                lanes: Vec::new(),
+                entries: Vec::with_capacity(BURST),
+                cursor: 0,
+            },
+            spin,
+            #[cfg(feature = "tokio")]
+            registration: Default::default(),
+        })
+    }
+
+    /// The next completion, if there is one. It never blocks.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Result<Option<Completion>> {
+        self.reader.poll()
+    }
+
+    /// Waits for the next completion: by polling for a while, and then asleep.
+    #[inline]
+    pub fn wait(&mut self) -> Result<Completion> {
+        loop {
+            if let Some(completion) = self.wait_timeout(Duration::MAX)? {
+                return Ok(completion);
+            }
+        }
+    }
+
+    /// Like [`wait`](Self::wait), but returns `None` once `timeout` has passed.
+    #[inline]
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<Completion>> {
+        let (spin, mut start) = (self.spin.min(timeout), None);
+        let spun = loop {
+            for _ in 0..if spin.is_zero() { 1 } else { POLLS_PER_ROUND } {
+                if let Some(completion) = self.poll()? {
+                    return Ok(Some(completion));
+                }
+            }
+            let spun = start.get_or_insert_with(Instant::now).elapsed();
+            if spun >= spin {
+                break spun;
+            }
+            // The peer may be waiting for this core.
+            thread::yield_now();
+        };
+        self.reader.block_for(timeout.saturating_sub(spun))
+    }
+
+    /// Waits for the next completion without blocking the runtime.
+    ///
+    /// It is safe to cancel: no completion is lost, and posted buffers stay in their queues.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async(&mut self) -> Result<Completion> {
+        self.registration.wait(&mut self.reader).await
+    }
+
+    /// Like [`poll`](Self::poll), for an event loop: after it has returned `None`, the queue's
+    /// descriptor turns readable when the next completion comes.
+    pub fn poll_or_arm(&mut self) -> Result<Option<Completion>> {
+        self.reader.step()
+    }
+
+    /// What asynchronous events name it by.
+    pub fn token(&self) -> Token {
+        self.reader.handle.token
+    }
+
+    /// Its handle, for a queue of `device` to complete on.
+    pub(crate) fn handle(&self, device: &Device) -> Result<&Arc<CqHandle>> {
+        device.check_owns("the completion queue", &self.reader.handle.device)?;
+        Ok(&self.reader.handle)
+    }
+}
+
+impl Reader {
+    #[inline(always)]
+    fn poll(&mut self) -> Result<Option<Completion>> {
+        if self.cursor == self.entries.len() && !self.refill()? {
+            return Ok(None);
+        }
+        let entry = &self.entries[self.cursor];
+        let index = lane::index_of(entry.id);
+        let lane = match self.lanes.get_mut(index) {
+            Some(Some(lane)) => lane,
+            _ => self.handle.hand_over(index, &mut self.lanes),
+        };
+        let (completion, named) = lane.redeem(entry);
+        self.cursor += usize::from(named);
+        if completion.status() != Status::Success {
+            return Err(self.handle.device.0.directory.explain(completion));
+        }
+        Ok(Some(completion))
+    }
+
+    #[inline(always)]
+    fn refill(&mut self) -> Result<bool> {
+        self.entries.clear();
+        self.cursor = 0;
+        // Only now, with no entry in hand, can none of them name a lane that has closed.
+        if self.handle.has_closed.load(Ordering::Relaxed) {
+            self.drop_closed();
+        }
+        Ok(self.handle.raw.poll(BURST, &mut |entry| self.entries.push(*entry))? != 0)
+    }
+
+    #[cold]
+    fn drop_closed(&mut self) {
+        let mut roster = lock(&self.handle.roster);
+        self.handle.has_closed.store(false, Ordering::Relaxed);
+        for index in mem::take(&mut roster.closed) {
+            roster.lanes.remove(index);
+            self.lanes.get_mut(index).and_then(Option::take);
+        }
+    }
+}
+
+impl Awaited for Reader {
+    type Output = Completion;
+
+    fn step(&mut self) -> Result<Option<Completion>> {
+        if let Some(completion) = self.poll()? {
+            return Ok(Some(completion));
+        }
+        while self.handle.channel.0.try_next()?.is_some() {}
+        self.handle.raw.arm(Notify::Next)?;
+        // One that came before the queue was armed raised no event.
+        self.poll()
+    }
+
+    fn descriptor(&self) -> impl AsFd {
+        self.handle.channel.0.as_fd()
+    }
+}
+
+/// The device may still be using the memory of its lanes' requests, so they go back to the roster.
+impl Drop for Reader {
+    fn drop(&mut self) {
+        let mut roster = lock(&self.handle.roster);
+        roster.orphaned = true;
+        for (index, lane) in self.lanes.drain(..).enumerate().filter(|(_, lane)| lane.is_some()) {
+            roster.lanes[index].lane = lane;
+        }
+        for index in mem::take(&mut roster.closed) {
+            roster.lanes.remove(index);
+        }
+    }
+}
+
+impl CqHandle {
+    pub fn id(&self) -> CqId {
+        self.raw.id()
+    }
+
+    /// Opens a lane for a work queue of `depth` requests, and makes room for their completions.
+    pub fn open_lane(self: &Arc<Self>, depth: u32, role: Role) -> Result<(Tickets, Lease)> {
+        let mut roster = lock(&self.roster);
+        let (index, needed) = (roster.lanes.vacant_key(), roster.reserved + u64::from(depth));
+        if index == MAX_LANES {
+            return Err(Error::new(
+                libc::ENOMEM,
+                format!("a CQ serves at most {MAX_LANES} queues"),
+            ));
+        }
+        self.grow_to(needed)?;
+        let (tickets, lane) = lane::open(index, depth, role);
+        roster.lanes.insert(Berth { lane: Some(lane), depth });
+        roster.reserved = needed;
+        Ok((tickets, Lease { cq: ManuallyDrop::new(Arc::clone(self)), index }))
+    }
+
+    pub(super) fn close_lane(&self, index: usize) {
+        let mut roster = lock(&self.roster);
+        roster.reserved -= u64::from(roster.lanes[index].depth);
+        if roster.orphaned {
+            roster.lanes.remove(index);
+        } else {
+            roster.closed.push(index);
+            self.has_closed.store(true, Ordering::Relaxed);
+        }
+    }
+
+    #[cold]
+    fn hand_over<'a>(&self, index: usize, lanes: &'a mut Vec<Option<Lane>>) -> &'a mut Lane {
+        let lane = lock(&self.roster).lanes[index].lane.take();
+        lanes.resize_with(lanes.len().max(index + 1), || None);
+        lanes[index].insert(lane.expect("a completion names an open lane"))
+    }
+
+    fn grow_to(&self, needed: u64) -> Result<()> {
+        let (capacity, most) = (self.raw.capacity(), self.device.attributes().max_cqe);
+        if needed <= capacity.into() {
+            return Ok(());
+        }
+        let refuse = |errno, why: &dyn fmt::Display| {
+            Error::new(
+                errno,
+                format!("the CQ has {capacity} entries, and its queues need {needed}: {why}"),
+            )
+        };
+        if needed > most.into() {
+            return Err(refuse(libc::ENOMEM, &format_args!("the device allows {most}")));
+        }
+        let wanted = needed.next_power_of_two().min(most.into()) as u32;
+        self.raw.resize(wanted).map_err(|error| refuse(error.errno(), &error))
+    }
+}
+
+impl Drop for CqHandle {
+    fn drop(&mut self) {
+        destroyed("a completion queue", self.raw.destroy());
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        destroyed("a completion channel", self.0.destroy());
+    }
+}
+
+impl AsFd for CompletionQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.reader.handle.channel.0.as_fd()
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("CompletionQueue").field(&self.reader.handle.id().0).finish()
+    }
+}

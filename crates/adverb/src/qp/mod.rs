@@ -1,0 +1,168 @@
+//! Queue pairs, and the shared queues that they receive from.
+
+mod builder;
+mod datagram;
+mod directory;
+mod endpoint;
+mod link;
+mod srq;
+mod transport;
+mod xrc;
+
+pub use builder::QpBuilder;
+pub(crate) use datagram::AddressHandle;
+pub use datagram::Route;
+pub(crate) use directory::Directory;
+pub use endpoint::Endpoint;
+pub(crate) use link::Link;
+pub use srq::SharedReceiveQueue;
+pub use transport::{Connected, Rc, Receiving, Reliable, Transport, Uc, Ud, Xrc};
+pub use xrc::{XrcDomain, XrcTarget};
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use adverb_verbs::{QpAttributes, QpCapacities, QpMask, QpNumber, QpState, Token};
+
+use crate::domain::Pd;
+use crate::request::{ReceiveQueue, SendQueue};
+use crate::{Error, Receive, Request, Result, Source};
+
+/// A queue pair of transport `T`. It takes requests; they come back from its
+/// [`CompletionQueue`](crate::CompletionQueue), which may be on another thread.
+///
+/// Dropping it stops the device and abandons whatever is in flight, so first wait for any send
+/// that must arrive. The memory of abandoned requests is freed when the completion queue is next
+/// polled, or dropped.
+pub struct Qp<T> {
+    sends: SendQueue,
+    /// It has none if it takes its receives from a shared queue, or takes none at all.
+    receives: Option<ReceiveQueue>,
+    pub(crate) link: Link,
+    pd: Arc<Pd>,
+    transport: PhantomData<T>,
+}
+
+impl<T: Transport> Qp<T> {
+    /// Posts a request to its send queue. If that is refused, the error holds the buffer.
+    #[inline(always)]
+    pub fn post(&mut self, request: Request<'_, T>) -> Result<()> {
+        self.sends.post(request.work)
+    }
+
+    /// Posts a batch with one call to the device, whole or not at all. If it is refused, the error
+    /// holds all of its buffers.
+    #[inline]
+    pub fn post_all<'a>(&mut self, batch: impl IntoIterator<Item = Request<'a, T>>) -> Result<()> {
+        self.sends.post_all(batch.into_iter().map(|request| request.work))
+    }
+
+    /// How many more requests its send queue has room for.
+    #[inline]
+    pub fn send_room(&self) -> usize {
+        self.sends.room()
+    }
+
+    /// What a peer needs in order to reach it.
+    pub fn endpoint(&self) -> Endpoint {
+        self.link.endpoint
+    }
+
+    /// Its address on the fabric, which its completions carry.
+    pub fn number(&self) -> QpNumber {
+        self.link.endpoint.qp
+    }
+
+    /// What asynchronous events name it by.
+    pub fn token(&self) -> Token {
+        self.link.token
+    }
+
+    /// The sizes that the device granted. Its queues hold only as many requests as were asked for.
+    pub fn capacities(&self) -> QpCapacities {
+        self.link.raw.capacities()
+    }
+
+    /// Its state and attributes.
+    pub fn attributes(&self) -> Result<QpAttributes> {
+        Ok(self.link.raw.query()?)
+    }
+
+    /// Ends it. Every request that it holds, or is given later, comes back
+    /// [flushed](Error::is_flushed). So do its peer's, if they connected by address.
+    pub fn close(&mut self) -> Result<()> {
+        self.link.close("the program closed the queue pair")
+    }
+
+    /// Lets its send queue finish what it has started, and start nothing more. An
+    /// [`SqDrained`](crate::verbs::EventKind::SqDrained) event says when that is done.
+    pub fn pause(&mut self) -> Result<()> {
+        let attributes =
+            QpAttributes { state: QpState::Sqd, notify_drained: true, ..Default::default() };
+        Ok(self.link.raw.modify(&attributes, QpMask::STATE | QpMask::EN_SQD_ASYNC_NOTIFY)?)
+    }
+
+    /// Restarts its send queue after a [`pause`](Self::pause), or after a send failed on an
+    /// unreliable transport.
+    pub fn resume(&mut self) -> Result<()> {
+        let attributes = QpAttributes { state: QpState::Rts, ..Default::default() };
+        Ok(self.link.raw.modify(&attributes, QpMask::STATE)?)
+    }
+}
+
+impl<T: Connected> Qp<T> {
+    /// Connects it to the queue pair that `peer` describes, which must do the same. Until both
+    /// have, a reliable request is retried and an unreliable one is lost.
+    pub fn connect(&mut self, peer: &Endpoint) -> Result<()> {
+        self.link.connect(peer)
+    }
+
+    /// Posts [`Request::send`].
+    #[inline(always)]
+    pub fn send<'a>(&mut self, source: impl Source<'a>) -> Result<()> {
+        self.post(Request::send(source))
+    }
+}
+
+impl<T: Receiving> Qp<T> {
+    /// Posts a receive, which it can do before it is connected. If that is refused, the error
+    /// holds the buffer.
+    #[inline(always)]
+    pub fn receive<'a>(&mut self, receive: impl Into<Receive<'a>>) -> Result<()> {
+        match &mut self.receives {
+            Some(queue) => queue.post(receive.into()),
+            None => Err(shares_receives([receive])),
+        }
+    }
+
+    /// Posts a batch of receives, whole or not at all.
+    #[inline]
+    pub fn receive_all<'a>(
+        &mut self,
+        batch: impl IntoIterator<Item: Into<Receive<'a>>>,
+    ) -> Result<()> {
+        match &mut self.receives {
+            Some(queue) => queue.post_all(batch.into_iter().map(Into::into)),
+            None => Err(shares_receives(batch)),
+        }
+    }
+
+    /// How many more receives its own receive queue has room for.
+    #[inline]
+    pub fn receive_room(&self) -> usize {
+        self.receives.as_ref().map_or(0, ReceiveQueue::room)
+    }
+}
+
+impl<T: Transport> fmt::Debug for Qp<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Qp({} {})", T::KIND, self.number())
+    }
+}
+
+#[cold]
+fn shares_receives<'a>(batch: impl IntoIterator<Item: Into<Receive<'a>>>) -> Error {
+    Error::new(libc::EINVAL, "the queue pair takes its receives from a shared queue; post to that")
+        .returning(batch.into_iter().filter_map(|receive| receive.into().into_buffer()))
+}

@@ -1,0 +1,73 @@
+//! Unreliable datagrams.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use adverb::verbs::{Gid, Lid, QKey};
+use adverb::{Link, Request, Status, Ud};
+
+use crate::fixture::{Expect, Fixture, Outcome, assert_says};
+
+#[test]
+fn a_datagram_is_echoed_to_its_sender() -> Outcome {
+    for link in [Link::Ib, Link::Roce] {
+        let on = Fixture::on(link);
+        let [mut a, mut b] = [(); 2].map(|()| on.end::<Ud>(|qp| qp.qkey(QKey(7))));
+        // The header is split between two buffers.
+        b.qp.receive(on.domain.buffer(30)?.chain(on.domain.buffer(30)?))?;
+        a.qp.receive(on.domain.buffer(Ud::HEADER + 4)?)?;
+        let route = a.qp.route(&b.qp.endpoint())?;
+        a.qp.post(Request::datagram_with_immediate(b"ping", &route, 9))?;
+        a.cq.success();
+
+        let ping = b.cq.success();
+        assert_eq!((ping.transferred(), ping.immediate()), (4, Some(9)));
+        let back = b.qp.route_back(&ping)?;
+        b.qp.send_to(ping.into_buffer().unwrap(), &back)?;
+        drop(back);
+
+        let mut pong = a.cq.success().into_buffer().unwrap();
+        assert_eq!(&pong[..], b"ping");
+        // Growing over the header keeps the contents.
+        pong.set_len(pong.capacity());
+        assert!(pong.starts_with(b"ping"));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_group_reaches_its_members_until_they_leave() -> Outcome {
+    let on = Fixture::new();
+    let (group, lid) =
+        (Gid::from(IpAddr::from(Ipv6Addr::new(0xff0e, 0, 0, 0, 0, 0, 0, 5))), Lid(0xc001));
+    let [mut sender, mut stays, mut leaves] = [(); 3].map(|()| on.end::<Ud>(|qp| qp));
+    for member in [&mut stays, &mut leaves] {
+        member.qp.join(group, lid)?;
+        member.qp.receive_all([on.domain.buffer(64)?, on.domain.buffer(64)?])?;
+    }
+    let route = sender.qp.route_to_group(group, lid)?;
+    sender.qp.send_to(b"one", &route)?;
+    assert_eq!([stays.cq.success().bytes(), leaves.cq.success().bytes()], [b"one"; 2]);
+    leaves.qp.leave(group, lid)?;
+    sender.qp.send_to(b"two", &route)?;
+    assert_eq!(stays.cq.success().bytes(), b"two");
+    leaves.cq.silence();
+    assert_says(
+        &sender.qp.route_to_group(Gid::link_local(1), lid).unwrap_err(),
+        "not a multicast GID",
+    );
+    Ok(())
+}
+
+#[test]
+fn sending_resumes_after_a_failure() -> Outcome {
+    let on = Fixture::new();
+    let [mut a, mut b] = [(); 2].map(|()| on.end::<Ud>(|qp| qp));
+    let route = a.qp.route(&b.qp.endpoint())?;
+    a.qp.send_to(on.domain.buffer(4097)?, &route)?;
+    assert_eq!(a.cq.failure().request().unwrap().status, Status::LocalLength);
+    a.qp.resume()?;
+    b.qp.receive(on.domain.buffer(64)?)?;
+    a.qp.send_to(b"again", &route)?;
+    assert_eq!(b.cq.success().bytes(), b"again");
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! A device on a fabric of its own, and queue pairs that are connected already.
+
+use std::time::Duration;
+
+use adverb::{
+    Completion, CompletionQueue, Config, Connected, Device, Domain, Error, Link, Qp, QpBuilder, Rc,
+};
+use tempfile::TempDir;
+
+pub type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+/// How long a test waits for what must happen.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+/// How long it waits for what must not.
+pub const MOMENT: Duration = Duration::from_millis(20);
+
+pub struct Fixture {
+    pub device: Device,
+    pub domain: Domain,
+    pub fabric: TempDir,
+}
+
+pub struct End<T = Rc> {
+    pub qp: Qp<T>,
+    pub cq: CompletionQueue,
+}
+
+impl Fixture {
+    pub fn new() -> Self {
+        Self::on(Link::Ib)
+    }
+
+    pub fn on(link: Link) -> Self {
+        let fabric = scratch();
+        let config = Config { link, fabric: fabric.path().join("fabric"), ..Config::default() };
+        let device = Device::software(config).unwrap();
+        Self { domain: device.domain().unwrap(), device, fabric }
+    }
+
+    pub fn end<T: adverb::Transport>(&self, tune: impl Tune<T>) -> End<T> {
+        let cq = self.device.completion_queue().unwrap();
+        End { qp: tune(self.domain.qp_builder()).build(&cq).unwrap(), cq }
+    }
+
+    pub fn pair(&self) -> (End, End) {
+        self.pair_with(|qp| qp)
+    }
+
+    pub fn pair_with<T: Connected>(&self, tune: impl Tune<T>) -> (End<T>, End<T>) {
+        let (mut a, mut b) = (self.end(&tune), self.end(&tune));
+        connect(&mut a.qp, &mut b.qp);
+        (a, b)
+    }
+}
+
+pub trait Tune<T>: Fn(QpBuilder<'_, T>) -> QpBuilder<'_, T> {}
+impl<T, F: Fn(QpBuilder<'_, T>) -> QpBuilder<'_, T>> Tune<T> for F {}
+
+/// Not in TMPDIR, which may be too long for the address of a socket.
+pub fn scratch() -> TempDir {
+    TempDir::with_prefix_in("adverb-test-", "/tmp").unwrap()
+}
+
+pub fn connect<T: Connected>(a: &mut Qp<T>, b: &mut Qp<T>) {
+    a.connect(&b.endpoint()).unwrap();
+    b.connect(&a.endpoint()).unwrap();
+}
+
+/// Waits that fail the test rather than hang it.
+pub trait Expect {
+    fn success(&mut self) -> Completion;
+    fn failure(&mut self) -> Error;
+    fn silence(&mut self);
+}
+
+impl Expect for CompletionQueue {
+    #[track_caller]
+    fn success(&mut self) -> Completion {
+        self.wait_timeout(PATIENCE).unwrap().expect("nothing completed")
+    }
+
+    #[track_caller]
+    fn failure(&mut self) -> Error {
+        self.wait_timeout(PATIENCE).unwrap_err()
+    }
+
+    #[track_caller]
+    fn silence(&mut self) {
+        let completion = self.wait_timeout(MOMENT).unwrap();
+        assert!(completion.is_none(), "{completion:?}");
+    }
+}
+
+#[track_caller]
+pub fn assert_says(error: &Error, words: &str) {
+    assert!(error.to_string().contains(words), "{error:?} does not say {words:?}");
+}

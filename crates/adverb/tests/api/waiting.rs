@@ -1,0 +1,103 @@
+//! Sleeping, by each means, and giving up.
+
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use adverb::verbs::{EventKind, Subject};
+use adverb::{CqOptions, Rc, Receive};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::time::timeout;
+
+use crate::fixture::{Expect, Fixture, MOMENT, Outcome, PATIENCE, connect};
+
+#[test]
+fn a_sleeper_is_woken_for_every_completion() -> Outcome {
+    let on = Fixture::new();
+    let sleepy = CqOptions { spin: Duration::ZERO, ..Default::default() };
+    let [mut a, mut b] = [(); 2].map(|()| {
+        let cq = on.device.completion_queue_with(sleepy).unwrap();
+        (on.domain.qp::<Rc>(&cq).unwrap(), cq)
+    });
+    connect(&mut a.0, &mut b.0);
+    thread::scope(|scope| {
+        for (qp, cq) in [&mut a, &mut b] {
+            scope.spawn(|| {
+                for _ in 0..500 {
+                    qp.receive(Receive::empty()).unwrap();
+                    qp.send(b"").unwrap();
+                    assert_ne!(cq.success().is_receive(), cq.success().is_receive());
+                }
+            });
+        }
+    });
+    Ok(())
+}
+
+#[test]
+fn the_descriptor_turns_readable_only_for_a_completion() -> Outcome {
+    let on = Fixture::new();
+    let (mut a, mut b) = on.pair();
+    let is_readable = |cq: &_, within: Duration| {
+        let mut descriptors = [PollFd::new(cq, PollFlags::IN)];
+        poll(&mut descriptors, Timespec::try_from(within).ok().as_ref()).unwrap() == 1
+    };
+    for id in 0..3 {
+        b.qp.receive(Receive::empty().id(id))?;
+        assert!(b.cq.poll_or_arm()?.is_none() && !is_readable(&b.cq, MOMENT));
+        a.qp.send(b"")?;
+        assert!(is_readable(&b.cq, PATIENCE));
+        assert_eq!(b.cq.poll_or_arm()?.unwrap().id(), id);
+    }
+    Ok(())
+}
+
+#[test]
+fn completions_are_stamped_by_the_clock() -> Outcome {
+    let on = Fixture::new();
+    let mut cq =
+        on.device.completion_queue_with(CqOptions { timestamps: true, ..Default::default() })?;
+    let (mut a, mut b) = (on.domain.qp::<Rc>(&cq)?, on.domain.qp::<Rc>(&cq)?);
+    connect(&mut a, &mut b);
+    let before = on.device.clock()?;
+    b.receive(Receive::empty())?;
+    a.send(b"")?;
+    let stamp = cq.success().timestamp();
+    assert!((before..=on.device.clock()?).contains(&stamp));
+    assert!(on.device.time_of(stamp)? > SystemTime::now() - PATIENCE);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_cancelled_wait_loses_nothing() -> Outcome {
+    let on = Fixture::new();
+    let (mut a, mut b) = on.pair();
+    b.qp.receive_all([on.domain.buffer(8)?, on.domain.buffer(8)?])?;
+    assert!(timeout(MOMENT, b.cq.wait_async()).await.is_err());
+
+    // This one is woken, and then forgotten before it can run.
+    let mut abandoned = Box::pin(b.cq.wait_async());
+    assert!(timeout(MOMENT, &mut abandoned).await.is_err());
+    a.qp.send(b"first")?;
+    tokio::time::sleep(MOMENT).await;
+    std::mem::forget(abandoned);
+
+    let waiter = tokio::spawn(async move { [b.cq.wait_async().await, b.cq.wait_async().await] });
+    tokio::time::sleep(MOMENT).await;
+    a.qp.send(b"second")?;
+    let [first, second] = timeout(PATIENCE, waiter).await??;
+    assert_eq!((first?.bytes(), second?.bytes()), (&b"first"[..], &b"second"[..]));
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_event_can_be_awaited() -> Outcome {
+    let on = Fixture::new();
+    let (mut a, _b) = on.pair();
+    assert!(timeout(MOMENT, on.device.next_event_async()).await.is_err());
+    let (event, paused) =
+        tokio::join!(timeout(PATIENCE, on.device.next_event_async()), async { a.qp.pause() });
+    paused?;
+    let event = event??;
+    assert_eq!((event.kind, event.subject), (EventKind::SqDrained, Subject::Qp(a.qp.token())));
+    Ok(())
+}
