@@ -4,6 +4,7 @@
 //! round times all the subjects of a row back to back, and the median of the rounds' ratios is
 //! what gets reported.
 
+mod api;
 mod case;
 mod floors;
 mod measure;

@@ -148,6 +148,10 @@ impl Bench {
             Some(Subject::Case { name, label }) => {
                 vec![Entrant::new(label.into(), move || case::measure(self, name, size))]
             }
+            Some(Subject::Rust(path, work)) => {
+                let time = self.paced(size, move |load| path.time(work, self.cores, load));
+                vec![Entrant::new(path.label().into(), time)]
+            }
             Some(Subject::StartUp) => vec![Entrant::new("adverb".into(), || case::start_up(self))],
         }
     }

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::api::{Path, Work};
 use crate::floors::Floor;
 use crate::perftest::Perftest;
 use crate::unit::{self, Unit};
@@ -44,6 +45,8 @@ pub enum Subject {
     Case { name: &'static str, label: &'static str },
     /// `adverb run -- ibv_devices`.
     StartUp,
+    /// Work done from Rust, in shareable memory.
+    Rust(Path, Work),
 }
 
 /// A figure to reach.

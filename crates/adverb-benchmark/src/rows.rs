@@ -1,5 +1,6 @@
 //! Every row, as data. To add a table, write a function like those here and list it in [`all`].
 
+use crate::api::{Path, Work};
 use crate::floors::Floor;
 use crate::perftest::Perftest;
 use crate::row::Subject::{self, Case, StartUp, Ucx};
@@ -12,14 +13,25 @@ const MIB: u64 = 1 << 20;
 const BULK: &[u64] = &[64 * KIB, 256 * KIB, MIB, 8 * MIB];
 
 const HEAP: Table = Table("One host, heap memory");
+const SHAREABLE: Table = Table("Rust API, shareable memory");
 const SERVICES: Table = Table("Other services, heap memory");
 const COST: Table = Table("Cost and scale");
 const FLOORS: Table = Table("Floors");
 
 /// Every row, in the order of printing.
 pub fn all() -> Vec<Row> {
-    [heap_bandwidth(), heap_latency(), services(), extended(), connecting(), cost(), floors()]
-        .concat()
+    [
+        heap_bandwidth(),
+        heap_latency(),
+        shareable(),
+        safety(),
+        services(),
+        extended(),
+        connecting(),
+        cost(),
+        floors(),
+    ]
+    .concat()
 }
 
 fn heap_bandwidth() -> Vec<Row> {
@@ -56,6 +68,41 @@ fn heap_latency() -> Vec<Row> {
             .beside(Subject::Floor(Floor::CacheLine))
             .must(Figure(1e-6))
             .goal(Ratio(3.0))
+            .at(&[8]),
+    ]
+    .concat()
+}
+
+fn shareable() -> Vec<Row> {
+    let row =
+        |stem, title, unit, work| SHAREABLE.row(stem, title, unit, Subject::Rust(Path::Safe, work));
+    let write_lat = row("rust-write-lat", "Write latency", Seconds, Work::WriteLatency)
+        .beside(Ucx("ucp_put_lat"));
+    let write_bw = row("rust-write-bw", "Write bandwidth", BytesPerSecond, Work::WriteStream)
+        .beside(Ucx("ucp_put_bw"));
+    let send_lat =
+        row("rust-send-lat", "Send latency", Seconds, Work::SendLatency).beside(Ucx("tag_lat"));
+    [
+        write_lat.floor(Floor::CacheLine).must(Ratio(2.0)).goal(Ratio(1.0)).at(&[8]),
+        write_bw.floor(Floor::Memcpy).must(Ratio(0.8)).goal(Ratio(1.5)).at(BULK),
+        send_lat.floor(Floor::CacheLine).at(&[8]),
+    ]
+    .concat()
+}
+
+/// Each is set beside the same work posted raw, so that its ratio is what safety costs.
+fn safety() -> Vec<Row> {
+    let row = |stem, title, unit, work| {
+        let row = SHAREABLE.row(stem, title, unit, Subject::Rust(Path::Safe, work));
+        let must = Ratio(if matches!(unit, Seconds) { 1.05 } else { 0.95 });
+        row.beside(Subject::Rust(Path::Raw, work)).must(must)
+    };
+    [
+        row("safe-write-lat", "Write latency", Seconds, Work::WriteLatency).at(&[8]),
+        row("safe-send-lat", "Send latency", Seconds, Work::SendLatency).at(&[8]),
+        row("safe-write-bw", "Write bandwidth", BytesPerSecond, Work::WriteStream).at(&[64 * KIB]),
+        row("safe-write-rate", "Write rate", MessagesPerSecond, Work::WriteStream).at(&[8]),
+        row("safe-send-rate", "Send rate, lists of 32", MessagesPerSecond, Work::SendStream)
             .at(&[8]),
     ]
     .concat()

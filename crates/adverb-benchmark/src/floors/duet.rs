@@ -1,12 +1,14 @@
 //! Two pinned processes that take turns, and the memory between them.
 
 use std::ffi::c_void;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 use std::{io, ptr, thread};
 
 use anyhow::{Result, ensure};
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
@@ -76,6 +78,17 @@ impl Mapping {
         Ok(Self { start, length })
     }
 
+    /// Maps a new memory file of `length` bytes, which another process can map too.
+    pub fn of_new_file(length: usize) -> Result<(Self, OwnedFd)> {
+        let file = memfd_create("benchmark", MemfdFlags::CLOEXEC)?;
+        ftruncate(&file, length as u64)?;
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start =
+            unsafe { mmap(ptr::null_mut(), length, protection, MapFlags::SHARED, &file, 0) }?;
+        Ok((Self { start, length }, file))
+    }
+
     /// The address of a byte.
     pub fn at(&self, offset: usize) -> *mut u8 {
         assert!(offset < self.length);
@@ -101,7 +114,7 @@ struct Forked(Pid);
 
 impl Forked {
     fn start(core: usize, work: impl FnOnce() -> Result<()>) -> Result<Self> {
-        // SAFETY: the benchmark has one thread.
+        // SAFETY: the benchmark has one thread: a device's own ends as the device is closed.
         let pid = unsafe { libc::fork() };
         ensure!(pid >= 0, io::Error::last_os_error());
         if let Some(child) = Pid::from_raw(pid) {

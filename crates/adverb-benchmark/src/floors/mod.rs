@@ -1,6 +1,6 @@
 //! The bare mechanisms that bound what any stack can do between two processes.
 
-mod duet;
+pub mod duet;
 
 use std::fs::File;
 use std::hint::black_box;

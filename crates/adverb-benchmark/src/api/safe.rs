@@ -1,0 +1,83 @@
+//! An end that uses the safe API.
+
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicU64;
+
+use adverb::{Access, Buffer, CompletionQueue, Device, Qp, Rc, Remote, Request, SharedMemory};
+use anyhow::{Context, Result, bail};
+
+use super::{End, MOST_POLLS, WINDOW, meet};
+
+pub struct Safe {
+    qp: Qp<Rc>,
+    sent: CompletionQueue,
+    received: CompletionQueue,
+    memory: SharedMemory,
+    target: Remote,
+    to_send: Vec<Buffer>,
+    to_receive: Vec<Buffer>,
+}
+
+impl End for Safe {
+    fn open(socket: &UnixStream, size: usize, window: usize) -> Result<Self> {
+        let device = Device::open()?;
+        let (domain, sent, received) =
+            (device.domain()?, device.completion_queue()?, device.completion_queue()?);
+        let mut qp = domain.qp_builder().receive_on(&received).build(&sent)?;
+        let buffers = || {
+            (0..window).map(|_| domain.buffer_from(vec![1; size])).collect::<Result<Vec<_>, _>>()
+        };
+        qp.receive_all(buffers()?)?;
+        let memory = domain.shared_memory(size, Access::REMOTE_WRITE)?;
+        let target = meet(socket, (qp.endpoint(), memory.remote()), |peer| Ok(qp.connect(peer)?))?;
+        Ok(Self { qp, sent, received, memory, target, to_send: buffers()?, to_receive: Vec::new() })
+    }
+
+    fn word(&self) -> &AtomicU64 {
+        self.memory.atomic(0)
+    }
+
+    fn write_word(&mut self, value: u64) -> Result<()> {
+        Ok(self.qp.post(Request::write(&value.to_ne_bytes(), self.target))?)
+    }
+
+    fn write(&mut self) -> Result<()> {
+        Ok(self.qp.post(Request::write(self.to_send.pop().context("no buffer")?, self.target))?)
+    }
+
+    fn send(&mut self) -> Result<()> {
+        Ok(self.qp.send(self.to_send.pop().context("no buffer")?)?)
+    }
+
+    fn send_list(&mut self) -> Result<()> {
+        let first = self.to_send.len() - WINDOW;
+        Ok(self.qp.post_all(self.to_send.drain(first..).map(Request::send))?)
+    }
+
+    fn finish(&mut self, count: usize) -> Result<()> {
+        collect(&mut self.sent, count, &mut self.to_send)
+    }
+
+    fn take(&mut self, count: usize) -> Result<()> {
+        collect(&mut self.received, count, &mut self.to_receive)
+    }
+
+    fn replenish(&mut self) -> Result<()> {
+        Ok(self.qp.receive_all(self.to_receive.drain(..))?)
+    }
+}
+
+fn collect(cq: &mut CompletionQueue, mut count: usize, buffers: &mut Vec<Buffer>) -> Result<()> {
+    for _ in 0..MOST_POLLS {
+        if count == 0 {
+            return Ok(());
+        }
+        if let Some(completion) = cq.poll()? {
+            if let Some(buffer) = completion.into_buffer() {
+                buffers.push(buffer);
+            }
+            count -= 1;
+        }
+    }
+    bail!("the other process does not answer")
+}
