@@ -122,7 +122,7 @@ impl End for Raw {
 
     fn take(&mut self, count: usize) -> Result<()> {
         collect(&*self.received, count, |id| {
-            self.to_receive.push(RecvRequest { id, sges: &self.entries[id as usize] })
+            self.to_receive.push(RecvRequest { id, sges: &self.entries[id as usize] });
         })
     }
 

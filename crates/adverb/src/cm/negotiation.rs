@@ -92,10 +92,10 @@ impl<'a> Negotiation<'a> {
         }
         match event.kind {
             EventKind::AddressResolved => {
-                self.channel.resolve_route(self.id, self.link.settings.handshake_timeout)?
+                self.channel.resolve_route(self.id, self.link.settings.handshake_timeout)?;
             }
             EventKind::RouteResolved => {
-                self.handshake(|step| step.connect(self.terms.clone(), self.limits()))?
+                self.handshake(|step| step.connect(self.terms.clone(), self.limits()))?;
             }
             EventKind::Response | EventKind::Established => {
                 self.exposed = true;

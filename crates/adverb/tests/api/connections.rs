@@ -56,9 +56,9 @@ fn either_end_learns_that_the_other_has_gone() -> Outcome {
         leaver.qp.send(b"bye")?;
         leaver.cq.success();
         if closes {
-            leaver.qp.close()?
+            leaver.qp.close()?;
         } else {
-            drop(leaver)
+            drop(leaver);
         }
 
         assert_eq!(stayer.cq.success().bytes(), b"bye");

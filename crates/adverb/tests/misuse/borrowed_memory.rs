@@ -1,6 +1,6 @@
 //! The device never fills memory that is only borrowed, nor sends from unregistered memory.
 
-use adverb::{Buffer, Receive, Remote, Request, Rc};
+use adverb::{Buffer, Rc, Receive, Remote, Request};
 
 fn requests(buffer: &mut Buffer, bytes: &mut [u8], remote: Remote) {
     let _ = Receive::new(buffer);
