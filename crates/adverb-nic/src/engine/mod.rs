@@ -18,6 +18,7 @@ use crate::events::EventQueue;
 use crate::fabric::Fabric;
 use crate::host::{Attention, Multicast, Peers, Published, Pulse, Requester, Responder, Retries};
 use crate::objects::Objects;
+use crate::objects::delivery::Breach;
 use crate::objects::qp::{Qp, QpIndex};
 use crate::objects::table::Owner;
 use crate::{Config, Link, profile};
@@ -106,6 +107,16 @@ impl Engine {
     pub fn fail(&mut self, index: QpIndex, event: EventKind, reason: String) {
         self.qps[index].qp.fail(&mut self.objects, event, reason);
         self.halt(index);
+    }
+
+    /// Returns what to tell the requester.
+    #[cold]
+    pub fn suffer(&mut self, index: QpIndex, breach: Breach) -> Failure {
+        let failure = self.qps[index].qp.suffer(&mut self.objects, breach);
+        if self.qps[index].qp.state() == QpState::Error {
+            self.halt(index);
+        }
+        failure
     }
 
     /// Catches the transport up with a queue pair whose send queue has been flushed.

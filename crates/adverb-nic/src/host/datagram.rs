@@ -1,6 +1,6 @@
 //! Unreliable datagrams.
 
-use adverb_verbs::{Completion, Failure, QKey, QpNumber, QpType, RouteHeader, SendFlags, Status};
+use adverb_verbs::{Completion, Failure, QKey, QpNumber, RouteHeader, SendFlags};
 
 use super::frame::{Flags, Frame, Op};
 use super::peer::PeerId;
@@ -93,7 +93,7 @@ impl Engine {
     ) -> bool {
         for &index in recipients {
             let qp = &mut self.qps[index].qp;
-            if accepts(qp, frame)
+            if qp.accepts(QKey(frame.key))
                 && let Err(shortage) = qp.take_receive(&mut self.objects)
                 && let Refused::Stalled = self.lack_receive(index, id, frame, shortage)
             {
@@ -102,8 +102,8 @@ impl Engine {
         }
         for &index in recipients {
             let qp = &self.qps[index].qp;
-            if !accepts(qp, frame) {
-                self.turn_away(index, frame);
+            if !qp.accepts(QKey(frame.key)) {
+                self.turn_away(index, QKey(frame.key));
             } else if qp.receive.id.is_some()
                 && let Err(failure) = self.place_datagram(index, frame, payload)
             {
@@ -120,24 +120,11 @@ impl Engine {
         frame: &Frame,
         payload: Span<'_>,
     ) -> Result<(), Failure> {
-        let (qp, length) = (&mut self.qps[index].qp, RouteHeader::LEN + frame.total as usize);
-        if length as u64 > qp.receive.room {
-            let reason = format!(
-                "the datagram has {} bytes, and 40 more go before it, but the receive has room for {}",
-                frame.total, qp.receive.room
-            );
-            return Err(Failure { status: Status::LocalLength, reason });
-        }
-        let pd = self.objects.receive_queues[qp.parts.receive_queue].pd;
-        let stored =
-            self.objects.keys.scatter(pd, &qp.receive.sges, length - payload.len(), payload);
-        stored.map_err(|denial| Failure {
-            status: Status::LocalProtection,
-            reason: denial.to_string(),
-        })?;
+        let qp = &mut self.qps[index].qp;
+        let length = qp.place_datagram(&self.objects, frame.total as usize, payload)?;
         let source_lid = if self.link == Link::Ib { LID } else { Default::default() };
         let completion = Completion {
-            length: length as u32,
+            length,
             source_lid,
             service_level: frame.address as u8,
             ..completion(frame)
@@ -147,11 +134,11 @@ impl Engine {
     }
 
     #[cold]
-    fn turn_away(&self, index: QpIndex, frame: &Frame) {
+    pub fn turn_away(&self, index: QpIndex, sent: QKey) {
         let qp = &self.qps[index].qp;
-        if qp.parts.kind == QpType::Ud && qp.state().receives() {
+        if qp.takes_datagrams() {
             self.fabric.counters().qkey_violations.add(1);
-            let (number, sent, own) = (qp.parts.number, QKey(frame.key), qp.attributes.qkey);
+            let (number, own) = (qp.parts.number, qp.attributes.qkey);
             log::warn!(
                 "QP {number}: a datagram was dropped: its Q_Key is {sent}, but the QP's is {own}"
             );
@@ -159,20 +146,12 @@ impl Engine {
     }
 }
 
-#[inline(always)]
-fn accepts(qp: &Qp, frame: &Frame) -> bool {
-    qp.parts.kind == QpType::Ud && qp.state().receives() && qp.attributes.qkey == QKey(frame.key)
-}
-
 impl Datagram {
     /// The next request of `qp`.
     #[inline(always)]
     fn new(qp: &Qp, link: Link) -> Result<Self, Stop> {
         let (request, path) = (qp.sq.next(), qp.sq.path(qp.sq.sent));
-        if request.length > MTU.bytes().into() {
-            let reason = format!("the datagram has {} bytes, but the MTU is {MTU}", request.length);
-            return Err(Stop::failed(Status::LocalLength, reason));
-        }
+        request.check_length(MTU.bytes())?;
         let (total, (destination, qkey)) = (request.length as u32, request.recipient());
         let header = path.global.map(|route| {
             let source = link

@@ -12,7 +12,6 @@ use super::retry::Retry;
 use crate::engine::{Endpoint, Engine};
 use crate::objects::Objects;
 use crate::objects::grant::Denial;
-use crate::objects::keys::KeyIndex;
 use crate::objects::qp::QpIndex;
 use crate::objects::send_queue::{Request, precedes};
 use crate::profile::MAX_MESSAGE;
@@ -67,9 +66,16 @@ impl Stop {
     }
 }
 
+impl From<Box<Failure>> for Stop {
+    fn from(failure: Box<Failure>) -> Self {
+        Self::Failed(failure)
+    }
+}
+
 impl From<Denial> for Stop {
+    #[cold]
     fn from(denial: Denial) -> Self {
-        Self::failed(Status::LocalProtection, denial)
+        Self::Failed(Box::new(denial.into()))
     }
 }
 
@@ -252,17 +258,8 @@ impl Engine {
         if !qp.sq.is_idle() {
             return Err(Stop::Busy);
         }
-        let (pd, number) = (qp.parts.pd, qp.parts.number);
-        let changed = match qp.sq.next().operation {
-            Operation::Bind(bind) => {
-                keys.bind(pd, number, &bind).map(|()| KeyIndex::from(bind.window))
-            }
-            Operation::LocalInvalidate(key) => {
-                keys.invalidate(pd, number, key).map(|()| KeyIndex::of(key))
-            }
-            _ => unreachable!("it is a local operation"),
-        };
-        self.publish_key(changed.map_err(|error| Stop::failed(Status::WindowBind, error))?);
+        let changed = keys.run_request(qp)?;
+        self.publish_key(changed);
         self.finish_unsent(index);
         Ok(())
     }
@@ -335,13 +332,7 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn describe(&self) -> Result<(Frame, Operands), Stop> {
         let (qp, request) = (&self.qp, self.qp.sq.next());
-        if request.length > MAX_MESSAGE.into() {
-            let reason = format!(
-                "the message has {} bytes, but the port allows {MAX_MESSAGE}",
-                request.length
-            );
-            return Err(Stop::failed(Status::LocalLength, reason));
-        }
+        request.check_length(MAX_MESSAGE)?;
         if let Some(reason) = &self.astray {
             return Err(Stop::Lost(reason.clone()));
         }
@@ -380,10 +371,7 @@ impl Endpoint {
         }
         let stored =
             objects.keys.scatter(qp.parts.pd, qp.sq.sges(qp.sq.completed), offset, payload);
-        stored.map_err(|denial| Failure {
-            status: Status::LocalProtection,
-            reason: denial.to_string(),
-        })?;
+        stored.map_err(Failure::from)?;
         requester.answered += u32::from(frame.len);
         if frame.has(Flags::LAST) {
             (requester.answered, requester.fetching) = (0, requester.fetching - 1);

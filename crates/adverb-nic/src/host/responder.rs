@@ -1,8 +1,8 @@
 //! Carrying out the requests that come to a connected queue pair.
 
 use adverb_verbs::{
-    Completion, CompletionFlags, CompletionOpcode, EventKind, Failure, Key, Psn, QpNumber, QpState,
-    QpType, Status,
+    Completion, CompletionFlags, CompletionOpcode, Key, Psn, QpNumber, QpState, QpType,
+    RemoteAddress,
 };
 
 use super::frame::{Flags, Frame, Op};
@@ -10,9 +10,9 @@ use super::peer::PeerId;
 use super::rejection::Rejection;
 use super::replies::Content;
 use crate::engine::{Endpoint, Engine};
-use crate::objects::grant::{Denial, Use};
+use crate::objects::delivery::Breach;
 use crate::objects::keys::KeyIndex;
-use crate::objects::qp::{Qp, QpIndex};
+use crate::objects::qp::QpIndex;
 use crate::sys::span::Span;
 
 /// A queue pair's progress as a responder.
@@ -79,16 +79,15 @@ impl Engine {
             self.establish(index);
         }
         let receives = frame.op == Op::Send || frame.has(Flags::IMMEDIATE);
-        if frame.op != Op::Send && !self.qps[index].qp.remote_access().contains(frame.op.need()) {
-            return Err(self.refuse_operation(index, frame).into());
+        if frame.op != Op::Send
+            && let Err(breach) = self.qps[index].qp.check_allows(frame.op.need())
+        {
+            return Err(self.spoil(index, breach));
         }
         if receives && let Err(shortage) = self.qps[index].qp.take_receive(&mut self.objects) {
             return Err(self.lack_receive(index, id, frame, shortage));
         }
-        match frame.op {
-            Op::Send => self.place_send(index, frame, offset, payload)?,
-            _ => self.access_memory(index, id, frame, offset, payload)?,
-        }
+        self.apply(index, id, frame, offset, payload)?;
         let Endpoint { qp, responder, .. } = &mut self.qps[index];
         if !frame.has(Flags::LAST) {
             responder.arriving = Some((frame.source, offset + u32::from(frame.len)));
@@ -107,82 +106,69 @@ impl Engine {
         Ok(())
     }
 
+    /// Does what an admitted frame asks of memory.
     #[inline(always)]
-    pub(super) fn place_send(
-        &mut self,
-        index: QpIndex,
-        frame: &Frame,
-        offset: u32,
-        payload: Span<'_>,
-    ) -> Result<(), Rejection> {
-        let (qp, keys) = (&self.qps[index].qp, &mut self.objects.keys);
-        if u64::from(frame.total) > qp.receive.room {
-            let reason = format!(
-                "the message has {} bytes, but the receive has room for {}",
-                frame.total, qp.receive.room
-            );
-            return Err(self.spoil_receive(
-                index,
-                Status::LocalLength,
-                Status::RemoteInvalidRequest,
-                reason,
-            ));
-        }
-        let pd = self.objects.receive_queues[qp.parts.receive_queue].pd;
-        if let Err(denial) = keys.scatter(pd, &qp.receive.sges, offset as usize, payload) {
-            let reason = format!("the receive's {denial}");
-            return Err(self.spoil_receive(
-                index,
-                Status::LocalProtection,
-                Status::RemoteOperation,
-                reason,
-            ));
-        }
-        if frame.has(Flags::INVALIDATE | Flags::LAST) {
-            if let Err(error) = keys.invalidate(qp.parts.pd, qp.parts.number, Key(frame.extra)) {
-                let status = Status::RemoteInvalidRequest;
-                return Err(self.spoil_receive(index, status, status, error.to_string()));
-            }
-            self.publish_key(KeyIndex::of(Key(frame.extra)));
-        }
-        Ok(())
-    }
-
-    #[inline]
-    pub(super) fn access_memory(
+    pub(super) fn apply(
         &mut self,
         index: QpIndex,
         id: PeerId,
         frame: &Frame,
         offset: u32,
         payload: Span<'_>,
-    ) -> Result<(), Rejection> {
-        let asked = asked(&self.qps[index].qp, frame);
-        match self.touch_memory(index, frame, asked, offset, payload) {
-            Ok(Some(content)) if frame.op.fetches() => {
-                self.reply(id, frame.reply(Op::Answer), content);
+    ) -> Result<(), Refused> {
+        let done = match frame.op {
+            Op::Send => self.place_send(index, frame, offset, payload),
+            _ => self.access_memory(index, id, frame, offset, payload),
+        };
+        done.map_err(|breach| self.spoil(index, breach))
+    }
+
+    #[inline(always)]
+    fn place_send(
+        &mut self,
+        index: QpIndex,
+        frame: &Frame,
+        offset: u32,
+        payload: Span<'_>,
+    ) -> Result<(), Breach> {
+        let qp = &self.qps[index].qp;
+        qp.place_send(&self.objects, frame.total.into(), offset as usize, payload)?;
+        if frame.has(Flags::INVALIDATE | Flags::LAST) {
+            qp.invalidate(&mut self.objects.keys, Key(frame.extra))?;
+            self.publish_key(KeyIndex::of(Key(frame.extra)));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn access_memory(
+        &mut self,
+        index: QpIndex,
+        id: PeerId,
+        frame: &Frame,
+        offset: u32,
+        payload: Span<'_>,
+    ) -> Result<(), Breach> {
+        let at = RemoteAddress { address: frame.address, key: frame.rkey() };
+        let asked = self.qps[index].qp.asked(at, frame.total, frame.op.need());
+        let keys = &self.objects.keys;
+        let content = match frame.op {
+            // A request for no bytes may name any key.
+            _ if frame.total == 0 => Content::Nothing,
+            Op::Read => {
+                keys.resolve(asked).map(|_| Content::Memory { qp: index, asked, offset: 0 })?
             }
-            Ok(Some(_)) => {}
-            Ok(None) => {
-                let reason = format!(
-                    "an atomic needs an address that is aligned to 8 bytes, not {:#x}",
-                    frame.address
-                );
-                return Err(self.spoil(
-                    index,
-                    EventKind::QpRequestError,
-                    Status::RemoteInvalidRequest,
-                    reason,
-                ));
+            Op::Write => {
+                keys.store(asked, offset as usize, payload, frame.has(Flags::LAST))?;
+                Content::Nothing
             }
-            Err(denial) => {
-                return Err(self.spoil(
-                    index,
-                    EventKind::QpAccessError,
-                    Status::RemoteAccess,
-                    denial.to_string(),
-                ));
+            atomic => {
+                let operands = zerocopy::transmute!(payload.to_array::<16>());
+                Content::Value(atomic.apply(keys.word(asked)?, operands))
             }
+        };
+        if frame.op.fetches() {
+            self.reply(id, frame.reply(Op::Answer), content);
         }
         if let Some(segment) = self.objects.keys.grant(asked.key).and_then(|grant| grant.segment)
             && frame.has(Flags::FIRST)
@@ -193,85 +179,18 @@ impl Engine {
         Ok(())
     }
 
-    /// Returns what to answer, or `None` for an atomic that is not aligned.
-    #[inline(always)]
-    fn touch_memory(
-        &self,
-        qp: QpIndex,
-        frame: &Frame,
-        asked: Use,
-        offset: u32,
-        payload: Span<'_>,
-    ) -> Result<Option<Content>, Denial> {
-        // A request for no bytes may name any key.
-        if frame.total == 0 {
-            return Ok(Some(Content::Nothing));
-        }
-        let place = self.objects.keys.resolve(asked)?;
-        match frame.op {
-            Op::Read => return Ok(Some(Content::Memory { qp, asked, offset: 0 })),
-            Op::Write if frame.has(Flags::LAST) => {
-                place.part(offset as usize, payload.len()).write_in_order(payload)?;
-            }
-            Op::Write => place.part(offset as usize, payload.len()).write(payload)?,
-            atomic => {
-                let word = place.word()?.filter(|_| frame.address.is_multiple_of(8));
-                let operands = zerocopy::transmute!(payload.to_array::<16>());
-                return Ok(word.map(|word| Content::Value(atomic.apply(word, operands))));
-            }
-        }
-        Ok(Some(Content::Nothing))
-    }
-
     #[cold]
     fn establish(&mut self, index: QpIndex) {
         let qp = &mut self.qps[index].qp;
-        qp.established = true;
+        qp.establish();
         if qp.state() == QpState::Rtr {
-            qp.raise(EventKind::Established);
             self.publish_qp(index);
         }
     }
 
     #[cold]
-    fn refuse_operation(&mut self, index: QpIndex, frame: &Frame) -> Rejection {
-        let (attributes, need) = (&self.qps[index].qp.attributes, frame.op.need());
-        let reason = match attributes.access.contains(need) {
-            true => "its max_dest_rd_atomic is 0, so it serves no reads or atomics".into(),
-            false => format!("its qp_access_flags lack {need}"),
-        };
-        self.spoil(index, EventKind::QpRequestError, Status::RemoteInvalidRequest, reason)
-    }
-
-    /// Fails a reliable connection for a peer's bad request. Any other queue pair only drops it.
-    #[cold]
-    fn spoil(
-        &mut self,
-        index: QpIndex,
-        event: EventKind,
-        status: Status,
-        reason: String,
-    ) -> Rejection {
-        let qp = &self.qps[index].qp;
-        match qp.parts.kind {
-            QpType::Srd => {}
-            kind if kind.is_reliable() => self.fail(index, event, reason.clone()),
-            _ => log::warn!("QP {}: a peer's write was dropped: {reason}", qp.parts.number),
-        }
-        Rejection::fatal(status, reason)
-    }
-
-    #[cold]
-    fn spoil_receive(
-        &mut self,
-        index: QpIndex,
-        status: Status,
-        reported: Status,
-        reason: String,
-    ) -> Rejection {
-        let rejection = Rejection::fatal(reported, &reason);
-        self.fail_receive(index, Failure { status, reason });
-        rejection
+    fn spoil(&mut self, index: QpIndex, breach: Breach) -> Refused {
+        Rejection::Fatal(self.suffer(index, breach).into()).into()
     }
 
     /// A NAK for a message's first piece stops the requester early. One for its last keeps the
@@ -328,12 +247,6 @@ impl Endpoint {
         };
         Ok(offset)
     }
-}
-
-#[inline(always)]
-fn asked(qp: &Qp, frame: &Frame) -> Use {
-    let (key, address, length) = (frame.rkey(), frame.address, frame.total.into());
-    Use { key, address, length, need: frame.op.need(), pd: qp.parts.pd, via: Some(qp.parts.number) }
 }
 
 /// The completion of the receive that a message has taken.

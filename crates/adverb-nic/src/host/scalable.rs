@@ -115,10 +115,7 @@ impl Engine {
                 Refused::Rejected(_) => Rejection::NotReady(RNR_TIMER).into(),
             });
         }
-        match frame.op {
-            Op::Send => self.place_send(index, frame, offset, payload)?,
-            _ => self.access_memory(index, id, frame, offset, payload)?,
-        }
+        self.apply(index, id, frame, offset, payload)?;
         if receives {
             self.qps[index].qp.complete_receive(
                 &mut self.objects,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use adverb_verbs::{Access, Key, PdId, QpNumber};
+use adverb_verbs::{Access, Failure, Key, PdId, QpNumber, Status};
 
 use super::place::{Backing, PageFault};
 
@@ -129,6 +129,14 @@ impl From<PageFault> for Denial {
             format!("the on-demand memory at {:#x} is not mapped for that access", fault.address)
                 .into(),
         )
+    }
+}
+
+impl From<Denial> for Failure {
+    /// A local key does not allow the request.
+    #[cold]
+    fn from(denial: Denial) -> Self {
+        Self { status: Status::LocalProtection, reason: denial.0.into() }
     }
 }
 

@@ -3,6 +3,7 @@
 //! Nothing here knows how a message travels, so it serves every transport.
 
 pub mod cq;
+pub mod delivery;
 pub mod grant;
 pub mod keys;
 pub mod notifier;

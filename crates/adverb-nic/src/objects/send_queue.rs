@@ -1,8 +1,8 @@
 //! Send queues.
 
 use adverb_verbs::{
-    AddressVector, Destination, Operation, PdId, QKey, QpCapacities, QpNumber, QpType, SendFlags,
-    SendRequest, Sge,
+    AddressVector, Destination, Failure, Operation, PdId, QKey, QpCapacities, QpNumber, QpType,
+    SendFlags, SendRequest, Sge, Status,
 };
 
 use super::grant::Denial;
@@ -41,6 +41,23 @@ pub struct Request {
 }
 
 impl Request {
+    /// Checks it against the longest message, or for a datagram the MTU.
+    #[inline(always)]
+    pub fn check_length(&self, limit: u32) -> Result<(), Box<Failure>> {
+        if self.length > limit.into() { Err(self.too_long(limit)) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn too_long(&self, limit: u32) -> Box<Failure> {
+        let reason = match (self.destination, self.length) {
+            (Destination::Datagram { .. }, length) => {
+                format!("the datagram has {length} bytes, but the MTU is {limit}")
+            }
+            (_, length) => format!("the message has {length} bytes, but the port allows {limit}"),
+        };
+        Box::new(Failure { status: Status::LocalLength, reason })
+    }
+
     /// The queue pair that a datagram is for, and the Q_Key that it names.
     #[inline]
     pub fn recipient(&self) -> (QpNumber, QKey) {
@@ -157,9 +174,22 @@ impl SendQueue {
         offset: usize,
         into: Span<'_>,
     ) -> Result<(), Denial> {
-        match self.inline(self.sent) {
+        self.gather_at(self.sent, keys, pd, offset, into)
+    }
+
+    /// The same for the request at any position.
+    #[inline(always)]
+    pub fn gather_at(
+        &mut self,
+        position: u32,
+        keys: &Keys,
+        pd: PdId,
+        offset: usize,
+        into: Span<'_>,
+    ) -> Result<(), Denial> {
+        match self.inline(position) {
             Some(bytes) => into.copy_from(bytes.part(offset, into.len())),
-            None => keys.gather(pd, self.sges(self.sent), offset, into)?,
+            None => keys.gather(pd, self.sges(position), offset, into)?,
         }
         Ok(())
     }

@@ -1,9 +1,13 @@
 //! The rules of memory windows (InfiniBand 10.6.7).
 
-use adverb_verbs::{Access, Bind, Error, Key, PdId, QpNumber, Result, WindowType, ensure};
+use adverb_verbs::{
+    Access, Bind, Error, Failure, Key, Operation, PdId, QpNumber, Result, Status, WindowType,
+    ensure,
+};
 
 use super::grant::{Denial, Grant, Scope, Use};
 use super::keys::{Entry, KeyIndex, Keys, Kind};
+use super::qp::Qp;
 use super::table::Owner;
 
 impl Keys {
@@ -11,8 +15,23 @@ impl Keys {
         self.insert(owner, pd, None, Kind::Window { kind, region: None })
     }
 
+    /// Carries out the bind or the invalidation that is next on `qp`, and returns what it changed.
+    pub fn run_request(&mut self, qp: &Qp) -> Result<KeyIndex, Box<Failure>> {
+        let (pd, number) = (qp.parts.pd, qp.parts.number);
+        let changed = match qp.sq.next().operation {
+            Operation::Bind(bind) => self.bind(pd, number, &bind).map(|()| bind.window.into()),
+            Operation::LocalInvalidate(key) => {
+                self.invalidate(pd, number, key).map(|()| KeyIndex::of(key))
+            }
+            _ => unreachable!("it is a local operation"),
+        };
+        changed.map_err(|error| {
+            Failure { status: Status::WindowBind, reason: error.to_string() }.into()
+        })
+    }
+
     /// Carries out a bind that was posted to `qp`, in `pd`. If it fails, nothing has changed.
-    pub fn bind(&mut self, pd: PdId, qp: QpNumber, bind: &Bind) -> Result<()> {
+    fn bind(&mut self, pd: PdId, qp: QpNumber, bind: &Bind) -> Result<()> {
         let index = KeyIndex::from(bind.window);
         let Some(window @ Entry { kind: Kind::Window { kind, .. }, .. }) = self.table.find(index)
         else {
