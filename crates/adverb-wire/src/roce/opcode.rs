@@ -67,12 +67,13 @@ pub enum Rider {
 }
 
 impl From<QpType> for Service {
+    /// SRD has no opcodes of its own in the standard. Its headers are nearest to those of UD.
     #[inline]
     fn from(kind: QpType) -> Self {
         match kind {
             QpType::Rc => Self::Rc,
             QpType::Uc => Self::Uc,
-            QpType::Ud => Self::Ud,
+            QpType::Ud | QpType::Srd => Self::Ud,
             QpType::XrcSend | QpType::XrcRecv => Self::Xrc,
         }
     }
