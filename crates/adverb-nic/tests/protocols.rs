@@ -82,10 +82,16 @@ fn a_slot_is_used_again_only_after_the_cursor_has_passed_it() {
 fn a_reply_frees_the_slot_as_the_cursor_would() {
     loom::model(|| {
         let ping = |[out, back]: &[Ring; 2]| {
-            (0..2).for_each(|lap| (out.produce(lap), back.consume(lap)).1)
+            for lap in 0..2 {
+                out.produce(lap);
+                back.consume(lap);
+            }
         };
         let pong = |[out, back]: &[Ring; 2]| {
-            (0..2).for_each(|lap| (out.consume(lap), back.produce(lap)).1)
+            for lap in 0..2 {
+                out.consume(lap);
+                back.produce(lap);
+            }
         };
         race(Default::default(), ping, pong);
     });
