@@ -5,6 +5,7 @@
 //! what gets reported.
 
 mod api;
+mod busy;
 mod case;
 mod floors;
 mod measure;
@@ -30,7 +31,8 @@ use crate::ucx::Ucx;
 
 /// Times adverb beside UCX and the machine's floors, and prints the ratios.
 ///
-/// The exit status is 1 if a row could not be measured. A missed target is only reported.
+/// The exit status is 1 if a row could not be measured. A missed target is only reported. A timed
+/// row gets no verdict if other work is using the cores when it ends.
 #[derive(Parser)]
 #[command(name = "scripts/benchmark")]
 struct Arguments {

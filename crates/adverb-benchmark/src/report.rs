@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::busy::is_busy;
 use crate::measure::{Bench, Round};
 use crate::row::{Row, Target};
 use crate::unit::{self, Unit};
@@ -27,7 +28,14 @@ pub struct Outcome {
 impl Outcome {
     /// Measures a row, and says on stderr how it went.
     pub fn of(bench: &Bench, row: &Row) -> Self {
-        let outcome = Self::new(row, bench.measure(row).map_err(|error| format!("{error:#}")));
+        let measured = bench.measure(row).and_then(|rounds| Ok((rounds, is_busy(bench.cores)?)));
+        let outcome = match measured {
+            Ok((rounds, true)) if row.unit.is_timed() => {
+                Self { verdict: "none: the cores were busy", ..Self::new(row, Ok(rounds)) }
+            }
+            Ok((rounds, _)) => Self::new(row, Ok(rounds)),
+            Err(error) => Self::new(row, Err(format!("{error:#}"))),
+        };
         let cells = outcome.cells().into_iter().filter(|cell| !cell.is_empty());
         eprintln!("{}", outcome.error.iter().cloned().fold(join(cells), |a, b| a + "\n" + &b));
         outcome

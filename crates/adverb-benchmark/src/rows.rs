@@ -116,7 +116,8 @@ fn services() -> Vec<Row> {
     let bw = |stem, title, subject| {
         SERVICES.row(stem, title, BytesPerSecond, subject).beside(perftest("ib_send_bw"))
     };
-    // On InfiniBand, perftest would ask a subnet manager for the group.
+    // On InfiniBand, perftest would ask a subnet manager for the group. The group is IPv6, so the
+    // source must be too.
     let roce = |command| Subject::Perftest(Perftest { command, link: "roce" });
     let (small, packet, both) = (&[8], &[4 * KIB], &[4 * KIB, 64 * KIB]);
     let events = lat("events-lat", "Event-driven latency", perftest("ib_send_lat --events"));
@@ -129,8 +130,8 @@ fn services() -> Vec<Row> {
         bw("uc-bw", "UC bandwidth", perftest("ib_send_bw -c UC")).at(both),
         lat("ud-lat", "UD latency", perftest("ib_send_lat -c UD")).at(small),
         bw("ud-bw", "UD bandwidth", perftest("ib_send_bw -c UD")).at(packet),
-        lat("multicast-lat", "Multicast latency", roce("ib_send_lat -c UD --mcg")).at(small),
-        bw("multicast-bw", "Multicast bandwidth", roce("ib_send_bw -c UD --mcg")).at(packet),
+        lat("multicast-lat", "Multicast latency", roce("ib_send_lat -c UD --mcg -x 0")).at(small),
+        bw("multicast-bw", "Multicast bandwidth", roce("ib_send_bw -c UD --mcg -x 0")).at(packet),
         events.floor(Floor::Wake).at(small),
         bw("events-bw", "Event-driven bandwidth", perftest("ib_send_bw --events")).at(both),
     ]
