@@ -5,6 +5,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
+use std::mem;
 
 use adverb_verbs::{Failure, QpType, RNR_RETRY_FOREVER, SrqId, Status, rnr_delay};
 
@@ -20,6 +21,8 @@ use crate::sys::span::Span;
 const MILLISECOND: u64 = 1_000_000;
 /// The longest that a request is retried when no process could ever answer it.
 const HOPELESS: u64 = 1000 * MILLISECOND;
+/// After this long a wait looks like a hang, and is explained.
+const SUSPICIOUS: u64 = 2000 * MILLISECOND;
 const LONGEST_PAUSE: u64 = 100 * MILLISECOND;
 
 #[derive(Default)]
@@ -36,6 +39,7 @@ pub struct Retry {
     /// The status that it gets if they are in vain.
     status: Status,
     since: u64,
+    explained: bool,
 }
 
 impl Engine {
@@ -177,10 +181,14 @@ impl Engine {
         let (endpoint, now) = (&mut self.qps[index], clock());
         let (position, requester) = (endpoint.qp.sq.completed, &mut endpoint.requester);
         requester.retry.take_if(|retry| (retry.position, retry.status) != (position, status));
-        let waited =
-            now - requester.retry.get_or_insert(Retry { position, status, since: now }).since;
+        let retry =
+            requester.retry.get_or_insert(Retry { position, status, since: now, explained: false });
+        let waited = now - retry.since;
         if waited >= limit {
             return self.fail_send(index, Failure { status, reason: reason() });
+        }
+        if waited >= SUSPICIOUS && !mem::replace(&mut retry.explained, true) {
+            log::warn!("QP {} is still waiting: {}", endpoint.qp.parts.number, reason());
         }
         let due = now + pause(waited).min(limit - waited);
         requester.wait = Some(Wait::Until(due));

@@ -122,7 +122,7 @@ impl Qp {
         }
         let length = request.check(*kind, kind.operations(), capacities)?;
         if self.sq.is_full() {
-            return Err(Refusal::Full.into());
+            return Err(self.sq.full_error());
         }
         if let Destination::Datagram { ah, .. } = request.destination {
             self.sq.set_next_path(&objects.ahs.get(*owner, ah)?.1);

@@ -1,8 +1,8 @@
 //! Send queues.
 
 use adverb_verbs::{
-    AddressVector, Destination, Failure, Operation, PdId, QKey, QpCapacities, QpNumber, QpType,
-    SendFlags, SendRequest, Sge, Status,
+    AddressVector, Destination, Error, Failure, Operation, PdId, QKey, QpCapacities, QpNumber,
+    QpType, Refusal, SendFlags, SendRequest, Sge, Status,
 };
 
 use super::grant::Denial;
@@ -104,6 +104,21 @@ impl SendQueue {
     #[inline]
     pub fn is_full(&self) -> bool {
         self.outstanding() == self.capacity
+    }
+
+    /// Why a full queue refuses. That is routine, unless no completion will ever free a slot.
+    #[cold]
+    pub fn full_error(&self) -> Error {
+        let mut requests = (0..self.capacity).map(|i| self.request(self.retired.wrapping_add(i)));
+        if requests.any(|request| request.flags.contains(SendFlags::SIGNALED)) {
+            return Refusal::Full.into();
+        }
+        let reason = format!(
+            "the send queue is full for good: max_send_wr is {0}, and all {0} outstanding requests \
+             are unsignaled; set IBV_SEND_SIGNALED on some, and poll their completions",
+            self.capacity
+        );
+        Error::new(libc::ENOMEM, reason)
     }
 
     /// Adds a request that has been checked, to a queue that is not full.
