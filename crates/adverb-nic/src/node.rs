@@ -2,9 +2,10 @@
 
 use std::any::Any;
 use std::ops::{Deref, DerefMut};
+use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use adverb_verbs::{Error, Result};
 use rustix::event::epoll::EventFlags;
@@ -155,7 +156,9 @@ impl Drop for Node {
         }
         self.core.stopping.store(true, Ordering::Release);
         self.core.pulse.ring();
-        if service.thread().id() != thread::current().id() {
+        // `thread::current` would leave an allocation in a C thread, for leak checkers to report.
+        // SAFETY: it has no preconditions.
+        if service.as_pthread_t() != unsafe { libc::pthread_self() } {
             let _ = service.join();
         }
     }

@@ -72,6 +72,19 @@ fn the_libraries_go_elsewhere_when_home_is_unfit() {
 }
 
 #[test]
+fn the_libraries_avoid_a_mount_that_is_noexec_or_full() {
+    let sandbox = Sandbox::new();
+    for (name, options) in [("noexec", "noexec,mode=700"), ("full", "size=4k,mode=700")] {
+        let script = format!(
+            "mkdir {name}; mount -t tmpfs -o {options} none {name}
+            XDG_CACHE_HOME=$PWD/{name} adverb run sh -c 'echo $LD_PRELOAD; ibv_devices'"
+        );
+        let output = sandbox.plain("unshare -rm sh -ec").arg(script).succeeds();
+        output.assert_prints("/.cache/adverb/").assert_prints("adverb0").assert_unremarked();
+    }
+}
+
+#[test]
 fn a_library_that_was_cleaned_away_comes_back() {
     let sandbox = Sandbox::new();
     let preload = sandbox.run("printenv LD_PRELOAD").succeeds().stdout;

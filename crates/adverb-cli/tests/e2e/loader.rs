@@ -94,6 +94,29 @@ fn a_program_runs_under_address_sanitizer() {
     assert_found_the_nic(&sandbox.run("linked").succeeds());
 }
 
+#[test]
+fn valgrind_finds_no_fault_and_gdb_stops_at_a_verb() {
+    let sandbox = Sandbox::new();
+    build(&sandbox, "linked", "-libverbs");
+    assert_found_the_nic(&sandbox.run("valgrind -q --leak-check=full linked").succeeds());
+    let gdb = sandbox.run("gdb -batch linked -ex").arg("break ibv_close_device");
+    let session = gdb.arg("-ex=run").arg("-ex=continue").succeeds();
+    session.assert_prints("hit Breakpoint 1").assert_prints("exited normally");
+}
+
+#[test]
+fn a_program_short_of_descriptors_is_told_so() {
+    let sandbox = Sandbox::new();
+    build(&sandbox, "linked", "-libverbs");
+    let outcomes = (4..64).map(|limit| sandbox.run(&format!("prlimit -n{limit} linked")).finish());
+    let failures: Vec<_> = outcomes.take_while(|output| !output.status.success()).collect();
+    assert!((1..60).contains(&failures.len()));
+    for failure in failures {
+        assert_eq!(failure.status.code(), Some(1));
+        assert!(failure.reasons()[0].contains("Too many open files"));
+    }
+}
+
 #[track_caller]
 fn assert_cannot_run(sandbox: &Sandbox, program: &str, reason: &str) {
     let output = sandbox.run(program).finish();

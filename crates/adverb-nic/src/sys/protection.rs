@@ -41,7 +41,7 @@ struct Area {
 /// The address space, read upwards.
 struct Areas(BufReader<File>);
 
-/// The front of `struct procmap_query`; the kernel takes the rest as zero.
+/// `struct procmap_query`.
 #[derive(Default)]
 #[repr(C)]
 struct Query {
@@ -51,6 +51,8 @@ struct Query {
     start: u64,
     end: u64,
     protection: u64,
+    /// The kernel would take these as zero, but Valgrind checks the size in the request's number.
+    rest: [u64; 7],
 }
 
 const PROCMAP_QUERY: libc::Ioctl = 0xc068_6611;
