@@ -55,8 +55,8 @@ pub struct Report {
 }
 
 impl Connection {
-    /// The client's end, which first expects `psn`.
-    pub fn request(service: Service, terms: &Parameters, psn: Psn) -> Result<(Self, Step)> {
+    /// The client's end, which first expects `psn`, and its request.
+    pub fn request(service: Service, terms: &Parameters, psn: Psn) -> Result<(Self, Body)> {
         let carrier = match (service.kind, service.server.as_ip()) {
             (QpType::Ud, Some(_)) => Carrier::Lookup,
             (QpType::Ud, None) => Carrier::NativeLookup,
@@ -66,7 +66,7 @@ impl Connection {
         let mut connection = Self::new(State::RequestSent, service.kind, psn);
         let offer = connection.offer(terms, carrier)?;
         connection.retry_count = offer.terms.retry_count;
-        Ok((connection, Step::sending(Body::Request(service, offer))))
+        Ok((connection, Body::Request(service, offer)))
     }
 
     /// The server's end, which first expects `psn`, and the terms to show its program.
@@ -168,6 +168,10 @@ impl Connection {
         };
         self.state = next;
         step
+    }
+
+    pub fn awaits_answer(&self) -> bool {
+        self.state == State::RequestSent
     }
 
     /// What the peer may do to this end's queue pair.

@@ -1,12 +1,15 @@
 //! One identifier: its options, its addresses, and how far it has come.
 
+use std::time::Instant;
+
 use adverb_verbs::cm::{Address, Destination, Id, PortSpace, Route, Setting};
 use adverb_verbs::{
     Access, Error, QpAttributes, QpMask, QpNumber, QpState, QpType, Result, Transition, ensure,
 };
 
 use super::connection::Connection;
-use super::message::Service;
+use super::manager::Port;
+use super::message::{Body, Service};
 use super::path;
 use crate::Link;
 use crate::profile::MTU;
@@ -42,6 +45,15 @@ pub struct Call<Peer> {
     pub client: Id,
     pub is_client: bool,
     pub connection: Connection,
+    /// The client's request, until it is answered.
+    pub request: Option<Box<Request>>,
+}
+
+/// What it takes to repeat a request that finds no listener.
+pub struct Request {
+    pub port: Port,
+    pub body: Body,
+    pub first_sent: Instant,
 }
 
 impl<Peer> Endpoint<Peer> {

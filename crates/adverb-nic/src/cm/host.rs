@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread;
+use std::thread::{self, Thread};
 use std::time::Instant;
 
 use adverb_verbs::cm::Address;
@@ -24,8 +24,8 @@ pub struct Host {
 pub struct State {
     pub manager: Manager<Fabric>,
     pub delivery: Delivery,
-    /// Whether a thread is asleep until the manager's deadline.
-    timing: bool,
+    /// The thread that keeps the manager's deadlines, if it has any, and when that next wakes.
+    timer: Option<(Thread, Instant)>,
 }
 
 /// The node owns the host, and each channel owns the node.
@@ -35,7 +35,7 @@ impl Host {
     pub fn of(node: &Arc<Node>, link: Link) -> Arc<Self> {
         node.recipient(|| {
             let manager = Manager::new(Fabric(Arc::downgrade(node)), link);
-            let state = Mutex::new(State { manager, delivery: Delivery::default(), timing: false });
+            let state = Mutex::new(State { manager, delivery: Delivery::default(), timer: None });
             Arc::new_cyclic(|this| Self { this: this.clone(), state })
         })
     }
@@ -47,12 +47,15 @@ impl Host {
         while let Some(notice) = state.manager.next_notice() {
             state.delivery.post(notice);
         }
-        if !state.timing
-            && let Some(deadline) = state.manager.deadline()
-        {
-            let this = self.this.clone();
-            // If no thread can be had, the next call or message tries again.
-            state.timing = spawn_deaf("adverb-cm", move || keep_time(&this, deadline)).is_ok();
+        match (state.manager.deadline(), &state.timer) {
+            (Some(deadline), Some((thread, wakes))) if deadline < *wakes => thread.unpark(),
+            (Some(deadline), None) => {
+                let this = self.this.clone();
+                // If no thread can be had, the next call or message tries again.
+                let spawned = spawn_deaf("adverb-cm", move || keep_time(&this)).ok();
+                state.timer = spawned.map(|spawned| (spawned.thread().clone(), deadline));
+            }
+            _ => {}
         }
         result
     }
@@ -63,17 +66,14 @@ impl Host {
 }
 
 /// The body of a thread that lasts only as long as the manager has deadlines.
-fn keep_time(host: &Weak<Host>, first: Instant) {
-    let mut next = Some(first);
-    while let Some(deadline) = next {
-        thread::sleep(deadline.saturating_duration_since(Instant::now()));
-        next = host.upgrade().and_then(|host| {
-            host.with(|state| {
-                state.manager.expire();
-                state.timing = state.manager.deadline().is_some();
-                state.manager.deadline()
-            })
-        });
+fn keep_time(host: &Weak<Host>) {
+    let tick = |state: &mut State| {
+        state.manager.expire();
+        state.timer = state.manager.deadline().map(|deadline| (thread::current(), deadline));
+        state.manager.deadline()
+    };
+    while let Some(deadline) = host.upgrade().and_then(|host| host.with(tick)) {
+        thread::park_timeout(deadline.saturating_duration_since(Instant::now()));
     }
 }
 

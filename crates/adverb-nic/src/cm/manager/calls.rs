@@ -5,26 +5,30 @@ use std::time::Duration;
 use adverb_verbs::cm::{Event, EventKind, Id, Parameters, RejectReason};
 use adverb_verbs::{Error, Psn, QpType, Result, Token};
 
-use super::{Manager, Network, Notice};
+use super::{Manager, Network, Notice, Timer};
 use crate::cm::connection::{Connection, Report, Step, rejection};
-use crate::cm::endpoint::{Call, Endpoint, Phase};
+use crate::cm::endpoint::{Call, Endpoint, Phase, Request};
 use crate::cm::message::{Body, Message, Offer, Service};
 use crate::cm::path;
 
 /// Twice a packet's lifetime.
 const TIMEWAIT: Duration = Duration::from_nanos(4096 << (path::PACKET_LIFETIME + 1));
 
+/// How long a request waits for a listener to appear. Hardware takes milliseconds to resolve a
+/// route, and programs such as perftest count on their server's starting to listen meanwhile.
+const GRACE: Duration = Duration::from_millis(250);
+const SHORTEST_PAUSE: Duration = Duration::from_micros(500);
+
 impl<N: Network> Manager<N> {
     pub fn connect(&mut self, id: Id, terms: &Parameters) -> Result<()> {
         let service = self.endpoint(id)?.service()?;
-        let (connection, step) = Connection::request(service, terms, self.psn())?;
-        let peer = self.network.owner((service.space, service.server.port()))?;
+        let (connection, body) = Connection::request(service, terms, self.psn())?;
+        let (port, first_sent) = ((service.space, service.server.port()), self.network.now());
+        let request = Some(Box::new(Request { port, body, first_sent }));
         let endpoint = self.endpoint(id)?;
         endpoint.phase = Phase::Called;
-        endpoint.call = Some(Call { peer, client: id, is_client: true, connection });
-        if !self.take_step(id, step) {
-            self.lose_peer(id, RejectReason::NO_LISTENER);
-        }
+        endpoint.call = Some(Call { peer: None, client: id, is_client: true, connection, request });
+        self.send_request(id);
         Ok(())
     }
 
@@ -53,6 +57,11 @@ impl<N: Network> Manager<N> {
         if let Some(call) =
             call.filter(|call| call.peer == Some(from) && call.is_client != from_client)
         {
+            if call.request.is_some() && matches!(body, Body::Reject(RejectReason::NO_LISTENER, _))
+            {
+                return self.miss(id);
+            }
+            call.request = None;
             let step = call.connection.receive(body);
             self.apply(id, step);
         }
@@ -82,6 +91,34 @@ impl<N: Network> Manager<N> {
         self.take_step(id, Step { send, ..Step::default() });
     }
 
+    pub(super) fn send_request(&mut self, id: Id) {
+        let Some(Endpoint { call: Some(call), .. }) = self.endpoints.get_mut(&id) else { return };
+        let Some(request) = call.request.as_ref().filter(|_| call.connection.awaits_answer())
+        else {
+            return;
+        };
+        let owner = self.network.owner(request.port);
+        call.peer = owner.inspect_err(|error| log::warn!("{error}")).unwrap_or(None);
+        let send = Some(request.body.clone());
+        if !self.take_step(id, Step { send, ..Step::default() }) {
+            self.miss(id);
+        }
+    }
+
+    /// A request has found no listener.
+    fn miss(&mut self, id: Id) {
+        let Some(Endpoint { call: Some(call), .. }) = self.endpoints.get_mut(&id) else { return };
+        let now = self.network.now();
+        call.peer = None;
+        match call.request.as_ref().map(|request| now - request.first_sent) {
+            Some(waited) if waited < GRACE => {
+                let pause = (waited / 2).max(SHORTEST_PAUSE).min(GRACE - waited);
+                self.timers.insert((now + pause, id, Timer::Repeat));
+            }
+            _ => self.lose_peer(id, RejectReason::NO_LISTENER),
+        }
+    }
+
     fn on_request(&mut self, from: N::Peer, client: Id, service: &Service, offer: Offer) {
         if let Err(reason) = self.admit(from, client, service, offer)
             && let Ok(body) = rejection(service.kind == QpType::Ud, reason, &[])
@@ -103,7 +140,7 @@ impl<N: Network> Manager<N> {
             return Err(RejectReason::CONSUMER);
         }
         let (connection, parameters) = Connection::requested(service.kind, offer, self.psn());
-        let call = Call { peer: Some(from), client, is_client: false, connection };
+        let call = Call { peer: Some(from), client, is_client: false, connection, request: None };
         let id = self
             .insert(listener.offspring(service, call))
             .map_err(|_| RejectReason::NO_RESOURCES)?;
@@ -141,7 +178,7 @@ impl<N: Network> Manager<N> {
             self.notices.push_back(Notice { to: id, event });
         }
         if step.timewait {
-            self.timewaits.push_back((self.network.now() + TIMEWAIT, id));
+            self.timers.insert((self.network.now() + TIMEWAIT, id, Timer::Timewait));
         }
         step.send.is_none_or(|body| {
             let message = Message { client: call.client, from_client: call.is_client, body };

@@ -3,7 +3,7 @@
 mod addressing;
 mod calls;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::hash::Hash;
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -54,9 +54,16 @@ pub struct Manager<N: Network> {
     ports: HashMap<Port, Vec<Id>>,
     /// The server's end of each connection, by its client.
     servers: HashMap<(N::Peer, Id), Id>,
-    /// When each wait for stray packets ends, soonest first.
-    timewaits: VecDeque<(Instant, Id)>,
+    timers: BTreeSet<(Instant, Id, Timer)>,
     notices: VecDeque<Notice>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    /// It is time to look for a listener again.
+    Repeat,
+    /// The wait for stray packets is over.
+    Timewait,
 }
 
 /// An event that has no token yet.
@@ -76,7 +83,7 @@ impl<N: Network> Manager<N> {
             last_id: Id(0),
             ports: HashMap::new(),
             servers: HashMap::new(),
-            timewaits: VecDeque::new(),
+            timers: BTreeSet::new(),
             notices: VecDeque::new(),
         }
     }
@@ -110,14 +117,16 @@ impl<N: Network> Manager<N> {
 
     /// When [`expire`](Self::expire) next has work.
     pub fn deadline(&self) -> Option<Instant> {
-        self.timewaits.front().map(|&(deadline, _)| deadline)
+        self.timers.first().map(|&(deadline, ..)| deadline)
     }
 
     pub fn expire(&mut self) {
         let now = self.network.now();
-        while let Some((_, id)) = self.timewaits.pop_front_if(|(deadline, _)| *deadline <= now) {
-            if self.endpoints.contains_key(&id) {
-                self.notify(id, EventKind::TimewaitExit);
+        while self.deadline().is_some_and(|deadline| deadline <= now) {
+            match self.timers.pop_first().filter(|(_, id, _)| self.endpoints.contains_key(id)) {
+                Some((_, id, Timer::Repeat)) => self.send_request(id),
+                Some((_, id, Timer::Timewait)) => self.notify(id, EventKind::TimewaitExit),
+                None => {}
             }
         }
     }

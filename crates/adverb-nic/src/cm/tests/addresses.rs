@@ -89,6 +89,30 @@ fn a_listener_answers_for_the_addresses_that_it_covers() {
 }
 
 #[test]
+fn a_request_waits_a_moment_for_its_listener() {
+    for is_bound in [false, true] {
+        let mut pair = Pair::new(Link::Ib);
+        let server = pair.create(SERVER, TCP);
+        let bind =
+            |pair: &mut Pair| pair.managers[SERVER].bind(server, address("0.0.0.0:7")).unwrap();
+        is_bound.then(|| bind(&mut pair));
+        let [patient, gone] =
+            [(); 2].map(|()| pair.call(TCP, "127.0.0.1:7", &Parameters::default()));
+        for _ in 0..200 {
+            pair.pass(Duration::from_millis(1));
+            pair.settle();
+        }
+        pair.managers[CLIENT].destroy(gone);
+        (!is_bound).then(|| bind(&mut pair));
+        pair.managers[SERVER].listen(server).unwrap();
+        let request = pair.event(SERVER).id;
+        let source = pair.managers[CLIENT].route(patient).unwrap().source;
+        assert_eq!(pair.managers[SERVER].route(request).unwrap().destination, source);
+        assert_eq!(pair.events(CLIENT), []);
+    }
+}
+
+#[test]
 fn groups_get_the_gids_that_linux_gives_them() {
     for (link, space, group, gid) in [
         (Link::Ib, PortSpace::Ipoib, "224.0.0.2:0", "ff12:401b:ffff::2"),

@@ -105,9 +105,11 @@ impl Pair {
         iter::from_fn(|| self.managers[at].next_notice()).map(|notice| notice.event).collect()
     }
 
-    /// The one event that a manager has once all messages have arrived.
+    /// The one event that a manager has a while later.
     #[track_caller]
     fn event(&mut self, at: usize) -> Event {
+        self.settle();
+        self.pass(Duration::from_secs(1));
         self.settle();
         let [event] = self.events(at).try_into().unwrap();
         event
