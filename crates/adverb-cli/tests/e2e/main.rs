@@ -9,4 +9,5 @@ mod command_line;
 mod interface;
 mod isolation;
 mod loader;
+mod rdmacm;
 mod sysfs;
