@@ -7,6 +7,7 @@ mod exports;
 #[cfg(test)]
 mod functions;
 mod help;
+mod inspect;
 mod launch;
 mod options;
 mod program;
@@ -47,6 +48,15 @@ enum Command {
     Bench(bench::Arguments),
     /// Show what this machine allows, and which data paths are in use
     Doctor(options::Options),
+    /// Watch the running programs: their queue pairs, queues, rates and last errors
+    Top(inspect::top::Arguments),
+    /// Print the same once, as text or JSON
+    Stat(inspect::stat::Arguments),
+    /// Make the port, a queue pair or the device fail under the running programs
+    ///
+    /// The programs get the asynchronous events that hardware would give them. The status is 1 if
+    /// there was nothing to fail.
+    Inject(inspect::inject::Arguments),
     #[command(hide = true)]
     BenchSide(bench::side::Arguments),
     /// Print the completions for a shell
@@ -61,6 +71,9 @@ fn main() -> ExitCode {
         Command::Env(options) => exports::main(&options),
         Command::Bench(arguments) => bench::main(&arguments),
         Command::Doctor(options) => doctor::main(&options),
+        Command::Top(arguments) => inspect::top::main(&arguments),
+        Command::Stat(arguments) => inspect::stat::main(&arguments),
+        Command::Inject(arguments) => inspect::inject::main(&arguments),
         Command::BenchSide(arguments) => bench::side::main(&arguments),
         Command::Completions(arguments) => help::completions(&arguments, Cli::command()),
         Command::Manual(arguments) => help::manual(&arguments, Cli::command()),

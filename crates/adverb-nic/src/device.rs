@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use adverb_verbs::{
-    DeviceAttributes, GidEntry, Identity, PortAttributes, PortCounters, Result, Transport, cm,
-    ensure, provider,
+    DeviceAttributes, GidEntry, Identity, PortAttributes, PortCounters, PortState, Result,
+    Transport, cm, ensure, provider,
 };
 
 use crate::Config;
@@ -14,6 +14,9 @@ use crate::fabric::{Directory, Fabric};
 use crate::host::Published;
 use crate::node::Node;
 use crate::profile::{self, check_port};
+
+/// The physical state of a port that has been taken down.
+const DISABLED: u8 = 3;
 
 /// The software NIC. Making one touches nothing; opening it joins the fabric.
 pub struct SoftDevice {
@@ -55,6 +58,10 @@ impl SoftDevice {
             },
         }
     }
+
+    fn board(&self) -> Result<Board> {
+        Board::open(&Directory::open(&self.config.fabric)?)
+    }
 }
 
 impl provider::Device for SoftDevice {
@@ -69,9 +76,14 @@ impl provider::Device for SoftDevice {
     fn port(&self, port: u8) -> Result<PortAttributes> {
         check_port(port)?;
         // A port can be described even where the fabric cannot be joined.
-        let qkey_violations =
-            self.counters(port).map_or(0, |counters| counters.qkey_violations as u32);
-        Ok(PortAttributes { qkey_violations, ..self.config.link.port() })
+        let mut attributes = self.config.link.port();
+        if let Ok(board) = self.board() {
+            attributes.qkey_violations = board.totals().qkey_violations as u32;
+            if board.is_port_down() {
+                (attributes.state, attributes.physical_state) = (PortState::Down, DISABLED);
+            }
+        }
+        Ok(attributes)
     }
 
     fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
@@ -89,7 +101,7 @@ impl provider::Device for SoftDevice {
 
     fn counters(&self, port: u8) -> Result<PortCounters> {
         check_port(port)?;
-        Ok(Board::open(&Directory::open(&self.config.fabric)?)?.totals())
+        Ok(self.board()?.totals())
     }
 
     fn open(&self) -> Result<Arc<dyn provider::Context>> {

@@ -7,6 +7,7 @@
 //! - `engine` creates and destroys objects, and `objects` has their rules;
 //! - `host` carries requests between processes, and `fabric` is how those find each other;
 //! - `cm` is the connection manager, which rides on the node;
+//! - [`inspect`] looks into running processes, and injects events;
 //! - `sys` is the machine.
 
 mod cm;
@@ -17,6 +18,7 @@ mod engine;
 mod events;
 mod fabric;
 mod host;
+pub mod inspect;
 mod node;
 mod objects;
 mod profile;

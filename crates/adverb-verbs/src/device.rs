@@ -298,3 +298,28 @@ pub struct PortCounters {
     /// Datagrams dropped for having the wrong Q_Key.
     pub qkey_violations: u64,
 }
+
+impl PortCounters {
+    /// The traffic of both.
+    #[must_use]
+    pub fn plus(&self, other: &Self) -> Self {
+        self.combine(other, u64::wrapping_add)
+    }
+
+    /// The traffic after an `earlier` reading.
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        self.combine(earlier, u64::wrapping_sub)
+    }
+
+    fn combine(&self, other: &Self, each: fn(u64, u64) -> u64) -> Self {
+        Self {
+            sent_packets: each(self.sent_packets, other.sent_packets),
+            sent_bytes: each(self.sent_bytes, other.sent_bytes),
+            received_packets: each(self.received_packets, other.received_packets),
+            received_bytes: each(self.received_bytes, other.received_bytes),
+            out_of_buffer: each(self.out_of_buffer, other.out_of_buffer),
+            qkey_violations: each(self.qkey_violations, other.qkey_violations),
+        }
+    }
+}

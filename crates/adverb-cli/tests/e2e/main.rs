@@ -6,6 +6,7 @@ pub mod harness;
 
 mod bench;
 mod command_line;
+mod inspection;
 mod interface;
 mod isolation;
 mod loader;

@@ -46,6 +46,7 @@ impl Context {
             owner: Owner(OWNERS.fetch_add(1, Ordering::Relaxed)),
             events: Arc::new(EventQueue::new()?),
         };
+        node.engine()?.enrol(&creator);
         Ok(Self { node, creator, device_memory: Arc::default() })
     }
 

@@ -17,6 +17,7 @@ use self::xrc::Xrc;
 use crate::events::EventQueue;
 use crate::fabric::Fabric;
 use crate::host::{Attention, Multicast, Peers, Published, Pulse, Requester, Responder, Retries};
+use crate::inspect::Inspection;
 use crate::objects::Objects;
 use crate::objects::delivery::Breach;
 use crate::objects::qp::{Qp, QpIndex};
@@ -36,6 +37,7 @@ pub struct Engine {
     pub attention: Attention,
     /// What peers need for direct access, unless it is off.
     pub published: Option<Published>,
+    pub inspection: Inspection,
     segments: u32,
 }
 
@@ -62,6 +64,7 @@ impl Engine {
         published: Option<Published>,
     ) -> Self {
         Self {
+            inspection: Inspection::new(&fabric),
             fabric,
             link: config.link,
             limits: profile::attributes(),
@@ -122,6 +125,7 @@ impl Engine {
     /// Catches the transport up with a queue pair whose send queue has been flushed.
     fn halt(&mut self, index: QpIndex) {
         self.qps[index].requester.abandon();
+        self.note_failure(index);
         self.publish_qp(index);
     }
 

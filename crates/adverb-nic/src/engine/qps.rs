@@ -20,6 +20,7 @@ impl Engine {
     /// Any but an XRC target.
     pub fn create_qp(&mut self, creator: &Creator, spec: &QpSpec) -> Result<Parts> {
         let (owner, kind) = (creator.owner, spec.kind);
+        self.inspection.check_sound(owner)?;
         let lacking = spec.required - kind.operations();
         if !lacking.is_empty() {
             return Err(Error::unsupported(&format!("{lacking} on {kind}")));
@@ -82,6 +83,7 @@ impl Engine {
                 self.halt(index);
             }
             to => {
+                self.inspection.check_sound(qp.parts.owner)?;
                 let astray = self.link.check_reachable(&new.path).err();
                 self.qps[index].update(new, mask, astray);
                 if (from, to) == (QpState::Init, QpState::Rtr) && !kind.is_datagram() {

@@ -26,6 +26,7 @@ pub struct Board {
 #[repr(C)]
 struct Layout {
     multicast_changes: AtomicU64,
+    port_down: AtomicU64,
     counters: [Counters; SEATS as usize],
     targets: [TargetRecord; TARGETS as usize],
 }
@@ -71,17 +72,17 @@ impl Board {
 
     /// The sum over every seat.
     pub fn totals(&self) -> PortCounters {
-        let sum = |counter: fn(&Counters) -> &Counter| {
-            self.layout.counters.iter().map(|seat| counter(seat).get()).fold(0, u64::wrapping_add)
-        };
-        PortCounters {
-            sent_packets: sum(|seat| &seat.sent.packets),
-            sent_bytes: sum(|seat| &seat.sent.bytes),
-            received_packets: sum(|seat| &seat.received.packets),
-            received_bytes: sum(|seat| &seat.received.bytes),
-            out_of_buffer: sum(|seat| &seat.out_of_buffer),
-            qkey_violations: sum(|seat| &seat.qkey_violations),
-        }
+        let seats = self.layout.counters.iter().map(Counters::read);
+        seats.fold(PortCounters::default(), |sum, seat| sum.plus(&seat))
+    }
+
+    pub fn is_port_down(&self) -> bool {
+        self.layout.port_down.load(Ordering::Relaxed) != 0
+    }
+
+    /// Returns whether it was down.
+    pub fn set_port_down(&self, down: bool) -> bool {
+        self.layout.port_down.swap(down.into(), Ordering::Relaxed) != 0
     }
 
     /// Counts joins and leaves, so that a sender knows when its list of members is stale.
@@ -106,6 +107,19 @@ fn reserve(file: &OwnedFd, offset: usize, len: usize) -> rustix::io::Result<()> 
     match fallocate(file, FallocateFlags::KEEP_SIZE, offset as u64, len as u64) {
         Err(rustix::io::Errno::OPNOTSUPP) => Ok(()),
         result => result,
+    }
+}
+
+impl Counters {
+    pub fn read(&self) -> PortCounters {
+        PortCounters {
+            sent_packets: self.sent.packets.get(),
+            sent_bytes: self.sent.bytes.get(),
+            received_packets: self.received.packets.get(),
+            received_bytes: self.received.bytes.get(),
+            out_of_buffer: self.out_of_buffer.get(),
+            qkey_violations: self.qkey_violations.get(),
+        }
     }
 }
 

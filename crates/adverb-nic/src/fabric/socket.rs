@@ -112,8 +112,17 @@ pub fn has_hung_up(socket: &PrivateFd) -> bool {
     poll(&mut sockets, Some(&Timespec::default())) == Ok(1)
 }
 
-/// rustix's reader of these credentials assumes a process id, which another namespace lacks.
+/// The process at the other end, unless it is in another namespace.
+pub fn peer_pid(socket: &PrivateFd) -> Option<u32> {
+    u32::try_from(credentials(socket).pid).ok().filter(|&pid| pid != 0)
+}
+
 fn is_own_user(socket: &PrivateFd) -> bool {
+    credentials(socket).uid == rustix::process::geteuid().as_raw()
+}
+
+/// rustix's reader of these assumes a process id, which another namespace lacks.
+fn credentials(socket: &PrivateFd) -> libc::ucred {
     use std::os::fd::AsRawFd;
     let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
     let mut len = size_of_val(&peer) as libc::socklen_t;
@@ -122,7 +131,7 @@ fn is_own_user(socket: &PrivateFd) -> bool {
     unsafe {
         libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
     };
-    peer.uid == rustix::process::geteuid().as_raw()
+    peer
 }
 
 fn open() -> rustix::io::Result<PrivateFd> {

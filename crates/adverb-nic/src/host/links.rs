@@ -73,6 +73,7 @@ impl Engine {
 
     #[cold]
     fn find_route(&mut self, number: QpNumber) -> Result<Option<PeerId>> {
+        self.check_port_is_up()?;
         let Some(node) = self.fabric.claims.owner(Claim::Numbers(block_of(number)))? else {
             return Ok(None);
         };
@@ -100,6 +101,7 @@ impl Engine {
             match socket::receive(&socket) {
                 Received::Nothing => self.peers.strangers.push(socket),
                 Received::End => {}
+                Received::Message(bytes, _) if self.answer_inspector(&socket, &bytes) => {}
                 Received::Message(bytes, files) => {
                     if let Err(error) = self.greet(socket, &bytes, files) {
                         log::warn!("a link from another process was refused: {error}");

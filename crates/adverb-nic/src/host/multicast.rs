@@ -76,6 +76,7 @@ impl Engine {
 
     /// The peers that may have a queue pair in `group`.
     pub(super) fn members(&mut self, group: Gid) -> Result<Vec<PeerId>> {
+        self.check_port_is_up()?;
         let changes = self.fabric.board.multicast_changes().load(Ordering::Acquire);
         let known = &mut self.multicast.members;
         if std::mem::replace(&mut self.multicast.changes, changes) != changes

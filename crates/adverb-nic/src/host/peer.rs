@@ -219,6 +219,11 @@ impl Peers {
         self.routes[usize::from(block_of(number))].checked_sub(1).map(PeerId)
     }
 
+    /// Makes each be found afresh.
+    pub fn forget_routes(&mut self) {
+        self.routes.fill(0);
+    }
+
     pub(super) fn set_route(&mut self, number: QpNumber, id: PeerId) {
         self.routes[usize::from(block_of(number))] = id.0 + 1;
     }

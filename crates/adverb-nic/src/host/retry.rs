@@ -13,7 +13,7 @@ use super::frame::{Frame, Op};
 use super::peer::PeerId;
 use super::rejection::Rejection;
 use super::requester::Wait;
-use crate::engine::Engine;
+use crate::engine::{Endpoint, Engine};
 use crate::objects::cq::clock;
 use crate::objects::qp::QpIndex;
 use crate::sys::span::Span;
@@ -40,6 +40,14 @@ pub struct Retry {
     status: Status,
     since: u64,
     explained: bool,
+}
+
+impl Endpoint {
+    /// If its oldest request is being retried, the status that it gets if that is in vain.
+    pub fn retrying(&self) -> Option<Status> {
+        let (retry, sq) = (self.requester.retry?, &self.qp.sq);
+        (retry.position == sq.completed && sq.completed != sq.posted).then_some(retry.status)
+    }
 }
 
 impl Engine {

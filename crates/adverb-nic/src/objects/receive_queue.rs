@@ -71,6 +71,11 @@ impl ReceiveQueue {
         self.attributes
     }
 
+    /// The requests that no message has taken.
+    pub fn waiting(&self) -> u32 {
+        self.requests.len() as u32
+    }
+
     pub fn modify(&mut self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
         let max_wr = max_wr.unwrap_or(self.attributes.max_wr);
         let (limit, least) = (limit.unwrap_or(self.attributes.limit), self.occupied().max(1));

@@ -1,0 +1,29 @@
+//! The commands that act on programs that are already running.
+
+pub mod inject;
+pub mod stat;
+pub mod top;
+mod view;
+
+use std::path::PathBuf;
+
+use adverb_nic::Config;
+use adverb_nic::inspect::Inspector;
+use anyhow::Result;
+use clap::{Args, ValueHint};
+
+/// Where the programs are.
+#[derive(Args)]
+struct Fabric {
+    /// The fabric that the programs were given [default: one per user] [env: ADVERB_FABRIC]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    fabric: Option<PathBuf>,
+}
+
+impl Fabric {
+    fn open(&self) -> Result<(Inspector, PathBuf)> {
+        let mut config = Config::from_env()?;
+        config.fabric = self.fabric.clone().unwrap_or(config.fabric);
+        Ok((Inspector::open(&config)?, config.fabric))
+    }
+}

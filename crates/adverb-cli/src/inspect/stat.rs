@@ -1,0 +1,88 @@
+//! `adverb stat`: the fabric at one moment.
+
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use adverb_nic::inspect::{Fill, Member, QpFailure, QpReport};
+use anyhow::Result;
+use clap::Args;
+use serde_json::{Value, json};
+
+use super::Fabric;
+use super::view::Survey;
+
+/// Only a stopped process takes this long to answer.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// The arguments of `adverb stat`.
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    fabric: Fabric,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(arguments: &Arguments) -> Result<ExitCode> {
+    let (mut inspector, fabric) = arguments.fabric.open()?;
+    let survey = Survey::take(&mut inspector, &fabric, PATIENCE)?;
+    let text = if arguments.json {
+        let all = json!({
+            "fabric": survey.fabric.to_string_lossy(),
+            "port": survey.port.to_string(),
+            "processes": Vec::from_iter(survey.members.iter().map(process)),
+        });
+        format!("{all:#}\n")
+    } else {
+        survey.lines(None).into_iter().map(|line| line.text + "\n").collect()
+    };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn process(member: &Member) -> Value {
+    let Some(report) = &member.report else {
+        return json!({ "pid": member.pid, "answering": false });
+    };
+    let counters = &report.counters;
+    json!({
+        "pid": member.pid,
+        "answering": true,
+        "command": report.command,
+        "time_ns": report.time,
+        "sent_bytes": counters.sent_bytes,
+        "sent_packets": counters.sent_packets,
+        "received_bytes": counters.received_bytes,
+        "received_packets": counters.received_packets,
+        "out_of_buffer": counters.out_of_buffer,
+        "qkey_violations": counters.qkey_violations,
+        "memory_keys": report.memory_keys,
+        "qps": Vec::from_iter(report.qps.iter().map(queue_pair)),
+        "errors": Vec::from_iter(report.failures.iter().map(error)),
+    })
+}
+
+fn queue_pair(qp: &QpReport) -> Value {
+    let fill = |fill: Fill| json!({ "used": fill.used, "capacity": fill.capacity });
+    json!({
+        "number": qp.number.0,
+        "type": qp.kind.to_string(),
+        "state": qp.state.to_string(),
+        "peer": qp.peer.map(|peer| peer.0),
+        "send_queue": fill(qp.send_queue),
+        "receive_queue": fill(qp.receive_queue),
+        "send_cq": fill(qp.send_cq),
+        "receive_cq": fill(qp.receive_cq),
+        "completed": qp.completed,
+        "retrying": qp.retrying.map(|status| status.to_string()),
+    })
+}
+
+fn error(QpFailure { qp, failure }: &QpFailure) -> Value {
+    json!({ "qp": qp.0, "status": failure.status.to_string(), "reason": failure.reason })
+}

@@ -1,0 +1,154 @@
+//! The outside of an inspection.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::{Duration, Instant};
+
+use adverb_verbs::{Error, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::question::{Injection, Question};
+use super::report::{Portable, Report};
+use crate::Config;
+use crate::fabric::board::{Board, SEATS};
+use crate::fabric::socket::{self, Received};
+use crate::fabric::{Directory, NodeId};
+use crate::sys::fork::PrivateFd;
+
+/// A view of a fabric, for a process that need not be on it.
+pub struct Inspector {
+    directory: Directory,
+    board: Board,
+    /// By seat. A stopped process is asked only once, or its door would fill with questions.
+    unanswered: BTreeMap<u32, Call>,
+}
+
+/// A process on the fabric.
+#[derive(Clone, Debug)]
+pub struct Member {
+    /// Its id, unless that is of another namespace.
+    pub pid: Option<u32>,
+    /// What it said, unless it is stopped.
+    pub report: Option<Report>,
+}
+
+/// What came of an injection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Injected {
+    /// The asynchronous events that it raised.
+    pub events: u32,
+    /// The processes that they were raised in.
+    pub processes: u32,
+    /// The processes that did not answer. They get it when they run again.
+    pub silent: u32,
+}
+
+/// A question that has been put.
+struct Call {
+    socket: PrivateFd,
+    pid: Option<u32>,
+}
+
+impl Inspector {
+    /// Opens the fabric of `config`.
+    pub fn open(config: &Config) -> Result<Self> {
+        let directory = Directory::open(&config.fabric)?;
+        Ok(Self { board: Board::open(&directory)?, directory, unanswered: BTreeMap::new() })
+    }
+
+    /// Whether an injection has taken the fabric's port down.
+    pub fn is_port_down(&self) -> bool {
+        self.board.is_port_down()
+    }
+
+    /// Asks every process about itself, and waits up to `patience` for them all.
+    pub fn survey(&mut self, patience: Duration) -> Result<Vec<Member>> {
+        let mut calls = std::mem::take(&mut self.unanswered);
+        for seat in 0..SEATS {
+            if !calls.contains_key(&seat) {
+                let call = self.call(seat, Question::Describe, None)?;
+                calls.extend(call.map(|call| (seat, call)));
+            }
+        }
+        let (deadline, mut members) = (Instant::now() + patience, Vec::new());
+        for (seat, call) in calls {
+            match call.answer(deadline) {
+                Received::Nothing => {
+                    members.push(Member { pid: call.pid, report: None });
+                    self.unanswered.insert(seat, call);
+                }
+                Received::Message(len, files) => {
+                    members.push(Member { pid: call.pid, report: read_report(&len, &files) });
+                }
+                Received::End => {}
+            }
+        }
+        members.sort_by_key(|member| member.pid);
+        Ok(members)
+    }
+
+    /// Injects an event into the process `pid`, or into all. The port is the whole fabric's, so
+    /// its events go to all, and to none if it is in that state already.
+    pub fn inject(
+        &self,
+        injection: Injection,
+        mut pid: Option<u32>,
+        patience: Duration,
+    ) -> Result<Injected> {
+        let mut injected = Injected::default();
+        if let Injection::PortDown | Injection::PortUp = injection {
+            let down = injection == Injection::PortDown;
+            if self.board.set_port_down(down) == down {
+                return Ok(injected);
+            }
+            pid = None;
+        }
+        let calls = (0..SEATS).map(|seat| self.call(seat, Question::Inject(injection), pid));
+        let calls: Vec<_> = calls.filter_map(Result::transpose).collect::<Result<_>>()?;
+        let deadline = Instant::now() + patience;
+        for call in calls {
+            match call.answer(deadline) {
+                Received::Nothing => injected.silent += 1,
+                Received::Message(bytes, _) => {
+                    let events = u32::take(&mut &bytes[..]).unwrap_or_default();
+                    injected.events += events;
+                    injected.processes += u32::from(events != 0);
+                }
+                Received::End => {}
+            }
+        }
+        Ok(injected)
+    }
+
+    /// Puts a question to whoever has `seat`, if that is the process `only`, or `only` is `None`.
+    fn call(&self, seat: u32, question: Question, only: Option<u32>) -> Result<Option<Call>> {
+        let node = NodeId::from_raw(SEATS + seat).expect("it is not zero");
+        let failed = |error: io::Error| {
+            Error::system(format_args!("calling a process on {}", self.directory), error)
+        };
+        let Some(socket) = socket::connect(&self.directory, node).map_err(failed)? else {
+            return Ok(None);
+        };
+        let pid = socket::peer_pid(&socket);
+        // The send fails if the process has just gone.
+        let asked = (only.is_none() || only == pid)
+            && socket::send(&socket, &question.encode(), &[]).is_ok();
+        Ok(asked.then_some(Call { socket, pid }))
+    }
+}
+
+impl Call {
+    fn answer(&self, deadline: Instant) -> Received {
+        let _ = rustix::io::retry_on_intr(|| {
+            let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now()));
+            poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], left.ok().as_ref())
+        });
+        socket::receive(&self.socket)
+    }
+}
+
+fn read_report(mut len: &[u8], files: &[PrivateFd]) -> Option<Report> {
+    let mut bytes = vec![0; u32::take(&mut len)? as usize];
+    let read = rustix::io::pread(files.first()?, &mut bytes, 0).ok()?;
+    Report::take(&mut &bytes[..read])
+}
