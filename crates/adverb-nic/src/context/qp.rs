@@ -58,6 +58,7 @@ impl QueuePair for Pair {
     ) -> Result<(), PostError> {
         let Handle { node, owner, id } = &self.handle;
         let engine = &mut *node.engine()?;
+        engine.anticipate(*id);
         // SAFETY: by this function's contract.
         let posted = unsafe {
             engine.qps.get_mut(*owner, *id)?.qp.post_send(&mut engine.objects, requests, batch)

@@ -83,6 +83,13 @@ impl Engine {
     /// What must follow any work, before the lock is released.
     #[inline(always)]
     pub fn settle(&mut self) {
+        if self.objects.overrun || self.peers.have_news() {
+            self.settle_now();
+        }
+    }
+
+    #[inline(never)]
+    fn settle_now(&mut self) {
         if self.objects.overrun {
             self.fail_overrun();
         }

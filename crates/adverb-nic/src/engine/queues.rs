@@ -47,14 +47,13 @@ impl Engine {
         }
         let (cq, mut count) = (&mut self.objects.cqs[id], 0);
         while count < limit
-            && let Some(entry) = cq.front()
+            && let Some(entry) = cq.pop()
         {
             sink(&entry.completion);
             match entry.frees {
                 Slots::Send(qp, position) => self.qps[qp].qp.sq.retired = position,
                 Slots::Receive(queue) => self.objects.receive_queues[queue].free_slot(),
             }
-            cq.pop();
             count += 1;
         }
         if count == 0 {

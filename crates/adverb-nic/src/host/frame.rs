@@ -65,6 +65,11 @@ bitflags! {
     }
 }
 
+impl Flags {
+    /// Those of a plain reliable message in one piece.
+    pub const WHOLE_RELIABLE: Self = Self::FIRST.union(Self::LAST).union(Self::RELIABLE);
+}
+
 /// The payload of an atomic request.
 pub type Operands = [u64; 2];
 

@@ -190,7 +190,7 @@ impl Engine {
         (peer.departed, peer.line, peer.reach) = (true, Line::default(), None);
         peer.replies.clear();
         peer.blocked.clear();
-        peer.unacknowledged.clear();
+        peer.unacknowledged.truncate(0);
         let notice = Notice::Departed(peer.node);
         self.peers.notices.push(notice);
         self.forget_members();

@@ -18,6 +18,7 @@ use super::ring::{Consumer, Producer};
 use super::scalable::Flow;
 use crate::engine::numbers::{BLOCKS, block_of};
 use crate::fabric::NodeId;
+use crate::objects::fifo::Fifo;
 use crate::objects::grant::SegmentId;
 use crate::objects::qp::QpIndex;
 use crate::objects::receive_queue::Shortage;
@@ -31,12 +32,14 @@ pub struct Peer {
     pub line: Line,
     /// Whether it is gone. What it left in its ring is still delivered.
     pub departed: bool,
-    /// Whether it has news that it may need waking for.
-    dirty: bool,
+    /// If it has news that it may need waking for, the next peer that has.
+    dirty: Option<Option<PeerId>>,
 
     pub outbound: Producer,
     /// The reliable messages in `outbound`, oldest first.
-    pub unacknowledged: VecDeque<Sent>,
+    pub unacknowledged: Fifo<Sent>,
+    /// What its last frame acknowledged.
+    pub acknowledged: u32,
     pub naks_received: u32,
     /// Queue pairs that wait for room in `outbound`.
     pub blocked: VecDeque<QpIndex>,
@@ -74,7 +77,7 @@ pub enum Invitation {
 }
 
 /// A message that has been written whole.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Sent {
     /// The position in the ring after its last frame.
     pub end: u32,
@@ -90,9 +93,10 @@ impl Peer {
             node,
             line: Line::default(),
             departed: false,
-            dirty: false,
+            dirty: None,
             outbound,
-            unacknowledged: VecDeque::new(),
+            unacknowledged: Fifo::new(),
+            acknowledged: 0,
             naks_received: 0,
             blocked: VecDeque::new(),
             replies: VecDeque::new(),
@@ -144,7 +148,8 @@ pub struct Peers {
     by_node: HashMap<NodeId, PeerId>,
     /// For each block of queue numbers, one more than its owner's id, or zero.
     routes: Box<[u16; BLOCKS]>,
-    dirty: Vec<PeerId>,
+    /// The first of those that have news. Each names the next.
+    dirty: Option<PeerId>,
     /// Accepted sockets that have not yet said hello.
     pub(super) strangers: Vec<PrivateFd>,
     /// This process's own.
@@ -160,7 +165,7 @@ impl Peers {
             ids: Vec::new(),
             by_node: HashMap::new(),
             routes: vec![0; BLOCKS].try_into().expect("it has that length"),
-            dirty: Vec::new(),
+            dirty: None,
             strangers: Vec::new(),
             realm: Realm::current(),
             notices: Vec::new(),
@@ -187,9 +192,9 @@ impl Peers {
     }
 
     pub(super) fn remove(&mut self, id: PeerId) {
+        self.wake();
         self.slab.remove(id.0.into());
         self.ids.retain(|&other| other != id);
-        self.dirty.retain(|&other| other != id);
     }
 
     /// The id of the `n`th peer. Peers that are added while counting come last.
@@ -241,18 +246,23 @@ impl Peers {
     #[inline(always)]
     pub(super) fn touch(&mut self, id: PeerId) -> &mut Peer {
         let peer = &mut self.slab[id.0.into()];
-        if !std::mem::replace(&mut peer.dirty, true) {
-            self.dirty.push(id);
+        if peer.dirty.is_none() {
+            peer.dirty = Some(self.dirty.replace(id));
         }
         peer
+    }
+
+    #[inline(always)]
+    pub fn have_news(&self) -> bool {
+        self.dirty.is_some()
     }
 
     /// Wakes those who have news and are asleep.
     #[inline(always)]
     pub fn wake(&mut self) {
-        while let Some(id) = self.dirty.pop() {
+        while let Some(id) = self.dirty {
             let peer = &mut self.slab[id.0.into()];
-            peer.dirty = false;
+            self.dirty = peer.dirty.take().flatten();
             if let Some(bell) = &peer.line.bell
                 && peer.outbound.bell().must_ring()
             {

@@ -1,10 +1,13 @@
 //! Moving traffic along: consuming what peers have sent, and following what they have consumed.
 
-use super::frame::Op;
+use adverb_verbs::QpNumber;
+
+use super::frame::{Flags, Frame, Op};
 use super::peer::PeerId;
 use super::requester::Wait;
 use super::ring::{Arrival, INLINE, SLOTS};
 use crate::engine::Engine;
+use crate::sys::span::Span;
 
 /// The polls that wait for a peer's reply to bring an acknowledgement. Reading its cursor any
 /// sooner would take the cache line that it is about to write.
@@ -67,6 +70,7 @@ impl Engine {
         if peer.outbound.freed() != freed {
             peer.waited = 0;
         } else if pace == Pace::Polling {
+            peer.outbound.warm();
             peer.waited = peer.waited.saturating_add(1);
             if peer.waited == NUDGE_AFTER {
                 peer.nudge();
@@ -87,19 +91,22 @@ impl Engine {
             // SAFETY: a ring is unmapped only when `progress` removes its peer, which is not
             // reached from here.
             let payload = unsafe { payload.extend() };
-            self.peers[id].outbound.free(acknowledged);
-            self.acknowledge(id, acknowledged);
-            match frame.op {
-                Op::Answer => self.take_answer(&frame, payload),
-                Op::Resume => self.take_resume(&frame),
-                Op::Nak => {
-                    self.peers[id].naks_received = self.peers[id].naks_received.wrapping_add(1);
-                    self.take_nak(&frame, payload);
-                }
-                Op::Datagram if self.take_datagram(id, &frame, payload) => {}
-                Op::Datagram => break,
-                _ if self.take_request(id, &frame, payload) => {}
-                _ => break,
+            let peer = &mut self.peers[id];
+            if std::mem::replace(&mut peer.acknowledged, acknowledged) != acknowledged {
+                peer.outbound.free(acknowledged);
+                self.acknowledge(id, acknowledged);
+            }
+            let plain =
+                Frame { op: Op::Send, flags: Flags::WHOLE_RELIABLE, target: QpNumber(0), ..frame };
+            // Both arms do the same. Knowing the commonest case, the compiler halves the first.
+            let taken =
+                if (frame.op, frame.flags, frame.target) == (plain.op, plain.flags, plain.target) {
+                    self.take_connected(id, &plain, payload)
+                } else {
+                    self.take_frame(id, frame, payload)
+                };
+            if !taken {
+                break;
             }
             self.fabric.counters().received.add(payload.len());
             let peer = &mut self.peers[id];
@@ -117,6 +124,24 @@ impl Engine {
             peer.inbound.as_ref().inspect(|inbound| inbound.tell(peer.naks_raised));
         }
         heard
+    }
+
+    /// Returns false if the frame must stay in the ring.
+    #[inline(never)]
+    fn take_frame(&mut self, id: PeerId, frame: Frame, payload: Span<'_>) -> bool {
+        match frame.op {
+            Op::Answer => self.take_answer(&frame, payload),
+            Op::Resume => self.take_resume(&frame),
+            Op::Nak => {
+                self.peers[id].naks_received = self.peers[id].naks_received.wrapping_add(1);
+                self.take_nak(&frame, payload);
+            }
+            Op::Datagram => return self.take_datagram(id, &frame, payload),
+            _ if frame.has(Flags::SCALABLE) => return self.take_scalable(id, &frame, payload),
+            _ if frame.target.0 != 0 => return self.take_through_target(id, &frame, payload),
+            _ => return self.take_connected(id, &frame, payload),
+        }
+        true
     }
 
     /// Reads the peer's cursor. It acknowledges only once the NAKs that it counts have come.

@@ -9,6 +9,7 @@ use super::direct::Rent;
 use super::frame::{Flags, Frame, Op, Operands};
 use super::peer::{PeerId, Sent};
 use super::retry::Retry;
+use super::ring::INLINE;
 use crate::engine::{Endpoint, Engine};
 use crate::objects::Objects;
 use crate::objects::grant::Denial;
@@ -103,7 +104,7 @@ pub(super) const ONE_PIECE: u32 = 9 << 10;
 /// How much of a message one frame carries. Smaller pieces let the two copies overlap sooner.
 #[inline(always)]
 pub(super) fn piece(total: u32, offset: u32) -> usize {
-    let most = if (ONE_PIECE + 1..=128 << 10).contains(&total) { 8 << 10 } else { 32 << 10 };
+    let most = if (ONE_PIECE + 1..=128 << 10).contains(&total) { 12 << 10 } else { 32 << 10 };
     (total - offset).min(most) as usize
 }
 
@@ -120,6 +121,17 @@ impl Engine {
         }
     }
 
+    /// Starts the cache miss that a queue pair's next frame will take, so that it overlaps the
+    /// work of posting.
+    #[inline(always)]
+    pub fn anticipate(&mut self, index: QpIndex) {
+        if let Some(endpoint) = self.qps.find_mut(index)
+            && let Some(peer) = self.peers.get_mut(endpoint.requester.peer)
+        {
+            peer.outbound.anticipate();
+        }
+    }
+
     /// [`transmit`](Self::transmit), for paths on which there is seldom anything to start.
     #[inline(never)]
     pub fn resume(&mut self, index: QpIndex) {
@@ -129,8 +141,8 @@ impl Engine {
     /// Completes the messages that end before the position `consumed` of a peer's ring.
     #[inline(always)]
     pub(super) fn acknowledge(&mut self, id: PeerId, consumed: u32) {
-        while let Some(sent) =
-            self.peers[id].unacknowledged.pop_front_if(|sent| !precedes(consumed, sent.end))
+        while let Some(&sent) =
+            self.peers[id].unacknowledged.pop_if(|sent| !precedes(consumed, sent.end))
         {
             let Some(endpoint) = self.qps.current(sent.qp, sent.epoch) else { continue };
             if endpoint.qp.sq.completed.wrapping_add(1) != sent.next {
@@ -169,8 +181,33 @@ impl Engine {
         }
     }
 
+    /// Both arms are the same. Knowing the commonest case, the compiler halves the first.
     #[inline(always)]
     fn step(&mut self, index: QpIndex) -> Result<(), Stop> {
+        let Endpoint { qp, requester, .. } = &self.qps[index];
+        match qp.sq.next() {
+            Request {
+                operation: Operation::Send,
+                destination: Destination::Connected,
+                length,
+                ..
+            } if *length <= INLINE as u64
+                && qp.parts.kind == QpType::Rc
+                && !requester.is_midway() =>
+            {
+                self.send_next(index)
+            }
+            _ => self.send_any(index),
+        }
+    }
+
+    #[inline(never)]
+    fn send_any(&mut self, index: QpIndex) -> Result<(), Stop> {
+        self.send_next(index)
+    }
+
+    #[inline(always)]
+    fn send_next(&mut self, index: QpIndex) -> Result<(), Stop> {
         let endpoint = &self.qps[index];
         let (qp, request) = (&endpoint.qp, endpoint.qp.sq.next());
         let (destination, target) = match (&request.operation, request.destination) {
@@ -242,12 +279,7 @@ impl Engine {
         } else if frame.op.fetches() {
             requester.fetching += 1;
         } else {
-            peer.unacknowledged.push_back(Sent {
-                end,
-                qp: index,
-                epoch: frame.epoch,
-                next: qp.sq.sent,
-            });
+            peer.unacknowledged.push(Sent { end, qp: index, epoch: frame.epoch, next: qp.sq.sent });
         }
         Ok(())
     }

@@ -42,31 +42,32 @@ impl From<Rejection> for Refused {
 impl Engine {
     /// Deals with a piece of a request, and returns false if it must stay in the ring.
     #[inline(always)]
-    pub(super) fn take_request(&mut self, id: PeerId, frame: &Frame, payload: Span<'_>) -> bool {
-        if frame.has(Flags::SCALABLE) {
-            return self.take_scalable(id, frame, payload);
-        }
-        let found = match frame.target.0 {
-            0 => self.qps.index_of(frame.destination).ok_or(Rejection::NoQp),
-            _ => self.enter_target(frame),
+    pub(super) fn take_connected(&mut self, id: PeerId, frame: &Frame, payload: Span<'_>) -> bool {
+        let outcome = match self.qps.index_of(frame.destination) {
+            Some(index) => self.respond(index, id, frame, payload),
+            None => Err(Rejection::NoQp.into()),
         };
-        let outcome = found.map_err(Refused::from).and_then(|index| {
-            let outcome = self.respond(index, id, frame, payload);
-            if frame.target.0 != 0 {
-                self.leave_target(index, frame);
-            }
-            outcome
-        });
+        self.conclude(id, frame, outcome)
+    }
+
+    /// Returns false if the frame must stay in the ring.
+    #[inline(always)]
+    pub(super) fn conclude(
+        &mut self,
+        id: PeerId,
+        frame: &Frame,
+        outcome: Result<(), Refused>,
+    ) -> bool {
         match outcome {
             Ok(()) => {}
             Err(Refused::Stalled) => return false,
-            Err(Refused::Rejected(rejection)) => self.reject(id, frame, rejection),
+            Err(Refused::Rejected(rejection)) => self.reject(id, *frame, rejection),
         }
         true
     }
 
     #[inline(always)]
-    fn respond(
+    pub(super) fn respond(
         &mut self,
         index: QpIndex,
         id: PeerId,
@@ -85,7 +86,7 @@ impl Engine {
             return Err(self.spoil(index, breach));
         }
         if receives && let Err(shortage) = self.qps[index].qp.take_receive(&mut self.objects) {
-            return Err(self.lack_receive(index, id, frame, shortage));
+            return Err(self.lack_receive(index, id, &{ *frame }, shortage));
         }
         self.apply(index, id, frame, offset, payload)?;
         let Endpoint { qp, responder, .. } = &mut self.qps[index];
@@ -140,7 +141,7 @@ impl Engine {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn access_memory(
         &mut self,
         index: QpIndex,
@@ -196,7 +197,7 @@ impl Engine {
     /// A NAK for a message's first piece stops the requester early. One for its last keeps the
     /// cursor from acknowledging it. The pieces between need none, unless they are what failed.
     #[cold]
-    fn reject(&mut self, id: PeerId, frame: &Frame, rejection: Rejection) {
+    fn reject(&mut self, id: PeerId, frame: Frame, rejection: Rejection) {
         if !frame.has(Flags::RELIABLE) {
             log::info!(
                 "a message from QP {} was dropped: {}",

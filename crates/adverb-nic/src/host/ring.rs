@@ -17,6 +17,10 @@ pub const SLOTS: u32 = 512;
 pub const INLINE: usize = 80;
 const DATA: u32 = 512 << 10;
 const LINE: u32 = 64;
+/// How far ahead a slot is fetched for writing: too far for the consumer to be polling it.
+const AHEAD: u32 = 4;
+/// The bytes of the data area that are fetched for writing in one step.
+const WARMING: u32 = 2048;
 
 #[repr(C)]
 struct Layout {
@@ -37,6 +41,14 @@ struct Slot {
     stamp: Stamp,
     words: [AtomicU64; 5],
     inline: UnsafeCell<[u8; INLINE]>,
+}
+
+impl Slot {
+    /// A byte of its first cache line.
+    #[inline(always)]
+    fn line(&self) -> Span<'_> {
+        Span::from(&self.inline).part(0, 1)
+    }
 }
 
 /// Processors fetch cache lines in pairs.
@@ -87,6 +99,9 @@ pub struct Producer {
     ring: Shared<Layout>,
     written: Position,
     freed: Position,
+    /// The bytes after `written` that are worth making ready, and how many of them are.
+    expected: u32,
+    warmed: u32,
     /// The position in the data area after each slot.
     ends: Box<[u32; SLOTS as usize]>,
 }
@@ -96,7 +111,7 @@ impl Producer {
     pub fn create() -> io::Result<(Self, OwnedFd)> {
         let (ring, file) = Shared::create("adverb-ring")?;
         let (written, freed) = Default::default();
-        Ok((Self { ring, written, freed, ends: Box::new([0; _]) }, file))
+        Ok((Self { ring, written, freed, expected: 0, warmed: 0, ends: Box::new([0; _]) }, file))
     }
 
     /// How many frames it has written.
@@ -131,7 +146,35 @@ impl Producer {
             .publish(self.written.slot / SLOTS, u64::from(acknowledged) << 16 | u64::from(head));
         let end = self.written.after(frame.len.into());
         self.ends[(self.written.slot % SLOTS) as usize] = end.data;
-        self.written = end;
+        let used = end.data.wrapping_sub(std::mem::replace(&mut self.written, end).data);
+        if used != 0 {
+            (self.warmed, self.expected) =
+                (self.warmed.saturating_sub(used), frame.total.min(DATA / 4));
+            // Between the pieces of one message this would only delay the next.
+            if frame.total <= frame.len.into() {
+                self.warm();
+            }
+        }
+        self.ring.slot(Position { slot: end.slot.wrapping_add(AHEAD), ..end }).line().claim_lines();
+    }
+
+    /// The next frame is about to be written.
+    #[inline(always)]
+    pub fn anticipate(&self) {
+        self.ring.slot(self.written).line().claim_lines();
+    }
+
+    /// Takes back some of the data area from the consumer's cache, where the next
+    /// message will go if it is like the last. That is half the cost of writing it.
+    #[inline(always)]
+    pub fn warm(&mut self) {
+        if self.warmed < self.expected {
+            let start = self.written.data.wrapping_add(self.warmed);
+            let free = DATA.saturating_sub(start.wrapping_sub(self.freed.data));
+            let len = WARMING.min(self.expected - self.warmed).min(free).min(DATA - start % DATA);
+            Span::from(&self.ring.data).part((start % DATA) as usize, len as usize).claim_lines();
+            self.warmed += len;
+        }
     }
 
     /// Takes back the frames before `consumed`, and returns whether that was news.

@@ -6,14 +6,32 @@
 use adverb_verbs::{EventKind, QpState, Status};
 
 use super::frame::Frame;
+use super::peer::PeerId;
 use super::rejection::Rejection;
+use super::responder::Refused;
 use crate::engine::xrc::target_index;
 use crate::engine::{Endpoint, Engine};
 use crate::objects::qp::QpIndex;
+use crate::sys::span::Span;
 
 impl Engine {
+    /// Deals with a piece of a request, and returns false if it must stay in the ring.
     #[inline(never)]
-    pub(super) fn enter_target(&mut self, frame: &Frame) -> Result<QpIndex, Rejection> {
+    pub(super) fn take_through_target(
+        &mut self,
+        id: PeerId,
+        frame: &Frame,
+        payload: Span<'_>,
+    ) -> bool {
+        let outcome = self.enter_target(frame).map_err(Refused::from).and_then(|index| {
+            let outcome = self.respond(index, id, frame, payload);
+            self.leave_target(index, frame);
+            outcome
+        });
+        self.conclude(id, frame, outcome)
+    }
+
+    fn enter_target(&mut self, frame: &Frame) -> Result<QpIndex, Rejection> {
         let record = target_index(frame.target).map(|index| self.fabric.board.target(index));
         let record = record.filter(|record| record.domain() != 0).ok_or(Rejection::NoQp)?;
         let queue = self.qps.index_of(frame.destination).and_then(|index| {
@@ -36,8 +54,7 @@ impl Engine {
         Ok(queue.index)
     }
 
-    #[inline(never)]
-    pub(super) fn leave_target(&mut self, index: QpIndex, frame: &Frame) {
+    fn leave_target(&mut self, index: QpIndex, frame: &Frame) {
         let Endpoint { qp, responder, .. } = &mut self.qps[index];
         let record = self.fabric.board.target(target_index(frame.target).expect("it was entered"));
         if responder.psn == frame.psn.next() {

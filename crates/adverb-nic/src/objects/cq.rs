@@ -1,6 +1,5 @@
 //! Completion queues.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use adverb_verbs::{
@@ -10,13 +9,14 @@ use adverb_verbs::{
 use rustix::time::{ClockId, clock_gettime};
 
 use super::Objects;
+use super::fifo::Fifo;
 use super::notifier::Notifier;
 use super::qp::QpIndex;
 use crate::events::EventQueue;
 use crate::profile::MAX_CQE;
 
 pub struct Cq {
-    entries: VecDeque<Entry>,
+    entries: Fifo<Entry>,
     capacity: u32,
     timestamps: bool,
     ignore_overrun: bool,
@@ -33,7 +33,7 @@ struct Channel {
     raised: u32,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Entry {
     pub completion: Completion,
     pub frees: Slots,
@@ -46,6 +46,12 @@ pub enum Slots {
     Send(QpIndex, u32),
     /// One of a receive queue's.
     Receive(SrqId),
+}
+
+impl Default for Slots {
+    fn default() -> Self {
+        Self::Receive(SrqId(0))
+    }
 }
 
 impl Objects {
@@ -66,7 +72,7 @@ impl Cq {
         let capacity = grant_capacity(spec.capacity)?;
         let token = spec.token;
         Ok(Self {
-            entries: VecDeque::with_capacity(capacity.min(1024) as usize),
+            entries: Fifo::new(),
             capacity,
             timestamps: spec.timestamps,
             ignore_overrun: spec.ignore_overrun,
@@ -105,14 +111,9 @@ impl Cq {
         if self.overrun { Err(self.overrun_error()) } else { Ok(()) }
     }
 
-    #[inline]
-    pub fn front(&self) -> Option<&Entry> {
-        self.entries.front()
-    }
-
-    #[inline]
-    pub fn pop(&mut self) {
-        self.entries.pop_front();
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<&Entry> {
+        self.entries.pop()
     }
 
     pub fn retain(&mut self, keep: impl FnMut(&Entry) -> bool) {
@@ -149,7 +150,7 @@ impl Cq {
         }
         let timestamp = if self.timestamps { clock() } else { 0 };
         self.entries
-            .push_back(Entry { completion: Completion { timestamp, ..entry.completion }, ..entry });
+            .push(Entry { completion: Completion { timestamp, ..entry.completion }, ..entry });
         if let Some(notify) = self.armed
             && (notify == Notify::Next || solicited || entry.completion.status != Status::Success)
         {

@@ -183,6 +183,6 @@ impl Qp {
     #[inline(always)]
     fn scatter(&self, objects: &Objects, offset: usize, bytes: Span<'_>) -> Result<(), Denial> {
         let pd = objects.receive_queues[self.parts.receive_queue].pd;
-        objects.keys.scatter(pd, &self.receive.sges, offset, bytes)
+        objects.keys.scatter(pd, self.receive.sges(), offset, bytes)
     }
 }

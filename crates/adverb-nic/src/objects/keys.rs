@@ -185,7 +185,15 @@ impl Keys {
         offset: usize,
         into: Span<'_>,
     ) -> Result<(), Denial> {
-        self.walk(pd, sges, Access::empty(), offset, into, |place, span| Ok(place.read(span)?))
+        self.walk(
+            pd,
+            sges,
+            Access::empty(),
+            offset,
+            into,
+            #[inline(always)]
+            |place, span| Ok(place.read(span)?),
+        )
     }
 
     /// Stores `from` in a list, from `offset` on.
@@ -197,7 +205,15 @@ impl Keys {
         offset: usize,
         from: Span<'_>,
     ) -> Result<(), Denial> {
-        self.walk(pd, sges, Access::LOCAL_WRITE, offset, from, |place, span| Ok(place.write(span)?))
+        self.walk(
+            pd,
+            sges,
+            Access::LOCAL_WRITE,
+            offset,
+            from,
+            #[inline(always)]
+            |place, span| Ok(place.write(span)?),
+        )
     }
 
     /// Pairs `bytes` with the list, which is long enough. Keys are checked on every call, so a
@@ -212,6 +228,9 @@ impl Keys {
         mut bytes: Span<'_>,
         copy: impl Fn(Place<'_>, Span<'_>) -> Result<(), Denial>,
     ) -> Result<(), Denial> {
+        if let ([only], 1..) = (sges, bytes.len()) {
+            return copy(self.local(pd, only, need)?.part(offset, bytes.len()), bytes);
+        }
         for sge in sges {
             let len = (sge.length as usize).saturating_sub(offset).min(bytes.len());
             if len != 0 {

@@ -4,6 +4,7 @@
 
 pub mod cq;
 pub mod delivery;
+pub mod fifo;
 pub mod grant;
 pub mod keys;
 pub mod notifier;

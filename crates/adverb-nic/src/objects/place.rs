@@ -54,7 +54,7 @@ impl<'a> Place<'a> {
         (self.backing == Backing::Mapped).then(|| unsafe { Span::new(self.address, self.len) })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(self, into: Span<'_>) -> Result<(), PageFault> {
         match self.span() {
             Some(span) => into.copy_from(span),
@@ -64,7 +64,7 @@ impl<'a> Place<'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(self, from: Span<'_>) -> Result<(), PageFault> {
         match self.span() {
             Some(span) => span.copy_from(from),

@@ -14,7 +14,7 @@ use super::send_queue::SendQueue;
 use super::table::{Owner, handles};
 
 /// The place of a queue pair in its process's table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct QpIndex(pub u32);
 handles!(QpIndex);
 

@@ -1,28 +1,34 @@
 //! Receive queues, shared or not.
 
-use std::collections::VecDeque;
-
 use adverb_verbs::{
     Batch, CqId, EventKind, PdId, PostError, RecvRequest, Refusal, Result, Sge, SrqAttributes,
     SrqNumber, XrcdId, check_entries, ensure,
 };
 
+use super::fifo::Fifo;
 use super::notifier::Notifier;
 use super::qp::QpIndex;
-use crate::profile::MAX_SRQ_WR;
+use crate::profile::{MAX_SGE, MAX_SRQ_WR};
 
 pub struct ReceiveQueue {
     pub pd: PdId,
     attributes: SrqAttributes,
-    /// Each request's id, and how many of `sges` are its own.
-    requests: VecDeque<(u64, u32)>,
-    sges: VecDeque<Sge>,
+    requests: Fifo<Request>,
+    /// The entries of each request after its first.
+    sges: Fifo<Sge>,
     /// Requests that have left the queue, but whose completions have not been polled.
     unpolled: u32,
     /// Whether a message has waited in vain since the last post. The next need not wait.
     starved: bool,
     /// What only a shared queue has.
     pub shared: Option<Shared>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Request {
+    id: u64,
+    first: Sge,
+    count: u32,
 }
 
 pub struct Shared {
@@ -43,8 +49,16 @@ pub struct Xrc {
 #[derive(Default)]
 pub struct Receive {
     pub id: Option<u64>,
-    pub sges: Vec<Sge>,
     pub room: u64,
+    count: usize,
+    sges: [Sge; MAX_SGE as usize],
+}
+
+impl Receive {
+    #[inline(always)]
+    pub fn sges(&self) -> &[Sge] {
+        &self.sges[..self.count]
+    }
 }
 
 /// Why a queue has no request for a message.
@@ -61,9 +75,7 @@ pub enum Shortage {
 impl ReceiveQueue {
     pub fn new(pd: PdId, max_wr: u32, max_sge: u32, shared: Option<Shared>) -> Self {
         let attributes = SrqAttributes { max_wr, max_sge, limit: 0 };
-        let reserved = max_wr.min(1024) as usize;
-        let (requests, sges) =
-            (VecDeque::with_capacity(reserved), VecDeque::with_capacity(reserved));
+        let (requests, sges) = (Fifo::new(), Fifo::new());
         Self { pd, attributes, requests, sges, unpolled: 0, starved: true, shared }
     }
 
@@ -88,7 +100,7 @@ impl ReceiveQueue {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, requests: &[RecvRequest<'_>], batch: Batch) -> Result<(), PostError> {
         let before = (self.requests.len(), self.sges.len());
         for (index, request) in requests.iter().enumerate() {
@@ -104,14 +116,15 @@ impl ReceiveQueue {
     }
 
     /// Moves the oldest request into `receive`, or says why there is none.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, receive: &mut Receive) -> Result<(), Shortage> {
-        let (id, count) = self.requests.pop_front().ok_or_else(|| self.shortage())?;
-        (receive.id, receive.room) = (Some(id), 0);
-        receive.sges.clear();
-        for sge in (0..count).map_while(|_| self.sges.pop_front()) {
-            receive.room += u64::from(sge.length);
-            receive.sges.push(sge);
+        let Some(&Request { id, first, count }) = self.requests.pop() else {
+            return Err(self.shortage());
+        };
+        (receive.id, receive.room, receive.count) = (Some(id), first.length.into(), count as usize);
+        receive.sges[0] = first;
+        if count > 1 {
+            self.take_rest(receive);
         }
         self.unpolled += 1;
         if (self.requests.len() as u32) < self.attributes.limit {
@@ -135,15 +148,25 @@ impl ReceiveQueue {
         *self = Self::new(self.pd, self.attributes.max_wr, self.attributes.max_sge, None);
     }
 
-    #[inline]
+    #[inline(never)]
+    fn take_rest(&mut self, receive: &mut Receive) {
+        for sge in &mut receive.sges[1..receive.count] {
+            *sge = self.sges.pop().copied().unwrap_or_default();
+            receive.room += u64::from(sge.length);
+        }
+    }
+
+    #[inline(always)]
     fn push(&mut self, request: &RecvRequest<'_>) -> Result<(), Refusal> {
         check_entries(request.sges, self.attributes.max_sge)?;
         if self.occupied() >= self.attributes.max_wr {
             return Err(Refusal::Full);
         }
-        self.requests.push_back((request.id, request.sges.len() as u32));
-        // `extend` would call `memcpy`, which costs more than the usual one entry.
-        request.sges.iter().for_each(|&sge| self.sges.push_back(sge));
+        let first = request.sges.first().copied().unwrap_or_default();
+        self.requests.push(Request { id: request.id, first, count: request.sges.len() as u32 });
+        if let [_, rest @ ..] = request.sges {
+            rest.iter().for_each(|&sge| self.sges.push(sge));
+        }
         self.starved = false;
         Ok(())
     }

@@ -146,8 +146,15 @@ impl SendQueue {
             }
             sge_count = request.sges.len() as u8;
         }
-        let SendRequest { id, operation, destination, .. } = *request;
-        self.requests[slot] = Request { id, operation, destination, length, flags, sge_count };
+        // Field by field, or the compiler builds it on the stack first.
+        let stored = &mut self.requests[slot];
+        (stored.id, stored.length, stored.flags, stored.sge_count) =
+            (request.id, length, flags, sge_count);
+        stored.destination = request.destination;
+        match request.operation {
+            Operation::Send => stored.operation = Operation::Send,
+            _ => stored.operation = request.operation,
+        }
         self.posted = self.posted.wrapping_add(1);
     }
 
@@ -173,11 +180,11 @@ impl SendQueue {
     }
 
     /// The bytes of an inline request.
-    #[inline]
+    #[inline(always)]
     pub fn inline(&mut self, position: u32) -> Option<Span<'_>> {
         let (request, start) = (self.request(position), self.slot(position) * self.max_inline);
         let (inline, len) = (request.flags.contains(SendFlags::INLINE), request.length as usize);
-        inline.then(|| Span::from(&mut self.inline[start..][..len]))
+        if inline { Some(Span::from(&mut self.inline[start..][..len])) } else { None }
     }
 
     /// Fills `into` with the payload of the request at `sent`, from `offset` on.

@@ -1,5 +1,6 @@
 //! Bytes that another party may change at any moment, and so are never a Rust slice.
 
+use std::arch::asm;
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -57,7 +58,7 @@ impl<'a> Span<'a> {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn part(self, offset: usize, len: usize) -> Self {
         self.split_at(offset).1.split_at(len).0
     }
@@ -69,11 +70,23 @@ impl<'a> Span<'a> {
     }
 
     /// Fills it from `source`, which has the same length.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(self, source: Span<'_>) {
         assert!(self.len == source.len);
         // SAFETY: both are valid for this many bytes, by the contract of `new`.
-        unsafe { ptr::copy(source.start, self.start, self.len) }
+        unsafe {
+            match self.len {
+                // The call to `memmove` would cost more than the copy.
+                len @ 8..=16 => {
+                    let word = |span: Span<'_>, at| span.start.add(at).cast::<u64>();
+                    let (first, last) =
+                        (word(source, 0).read_unaligned(), word(source, len - 8).read_unaligned());
+                    word(self, 0).write_unaligned(first);
+                    word(self, len - 8).write_unaligned(last);
+                }
+                len => ptr::copy(source.start, self.start, len),
+            }
+        }
     }
 
     /// Like [`copy_from`](Self::copy_from), but whoever sees a final byte sees all before it.
@@ -116,6 +129,21 @@ impl<'a> Span<'a> {
         let mut bytes = [0; N];
         self.read(&mut bytes);
         bytes
+    }
+
+    /// Starts taking its cache lines from other processors, so that a later write need not wait.
+    #[inline(always)]
+    pub fn claim_lines(self) {
+        for offset in (0..self.len).step_by(64) {
+            let line = self.start.wrapping_add(offset);
+            // SAFETY: a prefetch changes nothing that a program can see.
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+                #[cfg(target_arch = "aarch64")]
+                asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            }
+        }
     }
 
     pub fn zero(self) {
