@@ -10,10 +10,12 @@ use rustix::event::epoll::Event;
 use crate::host::{Notice, Presence, Source};
 use crate::node::Core;
 use crate::objects::cq::clock;
+use crate::sys::thread::prefer_short_slices;
 
 /// The time between checks that the program still polls, in nanoseconds like the rest.
 const TICK: u64 = 2_000_000;
-/// The longest spin for a stream's next frame.
+/// The shortest spin for a stream's next frame, and the longest.
+const BRIEF_SPIN: u64 = 4_000;
 const SPIN: u64 = 100_000;
 /// How long a stream may keep the thread from its sockets and timers.
 const ERRANDS: u64 = 250_000;
@@ -22,12 +24,13 @@ struct Service<'a> {
     core: &'a Core,
     events: Vec<Event>,
     sources: Vec<Source>,
-    /// How long the next spin may last. It shrinks while spinning is in vain.
+    /// How long the next spin may last. It grows when the last ended just too soon.
     spin: u64,
     spun_until: u64,
 }
 
 pub fn run(core: &Core) {
+    prefer_short_slices();
     let mut service = Service {
         core,
         events: Vec::with_capacity(64),
@@ -68,7 +71,11 @@ impl Service<'_> {
     /// Spins until the stream ends, or the program takes over.
     fn stream(&mut self) {
         let (pulse, start) = (&self.core.pulse, clock());
-        if start - self.spun_until < SPIN / 4 {
+        // A program that is running may be waiting for this very processor. Each moment spun there
+        // also makes the scheduler slower to let this thread in the next time.
+        if pulse.take_stirred() {
+            self.spin = BRIEF_SPIN;
+        } else if start - self.spun_until < SPIN {
             self.spin = SPIN;
         }
         pulse.recount();
@@ -88,7 +95,7 @@ impl Service<'_> {
                 busy_at = now;
             }
         }
-        (self.spin, self.spun_until) = (if busy_at == start { self.spin / 2 } else { SPIN }, now);
+        (self.spin, self.spun_until) = (BRIEF_SPIN.max(self.spin / 2), now);
     }
 
     /// Returns when there may be something to do.

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
@@ -23,6 +23,7 @@ pub struct Pulse {
     epoll: PrivateFd,
     pub(super) bell: Arc<PrivateFd>,
     polls: AtomicU32,
+    stirred: AtomicBool,
     /// The time by which the engine needs a look.
     deadline: AtomicU64,
 }
@@ -54,8 +55,13 @@ impl Pulse {
         let bell = Arc::new(PrivateFd::open(|| {
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
         })?);
-        let pulse =
-            Self { epoll, bell, polls: AtomicU32::new(0), deadline: AtomicU64::new(u64::MAX) };
+        let pulse = Self {
+            epoll,
+            bell,
+            polls: AtomicU32::new(0),
+            stirred: AtomicBool::new(false),
+            deadline: AtomicU64::new(u64::MAX),
+        };
         pulse.watch(&*pulse.bell, Source::Bell, EventFlags::IN)?;
         Ok(pulse)
     }
@@ -97,6 +103,11 @@ impl Pulse {
         self.polls.load(Ordering::Relaxed) >= ATTENTIVE
     }
 
+    /// Whether the program has polled at all since this was last asked.
+    pub fn take_stirred(&self) -> bool {
+        self.stirred.swap(false, Ordering::Relaxed)
+    }
+
     /// Starts the count of the program's polls afresh.
     pub fn recount(&self) {
         self.polls.store(0, Ordering::Relaxed);
@@ -124,6 +135,7 @@ impl Attention {
     pub(super) fn count_poll(&self) {
         if !self.pulse.is_attended() {
             self.pulse.polls.fetch_add(1, Ordering::Relaxed);
+            self.pulse.stirred.store(true, Ordering::Relaxed);
         }
     }
 

@@ -24,6 +24,12 @@ use crate::objects::qp::QpIndex;
 use crate::objects::receive_queue::Shortage;
 use crate::sys::fork::PrivateFd;
 
+/// The polls after which a peer that has not moved is nudged. Having needed that, it is nudged
+/// early for a while.
+const NUDGE_AFTER: u32 = 1024;
+const EARLY_NUDGE_AFTER: u32 = 128;
+const EARLY_NUDGES: u8 = 16;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PeerId(pub u16);
 
@@ -51,6 +57,7 @@ pub struct Peer {
     pub waited: u32,
     /// How many such polls pass before its cursor is read.
     pub patience: u32,
+    early_nudges: u8,
 
     /// It has none until it has said hello.
     pub inbound: Option<Consumer>,
@@ -102,6 +109,7 @@ impl Peer {
             replies: VecDeque::new(),
             replied_last: false,
             waited: 0,
+            early_nudges: 0,
             patience: 0,
             inbound: None,
             naks_raised: 0,
@@ -131,9 +139,21 @@ impl Peer {
         self.outbound.freed() != self.outbound.written() || !self.unacknowledged.is_empty()
     }
 
-    /// Wakes its service thread, because its program seems not to be polling.
+    /// Counts a poll in which it has not moved. In time its program is taken not to be polling.
+    #[inline(always)]
+    pub fn wait(&mut self) {
+        self.waited = self.waited.saturating_add(1);
+        match (self.waited, self.early_nudges) {
+            (NUDGE_AFTER, _) => self.nudge(EARLY_NUDGES),
+            (EARLY_NUDGE_AFTER, left @ 1..) => self.nudge(left - 1),
+            _ => {}
+        }
+    }
+
+    /// Wakes its service thread.
     #[cold]
-    pub fn nudge(&self) {
+    fn nudge(&mut self, early_nudges: u8) {
+        self.early_nudges = early_nudges;
         if let Some(bell) = &self.line.bell
             && !self.outbound.bell().shows(Presence::Serving)
         {

@@ -12,8 +12,6 @@ use crate::sys::span::Span;
 /// The polls that wait for a peer's reply to bring an acknowledgement. Reading its cursor any
 /// sooner would take the cache line that it is about to write.
 const PATIENCE: u32 = 64;
-/// The polls after which a peer whose ring has not moved is taken not to be polling.
-const NUDGE_AFTER: u32 = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pace {
@@ -71,10 +69,7 @@ impl Engine {
             peer.waited = 0;
         } else if pace == Pace::Polling {
             peer.outbound.warm();
-            peer.waited = peer.waited.saturating_add(1);
-            if peer.waited == NUDGE_AFTER {
-                peer.nudge();
-            }
+            peer.wait();
         }
     }
 

@@ -20,6 +20,21 @@ pub fn spawn_deaf(name: &str, body: impl FnOnce() + Send + 'static) -> io::Resul
     thread
 }
 
+/// Asks that this thread, when woken, get a busy processor at once. Linux heeds it since 6.12.
+pub fn prefer_short_slices() {
+    const SHORTEST: u64 = 100_000;
+    let mut attributes = MaybeUninit::<libc::sched_attr>::zeroed();
+    let size = size_of_val(&attributes);
+    // SAFETY: the kernel writes at most `size` bytes, and any bytes are a valid `sched_attr`.
+    unsafe {
+        if libc::syscall(libc::SYS_sched_getattr, 0, attributes.as_mut_ptr(), size, 0) == 0 {
+            let attributes =
+                libc::sched_attr { sched_runtime: SHORTEST, ..attributes.assume_init() };
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
 /// Blocks as a `read` of `socket` would, taking nothing. `pthread_cancel` may unwind out of it.
 pub fn await_readable(socket: BorrowedFd<'_>) -> io::Result<()> {
     unsafe extern "C-unwind" {
