@@ -10,6 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use adverb_verbs::{Error, Gid, Result};
 
+use super::ports::Ports;
 use super::{Directory, NodeId, board, random};
 use crate::sys::fork::PrivateFd;
 use crate::sys::range_lock;
@@ -21,7 +22,7 @@ pub enum Claim {
     Seat(u32),
     /// The 256 queue numbers that start with these bits.
     Numbers(u16),
-    /// A port of the connection manager.
+    /// A port of the connection manager. Its lock is held only while [`Ports`] records the owner.
     Port { space: u8, port: u16 },
     /// The right to create the XRC target with this index.
     NewTarget(u32),
@@ -41,6 +42,7 @@ pub struct Claims {
     holder: PrivateFd,
     /// An open file does not see its own locks, so a second one does the looking.
     observer: PrivateFd,
+    ports: Ports,
     /// How often this process has joined each group. It also makes a claim one step.
     joined: Mutex<HashMap<u64, u32>>,
 }
@@ -50,13 +52,13 @@ impl Claims {
         let open = || {
             PrivateFd::open(|| directory.file(board::FILE)).map_err(|error| failed(error.into()))
         };
-        let (holder, observer) = (open()?, open()?);
+        let (holder, observer, ports) = (open()?, open()?, Ports::open(directory)?);
         let incarnation = 1 + random() as u32 % (u32::MAX / board::SEATS - 1);
         for id in
             (0..board::SEATS).filter_map(|seat| NodeId::from_raw(incarnation * board::SEATS + seat))
         {
             if range_lock::try_lock(&holder, Claim::Seat(id.seat()).range(id)).map_err(failed)? {
-                return Ok(Self { id, holder, observer, joined: Mutex::default() });
+                return Ok(Self { id, holder, observer, ports, joined: Mutex::default() });
             }
         }
         Err(Error::exhausted(format!("{directory} has its limit of {} processes", board::SEATS)))
@@ -69,16 +71,36 @@ impl Claims {
     /// Takes it, unless any process has it, this one included.
     pub fn claim(&self, claim: Claim) -> Result<bool> {
         let _one_step = self.joined();
-        Ok(self.owner(claim)?.is_none()
-            && range_lock::try_lock(&self.holder, claim.range(self.id)).map_err(failed)?)
+        let lock = || range_lock::try_lock(&self.holder, claim.range(self.id)).map_err(failed);
+        let is_free = || self.owner(claim).map(|owner| owner.is_none());
+        let Claim::Port { space, port } = claim else { return Ok(is_free()? && lock()?) };
+        if !lock()? {
+            return Ok(false);
+        }
+        let record = || self.ports.write(space, port, Some(self.id)).map(|()| true);
+        let taken = is_free().and_then(|is_free| Ok(is_free && record()?));
+        self.unlock(claim);
+        taken
     }
 
     pub fn release(&self, claim: Claim) {
+        match claim {
+            // If this fails, the port is still released by this process's end.
+            Claim::Port { space, port } => _ = self.ports.write(space, port, None),
+            _ => self.unlock(claim),
+        }
+    }
+
+    fn unlock(&self, claim: Claim) {
         // Releasing a whole lock allocates nothing, and so does not fail.
         let _ = range_lock::unlock(&self.holder, claim.range(self.id));
     }
 
     pub fn owner(&self, claim: Claim) -> Result<Option<NodeId>> {
+        if let Claim::Port { space, port } = claim {
+            let Some(taker) = self.ports.read(space, port)? else { return Ok(None) };
+            return Ok(self.owner(Claim::Seat(taker.seat()))?.filter(|&seated| seated == taker));
+        }
         let lock =
             range_lock::find(&self.observer, claim.base()..claim.base() + 1).map_err(failed)?;
         Ok(lock.and_then(|lock| NodeId::from_raw((lock.end - lock.start) as u32)))
@@ -176,15 +198,27 @@ mod tests {
 
     #[test]
     fn a_claim_names_its_owner_and_ends_with_it() {
-        let [a, b] = seats();
+        for claim in [Claim::Port { space: 1, port: 7471 }, Claim::Numbers(7)] {
+            let [a, b] = seats();
+            assert_eq!(
+                [a.claim(claim), a.claim(claim), b.claim(claim)],
+                [Ok(true), Ok(false), Ok(false)]
+            );
+            assert_eq!([a.owner(claim), b.owner(claim)], [Ok(Some(a.id)), Ok(Some(a.id))]);
+            drop(a);
+            assert_eq!(b.claim(claim), Ok(true));
+            b.release(claim);
+            assert_eq!(b.owner(claim), Ok(None));
+        }
+    }
+
+    #[test]
+    fn a_port_does_not_pass_to_the_next_holder_of_a_seat() {
+        let root = tempfile::tempdir().unwrap();
+        let directory = Directory::open(&root.path().join("fabric")).unwrap();
         let claim = Claim::Port { space: 1, port: 7471 };
-        assert_eq!(
-            [a.claim(claim), a.claim(claim), b.claim(claim)],
-            [Ok(true), Ok(false), Ok(false)]
-        );
-        assert_eq!([a.owner(claim), b.owner(claim)], [Ok(Some(a.id)), Ok(Some(a.id))]);
-        drop(a);
-        assert_eq!(b.claim(claim), Ok(true));
+        assert_eq!(Claims::take_seat(&directory).unwrap().claim(claim), Ok(true));
+        assert_eq!(Claims::take_seat(&directory).unwrap().owner(claim), Ok(None));
     }
 
     #[test]

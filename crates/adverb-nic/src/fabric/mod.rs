@@ -1,11 +1,12 @@
 //! The fabric: a private directory in which the processes of one user find each other.
 //!
-//! It holds a socket for each process, and one file, the [`board`]. No process is in charge,
-//! and whatever a process holds there is released by its death.
+//! It holds a socket for each process, the [`board`], and a table of [`ports`]. No process is in
+//! charge, and whatever a process holds there is released by its death.
 
 pub mod board;
 mod claims;
 mod directory;
+mod ports;
 pub mod socket;
 pub mod target;
 
