@@ -8,7 +8,7 @@ use loom::sync::atomic::{AtomicU64, Ordering};
 use loom::sync::{Arc, atomic};
 use loom::thread;
 
-use self::protocol::{Bell, Cursor, InFlight, Mark, Presence, Row, Stamp};
+use self::protocol::{Bell, Cursor, InFlight, Job, Mark, Outcome, Presence, Row, Stamp};
 
 /// Runs the two sides on threads of their own, and returns what each returned.
 fn race<S: 'static, A: 'static, B>(shared: S, a: fn(&S) -> A, b: fn(&S) -> B) -> (A, B) {
@@ -168,5 +168,28 @@ fn nothing_lands_in_a_region_once_its_row_is_withdrawn() {
                 assert_eq!(regions.row.0[0].load(Ordering::Relaxed), 2);
             },
         );
+    });
+}
+
+#[test]
+fn a_job_is_done_once_by_one_side_or_the_other() {
+    loom::model(|| {
+        type Shared = (Job, [Plain; 2]);
+        let helper = |(job, counts): &Shared| {
+            job.help(|[index, ..]| {
+                counts[index as usize].set(counts[index as usize].get() + 1);
+                true
+            })
+        };
+        race(Shared::default(), helper, |(job, counts)| {
+            for (index, count) in (0..).zip(counts) {
+                job.offer([index, 0, 0]);
+                while job.close() == Outcome::Pending {
+                    thread::yield_now();
+                }
+                count.set(count.get() + u32::from(job.close() == Outcome::Undone));
+                assert_eq!(count.get(), 1);
+            }
+        });
     });
 }

@@ -18,12 +18,16 @@ use crate::objects::grant::{SegmentId, Use};
 use crate::objects::keys::Keys;
 use crate::objects::qp::{Qp, QpIndex};
 use crate::objects::send_queue::precedes;
+use crate::sys::conduit::{Conduit, Direction};
 use crate::sys::fork::PrivateFd;
 use crate::sys::mapping::{Mapping, Shared};
 use crate::sys::span::{Span, read_file, write_file};
 
 /// Past this length, waking the target's service thread costs less than the kernel's copy.
 const LONGEST_CALL: u32 = 128 << 10;
+/// The same, through a conduit. That is slower to start, and then several times faster.
+const LONGEST_CONDUCTED: u32 = 1 << 20;
+const SHORTEST_CONDUCTED: u32 = 8 << 10;
 /// Past this length, a service thread that is awake answers a read sooner than the kernel does.
 const LONGEST_LONE_READ: u32 = 4 << 10;
 /// About what it costs to wake a service thread, in nanoseconds.
@@ -48,6 +52,7 @@ struct Segment {
 enum Target<'a> {
     Mapped(Span<'a>),
     Called(BorrowedFd<'a>, usize),
+    Conducted(&'a Conduit, usize),
 }
 
 /// The time that a queue pair has spent in system calls without a break.
@@ -130,6 +135,13 @@ impl Target<'_> {
                     _ => span.part(offset, len).copy_in_order_from(local),
                 }
                 return Some(());
+            }
+            Self::Conducted(conduit, address) => {
+                let copied = match op {
+                    Op::Read => conduit.copy(Direction::Pull, [local], address + offset),
+                    _ => conduit.copy(Direction::Push, [body, tail], address + offset),
+                };
+                return copied.then_some(());
             }
             Self::Called(file, address) => match op {
                 Op::Read => read_file(file, address + offset, &[local]),
@@ -217,16 +229,17 @@ impl Endpoint {
         }
         let in_flight = peer.outbound.mark().raise();
         let target = reach.admit(&in_flight, qp, frame)?;
-        match target {
-            Target::Mapped(span) if frame.op.is_atomic() => {
+        let target = match (target, &peer.conduit, frame.total) {
+            (Target::Mapped(span), ..) if frame.op.is_atomic() => {
                 return apply_atomic(span, qp, keys, frame, operands);
             }
-            Target::Mapped(_) => return target.transfer(qp, keys, frame),
-            Target::Called(..) if frame.op.is_atomic() || frame.total > LONGEST_CALL => {
-                return None;
+            (Target::Mapped(_), ..) => return target.transfer(qp, keys, frame),
+            (Target::Called(_, host), Some(conduit), SHORTEST_CONDUCTED..=LONGEST_CONDUCTED) => {
+                Target::Conducted(conduit, host)
             }
-            Target::Called(..) => {}
-        }
+            (_, _, ..=LONGEST_CALL) if !frame.op.is_atomic() => target,
+            _ => return None,
+        };
         if qp.sq.outstanding() == 1 && (frame.op == Op::Write || frame.total <= LONGEST_LONE_READ) {
             return target.transfer(qp, keys, frame);
         }

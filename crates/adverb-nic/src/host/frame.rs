@@ -51,7 +51,7 @@ pub enum Op {
 
 bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Flags: u8 {
+    pub struct Flags: u16 {
         const FIRST = 1 << 0;
         const LAST = 1 << 1;
         const IMMEDIATE = 1 << 2;
@@ -62,6 +62,8 @@ bitflags! {
         const RELIABLE = 1 << 6;
         /// It is a scalable reliable datagram.
         const SCALABLE = 1 << 7;
+        /// The payload says where the bytes are.
+        const LENT = 1 << 8;
     }
 }
 
@@ -148,7 +150,7 @@ impl Frame {
             pair(self.key, self.target.0),
             self.address,
         ];
-        (u16::from(self.flags.bits()) << 8 | self.op as u16, words)
+        (self.flags.bits() << 4 | self.op as u16, words)
     }
 
     #[inline(always)]
@@ -156,8 +158,8 @@ impl Frame {
         let (low, high) =
             (|word: usize| words[word] as u32, |word: usize| (words[word] >> 32) as u32);
         Self {
-            op: Op::decode(head as u8),
-            flags: Flags::from_bits_retain((head >> 8) as u8),
+            op: Op::decode(head as u8 & 0xf),
+            flags: Flags::from_bits_retain(head >> 4),
             len: low(0) as u16,
             epoch: (low(0) >> 16) as u16,
             destination: QpNumber(high(0)),
@@ -233,7 +235,7 @@ mod tests {
     fn every_bit_survives_the_ring() {
         for op in 0..=Op::Resume as u16 {
             let encoded =
-                (0xa500 | op, [1, 2, 3, 4, 5].map(|n: u64| n.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+                (0xa5a0 | op, [1, 2, 3, 4, 5].map(|n: u64| n.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
             assert_eq!(Frame::decode(encoded.0, encoded.1).encode(), encoded);
         }
     }

@@ -18,6 +18,7 @@ use crate::engine::numbers::block_of;
 use crate::fabric::socket::{self, Received};
 use crate::fabric::{Claim, NodeId};
 use crate::objects::cq::clock;
+use crate::sys::conduit::{Beacon, Conduit};
 use crate::sys::fork::PrivateFd;
 
 /// The wait before accepting again, when this process had no descriptor to spare.
@@ -87,7 +88,13 @@ impl Engine {
         }
         let mut peer = Peer::new(node, outbound);
         peer.line.outgoing = outgoing;
-        let hello = Message::Hello { from: self.fabric.id, to: node, realm: self.peers.realm };
+        let beacon = self
+            .published
+            .as_ref()
+            .and_then(|published| published.beacon.as_ref())
+            .map(Beacon::address);
+        let hello =
+            Message::Hello { from: self.fabric.id, to: node, realm: self.peers.realm, beacon };
         peer.line.send(&hello, vec![Arc::new(file), pulse.bell.clone()]);
         Ok(self.peers.insert(peer))
     }
@@ -120,7 +127,7 @@ impl Engine {
     }
 
     fn greet(&mut self, socket: PrivateFd, bytes: &[u8], files: Vec<PrivateFd>) -> io::Result<()> {
-        let Some(Message::Hello { from, to, realm }) = Message::decode(bytes) else {
+        let Some(Message::Hello { from, to, realm, beacon }) = Message::decode(bytes) else {
             return Err(io::Error::other("it runs another version of adverb"));
         };
         if to != self.fabric.id {
@@ -138,7 +145,10 @@ impl Engine {
             None => self.add_peer(from, socket::connect(&self.fabric.directory, from)?)?,
         };
         self.attention.pulse.watch(&socket, Source::Peer(id), EventFlags::IN)?;
+        let trusted = self.published.is_some() && realm.is_some() && realm == self.peers.realm;
         let peer = self.peers.touch(id);
+        let process = socket::peer_pid(&socket).zip(beacon).filter(|_| trusted);
+        peer.conduit = process.and_then(|(process, beacon)| Conduit::open(process as _, beacon));
         (peer.inbound, peer.realm) = (Some(inbound), realm);
         (peer.line.incoming, peer.line.bell) = (Some(socket), Some(bell));
         self.send_invitation(id);
@@ -188,6 +198,8 @@ impl Engine {
         self.peers.unlist(id);
         let peer = &mut self.peers[id];
         (peer.departed, peer.line, peer.reach) = (true, Line::default(), None);
+        (peer.conduit, peer.borrowing) = (None, None);
+        peer.loans.clear();
         peer.replies.clear();
         peer.blocked.clear();
         peer.unacknowledged.truncate(0);

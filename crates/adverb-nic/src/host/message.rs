@@ -9,12 +9,12 @@ use crate::fabric::NodeId;
 use crate::objects::grant::SegmentId;
 
 /// It changes whenever these messages, the rings or the published tables do.
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Message {
     /// The first on a socket. It comes with the sender's ring and its bell.
-    Hello { from: NodeId, to: NodeId, realm: Option<Realm> },
+    Hello { from: NodeId, to: NodeId, realm: Option<Realm>, beacon: Option<usize> },
     /// It comes with the sender's published tables and its memory.
     Reach,
     /// It comes with the file that holds a region.
@@ -51,9 +51,13 @@ impl Realm {
 impl Message {
     pub fn encode(&self) -> Vec<u8> {
         let (kind, fields, mail) = match *self {
-            Self::Hello { from, to, realm } => {
+            Self::Hello { from, to, realm, beacon } => {
                 let [user, mount] = realm.map_or([0; 2], |realm| realm.0);
-                (0, [from.raw().into(), to.raw().into(), user, mount, 0], &[][..])
+                (
+                    0,
+                    [from.raw().into(), to.raw().into(), user, mount, beacon.unwrap_or(0) as u64],
+                    &[][..],
+                )
             }
             Self::Reach => (1, [0; 5], &[][..]),
             Self::Offer(Offer { id, host, offset, len, writable }) => {
@@ -77,6 +81,7 @@ impl Message {
                 from: node(a)?,
                 to: node(b)?,
                 realm: (c != 0).then_some(Realm([c, d])),
+                beacon: (e != 0).then_some(e as usize),
             },
             1 => Self::Reach,
             2 => Self::Offer(Offer {
@@ -101,8 +106,13 @@ mod tests {
     fn each_message_round_trips() {
         let (id, node) = (SegmentId { index: 3, serial: 9 }, |raw| NodeId::from_raw(raw).unwrap());
         for message in [
-            Message::Hello { from: node(1), to: node(2), realm: Realm::current() },
-            Message::Hello { from: node(1), to: node(2), realm: None },
+            Message::Hello {
+                from: node(1),
+                to: node(2),
+                realm: Realm::current(),
+                beacon: Some(4096),
+            },
+            Message::Hello { from: node(1), to: node(2), realm: None, beacon: None },
             Message::Reach,
             Message::Offer(Offer { id, host: 1, offset: 2, len: 3, writable: true }),
             Message::Forget(id),

@@ -5,11 +5,13 @@
 //! skip the rings when they can go [`direct`].
 
 mod attention;
+mod choice;
 mod datagram;
 mod direct;
 mod frame;
 mod line;
 mod links;
+mod loans;
 mod message;
 mod multicast;
 mod peer;

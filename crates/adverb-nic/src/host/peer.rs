@@ -7,10 +7,12 @@ use adverb_verbs::QpNumber;
 use slab::Slab;
 
 use super::attention::ring;
+use super::choice::Choice;
 use super::direct::Reach;
 use super::frame::Frame;
 use super::line::Line;
 use super::links::Notice;
+use super::loans::{Borrowing, Loan};
 use super::message::Realm;
 use super::protocol::Presence;
 use super::replies::Reply;
@@ -22,7 +24,9 @@ use crate::objects::fifo::Fifo;
 use crate::objects::grant::SegmentId;
 use crate::objects::qp::QpIndex;
 use crate::objects::receive_queue::Shortage;
+use crate::sys::conduit::Conduit;
 use crate::sys::fork::PrivateFd;
+use crate::sys::lock::Backoff;
 
 /// The polls after which a peer that has not moved is nudged. Having needed that, it is nudged
 /// early for a while.
@@ -67,6 +71,14 @@ pub struct Peer {
     /// By the queue pair that sends the scalable datagrams.
     pub flows: HashMap<QpNumber, Flow>,
 
+    /// The way to copy straight to and from it, if both allow that and the kernel does.
+    pub conduit: Option<Conduit>,
+    pub choice: Choice,
+    /// The loans in `outbound`, and the licence that they are good under.
+    pub loans: VecDeque<Loan>,
+    pub licence: u64,
+    pub borrowing: Option<Borrowing>,
+
     /// The way into its memory.
     pub reach: Option<Reach>,
     pub realm: Option<Realm>,
@@ -96,6 +108,7 @@ pub struct Sent {
 
 impl Peer {
     pub fn new(node: NodeId, outbound: Producer) -> Self {
+        outbound.licence().publish([1]);
         Self {
             node,
             line: Line::default(),
@@ -115,6 +128,11 @@ impl Peer {
             naks_raised: 0,
             stall: None,
             flows: HashMap::new(),
+            conduit: None,
+            choice: Choice::new(),
+            loans: VecDeque::new(),
+            licence: 1,
+            borrowing: None,
             reach: None,
             realm: None,
             invitation: Invitation::None,
@@ -137,6 +155,20 @@ impl Peer {
     #[inline(always)]
     pub fn is_awaited(&self) -> bool {
         self.outbound.freed() != self.outbound.written() || !self.unacknowledged.is_empty()
+    }
+
+    /// Returns once the access to this process's memory that it may be making is over.
+    pub fn wait_out_mark(&self) {
+        self.inbound.as_ref().inspect(|inbound| inbound.mark().wait_out(self.waiter()));
+    }
+
+    /// A function that waits a moment for it, and returns false if it has died.
+    pub fn waiter(&self) -> impl FnMut() -> bool {
+        let mut backoff = Backoff::default();
+        move || {
+            backoff.pause();
+            !(backoff.is_sleeping() && self.line.has_hung_up())
+        }
     }
 
     /// Counts a poll in which it has not moved. In time its program is taken not to be polling.

@@ -52,6 +52,9 @@ impl Engine {
             (peer.waited, peer.patience) = (0, PATIENCE);
         }
         let short_of_room = !peer.blocked.is_empty() || !peer.replies.is_empty();
+        if !peer.loans.is_empty() {
+            self.help(id);
+        }
         if heard && short_of_room {
             self.refill(id);
         }
@@ -109,7 +112,7 @@ impl Engine {
             inbound.advance(&frame);
             peer.stall = None;
             // The producer can fill this room while the next piece is copied out.
-            if payload.len() > 16 * INLINE {
+            if payload.len() > 16 * INLINE || frame.has(Flags::LENT) {
                 inbound.tell(peer.naks_raised);
             }
         }

@@ -10,19 +10,21 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use adverb_verbs::{Access, Error, Key, PdId, Psn, QpNumber, QpState, QpType, Result};
 use rustix::fs::{Mode, OFlags};
 
+use super::loans::Recall;
 use super::message::{Message, Offer};
-use super::peer::{Invitation, PeerId};
+use super::peer::{Invitation, Peer, PeerId};
 use super::protocol::{InFlight, Row};
 use crate::engine::Engine;
 use crate::engine::numbers::{BLOCKS, block_of, index_in};
+use crate::fabric::random;
 use crate::objects::grant::{Grant, Scope, SegmentId};
 use crate::objects::keys::{KeyIndex, Kind};
 use crate::objects::place::Backing;
 use crate::objects::qp::QpIndex;
 use crate::profile::{MAX_KEYS, MAX_QP};
+use crate::sys::conduit::Beacon;
 use crate::sys::fork::PrivateFd;
 use crate::sys::lifeline::Lifeline;
-use crate::sys::lock::Backoff;
 use crate::sys::mapping::{Overlay, Shared};
 use crate::sys::span::{Span, write_file};
 
@@ -116,6 +118,7 @@ pub struct Published {
     pub tables: Arc<Shared<Tables>>,
     file: Arc<OwnedFd>,
     memory: Arc<PrivateFd>,
+    pub(super) beacon: Option<Beacon>,
 }
 
 impl Published {
@@ -131,13 +134,19 @@ impl Published {
         let byte = Span::from(&mut byte[..]);
         write_file(memory.as_fd(), byte.address(), &[byte])?;
         let (tables, file) = Shared::create("adverb-tables")?;
-        Ok(Self { tables: Arc::new(tables), file: Arc::new(file), memory: Arc::new(memory) })
+        Ok(Self {
+            tables: Arc::new(tables),
+            file: Arc::new(file),
+            memory: Arc::new(memory),
+            beacon: Beacon::new(random()).ok(),
+        })
     }
 }
 
 impl Engine {
     /// Brings a queue pair's row up to date. Nothing that the old row allowed lands afterwards.
     pub fn publish_qp(&mut self, index: QpIndex) {
+        self.recall(Recall::Qp(index));
         let Some(tables) = self.published.as_ref().map(|published| &published.tables) else {
             return;
         };
@@ -174,7 +183,8 @@ impl Engine {
     }
 
     /// Brings a key's row up to date. Nothing that the old row allowed lands afterwards.
-    pub fn publish_key(&self, index: KeyIndex) {
+    pub fn publish_key(&mut self, index: KeyIndex) {
+        self.recall(Recall::Key(index));
         let Some(published) = &self.published else { return };
         let row = &published.tables.keys[index.0 as usize];
         if row.withdraw() {
@@ -230,14 +240,9 @@ impl Engine {
     }
 
     fn wait_for_initiators(&self) {
-        for peer in self.peers.iter().filter(|peer| peer.invitation == Invitation::Sent) {
-            let (Some(inbound), mut backoff) = (&peer.inbound, Backoff::default()) else {
-                continue;
-            };
-            inbound.mark().wait_out(|| {
-                backoff.pause();
-                !(backoff.is_sleeping() && peer.line.has_hung_up())
-            });
-        }
+        self.peers
+            .iter()
+            .filter(|peer| peer.invitation == Invitation::Sent)
+            .for_each(Peer::wait_out_mark);
     }
 }

@@ -11,6 +11,8 @@ pub enum Rejection {
     NotReady(u8),
     /// The request has failed for good.
     Fatal(Box<Failure>),
+    /// It could not use a loan, and wants the bytes in the ring.
+    Unlent,
     // A real NIC would meet the rest with silence, and its requester would never learn why.
     NoQp,
     State(QpState),
@@ -40,6 +42,7 @@ impl Rejection {
             Self::Peer(peer) => (5, peer.0, ""),
             Self::Sequence(expected) => (6, expected.0, ""),
             Self::Astray => (7, 0, ""),
+            Self::Unlent => (8, 0, ""),
         };
         (nak.key, nak.extra, nak.len) = (code, value, text.len() as u16);
         &text.as_bytes()[..nak.len.into()]
@@ -58,6 +61,7 @@ impl Rejection {
             (5, peer) => Self::Peer(QpNumber(peer)),
             (6, expected) => Self::Sequence(Psn(expected)),
             (7, _) => Self::Astray,
+            (8, _) => Self::Unlent,
             _ => Self::NoQp,
         })
     }
@@ -67,6 +71,7 @@ impl Rejection {
         let problem = match self {
             Self::NotReady(_) => "has no receive posted".into(),
             Self::Fatal(failure) => format!("refused it: {}", failure.reason),
+            Self::Unlent => "could not reach its memory".into(),
             Self::NoQp => "does not exist: the number is wrong, or it has been destroyed".into(),
             Self::State(state @ (QpState::Reset | QpState::Init)) => {
                 format!("is in {state}, and has not reached RTR")

@@ -1,12 +1,11 @@
 //! Working through a send queue, and completing its requests as the responder deals with them.
 
-use adverb_verbs::{
-    Destination, Failure, Operation, Operations, Psn, QpNumber, QpType, SendFlags, Status,
-};
+use adverb_verbs::{Destination, Failure, Operation, Psn, QpNumber, QpType, SendFlags, Status};
 use zerocopy::IntoBytes;
 
 use super::direct::Rent;
 use super::frame::{Flags, Frame, Op, Operands};
+use super::loans::LONG;
 use super::peer::{PeerId, Sent};
 use super::retry::Retry;
 use super::ring::INLINE;
@@ -26,7 +25,11 @@ pub struct Requester {
     /// The sequence number of the next request, counted from the queue pair's first.
     pub(super) sequence: u32,
     /// The bytes of the next request that are already in the ring.
-    offset: u32,
+    pub(super) offset: u32,
+    /// Whether the next request goes as loans.
+    pub(super) lending: bool,
+    /// Whether any of the reads and atomics that are outstanding will be answered with data.
+    pub(super) awaits_data: bool,
     /// Requests that are acknowledged, but complete only after an earlier read, end here.
     acknowledged: Option<u32>,
     /// The reads and atomics that await their answers.
@@ -241,6 +244,9 @@ impl Engine {
         {
             return Ok(());
         }
+        if frame.total >= LONG {
+            return self.send_long(index, id, frame, operands);
+        }
         self.send_piece(index, id, frame, operands)
     }
 
@@ -259,8 +265,8 @@ impl Engine {
             let room = outbound.reserve(frame.len.into()).ok_or(Stop::Full(id))?;
             qp.sq.gather(&self.objects.keys, qp.parts.pd, requester.offset as usize, room)?;
         } else {
-            (frame.len, frame.flags) =
-                (size_of::<Operands>() as u16, frame.flags | Flags::FIRST | Flags::LAST);
+            (frame.len, frame.flags) = (size_of::<Operands>() as u16, frame.flags | Flags::LAST);
+            frame.flags.set(Flags::FIRST, requester.offset == 0);
             outbound.reserve(frame.len.into()).ok_or(Stop::Full(id))?.write(operands.as_bytes());
         }
         let peer = self.peers.commit(id, &frame);
@@ -278,6 +284,7 @@ impl Engine {
             qp.complete_send(&mut self.objects, Status::Success);
         } else if frame.op.fetches() {
             requester.fetching += 1;
+            requester.awaits_data |= frame.has(Flags::FIRST);
         } else {
             peer.unacknowledged.push(Sent { end, qp: index, epoch: frame.epoch, next: qp.sq.sent });
         }
@@ -394,9 +401,8 @@ impl Endpoint {
     ) -> Result<(), Box<Failure>> {
         let Self { qp, requester, .. } = self;
         let (offset, request) = (requester.answered as usize, qp.sq.request(qp.sq.completed));
-        let fetches = |request: &Request| Operations::FETCHING.contains(request.operation.kind());
         if requester.fetching == 0
-            || !fetches(request)
+            || !request.fetches()
             || (offset + payload.len()) as u64 > request.length
         {
             return Ok(());
@@ -409,7 +415,7 @@ impl Endpoint {
             (requester.answered, requester.fetching) = (0, requester.fetching - 1);
             qp.complete_send(objects, Status::Success);
             while let Some(end) = requester.acknowledged
-                && !fetches(qp.sq.request(qp.sq.completed))
+                && !qp.sq.request(qp.sq.completed).fetches()
             {
                 qp.complete_send(objects, Status::Success);
                 requester.acknowledged.take_if(|_| qp.sq.completed == end);

@@ -88,10 +88,13 @@ impl Engine {
         if receives && let Err(shortage) = self.qps[index].qp.take_receive(&mut self.objects) {
             return Err(self.lack_receive(index, id, &{ *frame }, shortage));
         }
-        self.apply(index, id, frame, offset, payload)?;
+        let len = match frame.has(Flags::LENT) {
+            true => self.borrow(index, id, *frame, offset, payload)?,
+            false => self.apply(index, id, frame, offset, payload).map(|()| frame.len.into())?,
+        };
         let Endpoint { qp, responder, .. } = &mut self.qps[index];
         if !frame.has(Flags::LAST) {
-            responder.arriving = Some((frame.source, offset + u32::from(frame.len)));
+            responder.arriving = Some((frame.source, offset + len));
         } else {
             responder.psn = frame.psn.next();
             if receives {
@@ -156,6 +159,8 @@ impl Engine {
         let content = match frame.op {
             // A request for no bytes may name any key.
             _ if frame.total == 0 => Content::Nothing,
+            // Its loans have carried the data.
+            Op::Read if offset != 0 => Content::Nothing,
             Op::Read => {
                 keys.resolve(asked).map(|_| Content::Memory { qp: index, asked, offset: 0 })?
             }
@@ -172,7 +177,7 @@ impl Engine {
             self.reply(id, frame.reply(Op::Answer), content);
         }
         if let Some(segment) = self.objects.keys.grant(asked.key).and_then(|grant| grant.segment)
-            && frame.has(Flags::FIRST)
+            && frame.has(Flags::LAST)
             && frame.total != 0
         {
             self.offer_segment(id, segment);
@@ -205,7 +210,7 @@ impl Engine {
                 rejection.explain(frame.destination, frame.psn)
             );
         } else if frame.flags.intersects(Flags::FIRST | Flags::LAST)
-            || matches!(rejection, Rejection::Fatal(_))
+            || matches!(rejection, Rejection::Fatal(_) | Rejection::Unlent)
         {
             let source = if frame.target.0 == 0 { frame.destination } else { frame.target };
             self.reply(id, Frame { source, ..frame.reply(Op::Nak) }, Content::Nak(rejection));

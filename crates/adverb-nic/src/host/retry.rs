@@ -62,6 +62,7 @@ impl Engine {
             Rejection::Fatal(failure) => {
                 self.fail_send(index, Failure { status: failure.status, reason: reason() });
             }
+            Rejection::Unlent => self.peers[endpoint.requester.peer].choice.refuse(),
             Rejection::NotReady(timer) => {
                 let (tries, delay) =
                     (endpoint.qp.attributes.rnr_retry, rnr_delay(*timer).as_nanos() as u64);

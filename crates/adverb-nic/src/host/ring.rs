@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::frame::Frame;
-use super::protocol::{Bell, Cursor, Mark, Stamp};
+use super::protocol::{Bell, Cursor, Job, Mark, Row, Stamp};
 use crate::sys::mapping::{Overlay, Shared};
 use crate::sys::span::Span;
 
@@ -31,6 +31,10 @@ struct Layout {
     bell: Apart<Bell>,
     /// The producer's, for its direct accesses to the consumer's memory.
     mark: Apart<Mark>,
+    /// The producer's, which its loans are good under.
+    licence: Apart<Row<1>>,
+    /// What the consumer asks the producer to do for a loan.
+    job: Apart<Job>,
 }
 
 // SAFETY: it is all atomics and cells of bytes.
@@ -203,6 +207,14 @@ impl Producer {
     pub fn mark(&self) -> &Mark {
         &self.ring.mark.0
     }
+
+    pub fn licence(&self) -> &Row<1> {
+        &self.ring.licence.0
+    }
+
+    pub fn job(&self) -> &Job {
+        &self.ring.job.0
+    }
 }
 
 pub struct Consumer {
@@ -263,6 +275,14 @@ impl Consumer {
 
     pub fn mark(&self) -> &Mark {
         &self.ring.mark.0
+    }
+
+    pub fn licence(&self) -> &Row<1> {
+        &self.ring.licence.0
+    }
+
+    pub fn job(&self) -> &Job {
+        &self.ring.job.0
     }
 }
 

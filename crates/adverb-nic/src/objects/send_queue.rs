@@ -1,8 +1,8 @@
 //! Send queues.
 
 use adverb_verbs::{
-    AddressVector, Destination, Error, Failure, Operation, PdId, QKey, QpCapacities, QpNumber,
-    QpType, Refusal, SendFlags, SendRequest, Sge, Status,
+    AddressVector, Destination, Error, Failure, Operation, Operations, PdId, QKey, QpCapacities,
+    QpNumber, QpType, Refusal, SendFlags, SendRequest, Sge, Status,
 };
 
 use super::grant::Denial;
@@ -41,6 +41,12 @@ pub struct Request {
 }
 
 impl Request {
+    /// Whether its entries receive the responder's answer.
+    #[inline]
+    pub fn fetches(&self) -> bool {
+        Operations::FETCHING.contains(self.operation.kind())
+    }
+
     /// Checks it against the longest message, or for a datagram the MTU.
     #[inline(always)]
     pub fn check_length(&self, limit: u32) -> Result<(), Box<Failure>> {

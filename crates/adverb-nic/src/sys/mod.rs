@@ -1,5 +1,6 @@
 //! The machine: raw memory, mappings, descriptors and threads. All `unsafe` of substance is here.
 
+pub mod conduit;
 pub mod fork;
 pub mod lifeline;
 pub mod lock;

@@ -42,6 +42,37 @@ fn nothing_lands_after_a_reset() {
 }
 
 #[test]
+fn a_source_is_not_read_once_its_request_is_flushed() {
+    for _ in 0..20 {
+        let (a, b) = connected(QpType::Rc, Path::Called);
+        warm_up(&a, &b);
+        a.store(0, &vec![1; MEMORY]);
+        (0..4).for_each(|id| a.post(id, Operation::Write(b.at(0)), &[a.sge(0, MEMORY)]));
+        a.qp.modify(&QpAttributes { state: QpState::Error, ..Default::default() }, QpMask::STATE)
+            .unwrap();
+        a.store(0, &vec![2; MEMORY]);
+        b.qp.query().unwrap();
+        assert!(!b.load(0, MEMORY).contains(&2));
+    }
+}
+
+#[test]
+fn a_long_write_stops_landing_at_deregistration() {
+    for _ in 0..20 {
+        let (a, b) = connected(QpType::Rc, Path::Called);
+        warm_up(&a, &b);
+        a.store(0, &vec![1; MEMORY]);
+        (0..8).for_each(|id| a.post(id, Operation::Write(b.at(0)), &[a.sge(0, MEMORY)]));
+        std::thread::scope(|scope| {
+            scope.spawn(|| (0..8).for_each(|_| _ = next(&*a.sends)));
+            b.context.deregister(b.region.id).unwrap();
+            (0..MEMORY).rev().step_by(4096).for_each(|offset| b.store(offset, &[2]));
+        });
+        assert!((0..MEMORY).rev().step_by(4096).all(|offset| b.load(offset, 1) == [2]));
+    }
+}
+
+#[test]
 fn a_write_past_the_end_changes_nothing() {
     for path in PATHS {
         let (a, b) = connected(QpType::Rc, path);

@@ -21,7 +21,7 @@ struct Step {
     local: usize,
     remote: usize,
     len: usize,
-    /// Where its list is split in two.
+    /// Where its list is split in two, unless that is at its start.
     split: usize,
     /// Whether it, and all before it, finish before the next is posted.
     drain: bool,
@@ -32,13 +32,21 @@ struct Step {
 fn step() -> impl Strategy<Value = Step> {
     use Kind::*;
     let kind = prop::sample::select(&[Send, Write, WriteWithImmediate, Read, FetchAdd][..]);
-    let len = prop_oneof![4 => 0..100usize, 3 => 0..20_000usize, 1 => 0..1_200_000usize];
+    let len = prop_oneof![4 => 0..100usize, 3 => 0..20_000usize, 2 => 0..1_200_000usize];
     // Small ranges often overlap, so that their order shows.
     (kind, 0..256usize, 0..256usize, len, any::<(usize, bool, bool)>()).prop_map(
         |(kind, local, remote, len, (split, drain, late))| {
             let (remote, len) =
                 if matches!(kind, FetchAdd) { (remote & !7, 8) } else { (remote, len) };
-            Step { kind, local, remote, len, split: split % (len + 1), drain, late }
+            Step {
+                kind,
+                local,
+                remote,
+                len,
+                split: if split % 2 == 0 { 0 } else { split % (len + 1) },
+                drain,
+                late,
+            }
         },
     )
 }
@@ -80,7 +88,8 @@ fn run(path: Path, steps: &[Step]) {
         if receives && !late {
             post_receive();
         }
-        let sges = &[a.sge(local, split), a.sge(local + split, len - split)];
+        let sges =
+            &[a.sge(local, split), a.sge(local + split, len - split)][usize::from(split == 0)..];
         // The fence keeps a request from overtaking the data of an earlier read.
         a.post_request(SendRequest {
             id,

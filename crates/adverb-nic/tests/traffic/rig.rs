@@ -38,6 +38,9 @@ pub struct End {
 /// Dropped after the context that has it registered.
 struct Memory(*mut u8);
 
+// SAFETY: it is only copied to and from, as a NIC would.
+unsafe impl Sync for Memory {}
+
 /// Two ends in RESET, each on a NIC of its own.
 pub fn ends(kind: QpType, path: Path) -> (End, End) {
     let fabric = Arc::new(TempDir::new().unwrap());

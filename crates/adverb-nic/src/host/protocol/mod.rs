@@ -1,12 +1,14 @@
-//! The three protocols by which processes share memory, as nothing but atomics.
+//! The protocols by which processes share memory, as nothing but atomics.
 //!
 //! `tests/protocols.rs` compiles this module against loom, and checks every interleaving.
 
 mod bell;
 mod gate;
+mod job;
 mod slots;
 
 pub use self::bell::{Bell, Presence};
 pub use self::gate::{InFlight, Mark, Row};
+pub use self::job::{Job, Outcome};
 pub use self::slots::{Cursor, Stamp};
 use super::atomic;

@@ -1,0 +1,295 @@
+//! Long messages that are copied once, half by each process.
+//!
+//! In place of a piece's bytes, the requester sends their address: a loan. The responder, which
+//! knows both ends, offers the requester one half of the copy as a [`Job`](super::protocol::Job)
+//! and does the other. A message ends with an ordinary frame, so it completes as any other does.
+//! Nothing here fails a request: a loan that cannot be used is rejected, and goes by the ring.
+
+use adverb_verbs::{Access, Key, QpType, RemoteAddress};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+use super::frame::{Flags, Frame, Op, Operands};
+use super::peer::{Peer, PeerId};
+use super::protocol::Outcome;
+use super::rejection::Rejection;
+use super::requester::Stop;
+use super::responder::Refused;
+use crate::engine::{Endpoint, Engine};
+use crate::objects::Objects;
+use crate::objects::cq::clock;
+use crate::objects::keys::{KeyIndex, Keys};
+use crate::objects::qp::{Qp, QpIndex};
+use crate::objects::send_queue::precedes;
+use crate::sys::conduit::Direction;
+use crate::sys::span::Span;
+
+/// The shortest message that is worth two system calls.
+pub const LONG: u32 = 64 << 10;
+/// The most bytes in a loan, which bounds the time in one call.
+const PIECE: u32 = 1 << 20;
+/// The most loans in a ring, and the most long reads that a queue pair has outstanding.
+const DEPTH: u8 = 4;
+/// The final bytes of a write, which go by the ring so that they land last.
+const TAIL: u32 = 8;
+/// How often the responder asks whether the requester has finished, before it turns to other work.
+const PATIENCE: u32 = 64;
+
+/// The payload of a frame that is a loan.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Terms {
+    address: u64,
+    len: u64,
+    /// It is good while the ring shows this licence.
+    licence: u64,
+}
+
+/// A loan, as the requester remembers it.
+pub struct Loan {
+    /// The position of its frame.
+    position: u32,
+    user: User,
+    /// Its place in its request.
+    request: u32,
+    offset: u32,
+    len: u32,
+}
+
+/// The loan at the head of a ring, when the responder has done its half.
+#[derive(Clone, Copy)]
+pub struct Borrowing {
+    user: User,
+    copied: bool,
+}
+
+/// What a loan's memory depends on, in either process.
+#[derive(Clone, Copy)]
+struct User {
+    qp: QpIndex,
+    key: Key,
+}
+
+/// What is being taken away from loans.
+#[derive(Clone, Copy)]
+pub enum Recall {
+    Qp(QpIndex),
+    Key(KeyIndex),
+}
+
+impl Recall {
+    fn covers(self, user: User) -> bool {
+        match self {
+            Self::Qp(index) => user.qp == index,
+            Self::Key(index) => KeyIndex::of(user.key) == index,
+        }
+    }
+}
+
+impl Engine {
+    /// Sends the next frame of a long message.
+    #[inline(never)]
+    pub(super) fn send_long(
+        &mut self,
+        index: QpIndex,
+        id: PeerId,
+        frame: Frame,
+        operands: Operands,
+    ) -> Result<(), Stop> {
+        let (Endpoint { qp, requester, .. }, peer) = (&mut self.qps[index], &self.peers[id]);
+        let lent = lendable(qp, qp.sq.sent, &self.objects.keys).filter(|_| peer.conduit.is_some());
+        let lent = lent.map(|(key, bytes)| (key, bytes.address()));
+        if !requester.is_midway() {
+            requester.lending = lent.is_some() && peer.choice.is_lending();
+            requester.awaits_data &= requester.fetching != 0;
+            // A lent read lands at once, so it would overtake an answer that is still in the ring.
+            let overtakes = requester.lending && requester.awaits_data;
+            if frame.op == Op::Read && (overtakes || requester.fetching >= DEPTH) {
+                return Err(Stop::Busy);
+            }
+        }
+        let left = frame.total - requester.offset;
+        let len = left.saturating_sub(if frame.op == Op::Write { TAIL } else { 0 }).min(PIECE);
+        if let Some((key, address)) = lent.filter(|_| requester.lending && len != 0) {
+            return self.lend(User { qp: index, key }, id, frame, address, len);
+        }
+        self.send_piece(index, id, frame, operands)?;
+        if lent.is_some() && !self.qps[index].requester.is_midway() {
+            self.peers[id].choice.count(frame.total, clock);
+        }
+        Ok(())
+    }
+
+    fn lend(
+        &mut self,
+        user: User,
+        id: PeerId,
+        mut frame: Frame,
+        address: usize,
+        len: u32,
+    ) -> Result<(), Stop> {
+        let (Endpoint { qp, requester, .. }, peer) = (&mut self.qps[user.qp], &mut self.peers[id]);
+        let (offset, position) = (requester.offset, peer.outbound.written());
+        peer.forget_loans();
+        let room =
+            peer.outbound.reserve(size_of::<Terms>()).filter(|_| peer.loans.len() < DEPTH.into());
+        let terms = Terms {
+            address: address as u64 + u64::from(offset),
+            len: len.into(),
+            licence: peer.licence,
+        };
+        room.ok_or(Stop::Full(id))?.write(terms.as_bytes());
+        (frame.len, frame.flags) = (size_of::<Terms>() as u16, frame.flags | Flags::LENT);
+        frame.flags.set(Flags::FIRST, offset == 0);
+        peer.loans.push_back(Loan { position, user, request: qp.sq.sent, offset, len });
+        (requester.offset, requester.peer) = (offset + len, id);
+        self.peers.commit(id, &frame);
+        Ok(())
+    }
+
+    /// Does the half of a copy that the responder has offered, if it has.
+    #[inline(never)]
+    pub(super) fn help(&mut self, id: PeerId) {
+        self.peers[id].forget_loans();
+        let peer = &self.peers[id];
+        let copy = |[position, skipped, address]: [u64; 3]| {
+            let loan = peer.loans.iter().find(|loan| u64::from(loan.position) == position)?;
+            let qp = &self.qps[loan.user.qp].qp;
+            let (_, bytes) = lendable(qp, loan.request, &self.objects.keys)?;
+            let len = u64::from(loan.len).checked_sub(skipped)? as usize;
+            let half = bytes.part(loan.offset as usize + skipped as usize, len);
+            let direction = if qp.sq.request(loan.request).fetches() {
+                Direction::Pull
+            } else {
+                Direction::Push
+            };
+            peer.conduit.as_ref()?.copy(direction, [half], address as usize).then_some(())
+        };
+        if peer.outbound.job().help(|words| copy(words).is_some()) {
+            self.peers.touch(id).waited = 0;
+            self.attention.streaming = true;
+        }
+    }
+
+    /// Carries out an admitted loan at `offset` of its message, and returns its length.
+    #[inline(never)]
+    pub(super) fn borrow(
+        &mut self,
+        index: QpIndex,
+        id: PeerId,
+        frame: Frame,
+        offset: u32,
+        payload: Span<'_>,
+    ) -> Result<u32, Refused> {
+        let terms: Terms = transmute!(payload.to_array::<{ size_of::<Terms>() }>());
+        let (Endpoint { qp, responder, .. }, peer) = (&mut self.qps[index], &mut self.peers[id]);
+        let ours =
+            destination(qp, &self.objects, &frame, offset, terms.len).ok_or(Rejection::Unlent)?;
+        self.attention.streaming |= peer.borrowing.is_none();
+        match peer.share_copy(User { qp: index, key: ours.0 }, frame.op, ours.1, &terms) {
+            Outcome::Done => {
+                let counters = self.fabric.counters();
+                counters.sent.add(terms.len as usize);
+                counters.received.add(terms.len as usize);
+                Ok(terms.len as u32)
+            }
+            Outcome::Undone => Err(Rejection::Unlent.into()),
+            Outcome::Pending => {
+                responder.arriving = Some((frame.source, offset));
+                Err(Refused::Stalled)
+            }
+        }
+    }
+
+    /// Returns when no peer is touching memory for a loan that depends on `what`, or will.
+    pub(super) fn recall(&mut self, what: Recall) {
+        for peer in self.peers.iter_mut() {
+            if peer.loans.iter().any(|loan| what.covers(loan.user)) {
+                peer.outbound.licence().withdraw();
+                peer.wait_out_mark();
+                peer.loans.clear();
+                peer.licence += 1;
+                peer.outbound.licence().publish([peer.licence]);
+            }
+            if peer.borrowing.take_if(|borrowing| what.covers(borrowing.user)).is_some() {
+                let mut wait = peer.waiter();
+                while peer
+                    .inbound
+                    .as_ref()
+                    .is_some_and(|ring| ring.job().close() == Outcome::Pending)
+                    && wait()
+                {}
+            }
+        }
+    }
+}
+
+impl Peer {
+    fn forget_loans(&mut self) {
+        while self
+            .loans
+            .pop_front_if(|loan| precedes(loan.position, self.outbound.freed()))
+            .is_some()
+        {}
+    }
+
+    /// Copies between `ours` and a loan, with the lender's help if it gives any.
+    fn share_copy(&mut self, user: User, op: Op, ours: Span<'_>, terms: &Terms) -> Outcome {
+        let (Some(inbound), Some(conduit)) = (&self.inbound, &self.conduit) else {
+            return Outcome::Undone;
+        };
+        let (first, second) = ours.split_at((ours.len() / 2) & !0xfff);
+        let direction = if op == Op::Read { Direction::Push } else { Direction::Pull };
+        let copy = |part, skipped: usize| {
+            let in_flight = self.outbound.mark().raise();
+            inbound.licence().read(&in_flight) == Some([terms.licence])
+                && conduit.copy(direction, [part], (terms.address as usize).wrapping_add(skipped))
+        };
+        let borrowing = *self.borrowing.get_or_insert_with(|| {
+            inbound.job().offer([
+                inbound.consumed().into(),
+                first.len() as u64,
+                second.address() as u64,
+            ]);
+            Borrowing { user, copied: copy(first, 0) }
+        });
+        let mut outcomes =
+            (0..PATIENCE).map(|_| inbound.job().close()).inspect(|_| std::hint::spin_loop());
+        let Some(helped) = outcomes.find(|&outcome| outcome != Outcome::Pending) else {
+            return Outcome::Pending;
+        };
+        self.borrowing = None;
+        let done = borrowing.copied && (helped == Outcome::Done || copy(second, first.len()));
+        if done { Outcome::Done } else { Outcome::Undone }
+    }
+}
+
+/// The memory of a request, if it is in one piece that is plainly mapped.
+fn lendable<'a>(qp: &Qp, position: u32, keys: &'a Keys) -> Option<(Key, Span<'a>)> {
+    let ([only], QpType::Rc) = (qp.sq.sges(position), qp.parts.kind) else { return None };
+    let need =
+        if qp.sq.request(position).fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+    Some((only.key, keys.local(qp.parts.pd, only, need).ok()?.span()?))
+}
+
+/// The responder's memory for `len` bytes of a message, under the same condition.
+fn destination<'a>(
+    qp: &Qp,
+    objects: &'a Objects,
+    frame: &Frame,
+    offset: u32,
+    len: u64,
+) -> Option<(Key, Span<'a>)> {
+    let (key, place) = match (frame.op, qp.receive.sges()) {
+        (Op::Send, [first, ..]) if first.length >= frame.total => {
+            let pd = objects.receive_queues[qp.parts.receive_queue].pd;
+            (first.key, objects.keys.local(pd, first, Access::LOCAL_WRITE))
+        }
+        (Op::Write | Op::Read, _) => {
+            let at = RemoteAddress { address: frame.address, key: frame.rkey() };
+            (at.key, objects.keys.resolve(qp.asked(at, frame.total, frame.op.need())))
+        }
+        _ => return None,
+    };
+    let span = place.ok()?.span().filter(|_| len <= u64::from(frame.total - offset))?;
+    Some((key, span.part(offset as usize, len as usize)))
+}
