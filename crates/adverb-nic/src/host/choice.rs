@@ -63,7 +63,7 @@ impl Choice {
             Phase::Reign => (self.phase, self.left) = (Phase::Defence, TRIAL),
             Phase::Defence => {
                 (self.phase, self.left, self.lending) =
-                    (Phase::Settling(rate), SETTLING, !self.lending)
+                    (Phase::Settling(rate), SETTLING, !self.lending);
             }
             Phase::Settling(best) => (self.phase, self.left) = (Phase::Challenge(best), TRIAL),
             Phase::Challenge(best) if rate > best => self.crown(self.lending, SHORTEST_TERM),
