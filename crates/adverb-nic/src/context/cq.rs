@@ -15,15 +15,15 @@ use crate::events::EventQueue;
 use crate::host::Pace;
 use crate::objects::cq::clock;
 
-/// After this many polls in vain, what the program waits for may itself be waiting for a processor.
-const YIELD_AFTER: u32 = 1024;
+/// After this many looks at a ring in vain, what the program waits for may itself be waiting for a processor.
+const YIELD_AFTER: u32 = 512;
 /// How long a thread looks for an event before it sleeps, in nanoseconds: about two wake-ups.
 const SPIN: u64 = 30_000;
 
 pub struct Queue {
     handle: Handle<CqId>,
     capacity: AtomicU32,
-    vain_polls: AtomicU32,
+    vain_looks: AtomicU32,
 }
 
 pub struct Channel {
@@ -33,7 +33,7 @@ pub struct Channel {
 
 impl Queue {
     pub(super) fn new(handle: Handle<CqId>, capacity: u32) -> Self {
-        Self { handle, capacity: capacity.into(), vain_polls: 0.into() }
+        Self { handle, capacity: capacity.into(), vain_looks: 0.into() }
     }
 }
 
@@ -48,10 +48,15 @@ impl CompletionQueue for Queue {
 
     fn poll(&self, limit: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize> {
         let Handle { node, owner, id } = &self.handle;
-        let count = node.engine()?.poll(*owner, *id, limit, sink)?;
-        let vain_polls = if count == 0 { self.vain_polls.load(Ordering::Relaxed) + 1 } else { 0 };
-        self.vain_polls.store(vain_polls % YIELD_AFTER, Ordering::Relaxed);
-        if vain_polls == YIELD_AFTER {
+        let mut engine = node.engine()?;
+        let (count, rings) =
+            (engine.poll(*owner, *id, limit, sink)?, engine.peers.len().max(1) as u32);
+        drop(engine);
+        let vain_looks =
+            if count == 0 { self.vain_looks.load(Ordering::Relaxed) + rings } else { 0 };
+        self.vain_looks
+            .store(if vain_looks < YIELD_AFTER { vain_looks } else { 0 }, Ordering::Relaxed);
+        if vain_looks >= YIELD_AFTER {
             sched_yield();
         }
         Ok(count)

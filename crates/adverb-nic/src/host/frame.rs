@@ -2,8 +2,10 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use adverb_verbs::{Access, Key, Operation, Psn, QpNumber, RemoteAddress};
+use adverb_verbs::{Access, Key, Operation, Psn, QpNumber, RemoteAddress, RouteHeader};
 use bitflags::bitflags;
+
+use super::loans::Terms;
 
 /// The header of one piece of a message. Every piece repeats it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -137,6 +139,20 @@ impl Frame {
         self.len = len as u16;
         self.flags.set(Flags::FIRST, offset == 0);
         self.flags.set(Flags::LAST, offset + len as u32 == self.total);
+    }
+
+    /// Whether its payload has the length that its kind requires. Any peer can write anything here.
+    pub fn is_well_formed(&self) -> bool {
+        let len = usize::from(self.len);
+        match self.op {
+            _ if self.has(Flags::LENT) => len == size_of::<Terms>() && !self.has(Flags::SCALABLE),
+            Op::Datagram => {
+                len == self.total as usize
+                    + if self.has(Flags::ROUTED) { RouteHeader::LEN } else { 0 }
+            }
+            op if op.is_atomic() => len == size_of::<Operands>(),
+            _ => true,
+        }
     }
 
     /// Its first 16 bits, and the rest.

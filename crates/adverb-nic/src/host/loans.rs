@@ -37,7 +37,7 @@ const PATIENCE: u32 = 64;
 /// The payload of a frame that is a loan.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Terms {
+pub struct Terms {
     address: u64,
     len: u64,
     /// It is good while the ring shows this licence.
@@ -156,7 +156,8 @@ impl Engine {
             let qp = &self.qps[loan.user.qp].qp;
             let (_, bytes) = lendable(qp, loan.request, &self.objects.keys)?;
             let len = u64::from(loan.len).checked_sub(skipped)? as usize;
-            let half = bytes.part(loan.offset as usize + skipped as usize, len);
+            let start = loan.offset as usize + skipped as usize;
+            let half = (start + len <= bytes.len()).then(|| bytes.part(start, len))?;
             let direction = if qp.sq.request(loan.request).fetches() {
                 Direction::Pull
             } else {
@@ -290,6 +291,7 @@ fn destination<'a>(
         }
         _ => return None,
     };
-    let span = place.ok()?.span().filter(|_| len <= u64::from(frame.total - offset))?;
+    let span =
+        place.ok()?.span().filter(|_| len.saturating_add(offset.into()) <= frame.total.into())?;
     Some((key, span.part(offset as usize, len as usize)))
 }

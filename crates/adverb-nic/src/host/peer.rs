@@ -249,6 +249,11 @@ impl Peers {
         self.ids.retain(|&other| other != id);
     }
 
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.ids.len()
+    }
+
     /// The id of the `n`th peer. Peers that are added while counting come last.
     #[inline(always)]
     pub(super) fn nth(&self, n: usize) -> Option<PeerId> {

@@ -128,6 +128,7 @@ impl Engine {
     #[inline(never)]
     fn take_frame(&mut self, id: PeerId, frame: Frame, payload: Span<'_>) -> bool {
         match frame.op {
+            _ if !frame.is_well_formed() => log::warn!("a peer has overwritten its ring"),
             Op::Answer => self.take_answer(&frame, payload),
             Op::Resume => self.take_resume(&frame),
             Op::Nak => {

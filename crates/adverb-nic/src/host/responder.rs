@@ -94,7 +94,7 @@ impl Engine {
         };
         let Endpoint { qp, responder, .. } = &mut self.qps[index];
         if !frame.has(Flags::LAST) {
-            responder.arriving = Some((frame.source, offset + len));
+            responder.arriving = Some((frame.source, offset.saturating_add(len)));
         } else {
             responder.psn = frame.psn.next();
             if receives {
@@ -121,6 +121,11 @@ impl Engine {
         payload: Span<'_>,
     ) -> Result<(), Refused> {
         let done = match frame.op {
+            Op::Send | Op::Write
+                if u64::from(offset) + u64::from(frame.len) > frame.total.into() =>
+            {
+                Err(Breach::invalid("a piece lies beyond the end of its message".into()))
+            }
             Op::Send => self.place_send(index, frame, offset, payload),
             _ => self.access_memory(index, id, frame, offset, payload),
         };

@@ -55,6 +55,9 @@ impl Engine {
     pub(super) fn take_nak(&mut self, nak: &Frame, payload: Span<'_>) {
         let Some(index) = self.qps.index_of(nak.destination) else { return };
         let Some(endpoint) = self.qps.current(index, nak.epoch) else { return };
+        if endpoint.qp.sq.is_idle() && !endpoint.requester.is_midway() {
+            return;
+        }
         endpoint.rewind();
         let rejection = Rejection::decode(nak, payload).unwrap_or(Rejection::NoQp);
         let reason = || rejection.explain(nak.source, nak.psn);

@@ -71,7 +71,7 @@ impl Engine {
         };
         let after = match self.carry_out(id, frame, offset, payload) {
             Ok(()) if frame.has(Flags::LAST) => None,
-            Ok(()) => Some(Flow::Arriving(offset + u32::from(frame.len))),
+            Ok(()) => Some(Flow::Arriving(offset.saturating_add(frame.len.into()))),
             Err(Refused::Stalled) => return false,
             Err(Refused::Rejected(rejection)) => {
                 self.reply(id, frame.reply(Op::Nak), Content::Nak(rejection));
