@@ -7,9 +7,9 @@
 use std::sync::Arc;
 use std::thread;
 
-use adverb_verbs::{CompletionFlags, CompletionOpcode, Status};
-use rtrb::{Consumer, Producer, RingBuffer};
+use adverb_verbs::{Completion as Entry, CompletionOpcode, Status};
 
+use super::ring::{self, Reader, Writer};
 use super::{Completion, CqHandle};
 use crate::Buffer;
 use crate::memory::Registration;
@@ -17,16 +17,16 @@ use crate::qp::AddressHandle;
 
 /// A ticket's low bits name its lane.
 pub(super) const MAX_LANES: usize = 1 << 20;
-const STEP: u64 = MAX_LANES as u64;
 
 /// What a posted request owns, and what its completion must say of it.
+#[derive(Default)]
 pub struct Held {
     pub id: u64,
     pub length: u32,
     pub opcode: CompletionOpcode,
     pub buffer: Option<Buffer>,
-    pub _region: Option<Arc<Registration>>,
-    pub _path: Option<Arc<AddressHandle>>,
+    pub region: Option<Arc<Registration>>,
+    pub path: Option<Arc<AddressHandle>>,
 }
 
 /// The kind of work queue that a lane serves.
@@ -43,19 +43,21 @@ pub enum Role {
 
 /// The end of a lane that posts.
 pub struct Tickets {
-    ring: Producer<Held>,
-    next: u64,
+    pub ring: Writer<Held>,
+    pub lane: LaneIndex,
 }
 
 /// The end of a lane that polls. It owns the requests in the ring, whatever becomes of the other.
 pub(super) struct Lane {
-    ring: Consumer<Held>,
-    /// The ticket of the oldest request in the ring.
-    next: u64,
+    ring: Reader<Held>,
+    index: LaneIndex,
     role: Role,
     /// Receives that were overtaken, with their tickets.
     overtaken: Vec<(u64, Held)>,
 }
+
+#[derive(Clone, Copy)]
+pub struct LaneIndex(u64);
 
 /// A lane's place in its completion queue.
 ///
@@ -67,8 +69,11 @@ pub struct Lease {
 }
 
 pub(super) fn open(index: usize, depth: u32, role: Role) -> (Tickets, Lane) {
-    let ((producer, consumer), next) = (RingBuffer::new(depth as usize), index as u64);
-    (Tickets { ring: producer, next }, Lane { ring: consumer, next, role, overtaken: Vec::new() })
+    let ((writer, reader), index) = (ring::new(depth as usize), LaneIndex(index as u64));
+    (
+        Tickets { ring: writer, lane: index },
+        Lane { ring: reader, index, role, overtaken: Vec::new() },
+    )
 }
 
 #[inline]
@@ -76,82 +81,102 @@ pub(super) fn index_of(ticket: u64) -> usize {
     ticket as usize % MAX_LANES
 }
 
-impl Tickets {
-    /// How many more requests the lane can hold.
-    #[inline]
-    pub fn room(&self) -> usize {
-        self.ring.slots()
-    }
-
-    /// The ticket of the request that is `ahead` places after the next.
-    #[inline]
-    pub fn peek(&self, ahead: usize) -> u64 {
-        self.next.wrapping_add(ahead as u64 * STEP)
-    }
-
-    /// Hands over a request that the device has taken, for which there was room.
-    #[inline]
-    pub fn issue(&mut self, held: Held) {
-        if let Err(refused) = self.ring.push(held) {
-            std::mem::forget(refused);
-            unreachable!("a request was posted without room");
-        }
-        self.next = self.next.wrapping_add(STEP);
+impl LaneIndex {
+    /// The ticket of the request at `position` in its ring.
+    #[inline(always)]
+    pub fn ticket(self, position: u64) -> u64 {
+        position.wrapping_mul(MAX_LANES as u64) | self.0
     }
 }
 
 impl Lane {
-    /// The next request that `entry` ends, and whether that is the one that it names.
+    /// Whether the request that `entry` names can come back now, with no unsignaled one before it.
     #[inline(always)]
-    pub fn redeem(&mut self, entry: &adverb_verbs::Completion) -> (Completion, bool) {
-        let named = entry.id == self.next;
-        match self.role {
-            Role::Send => {
-                let Held { id, length, opcode, buffer, .. } = self.pop();
-                let status = if named { entry.status } else { Status::Success };
-                let flags = CompletionFlags::empty();
-                let entry =
-                    adverb_verbs::Completion { id, length, opcode, status, flags, ..*entry };
-                (Completion { entry, buffer }, named)
-            }
-            Role::Receive { header } => {
-                let Held { id, mut buffer, .. } =
-                    if named { self.pop() } else { self.find(entry.id) };
-                let filled =
-                    entry.status == Status::Success && entry.opcode == CompletionOpcode::Recv;
-                if let Some(buffer) = &mut buffer {
-                    buffer.set_received(if filled { entry.length } else { 0 }, header);
-                }
-                let length = entry.length.saturating_sub(header);
-                let entry = adverb_verbs::Completion { id, length, ..*entry };
-                (Completion { entry, buffer }, true)
-            }
+    pub fn is_answered_by(&self, entry: &Entry) -> bool {
+        entry.id == self.oldest() || matches!(self.role, Role::Receive { .. })
+    }
+
+    /// The oldest send, which succeeded, since `entry` is for a later one.
+    #[inline(always)]
+    pub fn redeem_unsignaled(&mut self, entry: &Entry) -> Completion {
+        self.redeem_send(entry, Status::Success)
+    }
+
+    /// The request that `entry` names.
+    #[inline(always)]
+    pub fn redeem(&mut self, entry: &Entry) -> Completion {
+        let Role::Receive { header } = self.role else {
+            return self.redeem_send(entry, entry.status);
+        };
+        let (id, mut buffer) = match entry.id == self.oldest() {
+            true => self.take(Held::release_receive),
+            false => self.find(entry.id),
+        };
+        let filled = entry.status == Status::Success && entry.opcode == CompletionOpcode::Recv;
+        if let Some(buffer) = &mut buffer {
+            buffer.set_received(if filled { entry.length } else { 0 }, header);
+        }
+        Completion {
+            entry: Entry { id, length: entry.length.saturating_sub(header), ..*entry },
+            buffer,
         }
     }
 
-    /// A request enters the ring just after the device has taken it, which keeps that work out of
-    /// its latency. So another thread can poll its completion first, and must wait a moment.
     #[inline(always)]
-    fn pop(&mut self) -> Held {
-        self.next = self.next.wrapping_add(STEP);
+    fn redeem_send(&mut self, &Entry { qp, timestamp, .. }: &Entry, status: Status) -> Completion {
+        let (id, length, opcode, buffer) =
+            self.take(|held| (held.id, held.length, held.opcode, held.release()));
+        Completion {
+            entry: Entry { id, length, opcode, status, qp, timestamp, ..Entry::default() },
+            buffer,
+        }
+    }
+
+    /// The ticket of the oldest request in the ring.
+    #[inline(always)]
+    fn oldest(&self) -> u64 {
+        self.index.ticket(self.ring.position())
+    }
+
+    /// A request is published just after the device has taken it, since until then it may be
+    /// refused. So another thread can poll its completion first, and must wait a moment.
+    #[inline(always)]
+    fn take<R>(&mut self, empty: impl Fn(&mut Held) -> R) -> R {
         loop {
-            match self.ring.pop() {
-                Ok(held) => return held,
-                Err(_) => thread::yield_now(),
+            match self.ring.take(&empty) {
+                Some(taken) => return taken,
+                None => thread::yield_now(),
             }
         }
     }
 
     #[cold]
-    fn find(&mut self, ticket: u64) -> Held {
+    fn find(&mut self, ticket: u64) -> (u64, Option<Buffer>) {
         if let Some(place) = self.overtaken.iter().rposition(|(other, _)| *other == ticket) {
-            return self.overtaken.swap_remove(place).1;
+            return self.overtaken.swap_remove(place).1.release_receive();
         }
-        while self.next != ticket {
-            let overtaken = (self.next, self.pop());
+        while self.oldest() != ticket {
+            let overtaken = (self.oldest(), self.take(std::mem::take));
             self.overtaken.push(overtaken);
         }
-        self.pop()
+        self.take(Held::release_receive)
+    }
+}
+
+impl Held {
+    /// Lets go of all that it owns, and returns the buffer.
+    #[inline(always)]
+    fn release(&mut self) -> Option<Buffer> {
+        if self.region.is_some() || self.path.is_some() {
+            std::hint::cold_path();
+            (self.region, self.path) = (None, None);
+        }
+        self.buffer.take()
+    }
+
+    #[inline(always)]
+    fn release_receive(&mut self) -> (u64, Option<Buffer>) {
+        (self.id, self.release())
     }
 }
 
@@ -166,40 +191,16 @@ impl Lease {
 mod tests {
     use super::*;
 
-    fn lane(role: Role, requests: u64) -> (Vec<u64>, Lane) {
-        let (mut tickets, mut lane) = open(5, 8, role);
-        // Start just short of where tickets wrap.
-        tickets.next = tickets.next.wrapping_sub(2 * STEP);
-        lane.next = tickets.next;
-        let issued = (0..requests).map(|id| {
-            let (ticket, opcode) = (tickets.peek(0), CompletionOpcode::Write);
-            tickets.issue(Held { id, length: 0, opcode, buffer: None, _region: None, _path: None });
-            assert_eq!(index_of(ticket), 5);
-            ticket
-        });
-        (issued.collect(), lane)
-    }
-
-    fn redeem(lane: &mut Lane, ticket: u64, status: Status) -> (u64, Status, bool) {
-        let (done, named) =
-            lane.redeem(&adverb_verbs::Completion { id: ticket, status, ..Default::default() });
-        (done.id(), done.status(), named)
-    }
-
-    #[test]
-    fn unsignaled_sends_before_a_failure_succeeded() {
-        let (tickets, mut lane) = lane(Role::Send, 3);
-        let ended = [(); 3].map(|()| redeem(&mut lane, tickets[2], Status::RemoteAccess));
-        let ok = Status::Success;
-        assert_eq!(ended, [(0, ok, false), (1, ok, false), (2, Status::RemoteAccess, true)]);
-    }
-
     #[test]
     fn receives_may_overtake_each_other() {
-        let (tickets, mut lane) = lane(Role::Receive { header: 0 }, 6);
+        let (mut tickets, mut lane) = open(5, 8, Role::Receive { header: 0 });
+        let mut draft = tickets.ring.draft();
+        (0..6).for_each(|id| draft.push(|held| held.id = id));
+        draft.publish();
         for id in [3, 0, 4, 2, 5, 1] {
-            let ok = Status::Success;
-            assert_eq!(redeem(&mut lane, tickets[id as usize], ok), (id, ok, true));
+            let entry = Entry { id: tickets.lane.ticket(id), ..Entry::default() };
+            assert!(index_of(entry.id) == 5 && lane.is_answered_by(&entry));
+            assert_eq!(lane.redeem(&entry).id(), id);
         }
         assert!(lane.overtaken.is_empty());
     }

@@ -2,10 +2,30 @@
 
 mod lane;
 mod queue;
+mod ring;
 
-pub(crate) use lane::{Held, Lease, Role, Tickets};
+/// What the ring is made of, with the interface of loom's stand-ins.
+mod sync {
+    pub use std::sync::atomic::AtomicU64;
+
+    pub struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+    impl<T> UnsafeCell<T> {
+        pub fn new(value: T) -> Self {
+            Self(value.into())
+        }
+
+        #[inline(always)]
+        pub fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
+            access(self.0.get())
+        }
+    }
+}
+
+pub(crate) use lane::{Held, LaneIndex, Lease, Role, Tickets};
 pub(crate) use queue::CqHandle;
 pub use queue::{CompletionQueue, CqOptions};
+pub(crate) use ring::Draft;
 
 use adverb_verbs::{CompletionOpcode, Key, QpNumber, Status};
 

@@ -197,12 +197,14 @@ impl Reader {
             Some(Some(lane)) => lane,
             _ => self.handle.hand_over(index, &mut self.lanes),
         };
-        let (completion, named) = lane.redeem(entry);
-        self.cursor += usize::from(named);
-        if completion.status() != Status::Success {
-            return Err(self.handle.device.0.directory.explain(completion));
+        if !lane.is_answered_by(entry) {
+            return Ok(Some(lane.redeem_unsignaled(entry)));
         }
-        Ok(Some(completion))
+        self.cursor += 1;
+        if entry.status != Status::Success {
+            return Err(self.handle.failure(lane, entry));
+        }
+        Ok(Some(lane.redeem(entry)))
     }
 
     #[inline(always)]
@@ -290,6 +292,12 @@ impl CqHandle {
             roster.closed.push(index);
             self.has_closed.store(true, Ordering::Relaxed);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn failure(&self, lane: &mut Lane, entry: &adverb_verbs::Completion) -> Error {
+        self.device.0.directory.explain(lane.redeem(entry))
     }
 
     #[cold]

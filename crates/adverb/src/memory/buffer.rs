@@ -30,6 +30,13 @@ struct Link {
     _block: Block,
 }
 
+/// Which bytes of a buffer a request uses.
+#[derive(Clone, Copy)]
+pub enum Extent {
+    Contents,
+    Capacity,
+}
+
 // SAFETY: it owns its bytes, as a `Vec` does.
 unsafe impl Send for Buffer {}
 // SAFETY: a shared reference only reads them.
@@ -108,19 +115,15 @@ impl Buffer {
         self.links().map(Deref::deref)
     }
 
-    /// The entries for its chain's contents.
-    #[inline]
-    pub(crate) fn contents(&self) -> impl Iterator<Item = Sge> {
-        self.links().map(|buffer| buffer.entry(buffer.0.head, buffer.0.len))
+    /// An entry for each buffer of a chain.
+    #[inline(always)]
+    pub(crate) fn entries(chain: Option<&Self>, extent: Extent) -> impl Iterator<Item = Sge> {
+        let links =
+            iter::successors(chain.map(|first| &*first.0), |link| Some(&link.next.as_ref()?.0));
+        links.map(move |link| link.entry(extent))
     }
 
-    /// The entries for its chain's capacity.
-    #[inline]
-    pub(crate) fn room(&self) -> impl Iterator<Item = Sge> {
-        self.links().map(|buffer| buffer.entry(0, buffer.0.capacity))
-    }
-
-    /// Records that `len` bytes were scattered over its [`room`](Self::room), of which the first
+    /// Records that `len` bytes were scattered over its chain's capacity, of which the first
     /// `header` are not the message.
     #[inline]
     pub(crate) fn set_received(&mut self, mut len: u32, mut header: u32) {
@@ -148,15 +151,6 @@ impl Buffer {
     }
 
     #[inline]
-    fn entry(&self, offset: u32, length: u32) -> Sge {
-        Sge {
-            address: self.0.start.addr().get() as u64 + u64::from(offset),
-            length,
-            key: self.0.key,
-        }
-    }
-
-    #[inline]
     fn whole(&self) -> &[u8] {
         // SAFETY: the block is this long, and initialised. The device touches it only while a
         // queue owns the buffer, and a queue never looks inside.
@@ -167,6 +161,17 @@ impl Buffer {
     fn whole_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `whole`, and the borrow is exclusive.
         unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr(), self.capacity()) }
+    }
+}
+
+impl Link {
+    #[inline(always)]
+    fn entry(&self, extent: Extent) -> Sge {
+        let (offset, length) = match extent {
+            Extent::Contents => (self.head, self.len),
+            Extent::Capacity => (0, self.capacity),
+        };
+        Sge { address: self.start.addr().get() as u64 + u64::from(offset), length, key: self.key }
     }
 }
 

@@ -10,6 +10,7 @@ mod window;
 
 pub(crate) use arena::Heap;
 pub use buffer::Buffer;
+pub(crate) use buffer::Extent;
 pub use on_device::DeviceMemory;
 pub(crate) use region::Registration;
 pub use region::{Part, Region};

@@ -4,12 +4,13 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::{fmt, mem};
 
-use adverb_verbs::{Access, Error, Key, Memory, RegionId, RegionSpec, Sge, WindowType};
+use adverb_verbs::{Access, Key, Memory, RegionId, RegionSpec, Sge, WindowType};
 
 use super::{Remote, Window, within};
 use crate::Result;
 use crate::domain::Pd;
 use crate::error::destroyed;
+use crate::request::Flaw;
 
 /// Registered memory that the program has no slice of, so that any number of requests and peers
 /// may use it at once.
@@ -108,13 +109,17 @@ impl Part<'_> {
     /// registered with [`Access::ON_DEMAND`].
     pub fn prefetch(self, write: bool) -> Result<()> {
         let pd = &self.registration.pd;
-        Ok(pd.device.context().prefetch(pd.id, &[self.entry()?], write)?)
+        Ok(pd.device.context().prefetch(
+            pd.id,
+            &[self.entry().map_err(Flaw::into_error)?],
+            write,
+        )?)
     }
 
-    #[inline]
-    pub(crate) fn entry(self) -> Result<Sge, Error> {
-        let too_long = |_| Error::invalid(format!("{} bytes is too many for a request", self.len));
-        let length = self.len.try_into().map_err(too_long)?;
+    /// Its entry, unless it is too long for one.
+    #[inline(always)]
+    pub(crate) fn entry(self) -> Result<Sge, Flaw> {
+        let length = self.len.try_into().map_err(|_| Flaw::Length(self.len))?;
         Ok(Sge { address: self.address, length, key: self.registration.region.lkey })
     }
 }

@@ -164,5 +164,5 @@ impl<T: Transport> fmt::Debug for Qp<T> {
 #[cold]
 fn shares_receives<'a>(batch: impl IntoIterator<Item: Into<Receive<'a>>>) -> Error {
     Error::new(libc::EINVAL, "the queue pair takes its receives from a shared queue; post to that")
-        .returning(batch.into_iter().filter_map(|receive| receive.into().into_buffer()))
+        .returning(batch.into_iter().filter_map(|receive| receive.into().0.buffer))
 }

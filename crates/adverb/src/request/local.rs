@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use adverb_verbs::{CompletionOpcode, Error, Key, Sge};
+use adverb_verbs::{Error, Key, Sge};
 
 use crate::completion::Held;
+use crate::memory::Extent;
 use crate::{Buffer, Part};
 
 /// What a request can send from.
@@ -31,61 +32,91 @@ pub trait Sink<'a>: IntoLocal<'a> {}
 
 /// It cannot be named outside the crate, so nothing else can pose as registered memory.
 pub trait IntoLocal<'a> {
-    fn into_local(self) -> Local<'a>;
+    fn into_local(self) -> Owning<Local<'a>>;
 }
 
+/// A description, and the buffer that it may refer to.
+///
+/// The two are parted before anything can panic. A value that needs dropping has to stay in
+/// memory, and copying a request through memory would cost more than all the rest of posting.
 #[derive(Debug)]
+pub struct Owning<T> {
+    pub buffer: Option<Buffer>,
+    pub plain: T,
+}
+
+#[derive(Clone, Copy, Debug)]
 pub enum Local<'a> {
-    Buffer(Buffer),
+    /// The buffer that it comes with.
+    Buffer,
     Part(Part<'a>),
     Inline(&'a [u8]),
     /// Only the `unsafe` constructors give it any entries.
     Raw(&'a [Sge]),
 }
 
-/// Which bytes of a [`Buffer`] a request uses.
+/// Why a request cannot be put to the device.
 #[derive(Clone, Copy)]
-pub enum Extent {
-    Contents,
-    Room,
+pub enum Flaw {
+    Length(usize),
+    Pieces { limit: usize },
+    Reach { length: u64, reach: u64 },
 }
 
-impl Local<'_> {
-    /// Appends its entries to `list`, and returns their length. Empty ones are left out: some
-    /// devices take them for 2 GiB.
+impl<'a> Local<'a> {
+    pub(super) const NONE: Owning<Self> = Self::Raw(&[]).borrowed();
+
     #[inline(always)]
-    pub(super) fn describe(&self, extent: Extent, list: &mut Vec<Sge>) -> Result<u64, Error> {
-        let mut length = 0;
-        let mut push = |entry: Sge| {
-            if entry.length != 0 {
-                length += u64::from(entry.length);
-                list.push(entry);
-            }
-        };
-        match (self, extent) {
-            (Self::Buffer(buffer), Extent::Contents) => buffer.contents().for_each(push),
-            (Self::Buffer(buffer), Extent::Room) => buffer.room().for_each(push),
-            (Self::Part(part), _) => push(part.entry()?),
-            (Self::Inline(bytes), _) => push(Sge {
-                address: bytes.as_ptr().expose_provenance() as u64,
-                // Anything this long is over the inline limit.
-                length: bytes.len().try_into().unwrap_or(u32::MAX),
-                key: Key(0),
-            }),
-            (Self::Raw(entries), _) => entries.iter().copied().for_each(push),
-        }
-        Ok(length)
+    pub(super) const fn borrowed(self) -> Owning<Self> {
+        Owning { buffer: None, plain: self }
     }
 
-    /// What its queue must keep until the request comes back.
+    /// Has `held` keep its memory, lists its entries in `room`, and returns them with their length.
+    /// Empty ones are left out: some devices take them for 2 GiB.
     #[inline(always)]
-    pub(super) fn hold(self, id: u64, opcode: CompletionOpcode, length: u32) -> Held {
-        let (buffer, _region) = match self {
-            Self::Buffer(buffer) => (Some(buffer), None),
-            Self::Part(part) => (None, Some(Arc::clone(part.registration))),
-            Self::Inline(_) | Self::Raw(_) => (None, None),
+    pub(super) fn describe<'e>(
+        self,
+        held: &mut Held,
+        extent: Extent,
+        room: &'e mut [Sge],
+    ) -> Result<(&'e [Sge], u64), Flaw> {
+        let (mut count, mut length, limit) = (0, 0, room.len());
+        let mut push = |entry: Sge| {
+            if entry.length != 0 {
+                *room.get_mut(count).ok_or(Flaw::Pieces { limit })? = entry;
+                (count, length) = (count + 1, length + u64::from(entry.length));
+            }
+            Ok(())
         };
-        Held { id, length, opcode, buffer, _region, _path: None }
+        match self {
+            Self::Buffer => Buffer::entries(held.buffer.as_ref(), extent).try_for_each(push),
+            Self::Part(part) => {
+                held.region = Some(Arc::clone(part.registration));
+                push(part.entry()?)
+            }
+            Self::Inline(bytes) => push(Sge {
+                address: bytes.as_ptr().expose_provenance() as u64,
+                length: bytes.len().try_into().map_err(|_| Flaw::Length(bytes.len()))?,
+                key: Key(0),
+            }),
+            Self::Raw(entries) => entries.iter().copied().try_for_each(push),
+        }?;
+        Ok((&room[..count], length))
+    }
+}
+
+impl Flaw {
+    #[cold]
+    pub fn into_error(self) -> Error {
+        Error::invalid(match self {
+            Self::Length(length) => format!("{length} bytes is too many for a request"),
+            Self::Pieces { limit } => {
+                format!("the request has more pieces than the queue's {limit}")
+            }
+            Self::Reach { length, reach } => {
+                format!("the request is for {length} bytes, but the remote range has {reach}")
+            }
+        })
     }
 }
 
@@ -93,8 +124,8 @@ impl Source<'_> for Buffer {}
 impl Sink<'_> for Buffer {}
 impl<'a> IntoLocal<'a> for Buffer {
     #[inline]
-    fn into_local(self) -> Local<'a> {
-        Local::Buffer(self)
+    fn into_local(self) -> Owning<Local<'a>> {
+        Owning { buffer: Some(self), plain: Local::Buffer }
     }
 }
 
@@ -102,23 +133,23 @@ impl<'a> Source<'a> for Part<'a> {}
 impl<'a> Sink<'a> for Part<'a> {}
 impl<'a> IntoLocal<'a> for Part<'a> {
     #[inline]
-    fn into_local(self) -> Local<'a> {
-        Local::Part(self)
+    fn into_local(self) -> Owning<Local<'a>> {
+        Local::Part(self).borrowed()
     }
 }
 
 impl<'a> Source<'a> for &'a [u8] {}
 impl<'a> IntoLocal<'a> for &'a [u8] {
     #[inline]
-    fn into_local(self) -> Local<'a> {
-        Local::Inline(self)
+    fn into_local(self) -> Owning<Local<'a>> {
+        Local::Inline(self).borrowed()
     }
 }
 
 impl<'a, const N: usize> Source<'a> for &'a [u8; N] {}
 impl<'a, const N: usize> IntoLocal<'a> for &'a [u8; N] {
     #[inline]
-    fn into_local(self) -> Local<'a> {
-        Local::Inline(self)
+    fn into_local(self) -> Owning<Local<'a>> {
+        Local::Inline(self).borrowed()
     }
 }

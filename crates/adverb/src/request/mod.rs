@@ -2,7 +2,9 @@
 
 mod local;
 mod queue;
+mod slots;
 
+pub(crate) use local::Flaw;
 pub use local::{Sink, Source};
 pub(crate) use queue::{ReceiveQueue, ReceiveTarget, SendQueue};
 
@@ -13,8 +15,8 @@ use adverb_verbs::{
     Access, Destination, Immediate, Key, Operation, SendFlags, SendRequest, Sge, SrqNumber,
 };
 
-use self::local::Local;
-use crate::{Buffer, Connected, Reliable, Remote, Route, Transport, Ud, Window, Xrc};
+use self::local::{Local, Owning};
+use crate::{Connected, Reliable, Remote, Route, Transport, Ud, Window, Xrc};
 
 /// A request for the send queue of a [`Qp<T>`](crate::Qp). It can only be built if transport `T`
 /// has the operation.
@@ -23,11 +25,11 @@ use crate::{Buffer, Connected, Reliable, Remote, Route, Transport, Ud, Window, X
 #[must_use = "a request does nothing until it is posted"]
 #[derive(Debug)]
 pub struct Request<'a, T> {
-    pub(crate) work: Work<'a>,
+    pub(crate) work: Owning<Work<'a>>,
     transport: PhantomData<T>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Work<'a> {
     id: u64,
     operation: Operation,
@@ -42,7 +44,10 @@ pub(crate) struct Work<'a> {
 /// A request for a receive queue. Any [`Sink`] converts to one, with an id of zero.
 #[must_use = "a receive does nothing until it is posted"]
 #[derive(Debug)]
-pub struct Receive<'a> {
+pub struct Receive<'a>(pub(crate) Owning<Landing<'a>>);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Landing<'a> {
     id: u64,
     local: Local<'a>,
 }
@@ -51,7 +56,7 @@ impl<'a, T: Transport> Request<'a, T> {
     /// Sets the id that its completion carries.
     #[inline]
     pub fn id(mut self, id: u64) -> Self {
-        self.work.id = id;
+        self.work.plain.id = id;
         self
     }
 
@@ -59,14 +64,14 @@ impl<'a, T: Transport> Request<'a, T> {
     /// signaled one of its queue. The request that fills a queue is always signaled.
     #[inline]
     pub fn unsignaled(mut self) -> Self {
-        self.work.flags.remove(SendFlags::SIGNALED);
+        self.work.plain.flags.remove(SendFlags::SIGNALED);
         self
     }
 
     /// Wakes a receiver that waits only for solicited completions.
     #[inline]
     pub fn solicited(mut self) -> Self {
-        self.work.flags.insert(SendFlags::SOLICITED);
+        self.work.plain.flags.insert(SendFlags::SOLICITED);
         self
     }
 
@@ -80,23 +85,23 @@ impl<'a, T: Transport> Request<'a, T> {
     #[inline]
     pub unsafe fn raw(request: SendRequest<'a>) -> Self {
         let SendRequest { id, operation, flags, sges, destination } = request;
-        let mut raw = Self::new(operation, Local::Raw(sges)).id(id);
-        (raw.work.flags, raw.work.destination) = (flags, destination);
+        let mut raw = Self::new(operation, Local::Raw(sges).borrowed()).id(id);
+        (raw.work.plain.flags, raw.work.plain.destination) = (flags, destination);
         raw
     }
 
     #[inline]
-    fn new(operation: Operation, local: Local<'a>) -> Self {
+    fn new(operation: Operation, Owning { buffer, plain: local }: Owning<Local<'a>>) -> Self {
         let mut flags = SendFlags::SIGNALED;
         flags.set(SendFlags::INLINE, matches!(local, Local::Inline(_)));
         let (reach, destination) = (u64::MAX, Destination::Connected);
-        let work = Work { id: 0, operation, flags, local, reach, destination, route: None };
-        Self { work, transport: PhantomData }
+        let plain = Work { id: 0, operation, flags, local, reach, destination, route: None };
+        Self { work: Owning { buffer, plain }, transport: PhantomData }
     }
 
     #[inline]
     fn reaching(mut self, remote: Remote) -> Self {
-        self.work.reach = remote.len;
+        self.work.plain.reach = remote.len;
         self
     }
 }
@@ -143,12 +148,12 @@ impl<'a, T: Connected> Request<'a, T> {
     #[track_caller]
     pub fn bind(window: &'a mut Window, range: impl RangeBounds<usize>, access: Access) -> Self {
         let bind = window.rebind(range, access);
-        Self::new(Operation::Bind(bind), Local::Part(window.region().part(..0)))
+        Self::new(Operation::Bind(bind), Local::Part(window.region().part(..0)).borrowed())
     }
 
     /// Revokes a type 2 window.
     pub fn invalidate(window: &Window) -> Self {
-        Self::new(Operation::LocalInvalidate(window.remote().key), Local::Raw(&[]))
+        Self::new(Operation::LocalInvalidate(window.remote().key), Local::NONE)
     }
 }
 
@@ -178,13 +183,13 @@ impl<'a, T: Reliable> Request<'a, T> {
     #[inline]
     pub fn atomic_write(word: Remote, value: u64) -> Self {
         let operation = Operation::AtomicWrite { target: word.start(), value };
-        Self::new(operation, Local::Raw(&[])).reaching(word)
+        Self::new(operation, Local::NONE).reaching(word)
     }
 
     /// Holds it back until the reads and atomics before it have finished.
     #[inline]
     pub fn fenced(mut self) -> Self {
-        self.work.flags.insert(SendFlags::FENCE);
+        self.work.plain.flags.insert(SendFlags::FENCE);
         self
     }
 }
@@ -209,7 +214,7 @@ impl<'a> Request<'a, Ud> {
 
     #[inline]
     fn along(mut self, route: &'a Route) -> Self {
-        (self.work.destination, self.work.route) = (route.destination, Some(route));
+        (self.work.plain.destination, self.work.plain.route) = (route.destination, Some(route));
         self
     }
 }
@@ -219,7 +224,7 @@ impl Request<'_, Xrc> {
     /// must.
     #[inline]
     pub fn to(mut self, queue: SrqNumber) -> Self {
-        self.work.destination = Destination::Xrc(queue);
+        self.work.plain.destination = Destination::Xrc(queue);
         self
     }
 }
@@ -228,13 +233,13 @@ impl<'a> Receive<'a> {
     /// A receive into `sink`.
     #[inline]
     pub fn new(sink: impl Sink<'a>) -> Self {
-        Self { id: 0, local: sink.into_local() }
+        Self::with(sink.into_local())
     }
 
     /// A receive with no memory: for an empty message, or the immediate of a write.
     #[inline]
     pub fn empty() -> Self {
-        Self { id: 0, local: Local::Raw(&[]) }
+        Self::with(Local::NONE)
     }
 
     /// A receive into memory that the caller manages.
@@ -245,17 +250,19 @@ impl<'a> Receive<'a> {
     /// destroyed.
     #[inline]
     pub unsafe fn raw(entries: &'a [Sge]) -> Self {
-        Self { id: 0, local: Local::Raw(entries) }
+        Self::with(Local::Raw(entries).borrowed())
     }
 
     /// Sets the id that its completion carries.
     #[inline]
-    pub fn id(self, id: u64) -> Self {
-        Self { id, ..self }
+    pub fn id(mut self, id: u64) -> Self {
+        self.0.plain.id = id;
+        self
     }
 
-    pub(crate) fn into_buffer(self) -> Option<Buffer> {
-        if let Local::Buffer(buffer) = self.local { Some(buffer) } else { None }
+    #[inline]
+    fn with(Owning { buffer, plain: local }: Owning<Local<'a>>) -> Self {
+        Self(Owning { buffer, plain: Landing { id: 0, local } })
     }
 }
 

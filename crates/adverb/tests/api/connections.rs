@@ -1,12 +1,14 @@
 //! Connecting by address.
 
 use std::io::ErrorKind;
+use std::process::Command;
 use std::thread;
 
 use adverb::{Access, Error, Incoming, Link, Listener, Rc, Remote, Request};
 use tokio::time::timeout;
 
 use crate::fixture::{End, Expect, Fixture, MOMENT, Outcome, PATIENCE, assert_says};
+use crate::programs::example;
 
 /// Dials `listener`, which gives its client to `answer`.
 fn dial(
@@ -66,6 +68,24 @@ fn either_end_learns_that_the_other_has_gone() -> Outcome {
         assert_says(&error, "the peer disconnected");
         assert!(error.is_flushed() && error.into_buffers().len() == 1);
     }
+    Ok(())
+}
+
+#[test]
+fn a_killed_peer_counts_as_gone() -> Outcome {
+    let on = Fixture::new();
+    let mut server = on.end::<Rc>(|qp| qp);
+    server.qp.receive_all([on.domain.buffer(8)?, on.domain.buffer(8)?])?;
+    let mut listener = Listener::bind(&on.device, "127.0.0.1:0")?;
+    let mut client = Command::new(example("ping_pong"))
+        .arg(format!("--dial={}", listener.local_addr()))
+        .env("ADVERB_FABRIC", on.fabric.path().join("fabric"))
+        .spawn()?;
+    listener.wait_timeout(PATIENCE)?.unwrap().accept(&mut server.qp, &[])?;
+    assert_eq!(server.cq.success().bytes(), [0; 8]);
+    client.kill()?;
+    client.wait()?;
+    assert_says(&server.cq.failure(), "the peer disconnected");
     Ok(())
 }
 

@@ -12,7 +12,7 @@ fn repository() -> &'static Path {
 }
 
 /// `cargo test` builds the examples, unless it is told to build just some targets.
-fn example(name: &str) -> PathBuf {
+pub fn example(name: &str) -> PathBuf {
     let program = env::current_exe().unwrap().with_file_name("../examples").join(name);
     assert!(program.exists(), "run `cargo build -p adverb --examples` first");
     program

@@ -55,6 +55,10 @@ fn chains_gather_and_scatter() -> Outcome {
     assert_eq!(got.pieces().collect::<Vec<_>>(), [&b"head"[..], b" and body", b""]);
     assert_eq!(got.unchain().unwrap().capacity(), 20);
     assert_eq!(a.cq.success().buffer().unwrap().pieces().count(), 3);
+
+    let error = a.qp.send((0..3).fold(text("a"), |chain, _| chain.chain(text("b")))).unwrap_err();
+    assert_says(&error, "more pieces than the queue's 3");
+    assert_eq!(error.into_buffers()[0].pieces().count(), 4);
     Ok(())
 }
 

@@ -1,0 +1,150 @@
+//! A wait-free ring from one thread to another, whose writer can take back what it has drafted.
+//! Its slots always hold a value, which each end edits in place.
+//!
+//! `tests/ring.rs` compiles this module against loom, and checks every interleaving.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::sync::{AtomicU64, UnsafeCell};
+
+/// One end's view. Each holds the slots itself, which saves a load on the way to every item.
+struct Ring<T> {
+    slots: Arc<[Slot<T>]>,
+    counts: Arc<Counts>,
+}
+
+/// Positions count items, and are too wide to wrap. The slots from `taken` up to `published` are
+/// the reader's, and the rest are the writer's.
+struct Counts {
+    published: Alone<AtomicU64>,
+    taken: Alone<AtomicU64>,
+}
+
+struct Slot<T>(UnsafeCell<T>);
+
+/// On cache lines of its own.
+#[repr(align(128))]
+struct Alone<T>(T);
+
+// SAFETY: a slot belongs to one end at a time, and changes hands by a release and an acquire.
+unsafe impl<T: Send> Sync for Slot<T> {}
+
+pub struct Writer<T> {
+    ring: Ring<T>,
+    position: u64,
+    capacity: usize,
+}
+
+pub struct Reader<T> {
+    ring: Ring<T>,
+    position: u64,
+}
+
+/// Items that the reader cannot see yet. If it is dropped, they stay until they are overwritten.
+pub struct Draft<'a, T> {
+    writer: &'a mut Writer<T>,
+    len: usize,
+    room: usize,
+}
+
+pub fn new<T: Default>(capacity: usize) -> (Writer<T>, Reader<T>) {
+    let slot = |_| Slot(UnsafeCell::new(T::default()));
+    let slots: Arc<[_]> = (0..capacity.next_power_of_two()).map(slot).collect();
+    let counts =
+        Arc::new(Counts { published: Alone(AtomicU64::new(0)), taken: Alone(AtomicU64::new(0)) });
+    let ring = || Ring { slots: Arc::clone(&slots), counts: Arc::clone(&counts) };
+    (Writer { ring: ring(), position: 0, capacity }, Reader { ring: ring(), position: 0 })
+}
+
+impl<T> Ring<T> {
+    /// # Safety
+    ///
+    /// The slot must belong to the caller's end.
+    #[inline(always)]
+    unsafe fn edit<R>(&self, position: u64, edit: impl FnOnce(&mut T) -> R) -> R {
+        // SAFETY: there is a power of two of slots, so the masked position is an index.
+        let slot = unsafe { self.slots.get_unchecked(position as usize & (self.slots.len() - 1)) };
+        // SAFETY: by this function's contract.
+        slot.0.with_mut(|slot| edit(unsafe { &mut *slot }))
+    }
+}
+
+impl<T> Writer<T> {
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// How many more items the ring can hold.
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        self.capacity - (self.position - self.ring.counts.taken.0.load(Acquire)) as usize
+    }
+
+    #[inline(always)]
+    pub fn draft(&mut self) -> Draft<'_, T> {
+        Draft { room: self.room(), writer: self, len: 0 }
+    }
+}
+
+impl<T: Default> Draft<'_, T> {
+    /// How many more items it can hold.
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        self.room - self.len
+    }
+
+    /// The position that its next item will have.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.writer.position + self.len as u64
+    }
+
+    /// Has `fill` make an item of its next slot.
+    ///
+    /// # Panics
+    ///
+    /// If it has no room.
+    #[inline(always)]
+    pub fn push<R>(&mut self, fill: impl FnOnce(&mut T) -> R) -> R {
+        assert!(self.room() != 0);
+        let position = self.position();
+        self.len += 1;
+        // SAFETY: the reader had left this slot when the room was counted.
+        unsafe { self.writer.ring.edit(position, fill) }
+    }
+
+    #[inline(always)]
+    pub fn publish(self) {
+        self.writer.position = self.position();
+        self.writer.ring.counts.published.0.store(self.writer.position, Release);
+    }
+
+    /// Takes its items back, in order.
+    pub fn withdraw(self) -> impl Iterator<Item = T> {
+        // SAFETY: these slots were never published, and the writer is still borrowed.
+        let take = |position| unsafe { self.writer.ring.edit(position, std::mem::take) };
+        (self.writer.position..self.writer.position + self.len as u64).map(take)
+    }
+}
+
+impl<T> Reader<T> {
+    /// The position of the next item.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Has `empty` take what it wants of the next item, if there is one.
+    #[inline(always)]
+    pub fn take<R>(&mut self, empty: impl FnOnce(&mut T) -> R) -> Option<R> {
+        if self.ring.counts.published.0.load(Acquire) == self.position {
+            return None;
+        }
+        // SAFETY: the slot has been published, and not yet given back.
+        let taken = unsafe { self.ring.edit(self.position, empty) };
+        self.position += 1;
+        self.ring.counts.taken.0.store(self.position, Release);
+        Some(taken)
+    }
+}

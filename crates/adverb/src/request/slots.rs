@@ -1,0 +1,169 @@
+//! Posting: the one place where memory passes from the program to the device.
+
+use std::{mem, process};
+
+use adverb_verbs::{PostError, Sge};
+
+use super::{Flaw, Owning};
+use crate::completion::{Draft, Held, LaneIndex, Tickets};
+use crate::{Buffer, Error, Result};
+
+/// A request of either kind.
+pub trait Post: Copy {
+    /// It as the device sees it.
+    type Wire<'e>;
+
+    /// Completes `held`, which has its buffer already, and says what the device is told, with its
+    /// entries listed in `room`. It `fills` its queue if it takes the last slot.
+    fn describe<'e>(
+        self,
+        held: &mut Held,
+        ticket: u64,
+        fills: bool,
+        room: &'e mut [Sge],
+    ) -> Result<Self::Wire<'e>, Flaw>;
+}
+
+/// The posting end of a work queue, whose device takes requests of type `W`.
+///
+/// Its `submit` functions may give the device the memory that the requests name. Inline bytes are
+/// borrowed for the whole call. Any other memory is owned by the lane, until the request completes
+/// or its queue is destroyed.
+pub struct Slots<W> {
+    tickets: Tickets,
+    pieces: usize,
+    /// Working space for a whole queue of requests, so that posting never allocates.
+    entries: Box<[Sge]>,
+    list: Vec<W>,
+}
+
+impl<W> Slots<W> {
+    pub fn new(tickets: Tickets, pieces: u32) -> Self {
+        // Even a queue that allows no pieces takes inline bytes.
+        let (depth, pieces) = (tickets.ring.capacity(), pieces.max(1) as usize);
+        let entries = vec![Sge::default(); depth * pieces].into();
+        Self { tickets, pieces, entries, list: Vec::with_capacity(depth) }
+    }
+
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.tickets.ring.room()
+    }
+
+    #[inline(always)]
+    pub fn post<P: Post>(
+        &mut self,
+        Owning { buffer, plain }: Owning<P>,
+        submit: impl FnOnce(&[P::Wire<'_>]) -> Result<(), PostError>,
+    ) -> Result<()> {
+        let mut draft = self.tickets.ring.draft();
+        if draft.room() == 0 {
+            return Err(no_room(1, 0, self.tickets.ring.capacity()).returning(buffer));
+        }
+        let room = &mut self.entries[..self.pieces];
+        let wire = add(&mut draft, self.tickets.lane, buffer, plain, room);
+        let refusal = match wire.map(|wire| without_unwinding(|| submit(&[wire]))) {
+            Ok(Ok(())) => {
+                draft.publish();
+                return Ok(());
+            }
+            Ok(Err(refusal)) => refusal.error,
+            Err(flaw) => flaw.into_error(),
+        };
+        Err(Error::from(refusal).returning(buffers(draft)))
+    }
+
+    #[inline(always)]
+    pub fn post_all<P: Post>(
+        &mut self,
+        mut batch: impl Iterator<Item = Owning<P>>,
+        submit: impl FnOnce(&[P::Wire<'_>]) -> Result<(), PostError>,
+    ) -> Result<()> {
+        let (depth, mut draft) = (self.tickets.ring.capacity(), self.tickets.ring.draft());
+        let mut list: Vec<P::Wire<'_>> = recycle(mem::take(&mut self.list));
+        let mut rooms = self.entries.chunks_exact_mut(self.pieces).take(draft.room());
+        let mut unposted = Vec::new();
+        let outcome = loop {
+            let Some(Owning { buffer, plain }) = batch.next() else {
+                break without_unwinding(|| submit(&list)).map_err(Error::in_batch);
+            };
+            let Some(room) = rooms.next() else {
+                unposted.push(buffer);
+                unposted.extend(batch.map(|request| request.buffer));
+                break Err(no_room(list.len() + unposted.len(), list.len(), depth));
+            };
+            match add(&mut draft, self.tickets.lane, buffer, plain, room) {
+                Ok(wire) => list.push(wire),
+                Err(flaw) => {
+                    unposted.extend(batch.map(|request| request.buffer));
+                    break Err(Error::in_batch(PostError {
+                        index: list.len(),
+                        error: flaw.into_error(),
+                    }));
+                }
+            }
+        };
+        self.list = recycle(list);
+        match outcome {
+            Ok(()) => draft.publish(),
+            Err(error) => {
+                return Err(error.returning(buffers(draft).chain(unposted.into_iter().flatten())));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn add<'e, P: Post>(
+    draft: &mut Draft<'_, Held>,
+    lane: LaneIndex,
+    buffer: Option<Buffer>,
+    request: P,
+    room: &'e mut [Sge],
+) -> Result<P::Wire<'e>, Flaw> {
+    let (ticket, fills) = (lane.ticket(draft.position()), draft.room() == 1);
+    draft.push(
+        #[inline(always)]
+        move |held| {
+            held.buffer = buffer;
+            request.describe(held, ticket, fills, room)
+        },
+    )
+}
+
+#[inline(always)]
+fn buffers(draft: Draft<'_, Held>) -> impl Iterator<Item = Buffer> {
+    draft.withdraw().filter_map(|held| held.buffer)
+}
+
+#[cold]
+fn no_room(wanted: usize, room: usize, depth: usize) -> Error {
+    let reason = format!(
+        "the queue has room for {room} of its {depth} requests, not {wanted}: a request keeps its \
+         slot until it has come back from the completion queue"
+    );
+    Error::new(libc::ENOMEM, reason)
+}
+
+/// An empty list in the same allocation, free of what its items borrowed.
+#[inline(always)]
+fn recycle<T, U>(mut list: Vec<T>) -> Vec<U> {
+    list.clear();
+    list.into_iter().map(|_| unreachable!()).collect()
+}
+
+/// After a panic in the middle of a post, nobody can say which memory the device holds.
+#[inline(always)]
+fn without_unwinding<T>(post: impl FnOnce() -> T) -> T {
+    struct Abort;
+    impl Drop for Abort {
+        fn drop(&mut self) {
+            process::abort();
+        }
+    }
+    let guard = Abort;
+    let outcome = post();
+    mem::forget(guard);
+    outcome
+}
