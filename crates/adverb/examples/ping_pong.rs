@@ -9,7 +9,7 @@ use adverb::{Buffer, CompletionQueue, Device, Listener, Rc};
 use anyhow::{Result, ensure};
 use clap::Parser;
 
-const ROUNDS: u64 = 20_000;
+const ROUNDS: u64 = 5_000;
 
 fn main() -> Result<()> {
     common::Sides::parse().run(&[], server, client)

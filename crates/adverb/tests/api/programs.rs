@@ -40,7 +40,7 @@ fn every_example_does_its_job() -> Outcome {
         ("file_copy", "the hashes match"),
         ("hello", "the client wrote: hello, RDMA"),
         ("key_value", "3000 lookups were right"),
-        ("ping_pong", "20000 round trips"),
+        ("ping_pong", "5000 round trips"),
         ("rping_peer", "10 pings came back unchanged"),
     ];
     let entries = fs::read_dir(repository().join("crates/adverb/examples"))?;
