@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
@@ -15,8 +15,10 @@ use serde_json::{Value, json};
 use super::end::{DEPTH, End, LIST};
 use super::order::{Operation, Order, Pace, Work};
 
-/// How often a side looks for its answer before it offers its core to the other.
-const SPINS: usize = 4096;
+/// How long a side waits for its answer before it offers its core to the other.
+const PATIENCE: Duration = Duration::from_micros(5);
+/// How often it looks for the answer between two looks at the clock.
+const SPINS: usize = 64;
 
 /// The arguments of a side.
 #[derive(Args)]
@@ -155,13 +157,16 @@ impl Side {
 }
 
 fn spin(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+    let mut since = None;
     loop {
         for _ in 0..SPINS {
             if is_done()? {
                 return Ok(());
             }
         }
-        thread::yield_now();
+        if since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            thread::yield_now();
+        }
     }
 }
 
