@@ -1,6 +1,6 @@
 //! Unreliable datagrams.
 
-use adverb_verbs::{Completion, Failure, QKey, QpNumber, RouteHeader, SendFlags};
+use adverb_verbs::{AddressVector, Completion, Failure, QKey, QpNumber, RouteHeader, SendFlags};
 
 use super::frame::{Flags, Frame, Op};
 use super::peer::PeerId;
@@ -168,11 +168,24 @@ impl Datagram {
             source: qp.parts.number,
             total,
             key: qkey.or_own(qp.attributes.qkey).0,
-            address: path.service_level.into(),
+            address: reported_level(path, link).into(),
             ..Frame::describe(&request.operation).0
         };
         frame.flags.set(Flags::ROUTED, header.is_some());
         frame.flags.set(Flags::SOLICITED, request.flags.contains(SendFlags::SOLICITED));
         Ok(Self { frame, header })
+    }
+}
+
+/// The service level in the receiver's completion. RoCE carries none, so NVIDIA's NICs give the
+/// kind of IP header there, and UCX 1.13 drops every IPv4 datagram from a device that does not.
+#[inline(always)]
+fn reported_level(path: &AddressVector, link: Link) -> u8 {
+    const IPV6: u8 = 1;
+    const IPV4: u8 = 2;
+    match (link, path.global) {
+        (Link::Roce, Some(route)) if route.destination.to_ip().is_ipv4() => IPV4,
+        (Link::Roce, _) => IPV6,
+        (Link::Ib, _) => path.service_level,
     }
 }
