@@ -81,6 +81,15 @@ impl Allocation {
             ))
         })
     }
+
+    /// What the program may copy: whole 32-bit words, as on the NICs that have device memory.
+    fn words(&self, offset: u64, len: usize) -> Result<Span<'_>> {
+        ensure!(
+            offset.is_multiple_of(4) && len.is_multiple_of(4),
+            "device memory is copied in multiples of 4 bytes, not {len} bytes at offset {offset}"
+        );
+        self.span(offset, len)
+    }
 }
 
 impl provider::DeviceMemory for DeviceMemory {
@@ -92,7 +101,7 @@ impl provider::DeviceMemory for DeviceMemory {
         self.allocations
             .state()
             .get(self.id)?
-            .span(offset, bytes.len())
+            .words(offset, bytes.len())
             .map(|span| span.write(bytes))
     }
 
@@ -100,7 +109,7 @@ impl provider::DeviceMemory for DeviceMemory {
         self.allocations
             .state()
             .get(self.id)?
-            .span(offset, bytes.len())
+            .words(offset, bytes.len())
             .map(|span| span.read(bytes))
     }
 

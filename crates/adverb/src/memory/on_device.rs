@@ -11,7 +11,8 @@ use crate::domain::Pd;
 use crate::error::destroyed;
 use crate::{Device, Result};
 
-/// Memory on the device itself. The program reaches it by copies, and peers as any [`Region`].
+/// Memory on the device itself. The program reaches it by copies, whose offsets and lengths are
+/// multiples of 4, and peers as any [`Region`].
 pub struct DeviceMemory {
     region: Region,
     allocation: Arc<Allocation>,

@@ -131,12 +131,12 @@ fn device_memory_and_the_null_region_take_part_in_requests() -> Outcome {
     let on = Fixture::new();
     let (mut a, _b) = on.pair();
     let (memory, null) = (on.domain.device_memory(64, Access::REMOTE)?, on.domain.null_region()?);
-    memory.write(0, b"abcdef")?;
+    memory.write(0, b"abcdefgh")?;
     a.qp.post(Request::write(null.part(..2), memory.remote().at(2)))?;
     a.cq.success();
-    let mut bytes = [0; 6];
+    let mut bytes = [0; 8];
     memory.read(0, &mut bytes)?;
-    assert_eq!(&bytes, b"ab\0\0ef");
+    assert_eq!(&bytes, b"ab\0\0efgh");
     assert_says(&a.qp.send(null.part(..)).unwrap_err(), "too many for a request");
     Ok(())
 }

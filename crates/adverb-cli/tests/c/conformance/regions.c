@@ -157,6 +157,8 @@ PAIR_CASE(device_memory) {
         expect_filled(e->buffer, LENGTH, 1);
     }
     CHECK(ibv_memcpy_to_dm(dm, PAGE - 4, e->buffer, 8) != 0);
+    CHECK_EQ(ibv_memcpy_to_dm(dm, 2, e->buffer, 8), EINVAL);
+    CHECK_EQ(ibv_memcpy_from_dm(e->buffer, dm, 0, 6), EINVAL);
     CHECK_EQ(ibv_free_dm(dm), EBUSY);
     OK(ibv_dereg_mr(mr));
     OK(ibv_free_dm(dm));
