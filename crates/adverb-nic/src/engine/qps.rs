@@ -180,11 +180,13 @@ fn grant(asked: &QpCapacities, receives: bool) -> Result<QpCapacities> {
         within(name, value, MAX_WR)
             .map(|value| if value == 0 { 0 } else { value.next_power_of_two() })
     };
+    // No query reports this limit, so libfabric searches for it with queues of one request.
+    let inline = within("max_inline_data", asked.max_inline_data, MAX_INLINE)
+        .map_err(|error| if asked.max_send_wr <= 1 { error.routine() } else { error });
     Ok(QpCapacities {
         max_send_wr: depth("max_send_wr", asked.max_send_wr)?,
         max_send_sge: within("max_send_sge", asked.max_send_sge, MAX_SGE)?.max(1),
-        max_inline_data: within("max_inline_data", asked.max_inline_data, MAX_INLINE)?
-            .max(LEAST_INLINE),
+        max_inline_data: inline?.max(LEAST_INLINE),
         max_recv_wr: if receives { depth("max_recv_wr", asked.max_recv_wr)? } else { 0 },
         max_recv_sge: if receives {
             within("max_recv_sge", asked.max_recv_sge, MAX_SGE)?.max(1)
