@@ -5,10 +5,17 @@
 pub mod harness;
 
 mod bench;
+mod cases;
 mod command_line;
+mod examples;
 mod inspection;
 mod interface;
 mod isolation;
 mod loader;
+mod middleware;
+mod mistakes;
+mod perftest;
+mod pyverbs;
 mod rdmacm;
+mod recipes;
 mod sysfs;

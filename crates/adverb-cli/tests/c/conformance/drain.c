@@ -45,19 +45,19 @@ CASE(idle_queue_drains_at_once) {
     CHECK_EQ(query(e).sq_draining, 0);
 }
 
-PAIR_CASE(started_request_finishes_first) {
+// A device may count a send that is being retried as started, or hold it like a new one.
+PAIR_CASE(retried_send_survives_a_drain) {
     struct end *e = connected();
     ON(REQUESTER) {
         post(e, .id = 1);
         expect_nothing(e->send_cq);
         start_draining(e);
-        expect_unreadable(e->context->async_fd);
-        CHECK_EQ(query(e).sq_draining, 1);
     }
     ON(RESPONDER)
         receive(e);
     ON(REQUESTER) {
         expect_event(e, IBV_EVENT_SQ_DRAINED);
+        move(e, IBV_QPS_RTS);
         sent(e, 1);
     }
 }

@@ -117,3 +117,8 @@ pub fn repository() -> &'static Path {
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
+
+/// The text of a page in `docs`.
+pub fn document(name: &str) -> String {
+    fs::read_to_string(repository().join("docs").join(name)).unwrap()
+}

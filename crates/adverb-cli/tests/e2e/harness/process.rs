@@ -68,7 +68,7 @@ impl<'a> Process<'a> {
             }
             assert!(!ended, "`{}` ended while the test waited for {what}", self.line);
             assert!(Instant::now() < self.deadline, "`{}`: no {what} in time", self.line);
-            thread::sleep(Duration::from_millis(2));
+            thread::sleep(Duration::from_millis(10));
         }
     }
 

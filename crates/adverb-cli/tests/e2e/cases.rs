@@ -1,0 +1,54 @@
+//! The C cases in `tests/c`, on each link and data path.
+
+use crate::harness::{LINKS, Sandbox, compile};
+
+fn pass(options: &str, program: &str, arguments: &str) {
+    let sandbox = Sandbox::with(options);
+    sandbox.install(compile(program));
+    sandbox.run(&format!("{program} {arguments}")).succeeds();
+}
+
+/// The cases that move gigabytes. Page faults take most of their time, so they run less often.
+const HUGE: &str = "*/gigabyte_* */largest_*";
+
+/// Defines tests for one way in which requests can be served.
+macro_rules! path {
+    ($name:ident, $options:literal, $mode:literal, but $unfit:literal) => {
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn conformance() {
+                pass($options, "conformance", &format!("{} --skip {}", $mode, $unfit));
+            }
+
+            #[test]
+            fn behaviour() {
+                pass($options, "behaviour", &format!("{} --skip {HUGE} {}", $mode, $unfit));
+            }
+        }
+    };
+}
+
+path!(direct, "--direct on", "", but "");
+path!(served_by_the_thread, "--direct off --link roce", "", but "");
+path!(served_by_polling, "--direct off", "--polling", but "process/idle_*");
+path!(within_one_process, "--link roce", "--threads", but "peers/* process/*");
+
+#[test]
+fn gigabytes() {
+    pass("--direct on", "behaviour", HUGE);
+    pass("--direct off", "behaviour", "*/gigabyte_heap");
+    pass("", "behaviour", "--threads */gigabyte_heap");
+}
+
+#[test]
+fn correct_programs_get_no_remarks() {
+    for link in LINKS {
+        let sandbox = Sandbox::with(&format!("--link {link}"));
+        sandbox.install(compile("conformance"));
+        let teardowns = "states/error_flushes_* states/drain_marker_* states/reset_discards_*";
+        let cases = format!("conformance transfer/* {teardowns}");
+        sandbox.run(&cases).succeeds().assert_unremarked();
+    }
+}
