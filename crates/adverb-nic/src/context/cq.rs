@@ -48,27 +48,17 @@ impl CompletionQueue for Queue {
 
     fn poll(&self, limit: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize> {
         let Handle { node, owner, id } = &self.handle;
-<<<<<<< HEAD
-        let mut engine = node.engine()?;
-        let (count, rings) =
-            (engine.poll(*owner, *id, limit, sink)?, engine.peers.len().max(1) as u32);
-        drop(engine);
-        let vain_looks =
-            if count == 0 { self.vain_looks.load(Ordering::Relaxed) + rings } else { 0 };
-        self.vain_looks
-            .store(if vain_looks < YIELD_AFTER { vain_looks } else { 0 }, Ordering::Relaxed);
-        if vain_looks >= YIELD_AFTER {
-=======
-        let mut vain_polls = self.vain_polls.load(Ordering::Relaxed);
+        let mut vain_looks = self.vain_looks.load(Ordering::Relaxed);
         // Before the poll, or "empty" could be a time slice old. libfabric would then see a
         // disconnection first, and report the last message as flushed.
-        if vain_polls == YIELD_AFTER {
->>>>>>> b319980 (Yield before a poll, not after it)
+        if vain_looks >= YIELD_AFTER {
             sched_yield();
-            vain_polls = 0;
+            vain_looks = 0;
         }
-        let count = node.engine()?.poll(*owner, *id, limit, sink)?;
-        self.vain_polls.store(if count == 0 { vain_polls + 1 } else { 0 }, Ordering::Relaxed);
+        let mut engine = node.engine()?;
+        let count = engine.poll(*owner, *id, limit, sink)?;
+        let rings = engine.peers.len().max(1) as u32;
+        self.vain_looks.store(if count == 0 { vain_looks + rings } else { 0 }, Ordering::Relaxed);
         Ok(count)
     }
 
