@@ -24,11 +24,13 @@ impl Environment {
     /// Checks the options, and unpacks the libraries if this is their first use.
     pub fn new(options: &Options) -> Result<Self> {
         let config = options.config()?;
+        adverb_nic::check_network(&config)?;
         let inherited = |name| env::var_os(name).unwrap_or_default();
         Ok(Self(vec![
             ("LD_PRELOAD", preload(&inherited("LD_PRELOAD"), &BUNDLE.unpack()?)),
             ("ASAN_OPTIONS", asan_options(inherited("ASAN_OPTIONS"))),
             (Link::VARIABLE, config.link.to_string().into()),
+            (Config::NET_VARIABLE, config.net.unwrap_or_default().into()),
             (Config::FABRIC_VARIABLE, config.fabric.into()),
             (Direct::VARIABLE, config.direct.to_string().into()),
             (QUIET_VARIABLE, u8::from(options.quiet()).to_string().into()),

@@ -14,9 +14,13 @@ use clap::{Arg, Args, Command, ValueHint};
 /// The settings of the NIC. One that is not given comes from its variable, or else its default.
 #[derive(Args, Clone, Debug, Default)]
 pub struct Options {
-    /// The kind of port [default: ib] [env: ADVERB_LINK]
+    /// The kind of port [default: ib, or roce with --net] [env: ADVERB_LINK]
     #[arg(long, value_name = "KIND", value_parser = Words(Link::WORDS, Link::from_str))]
     link: Option<Link>,
+
+    /// Reach other hosts through this network interface [env: ADVERB_NET]
+    #[arg(long, value_name = "IFACE")]
+    net: Option<String>,
 
     /// Processes with the same DIR see each other [default: one per user] [env: ADVERB_FABRIC]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
@@ -37,8 +41,15 @@ impl Options {
     pub fn config(&self) -> Result<Config> {
         let inherited = Config::from_env()?;
         let fabric = self.fabric.as_ref().unwrap_or(&inherited.fabric);
+        let net = self.net.as_ref().map(|name| name.trim().into()).or(inherited.net.clone());
+        let usual = if self.net.is_some() && inherited.link == Link::Ib {
+            Link::Roce
+        } else {
+            inherited.link
+        };
         Ok(Config {
-            link: self.link.unwrap_or(inherited.link),
+            link: self.link.unwrap_or(usual),
+            net,
             fabric: path::absolute(fabric).with_context(|| format!("the fabric {fabric:?}"))?,
             direct: self.direct.unwrap_or(inherited.direct),
             ..inherited

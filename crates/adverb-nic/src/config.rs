@@ -15,6 +15,8 @@ pub struct Config {
     pub fabric: PathBuf,
     /// Whether peers may access this process's memory themselves.
     pub direct: Direct,
+    /// The network interface that reaches other hosts, if any may be reached.
+    pub net: Option<String>,
     /// Whether QP numbers must fit in 16 bits. There are enough of those for 255 processes.
     pub narrow_numbers: bool,
 }
@@ -84,12 +86,20 @@ setting! {
 impl Config {
     /// The environment variable that sets [`fabric`](Self::fabric).
     pub const FABRIC_VARIABLE: &str = "ADVERB_FABRIC";
+    /// The environment variable that sets [`net`](Self::net).
+    pub const NET_VARIABLE: &str = "ADVERB_NET";
 
     /// The defaults, overridden by whichever `ADVERB_*` variables are set and not empty.
     pub fn from_env() -> Result<Self> {
         let fabric = env::var_os(Self::FABRIC_VARIABLE).filter(|path| !path.is_empty());
+        let net = Some(text(Self::NET_VARIABLE)).filter(|name| !name.is_empty());
+        let link = match net.is_some() && text(Link::VARIABLE).is_empty() {
+            true => Link::Roce,
+            false => variable(Link::VARIABLE)?,
+        };
         Ok(Self {
-            link: variable(Link::VARIABLE)?,
+            link,
+            net,
             fabric: fabric.map_or_else(default_fabric, PathBuf::from),
             direct: variable(Direct::VARIABLE)?,
             narrow_numbers: false,
@@ -101,6 +111,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             link: Link::default(),
+            net: None,
             fabric: default_fabric(),
             direct: Direct::default(),
             narrow_numbers: false,
@@ -109,10 +120,14 @@ impl Default for Config {
 }
 
 fn variable<T: FromStr<Err = Error> + Default>(name: &str) -> Result<T> {
-    match env::var_os(name).unwrap_or_default().to_string_lossy().trim() {
+    match text(name).as_str() {
         "" => Ok(T::default()),
         text => text.parse().map_err(|error| Error::invalid(format!("{name}: {error}"))),
     }
+}
+
+fn text(name: &str) -> String {
+    env::var_os(name).unwrap_or_default().to_string_lossy().trim().into()
 }
 
 /// The default ignores `TMPDIR` and `XDG_RUNTIME_DIR`, which differ between one user's terminals,

@@ -13,7 +13,7 @@ use crate::fabric::board::Board;
 use crate::fabric::{Directory, Fabric};
 use crate::host::Published;
 use crate::node::Node;
-use crate::profile::{self, check_port};
+use crate::profile::{self, Profile, check_port};
 
 /// The physical state of a port that has been taken down.
 const DISABLED: u8 = 3;
@@ -46,6 +46,11 @@ pub fn prepare_fabric(config: &Config) -> Result<()> {
     Directory::open(&config.fabric).map(drop)
 }
 
+/// Checks that the settings suit this host's network, without opening anything on it.
+pub fn check_network(config: &Config) -> Result<()> {
+    Profile::of(config).map(drop)
+}
+
 impl SoftDevice {
     /// The device with these settings.
     pub fn new(config: Config) -> Self {
@@ -76,7 +81,7 @@ impl provider::Device for SoftDevice {
     fn port(&self, port: u8) -> Result<PortAttributes> {
         check_port(port)?;
         // A port can be described even where the fabric cannot be joined.
-        let mut attributes = self.config.link.port();
+        let mut attributes = Profile::of(&self.config)?.port();
         if let Ok(board) = self.board() {
             attributes.qkey_violations = board.totals().qkey_violations as u32;
             if board.is_port_down() {
@@ -88,9 +93,9 @@ impl provider::Device for SoftDevice {
 
     fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
         check_port(port)?;
-        let entries = self.config.link.port().gid_table_len;
+        let entries = Profile::of(&self.config)?.port().gid_table_len;
         ensure!(index < entries, "there is no GID index {index}; the port has {entries} GIDs");
-        Ok(self.config.link.gids().nth(index as usize))
+        Ok(Profile::of(&self.config)?.gids().nth(index as usize))
     }
 
     fn pkey(&self, port: u8, index: u16) -> Result<u16> {

@@ -6,6 +6,7 @@
 //! - `node` and `service` own the engine, and the thread that works when the program does not;
 //! - `engine` creates and destroys objects, and `objects` has their rules;
 //! - `host` carries requests between processes, and `fabric` is how those find each other;
+//! - `net` carries them between hosts;
 //! - `cm` is the connection manager, which rides on the node;
 //! - [`inspect`] looks into running processes, and injects events;
 //! - `sys` is the machine.
@@ -19,6 +20,7 @@ mod events;
 mod fabric;
 mod host;
 pub mod inspect;
+mod net;
 mod node;
 mod objects;
 mod profile;
@@ -26,6 +28,6 @@ mod service;
 mod sys;
 
 pub use config::{Config, Direct, Link};
-pub use device::{Probe, SoftDevice, prepare_fabric, probe};
+pub use device::{Probe, SoftDevice, check_network, prepare_fabric, probe};
 #[doc(hidden)]
 pub use sys::mapping::{Mapping, memory_file};

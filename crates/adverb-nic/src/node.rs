@@ -4,19 +4,23 @@ use std::any::Any;
 use std::ops::{Deref, DerefMut};
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError, Weak};
 use std::thread::JoinHandle;
 
 use adverb_verbs::{Error, Result};
+use adverb_wire::cm::Mad;
+use adverb_wire::roce::Flow;
 use rustix::event::epoll::EventFlags;
 
 use crate::engine::Engine;
 use crate::fabric::{Claim, Directory, Fabric, NodeId};
 use crate::host::{Published, Pulse, Source};
 use crate::sys::fork::{Generation, without_forks};
-use crate::sys::lock::{Guard, Lock};
-use crate::sys::thread::spawn_deaf;
+use crate::sys::lock::{Backoff, Guard, Lock};
+use crate::sys::thread::{at_exit, spawn_deaf};
 use crate::{Config, Direct, service};
+
+static NODES: Mutex<Vec<(Config, Generation, Weak<Node>)>> = Mutex::new(Vec::new());
 
 /// Every context and connection manager with the same settings shares one.
 pub struct Node {
@@ -41,6 +45,9 @@ pub trait Recipient: Any + Send + Sync {
 
     /// A process that was mailed, or heard from, has gone. Its mail has been delivered.
     fn departed(&self, node: NodeId);
+
+    /// A message has come from another host, which `back` leads to.
+    fn receive_mad(&self, back: Flow, mad: Mad);
 }
 
 /// The engine, locked.
@@ -54,7 +61,6 @@ pub fn inherited() -> Error {
 
 impl Node {
     pub fn join(config: &Config) -> Result<Arc<Self>> {
-        static NODES: Mutex<Vec<(Config, Generation, Weak<Node>)>> = Mutex::new(Vec::new());
         let generation = Generation::current();
         let find_or_add = |new: Option<&Arc<Self>>| {
             without_forks(|| {
@@ -86,7 +92,13 @@ impl Node {
         let failed = |error| Error::system("starting the NIC's service thread", error);
         let pulse = Arc::new(Pulse::new().map_err(failed)?);
         pulse.watch(&fabric.listener, Source::Door, EventFlags::IN).map_err(failed)?;
-        let engine = Lock::new(Engine::new(fabric.clone(), config, pulse.clone(), published));
+        let mut engine = Engine::new(fabric.clone(), config, pulse.clone(), published)?;
+        engine.enter_network()?;
+        if config.net.is_some() {
+            static REGISTERED: Once = Once::new();
+            REGISTERED.call_once(|| at_exit(acknowledge_before_exit));
+        }
+        let engine = Lock::new(engine);
         let core = Arc::new(Core {
             engine,
             fabric,
@@ -144,6 +156,25 @@ impl Node {
     #[inline(always)]
     fn check(&self) -> Result<()> {
         if self.generation.is_inherited() { Err(inherited()) } else { Ok(()) }
+    }
+}
+
+/// A program may exit as soon as it has its last message, whose sender still awaits word of that.
+/// It may also exit from a signal handler with a lock held, so no lock is awaited for long.
+extern "C" fn acknowledge_before_exit() {
+    let Ok(nodes) = NODES.try_lock() else { return };
+    let own = nodes.iter().filter(|(_, generation, _)| !generation.is_inherited());
+    let own = Vec::from_iter(own.filter_map(|(.., node)| node.upgrade()));
+    drop(nodes);
+    for node in own {
+        let mut backoff = Backoff::default();
+        while !backoff.is_sleeping() {
+            if let Some(mut engine) = node.core.engine.try_lock() {
+                engine.acknowledge_all();
+                break;
+            }
+            backoff.pause();
+        }
     }
 }
 

@@ -7,8 +7,9 @@ use adverb_verbs::{
     LinkLayer, Mtu, OnDemandOperations, OnDemandPaging, PortAttributes, PortState, Result, ensure,
 };
 
-use crate::Link;
+use crate::net::Interface;
 use crate::sys::span::{Span, copy_guarded};
+use crate::{Config, Link};
 
 pub const NAME: &str = "adverb0";
 /// A locally administered EUI-64. Every process on a fabric shares this one device.
@@ -101,21 +102,48 @@ pub fn check_port(port: u8) -> Result<()> {
     Ok(())
 }
 
-impl Link {
-    pub(crate) fn port(self) -> PortAttributes {
+/// What the settings make of the port.
+#[derive(Clone, Copy)]
+pub struct Profile {
+    pub link: Link,
+    /// The way to other hosts, if there is one.
+    pub interface: Option<&'static Interface>,
+}
+
+impl From<Link> for Profile {
+    fn from(link: Link) -> Self {
+        Self { link, interface: None }
+    }
+}
+
+impl Profile {
+    pub fn of(config: &Config) -> Result<Self> {
+        let link = config.link;
+        ensure!(
+            config.net.is_none() || link != Link::Ib,
+            "InfiniBand cannot cross an IP network: with --net, use --link roce"
+        );
+        Ok(Self { link, interface: config.net.as_deref().map(Interface::find).transpose()? })
+    }
+
+    pub fn mtu(self) -> Mtu {
+        self.interface.map_or(MTU, |interface| interface.mtu)
+    }
+
+    pub fn port(self) -> PortAttributes {
         const CM_SUPPORTED: u32 = 1 << 16;
         const IP_BASED_GIDS: u32 = 1 << 26;
-        let (link_layer, lid, capabilities) = match self {
-            Self::Ib => (LinkLayer::InfiniBand, LID, CM_SUPPORTED),
-            Self::Roce => (LinkLayer::Ethernet, Lid(0), CM_SUPPORTED | IP_BASED_GIDS),
+        let (link_layer, lid, capabilities) = match self.link {
+            Link::Ib => (LinkLayer::InfiniBand, LID, CM_SUPPORTED),
+            Link::Roce => (LinkLayer::Ethernet, Lid(0), CM_SUPPORTED | IP_BASED_GIDS),
         };
         PortAttributes {
             state: PortState::Active,
             physical_state: 5,
             link_layer,
-            requires_global_route: self == Self::Roce,
+            requires_global_route: self.link == Link::Roce,
             max_mtu: MTU,
-            active_mtu: MTU,
+            active_mtu: self.mtu(),
             max_message_size: MAX_MESSAGE,
             lid,
             sm_lid: lid,
@@ -129,25 +157,28 @@ impl Link {
         }
     }
 
-    pub(crate) fn gids(self) -> impl Iterator<Item = GidEntry> {
+    pub fn gids(self) -> impl Iterator<Item = GidEntry> {
         let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
-        let (count, kind, interface) = match self {
-            Self::Ib => (1, GidType::Ib, 0),
-            Self::Roce => (3, GidType::RoceV2, LOOPBACK_INTERFACE),
+        let (count, kind, interface) = match (self.link, self.interface) {
+            (Link::Ib, _) => (1, GidType::Ib, 0),
+            (_, None) => (3, GidType::RoceV2, LOOPBACK_INTERFACE),
+            (_, Some(interface)) => (0, GidType::RoceV2, interface.index),
         };
-        let gids = [Gid::link_local(GUID), loopback[0].into(), loopback[1].into()];
-        gids.into_iter().take(count).map(move |gid| GidEntry { gid, kind, interface })
+        let inner = [Gid::link_local(GUID), loopback[0].into(), loopback[1].into()];
+        let outer = self.interface.into_iter().flat_map(|interface| interface.gids.iter().copied());
+        inner.into_iter().take(count).chain(outer).map(move |gid| GidEntry { gid, kind, interface })
     }
 
     /// Checks that `path` leads to the fabric's port. As on a real network, one that does not is
     /// accepted, and what is sent along it is lost.
-    pub(crate) fn check_reachable(self, path: &AddressVector) -> Result<(), String> {
+    pub fn check_reachable(self, path: &AddressVector) -> Result<(), String> {
         let gid = path.global.map(|route| route.destination).unwrap_or_default();
-        match self {
-            Self::Ib if path.lid != LID => {
+        match self.link {
+            Link::Ib if path.lid != LID => {
                 Err(format!("no port has LID {}; the peer's is {}", path.lid.0, LID.0))
             }
-            Self::Roce if !self.gids().any(|entry| entry.gid == gid) => {
+            Link::Roce if self.interface.is_some_and(|interface| interface.is_own(gid)) => Ok(()),
+            Link::Roce if !self.gids().any(|entry| entry.gid == gid) => {
                 Err(format!("no port has GID {gid}"))
             }
             _ => Ok(()),

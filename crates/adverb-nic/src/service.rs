@@ -62,6 +62,7 @@ impl Service<'_> {
         {
             match notice {
                 Notice::Mail(from, bytes) => recipient.receive(from, &bytes),
+                Notice::Mad(back, mad) => recipient.receive_mad(back, *mad),
                 Notice::Departed(node) => recipient.departed(node),
             }
         }

@@ -297,6 +297,8 @@ pub struct PortCounters {
     pub out_of_buffer: u64,
     /// Datagrams dropped for having the wrong Q_Key.
     pub qkey_violations: u64,
+    /// Packets from other hosts that were malformed, out of sequence or for no queue pair.
+    pub discarded: u64,
 }
 
 impl PortCounters {
@@ -320,6 +322,7 @@ impl PortCounters {
             received_bytes: each(self.received_bytes, other.received_bytes),
             out_of_buffer: each(self.out_of_buffer, other.out_of_buffer),
             qkey_violations: each(self.qkey_violations, other.qkey_violations),
+            discarded: each(self.discarded, other.discarded),
         }
     }
 }

@@ -31,9 +31,23 @@ impl Reader<'_> {
     pub fn u8_u24(&mut self) -> Result<(u8, u32), Malformed> {
         self.u32().map(|word| ((word >> 24) as u8, word & 0xff_ffff))
     }
+
+    /// A 24-bit number, and the byte after it.
+    pub fn u24_u8(&mut self) -> Result<(u32, u8), Malformed> {
+        self.u32().map(|word| (word >> 8, word as u8))
+    }
 }
 
 impl Writer<'_> {
+    /// Leaves bytes as they are.
+    pub fn skip(&mut self, len: usize) {
+        self.0.split_off_mut(..len).expect("the room was measured");
+    }
+
+    pub fn u24_u8(&mut self, high: u32, low: u8) {
+        self.u32(high << 8 | u32::from(low));
+    }
+
     #[inline]
     pub fn bytes(&mut self, bytes: &[u8]) {
         self.0.split_off_mut(..bytes.len()).expect("the room was measured").copy_from_slice(bytes);

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cm;
 mod cursor;
 pub mod roce;
 

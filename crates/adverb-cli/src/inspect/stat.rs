@@ -61,6 +61,7 @@ fn process(member: &Member) -> Value {
         "received_packets": counters.received_packets,
         "out_of_buffer": counters.out_of_buffer,
         "qkey_violations": counters.qkey_violations,
+        "discarded": counters.discarded,
         "memory_keys": report.memory_keys,
         "qps": Vec::from_iter(report.qps.iter().map(queue_pair)),
         "errors": Vec::from_iter(report.failures.iter().map(error)),

@@ -22,7 +22,7 @@ use crate::sys::fork::Generation;
 
 pub fn create_channel(config: &Config) -> Result<Arc<dyn cm::Channel>> {
     let node = Node::join(config)?;
-    let (host, queue) = (Host::of(&node, config.link), Arc::new(Queue::new()?));
+    let (host, queue) = (Host::of(&node)?, Arc::new(Queue::new()?));
     Ok(Arc::new(Channel { host, queue, generation: Generation::current(), _node: node }))
 }
 

@@ -170,6 +170,16 @@ impl Connection {
         step
     }
 
+    /// The peer's host has not answered, for so long that it never will.
+    pub fn time_out(&mut self) -> Step {
+        if !self.is_being_made() {
+            return Step { send: None, ..self.receive(Body::Disconnect) };
+        }
+        self.state = State::Closed;
+        let (kind, status) = (EventKind::Unreachable, -libc::ETIMEDOUT);
+        Report { kind, status, parameters: Parameters::default() }.into()
+    }
+
     pub fn awaits_answer(&self) -> bool {
         self.state == State::RequestSent
     }
@@ -238,15 +248,9 @@ impl Connection {
     }
 
     fn on_rejection(&self, reason: RejectReason, private_data: Vec<u8>) -> Step {
-        let (kind, status) = match (self.datagrams, reason) {
-            (false, _) => (EventKind::Rejected, reason.0.into()),
-            (true, RejectReason::NO_LISTENER) => {
-                (EventKind::Unreachable, LookupFailure::NoListener as i32)
-            }
-            (true, RejectReason::NO_RESOURCES) => {
-                (EventKind::Unreachable, LookupFailure::NoResources as i32)
-            }
-            (true, _) => (EventKind::Unreachable, LookupFailure::Rejected as i32),
+        let (kind, status) = match self.datagrams {
+            false => (EventKind::Rejected, reason.0.into()),
+            true => (EventKind::Unreachable, LookupFailure::from(reason) as i32),
         };
         Report { kind, status, parameters: Parameters { private_data, ..Parameters::default() } }
             .into()

@@ -4,15 +4,13 @@ use std::time::Instant;
 
 use adverb_verbs::cm::{Address, Destination, Id, PortSpace, Route, Setting};
 use adverb_verbs::{
-    Access, Error, QpAttributes, QpMask, QpNumber, QpState, QpType, Result, Transition, ensure,
+    Access, Error, Mtu, QpAttributes, QpMask, QpNumber, QpState, QpType, Result, Transition, ensure,
 };
 
 use super::connection::Connection;
-use super::manager::Port;
 use super::message::{Body, Service};
 use super::path;
-use crate::Link;
-use crate::profile::MTU;
+use crate::profile::Profile;
 
 pub struct Endpoint<Peer> {
     pub space: PortSpace,
@@ -25,6 +23,8 @@ pub struct Endpoint<Peer> {
     pub reuse_address: bool,
     ipv6_only: bool,
     ack_timeout: Option<u8>,
+    /// The MTU that a client asked for.
+    mtu: Option<Mtu>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,7 +51,7 @@ pub struct Call<Peer> {
 
 /// What it takes to repeat a request that finds no listener.
 pub struct Request {
-    pub port: Port,
+    pub service: Service,
     pub body: Body,
     pub first_sent: Instant,
 }
@@ -69,6 +69,7 @@ impl<Peer> Endpoint<Peer> {
             reuse_address: false,
             ipv6_only: false,
             ack_timeout: None,
+            mtu: None,
         }
     }
 
@@ -81,6 +82,7 @@ impl<Peer> Endpoint<Peer> {
             call: Some(call),
             traffic_class: service.traffic_class,
             ack_timeout: self.ack_timeout,
+            mtu: Some(service.mtu),
             ..Self::new(self.space, self.kind)
         }
     }
@@ -139,19 +141,20 @@ impl<Peer> Endpoint<Peer> {
         })
     }
 
-    pub fn route(&self, link: Link) -> Route {
-        let attach = |source| path::attachment(link, source, self.phase >= Phase::AddressResolved);
+    pub fn route(&self, profile: Profile) -> Route {
+        let attach = |source| path::attachment(profile, source, self.destination);
         Route {
             source: self.source,
             destination: self.destination,
             attachment: self.source.filter(|source| !source.is_wildcard()).map(attach),
-            path: (self.phase >= Phase::RouteResolved)
-                .then(|| path::record(link, self.traffic_class)),
+            path: (self.phase >= Phase::RouteResolved).then(|| {
+                path::record(profile, self.mtu.unwrap_or(profile.mtu()), self.traffic_class)
+            }),
         }
     }
 
     /// What it would ask a server for.
-    pub fn service(&self) -> Result<Service> {
+    pub fn service(&self, mtu: Mtu) -> Result<Service> {
         let (Phase::RouteResolved, Some(client), Some(server)) =
             (self.phase, self.source, self.destination)
         else {
@@ -160,16 +163,20 @@ impl<Peer> Endpoint<Peer> {
         // As with TCP, a wildcard means this host.
         let server = if server.is_wildcard() { client.with_port(server.port()) } else { server };
         let &Self { space, kind, traffic_class, .. } = self;
-        Ok(Service { space, kind, client, server, traffic_class })
+        Ok(Service { space, kind, client, server, traffic_class, mtu })
     }
 
     /// How to reach the datagram service that answered with `qp`.
-    pub fn found(&self, link: Link, qp: QpNumber) -> Option<Destination> {
-        let path = path::vector(link, self.source?, self.traffic_class);
+    pub fn found(&self, profile: Profile, qp: QpNumber) -> Option<Destination> {
+        let path = path::vector(profile, self.source?, self.destination, self.traffic_class);
         Some(Destination { path, qp, qkey: path::qkey(self.space) })
     }
 
-    pub fn qp_attributes(&self, link: Link, state: QpState) -> Result<(QpAttributes, QpMask)> {
+    pub fn qp_attributes(
+        &self,
+        profile: Profile,
+        state: QpState,
+    ) -> Result<(QpAttributes, QpMask)> {
         let source = self.attached("ready a QP")?;
         let connection = self.call.as_ref().map(|call| &call.connection);
         let (from, agreed) = match state {
@@ -182,12 +189,12 @@ impl<Peer> Endpoint<Peer> {
                 )));
             }
         };
-        let path = path::vector(link, source, self.traffic_class);
+        let path = path::vector(profile, source, self.destination, self.traffic_class);
         let attributes = QpAttributes {
             state,
             port: path.port,
             path,
-            path_mtu: MTU,
+            path_mtu: self.mtu.unwrap_or(profile.mtu()),
             qkey: path::qkey(self.space),
             access: connection.map_or(Access::empty(), Connection::access),
             timeout: self.ack_timeout.unwrap_or(path::PACKET_LIFETIME + 1),

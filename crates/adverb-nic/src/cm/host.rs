@@ -1,19 +1,25 @@
 //! The process's one manager on a fabric: its mail, its ports and its clock.
 
+use std::cell::RefCell;
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, Thread};
 use std::time::Instant;
 
-use adverb_verbs::cm::Address;
+use adverb_verbs::cm::{Address, Id};
 use adverb_verbs::{Error, Result};
+use adverb_wire::cm::Mad;
+use adverb_wire::roce::Flow;
 
 use super::delivery::Delivery;
+use super::exchanges::Exchanges;
 use super::manager::{Manager, Network, Port};
-use super::message::Message;
-use crate::Link;
+use super::message::{Message, Service};
+use super::path;
 use crate::fabric::{Claim, NodeId, random};
+use crate::net::{Lane, Net};
 use crate::node::{Node, Recipient};
+use crate::profile::Profile;
 use crate::sys::thread::spawn_deaf;
 
 pub struct Host {
@@ -29,15 +35,30 @@ pub struct State {
 }
 
 /// The node owns the host, and each channel owns the node.
-pub struct Fabric(Weak<Node>);
+pub struct Fabric {
+    node: Weak<Node>,
+    profile: Profile,
+    exchanges: RefCell<Exchanges>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Peer {
+    Process(NodeId),
+    /// One connection with another host.
+    Exchange(u32),
+}
 
 impl Host {
-    pub fn of(node: &Arc<Node>, link: Link) -> Arc<Self> {
-        node.recipient(|| {
-            let manager = Manager::new(Fabric(Arc::downgrade(node)), link);
+    pub fn of(node: &Arc<Node>) -> Result<Arc<Self>> {
+        let (profile, lane) =
+            node.engine().map(|engine| (engine.profile, engine.net.as_deref().map(Net::lane)))?;
+        Ok(node.recipient(|| {
+            let exchanges = Exchanges::new(lane.unwrap_or(Lane(0)), profile.mtu()).into();
+            let manager =
+                Manager::new(Fabric { node: Arc::downgrade(node), profile, exchanges }, profile);
             let state = Mutex::new(State { manager, delivery: Delivery::default(), timer: None });
             Arc::new_cyclic(|this| Self { this: this.clone(), state })
-        })
+        }))
     }
 
     /// Runs `action`, and then all that follows from it.
@@ -47,7 +68,8 @@ impl Host {
         while let Some(notice) = state.manager.next_notice() {
             state.delivery.post(notice);
         }
-        match (state.manager.deadline(), &state.timer) {
+        state.manager.network.send_mads();
+        match (state.deadline(), &state.timer) {
             (Some(deadline), Some((thread, wakes))) if deadline < *wakes => thread.unpark(),
             (Some(deadline), None) => {
                 let this = self.this.clone();
@@ -65,12 +87,25 @@ impl Host {
     }
 }
 
+impl State {
+    fn exchanges(&mut self) -> &mut Exchanges {
+        self.manager.network.exchanges.get_mut()
+    }
+
+    fn deadline(&mut self) -> Option<Instant> {
+        self.exchanges().deadline().into_iter().chain(self.manager.deadline()).min()
+    }
+}
+
 /// The body of a thread that lasts only as long as the manager has deadlines.
 fn keep_time(host: &Weak<Host>) {
     let tick = |state: &mut State| {
         state.manager.expire();
-        state.timer = state.manager.deadline().map(|deadline| (thread::current(), deadline));
-        state.manager.deadline()
+        for exchange in state.exchanges().expire(Instant::now()) {
+            state.manager.time_out(Peer::Exchange(exchange));
+        }
+        state.timer = state.deadline().map(|deadline| (thread::current(), deadline));
+        state.deadline()
     };
     while let Some(deadline) = host.upgrade().and_then(|host| host.with(tick)) {
         thread::park_timeout(deadline.saturating_duration_since(Instant::now()));
@@ -80,24 +115,44 @@ fn keep_time(host: &Weak<Host>) {
 impl Recipient for Host {
     fn receive(&self, from: NodeId, bytes: &[u8]) {
         match Message::decode(bytes) {
-            Some(message) => self.with(|state| state.manager.receive(from, message)),
+            Some(message) => self.with(|state| state.manager.receive(Peer::Process(from), message)),
             None => log::warn!("a process on the fabric sent a malformed connection message"),
         }
     }
 
     fn departed(&self, node: NodeId) {
-        self.with(|state| state.manager.departed(node));
+        self.with(|state| state.manager.departed(Peer::Process(node)));
+    }
+
+    fn receive_mad(&self, back: Flow, mad: Mad) {
+        self.with(|state| {
+            if let Some((exchange, message)) = state.exchanges().receive(back, mad, Instant::now())
+            {
+                state.manager.receive(Peer::Exchange(exchange), message);
+            }
+        });
     }
 }
 
 impl Fabric {
+    fn send_mads(&mut self) {
+        for (flow, mad) in std::mem::take(&mut self.exchanges.get_mut().outgoing) {
+            // Only a process that has left the fabric fails, and it has nothing more to say.
+            let _ = self
+                .node()
+                .and_then(|node| node.engine().map(|mut engine| engine.send_mad(&flow, &mad)));
+        }
+    }
+
     fn node(&self) -> Result<Arc<Node>> {
-        self.0.upgrade().ok_or_else(|| Error::new(libc::ENODEV, "the process has left the fabric"))
+        self.node
+            .upgrade()
+            .ok_or_else(|| Error::new(libc::ENODEV, "the process has left the fabric"))
     }
 }
 
 impl Network for Fabric {
-    type Peer = NodeId;
+    type Peer = Peer;
 
     fn claim(&self, port: Port) -> Result<bool> {
         self.node()?.claim(claim(port))
@@ -109,12 +164,20 @@ impl Network for Fabric {
         }
     }
 
-    fn owner(&self, port: Port) -> Result<Option<NodeId>> {
-        self.node()?.owner(claim(port))
+    fn locate(&self, client: Id, service: &Service) -> Result<Option<Peer>> {
+        if path::is_remote(self.profile, service.server) {
+            let exchange = self.exchanges.borrow_mut().open(client, service, self.now());
+            return Ok(Some(Peer::Exchange(exchange)));
+        }
+        Ok(self.node()?.owner(claim((service.space, service.server.port())))?.map(Peer::Process))
     }
 
-    fn send(&self, to: NodeId, message: &Message) -> Result<()> {
-        self.node()?.mail(to, &message.encode())
+    fn send(&self, to: Peer, message: &Message) -> Result<()> {
+        match to {
+            Peer::Process(node) => self.node()?.mail(node, &message.encode())?,
+            Peer::Exchange(id) => self.exchanges.borrow_mut().send(id, &message.body, self.now()),
+        }
+        Ok(())
     }
 
     fn is_local(&self, mut address: SocketAddr) -> bool {

@@ -6,7 +6,7 @@
 use std::net::{Ipv6Addr, SocketAddr};
 
 use adverb_verbs::cm::{Address, Ece, Id, Parameters, PortSpace, RejectReason};
-use adverb_verbs::{Gid, Psn, QpNumber, QpType};
+use adverb_verbs::{Gid, Mtu, Psn, QpNumber, QpType};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,6 +42,7 @@ pub struct Service {
     pub client: Address,
     pub server: Address,
     pub traffic_class: u8,
+    pub mtu: Mtu,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -107,6 +108,7 @@ struct Head {
     space: u16,
     kind: u8,
     traffic_class: u8,
+    mtu: u8,
     ends: [End; 2],
     qp: u32,
     psn: u32,
@@ -126,7 +128,7 @@ struct End {
 impl Head {
     fn set_service(&mut self, service: &Service) {
         (self.space, self.kind) = (service.space as u16, service.kind as u8);
-        self.traffic_class = service.traffic_class;
+        (self.traffic_class, self.mtu) = (service.traffic_class, service.mtu as u8);
         self.ends = [service.client, service.server].map(End::from);
     }
 
@@ -137,6 +139,7 @@ impl Head {
             client: self.ends[0].address()?,
             server: self.ends[1].address()?,
             traffic_class: self.traffic_class,
+            mtu: Mtu::from_raw(self.mtu.into())?,
         })
     }
 

@@ -4,11 +4,13 @@
 //! queue pair numbers and attributes. The [`manager`] gives connections addresses and ports, and
 //! reaches the world through one trait. Neither has a socket or a clock. The [`host`] runs a
 //! manager on a fabric, [`delivery`] queues its events, and a [`channel`] is the program's way in.
+//! Its [`exchanges`] with other hosts travel as management datagrams.
 
 mod channel;
 mod connection;
 mod delivery;
 mod endpoint;
+mod exchanges;
 mod host;
 mod manager;
 mod message;

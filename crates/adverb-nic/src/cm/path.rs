@@ -1,12 +1,12 @@
-//! Paths across a fabric, where every address leads to the one port that all processes share.
+//! Paths. Without a network, every address leads to the one port that all processes share.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use adverb_verbs::cm::{Address, Attachment, Destination, Path, PortSpace};
-use adverb_verbs::{AddressVector, Gid, GlobalRoute, Lid, QKey, QpNumber, Result, ensure};
+use adverb_verbs::{AddressVector, Gid, GlobalRoute, Lid, Mtu, QKey, QpNumber, Result, ensure};
 
 use crate::Link;
-use crate::profile::{GUID, MTU, PKEY};
+use crate::profile::{GUID, PKEY, Profile};
 
 /// As an exponent of 4.096 µs: about a quarter of a second, as Linux assumes on RoCE.
 pub const PACKET_LIFETIME: u8 = 16;
@@ -14,14 +14,28 @@ pub const PACKET_LIFETIME: u8 = 16;
 const PORT: u8 = 1;
 const HOP_LIMIT: u8 = 64;
 
-/// The port that serves `source`, and whether it knows the peer's GID yet.
-pub fn attachment(link: Link, source: Address, resolved: bool) -> Attachment {
-    let gid = match (link, source) {
-        (Link::Ib, _) => Gid::link_local(GUID),
-        (Link::Roce, _) => loopback(source).host(),
+/// The port that serves `source`, and the GID of the peer if its address is known.
+pub fn attachment(profile: Profile, source: Address, peer: Option<Address>) -> Attachment {
+    let gid = match (profile.link, profile.interface, source.host()) {
+        (Link::Ib, ..) => Gid::link_local(GUID),
+        (_, None, _) => loopback(source).host(),
+        (_, Some(interface), gid) if interface.gids.contains(&gid) => gid,
+        (_, Some(interface), gid) => interface.source_like(gid).unwrap_or(interface.gids[0]),
     };
-    let destination = if resolved { gid } else { Gid::default() };
-    Attachment { guid: GUID, port: PORT, pkey: PKEY, source: gid, destination }
+    let destination = peer.map(|peer| if is_remote(profile, peer) { peer.host() } else { gid });
+    Attachment {
+        guid: GUID,
+        port: PORT,
+        pkey: PKEY,
+        source: gid,
+        destination: destination.unwrap_or_default(),
+    }
+}
+
+/// Whether `address` is reached over the network.
+pub fn is_remote(profile: Profile, address: Address) -> bool {
+    let is_host = address.as_ip().is_some() && !address.is_wildcard();
+    is_host && profile.interface.is_some_and(|interface| !interface.is_own(address.host()))
 }
 
 /// This host's own address in the family of `address`, with the same port.
@@ -34,27 +48,33 @@ pub fn loopback(address: Address) -> Address {
     }
 }
 
-pub fn record(link: Link, traffic_class: u8) -> Path {
+pub fn record(profile: Profile, mtu: Mtu, traffic_class: u8) -> Path {
     /// 100 Gb/s, the port's own.
     const RATE: u8 = 16;
-    let lid = link.port().lid;
+    let lid = profile.port().lid;
     Path {
         source: lid,
         destination: lid,
-        mtu: MTU,
+        mtu,
         traffic_class,
-        hop_limit: if link == Link::Roce { HOP_LIMIT } else { 0 },
+        hop_limit: if profile.link == Link::Roce { HOP_LIMIT } else { 0 },
         rate: RATE,
         packet_lifetime: PACKET_LIFETIME,
         ..Path::default()
     }
 }
 
-/// The address vector from `source` to any peer.
-pub fn vector(link: Link, source: Address, traffic_class: u8) -> AddressVector {
-    let gid = attachment(link, source, true).source;
-    let global = (link == Link::Roce).then(|| global_route(link, gid, gid, traffic_class));
-    AddressVector { port: PORT, lid: link.port().lid, global, ..AddressVector::default() }
+/// The address vector from `source` to `peer`, or without one to this host.
+pub fn vector(
+    profile: Profile,
+    source: Address,
+    peer: Option<Address>,
+    traffic_class: u8,
+) -> AddressVector {
+    let Attachment { source, destination, .. } = attachment(profile, source, peer.or(Some(source)));
+    let global = (profile.link == Link::Roce)
+        .then(|| global_route(profile, source, destination, traffic_class));
+    AddressVector { port: PORT, lid: profile.port().lid, global, ..AddressVector::default() }
 }
 
 pub fn qkey(space: PortSpace) -> QKey {
@@ -65,13 +85,13 @@ pub fn qkey(space: PortSpace) -> QKey {
 
 /// The multicast group that `group` stands for. A wildcard gets a new one, told apart by `random`.
 pub fn group(
-    link: Link,
+    profile: Profile,
     space: PortSpace,
     source: Address,
     group: Address,
     random: u64,
 ) -> Result<Destination> {
-    let (gid, lid) = match link {
+    let (gid, lid) = match profile.link {
         Link::Roce => (group.host(), Lid(0)),
         Link::Ib => {
             let gid = ib_group(space, group, random);
@@ -80,13 +100,13 @@ pub fn group(
         }
     };
     ensure!(gid.is_multicast(), "{} is not a multicast address", gid.to_ip());
-    let global = Some(global_route(link, attachment(link, source, false).source, gid, 0));
+    let global = Some(global_route(profile, attachment(profile, source, None).source, gid, 0));
     let path = AddressVector { port: PORT, lid, global, ..AddressVector::default() };
     Ok(Destination { path, qp: QpNumber::MULTICAST, qkey: qkey(space) })
 }
 
-fn global_route(link: Link, source: Gid, destination: Gid, traffic_class: u8) -> GlobalRoute {
-    let source_index = link.gids().position(|entry| entry.gid == source).unwrap_or(0) as u8;
+fn global_route(profile: Profile, source: Gid, destination: Gid, traffic_class: u8) -> GlobalRoute {
+    let source_index = profile.gids().position(|entry| entry.gid == source).unwrap_or(0) as u8;
     GlobalRoute { destination, source_index, flow_label: 0, hop_limit: HOP_LIMIT, traffic_class }
 }
 

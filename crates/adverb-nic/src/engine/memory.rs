@@ -95,7 +95,8 @@ impl Engine {
 
     pub(super) fn check_path(&self, path: &AddressVector) -> Result<()> {
         check_port(path.port)?;
-        self.link.port().check_path(path)
+        self.profile.port().check_path(path)?;
+        self.profile.interface.map_or(Ok(()), |interface| interface.check_path(path))
     }
 
     pub(super) fn remove_key(&mut self, owner: Owner, index: KeyIndex) -> Result<()> {

@@ -9,29 +9,33 @@ pub mod xrc;
 
 use std::sync::Arc;
 
-use adverb_verbs::{AsyncEvent, DeviceAttributes, EventKind, Failure, QpState, QpType};
+use adverb_verbs::{AsyncEvent, DeviceAttributes, EventKind, Failure, QpState, QpType, Result};
 
 pub use self::memory::Registration;
 use self::numbers::Qps;
 use self::xrc::Xrc;
+use crate::Config;
 use crate::events::EventQueue;
 use crate::fabric::Fabric;
 use crate::host::{Attention, Multicast, Peers, Published, Pulse, Requester, Responder, Retries};
 use crate::inspect::Inspection;
+use crate::net::{Net, Remote};
 use crate::objects::Objects;
 use crate::objects::delivery::Breach;
 use crate::objects::qp::{Qp, QpIndex};
 use crate::objects::table::Owner;
-use crate::{Config, Link, profile};
+use crate::profile::{self, Profile};
 
 pub struct Engine {
     pub fabric: Arc<Fabric>,
-    pub link: Link,
+    pub profile: Profile,
     limits: DeviceAttributes,
     pub objects: Objects,
     pub qps: Qps,
     pub xrc: Xrc,
     pub peers: Peers,
+    /// The way to other hosts, if there is one.
+    pub net: Option<Box<Net>>,
     pub retries: Retries,
     pub multicast: Multicast,
     pub attention: Attention,
@@ -48,6 +52,8 @@ pub struct Endpoint {
     pub responder: Responder,
     /// Why its path leads nowhere, if it does.
     pub astray: Option<Box<str>>,
+    /// Its connection, if that is with another host. To this one it is then astray.
+    pub remote: Option<Box<Remote>>,
 }
 
 /// The context that creates an object.
@@ -62,14 +68,17 @@ impl Engine {
         config: &Config,
         pulse: Arc<Pulse>,
         published: Option<Published>,
-    ) -> Self {
-        Self {
+    ) -> Result<Self> {
+        let profile = Profile::of(config)?;
+        let net = profile.interface.map(|interface| Net::join(&fabric, interface)).transpose()?;
+        Ok(Self {
             inspection: Inspection::new(&fabric),
             fabric,
-            link: config.link,
+            profile,
             limits: profile::attributes(),
             objects: Objects::new(),
-            qps: Qps::new(config.narrow_numbers),
+            qps: Qps::new(config.narrow_numbers, net.as_ref().map(Net::lane)),
+            net: net.map(Box::new),
             xrc: Xrc::new(),
             peers: Peers::new(),
             retries: Retries::default(),
@@ -77,7 +86,7 @@ impl Engine {
             attention: Attention::new(pulse),
             published,
             segments: 0,
-        }
+        })
     }
 
     /// What must follow any work, before the lock is released.
@@ -130,7 +139,7 @@ impl Engine {
     }
 
     /// Catches the transport up with a queue pair whose send queue has been flushed.
-    fn halt(&mut self, index: QpIndex) {
+    pub fn halt(&mut self, index: QpIndex) {
         self.qps[index].requester.abandon();
         self.note_failure(index);
         self.publish_qp(index);

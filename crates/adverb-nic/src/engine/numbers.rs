@@ -11,6 +11,7 @@ use super::Endpoint;
 use super::xrc::FIRST_TARGET;
 use crate::fabric::{Claim, Claims, random};
 use crate::host::{Requester, Responder};
+use crate::net::Lane;
 use crate::objects::qp::{Qp, QpIndex};
 use crate::objects::table::{Owner, Table};
 use crate::profile::MAX_QP;
@@ -33,19 +34,22 @@ pub struct Qps {
     blocks: Vec<u16>,
     /// The first block that it may not claim.
     end: u16,
+    /// The only lane that it may claim blocks in, if other hosts must find them.
+    lane: Option<Lane>,
     places: Box<[u16; BLOCKS]>,
     /// The epoch that each index last had, so that its next holder heeds no reply to the last.
     epochs: Vec<u16>,
 }
 
 impl Qps {
-    pub fn new(narrow: bool) -> Self {
+    pub fn new(narrow: bool, lane: Option<Lane>) -> Self {
         let end = if narrow { 1 << 8 } else { block_of(FIRST_TARGET) };
         let places = vec![0; BLOCKS].try_into().expect("it has that length");
         Self {
             table: Table::new("QP", MAX_QP),
             blocks: Vec::new(),
             end,
+            lane,
             places,
             epochs: Vec::new(),
         }
@@ -56,7 +60,7 @@ impl Qps {
         let index = self.table.vacancy()?;
         let place = (index.0 >> 8) as usize;
         if place == self.blocks.len() {
-            let block = claim_block(claims, self.end)?;
+            let block = claim_block(claims, self.end, self.lane)?;
             self.places[usize::from(block)] = place as u16;
             self.blocks.push(block);
             self.epochs.resize(self.blocks.len() << 8, 0);
@@ -68,7 +72,8 @@ impl Qps {
     pub fn insert(&mut self, qp: Qp) {
         let (owner, requester) =
             (qp.parts.owner, Requester::after(self.epochs[qp.parts.index.0 as usize]));
-        let endpoint = Endpoint { qp, requester, responder: Responder::default(), astray: None };
+        let endpoint =
+            Endpoint { qp, requester, responder: Responder::default(), astray: None, remote: None };
         self.table.insert(owner, endpoint).expect("there was a vacancy");
     }
 
@@ -110,15 +115,17 @@ impl Qps {
 }
 
 /// Block zero holds the special queue pairs of InfiniBand.
-fn claim_block(claims: &Claims, end: u16) -> Result<u16> {
+fn claim_block(claims: &Claims, end: u16, lane: Option<Lane>) -> Result<u16> {
     let count = u64::from(end) - 1;
     let start = random() % count;
     for block in (start..start + count).map(|n| (1 + n % count) as u16) {
-        if claims.claim(Claim::Numbers(block))? {
+        let suits =
+            lane.is_none_or(|lane| lane == Lane::of_number(QpNumber(u32::from(block) << 8)));
+        if suits && claims.claim(Claim::Numbers(block))? {
             return Ok(block);
         }
     }
-    Err(Error::exhausted("every QP number on the fabric is taken"))
+    Err(Error::exhausted("every QP number that this process could have is taken"))
 }
 
 impl Index<QpIndex> for Qps {

@@ -4,9 +4,11 @@ use adverb_verbs::{
     Error, EventsDelivered, QpAttributes, QpCapacities, QpMask, QpSpec, QpState, QpType, Result,
     Subject, ensure,
 };
+use adverb_wire::roce::Flow;
 
 use super::{Creator, Endpoint, Engine};
 use crate::host::{Pace, Requester, Responder};
+use crate::net::Remote;
 use crate::objects::notifier::Notifier;
 use crate::objects::qp::{Parts, Qp, QpIndex};
 use crate::objects::receive_queue::ReceiveQueue;
@@ -84,9 +86,15 @@ impl Engine {
             }
             to => {
                 self.inspection.check_sound(qp.parts.owner)?;
-                let astray = self.link.check_reachable(&new.path).err();
-                self.qps[index].update(new, mask, astray);
-                if (from, to) == (QpState::Init, QpState::Rtr) && !kind.is_datagram() {
+                let astray = self.profile.check_reachable(&new.path).err();
+                let flow = self
+                    .flow(&new.path)
+                    .filter(|_| mask.contains(QpMask::AV) && !kind.is_datagram());
+                self.qps[index].update(new, mask, astray, flow)?;
+                if (from, to) == (QpState::Init, QpState::Rtr)
+                    && !kind.is_datagram()
+                    && flow.is_none()
+                {
                     // The link takes a while to make. Any failure shows again at the first send.
                     let _ = self.route(new.peer);
                 }
@@ -135,14 +143,21 @@ impl Engine {
         if mask.contains(QpMask::AV) {
             self.check_path(&new.path)?;
         }
+        if mask.contains(QpMask::AV | QpMask::PATH_MTU)
+            && let Some(interface) =
+                self.profile.interface.filter(|_| self.flow(&new.path).is_some())
+        {
+            interface.check_mtu(new.path_mtu)?;
+        }
         Ok(to)
     }
 
     fn reset(&mut self, index: QpIndex) {
         self.cancel_answers(index, QpState::Reset);
         self.keep_promises(self.qps[index].qp.parts.receive_queue);
-        let Endpoint { qp, requester, responder, astray } = &mut self.qps[index];
+        let Endpoint { qp, requester, responder, astray, remote } = &mut self.qps[index];
         qp.reset(&mut self.objects);
+        *remote = None;
         (*requester, *responder, *astray) =
             (Requester::after(requester.epoch), Responder::default(), None);
         self.publish_qp(index);
@@ -150,9 +165,24 @@ impl Engine {
 }
 
 impl Endpoint {
-    fn update(&mut self, new: &QpAttributes, mask: QpMask, astray: Option<String>) {
+    fn update(
+        &mut self,
+        new: &QpAttributes,
+        mask: QpMask,
+        astray: Option<String>,
+        flow: Option<Flow>,
+    ) -> Result<()> {
         let (from, qp) = (self.qp.state(), &mut self.qp);
+        if mask.contains(QpMask::AV)
+            && from != QpState::Init
+            && flow.is_some() != self.remote.is_some()
+        {
+            return Err(Error::unsupported("moving a connection between this host and another"));
+        }
         qp.attributes.update(new, mask);
+        if let Some(flow) = flow {
+            self.remote.get_or_insert_with(|| Box::new(Remote::new(qp, flow))).flow = flow;
+        }
         if mask.contains(QpMask::AV) {
             self.astray = astray.map(String::into_boxed_str);
         }
@@ -161,12 +191,15 @@ impl Endpoint {
         }
         match (from, qp.state()) {
             (QpState::Rts, QpState::Sqd) => {
-                qp.drain_at = qp.sq.sent.wrapping_add(self.requester.is_midway().into());
+                let remotely = self.remote.as_ref().is_some_and(|remote| remote.is_midway());
+                qp.drain_at =
+                    qp.sq.sent.wrapping_add((self.requester.is_midway() || remotely).into());
                 qp.check_drained();
             }
             (_, QpState::Rts) => (qp.attributes.draining, qp.failure) = (false, None),
             _ => {}
         }
+        Ok(())
     }
 }
 

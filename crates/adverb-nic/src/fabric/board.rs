@@ -41,6 +41,7 @@ pub struct Counters {
     pub received: Traffic,
     pub out_of_buffer: Counter,
     pub qkey_violations: Counter,
+    pub discarded: Counter,
 }
 
 #[repr(C)]
@@ -119,6 +120,7 @@ impl Counters {
             received_bytes: self.received.bytes.get(),
             out_of_buffer: self.out_of_buffer.get(),
             qkey_violations: self.qkey_violations.get(),
+            discarded: self.discarded.get(),
         }
     }
 }

@@ -26,6 +26,10 @@ pub enum Claim {
     Port { space: u8, port: u16 },
     /// The right to create the XRC target with this index.
     NewTarget(u32),
+    /// The numbers that steer packets from other hosts to one process.
+    Lane(u8),
+    /// The turn to join the processes that share a UDP port.
+    Joining,
 }
 
 /// Something that any number of processes hold together.
@@ -149,6 +153,8 @@ impl Claim {
             Self::Seat(seat) => base(0, seat.into()),
             Self::Numbers(block) => base(1, block.into()),
             Self::Port { space, port } => base(2, u64::from(space) << 16 | u64::from(port)),
+            Self::Lane(lane) => base(2, 1 << 24 | u64::from(lane)),
+            Self::Joining => base(2, 2 << 24),
             Self::NewTarget(index) => base(3, index.into()),
         }
     }

@@ -34,17 +34,19 @@ pub enum Source {
     Bell,
     /// The listener, or a socket that has not yet said whose it is.
     Door,
+    /// The socket that other hosts send to.
+    Network,
     Peer(PeerId),
 }
 
 pub struct Attention {
-    pub(super) pulse: Arc<Pulse>,
+    pub pulse: Arc<Pulse>,
     /// What the service thread is doing.
     service: Presence,
     /// Whether the program's last wait for an event ended while it still spun.
     spinner: bool,
     /// Whether there has been traffic that no completion will bring the program to continue.
-    pub(super) streaming: bool,
+    pub streaming: bool,
     /// Whether a message may be waiting for a receive.
     pub(super) stalled: bool,
 }
@@ -68,13 +70,15 @@ impl Pulse {
 
     /// Reports each change of `file` once, so the bell is never read.
     pub fn watch(&self, file: impl AsFd, source: Source, interest: EventFlags) -> io::Result<()> {
-        let data = EventData::new_u64(match source {
-            Source::Bell => 0,
-            Source::Door => 1,
-            Source::Peer(id) => 2 + u64::from(id.0),
-        });
         let _ = epoll::delete(&self.epoll, &file);
-        Ok(epoll::add(&self.epoll, &file, data, interest | EventFlags::ET)?)
+        Ok(epoll::add(&self.epoll, &file, source.into(), interest | EventFlags::ET)?)
+    }
+
+    /// Reports a file that is watched when it can next be read, and then no more.
+    pub fn watch_once(&self, file: impl AsFd, source: Source) {
+        // It allocates nothing, and so does not fail.
+        let _ =
+            epoll::modify(&self.epoll, file, source.into(), EventFlags::IN | EventFlags::ONESHOT);
     }
 
     /// Sleeps until something happens, or for `nanoseconds` rounded up to a millisecond.
@@ -86,7 +90,8 @@ impl Pulse {
         events.drain(..).map(|event| match event.data.u64() {
             0 => Source::Bell,
             1 => Source::Door,
-            id => Source::Peer(PeerId((id - 2) as u16)),
+            2 => Source::Network,
+            id => Source::Peer(PeerId((id - 3) as u16)),
         })
     }
 
@@ -111,6 +116,17 @@ impl Pulse {
     /// Starts the count of the program's polls afresh.
     pub fn recount(&self) {
         self.polls.store(0, Ordering::Relaxed);
+    }
+}
+
+impl From<Source> for EventData {
+    fn from(source: Source) -> Self {
+        Self::new_u64(match source {
+            Source::Bell => 0,
+            Source::Door => 1,
+            Source::Network => 2,
+            Source::Peer(id) => 3 + u64::from(id.0),
+        })
     }
 }
 
@@ -140,12 +156,12 @@ impl Attention {
     }
 
     /// Whether the program is in a loop of polls.
-    pub(super) fn will_poll(&self) -> bool {
+    pub fn will_poll(&self) -> bool {
         self.service == Presence::Watching && self.pulse.is_attended()
     }
 
     /// Has the service thread look by `deadline`, or within a tick of it.
-    pub(super) fn alarm(&self, deadline: u64) {
+    pub fn alarm(&self, deadline: u64) {
         if deadline < self.pulse.deadline() {
             self.pulse.deadline.store(deadline, Ordering::Relaxed);
             if self.service == Presence::Asleep {
@@ -173,6 +189,7 @@ impl Engine {
     pub fn expire(&mut self, now: u64) {
         self.attention.pulse.deadline.store(u64::MAX, Ordering::Relaxed);
         self.retry_due(now);
+        self.expire_remotes(now);
         self.tend(Source::Door);
     }
 
@@ -205,7 +222,8 @@ impl Engine {
         }
     }
 
-    fn announce(&self, presence: Presence) {
+    fn announce(&mut self, presence: Presence) {
+        self.watch_network(presence);
         Bell::announce(
             self.peers.iter().filter_map(|peer| Some(peer.inbound.as_ref()?.bell())),
             presence,

@@ -9,7 +9,7 @@ use super::responder::{Refused, completion};
 use crate::Link;
 use crate::engine::Engine;
 use crate::objects::qp::{Qp, QpIndex};
-use crate::profile::{LID, MTU};
+use crate::profile::{LID, Profile};
 use crate::sys::span::Span;
 
 /// A datagram on its way into rings.
@@ -22,7 +22,8 @@ impl Engine {
     #[inline(never)]
     pub(super) fn send_datagram(&mut self, index: QpIndex) -> Result<(), Stop> {
         let qp = &self.qps[index].qp;
-        let (datagram, path) = (Datagram::new(qp, self.link)?, qp.sq.path(qp.sq.sent));
+        let (datagram, path) = (Datagram::new(qp, self.profile)?, *qp.sq.path(qp.sq.sent));
+        let flow = self.flow(&path);
         match path.global.map(|route| route.destination) {
             Some(group) if datagram.frame.destination == QpNumber::MULTICAST => {
                 let members =
@@ -33,11 +34,15 @@ impl Engine {
                 full.map_or(Ok(()), |&id| Err(Stop::Full(id)))?;
                 members.into_iter().try_for_each(|id| self.write_datagram(index, id, &datagram))?;
             }
+            _ if flow.is_some() => {}
             _ => {
-                self.link.check_reachable(path).map_err(|reason| Stop::Lost(reason.into()))?;
+                self.profile.check_reachable(&path).map_err(|reason| Stop::Lost(reason.into()))?;
                 let id = self.locate(datagram.frame.destination)?;
                 self.write_datagram(index, id, &datagram)?;
             }
+        }
+        if let Some(flow) = flow {
+            self.send_remote_datagram(index, &flow)?;
         }
         self.finish_unsent(index);
         Ok(())
@@ -122,7 +127,7 @@ impl Engine {
     ) -> Result<(), Failure> {
         let qp = &mut self.qps[index].qp;
         let length = qp.place_datagram(&self.objects, frame.total as usize, payload)?;
-        let source_lid = if self.link == Link::Ib { LID } else { Default::default() };
+        let source_lid = if self.profile.link == Link::Ib { LID } else { Default::default() };
         let completion = Completion {
             length,
             source_lid,
@@ -149,17 +154,17 @@ impl Engine {
 impl Datagram {
     /// The next request of `qp`.
     #[inline(always)]
-    fn new(qp: &Qp, link: Link) -> Result<Self, Stop> {
+    fn new(qp: &Qp, profile: Profile) -> Result<Self, Stop> {
         let (request, path) = (qp.sq.next(), qp.sq.path(qp.sq.sent));
-        request.check_length(MTU.bytes())?;
+        request.check_length(profile.mtu().bytes())?;
         let (total, (destination, qkey)) = (request.length as u32, request.recipient());
         let header = path.global.map(|route| {
-            let source = link
+            let source = profile
                 .gids()
                 .nth(route.source_index.into())
                 .map(|entry| entry.gid)
                 .unwrap_or_default();
-            RouteHeader::new(source, &route).to_bytes(total as usize, link == Link::Roce)
+            RouteHeader::new(source, &route).to_bytes(total as usize, profile.link == Link::Roce)
         });
         let mut frame = Frame {
             op: Op::Datagram,

@@ -4,6 +4,8 @@ use std::io;
 use std::sync::Arc;
 
 use adverb_verbs::{Error, QpNumber, Result};
+use adverb_wire::cm::Mad;
+use adverb_wire::roce::Flow;
 use rustix::event::epoll::EventFlags;
 
 use super::attention::Source;
@@ -28,6 +30,8 @@ const ACCEPT_RETRY: u64 = 100_000_000;
 pub enum Notice {
     Mail(NodeId, Vec<u8>),
     Departed(NodeId),
+    /// A message from another host, and the way back there.
+    Mad(Flow, Box<Mad>),
 }
 
 impl Engine {
@@ -53,7 +57,7 @@ impl Engine {
     }
 
     /// The link to `node`, which is made now if need be, or `None` if it has gone.
-    pub(super) fn link(&mut self, node: NodeId) -> Result<Option<PeerId>> {
+    pub fn link(&mut self, node: NodeId) -> Result<Option<PeerId>> {
         if let Some(id) = self.peers.find(node) {
             return Ok(Some(id));
         }
@@ -67,6 +71,7 @@ impl Engine {
     pub(super) fn tend(&mut self, source: Source) {
         match source {
             Source::Bell => {}
+            Source::Network => self.heed_network(),
             Source::Door => self.answer_door(),
             Source::Peer(id) => self.listen_to(id),
         }
@@ -206,6 +211,7 @@ impl Engine {
         let notice = Notice::Departed(peer.node);
         self.peers.notices.push(notice);
         self.forget_members();
+        self.note_departure();
         self.restart_requesters(id);
     }
 }

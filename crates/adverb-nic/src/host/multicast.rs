@@ -21,7 +21,7 @@ pub struct Multicast {
 }
 
 impl Multicast {
-    pub(super) fn attached(&self, group: Gid) -> Vec<QpIndex> {
+    pub fn attached(&self, group: Gid) -> Vec<QpIndex> {
         self.attached.get(&group).cloned().unwrap_or_default()
     }
 
@@ -38,7 +38,7 @@ impl Engine {
         ensure!(kind == QpType::Ud, "only a UD QP can join a multicast group, and this is {kind}");
         ensure!(group.is_multicast(), "{group} is not a multicast GID");
         ensure!(
-            self.link == Link::Roce || lid.is_multicast(),
+            self.profile.link == Link::Roce || lid.is_multicast(),
             "the LID {:#x} is not from 0xc000 to 0xfffe",
             lid.0
         );
@@ -47,7 +47,9 @@ impl Engine {
             Some(qps) if qps.contains(&index) => {}
             Some(qps) if qps.len() < MAX_GROUP_MEMBERS as usize => qps.push(index),
             None if groups < MAX_GROUPS as usize => {
-                self.fabric.claims.join(Group::Multicast(group))?;
+                self.set_membership(group, true)?;
+                let joined = self.fabric.claims.join(Group::Multicast(group));
+                joined.inspect_err(|_| drop(self.set_membership(group, false)))?;
                 self.fabric.board.multicast_changes().fetch_add(1, Ordering::Release);
                 self.multicast.attached.insert(group, vec![index]);
             }
@@ -70,6 +72,7 @@ impl Engine {
             self.multicast.attached.remove(&group);
             self.fabric.claims.leave(Group::Multicast(group));
             self.fabric.board.multicast_changes().fetch_add(1, Ordering::Release);
+            self.set_membership(group, false)?;
         }
         Ok(())
     }

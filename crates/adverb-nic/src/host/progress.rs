@@ -27,6 +27,9 @@ impl Engine {
         if pace == Pace::Polling {
             self.attention.count_poll();
         }
+        if self.net.is_some() {
+            self.exchange_packets(pace);
+        }
         let mut n = 0;
         while let Some(id) = self.peers.nth(n) {
             let peer = &self.peers[id];

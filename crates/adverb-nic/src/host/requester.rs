@@ -115,6 +115,9 @@ impl Engine {
     /// Starts all of a queue pair's requests that can start.
     #[inline(always)]
     pub fn transmit(&mut self, index: QpIndex) {
+        if self.qps[index].remote.is_some() {
+            return self.transmit_remotely(index);
+        }
         while self.qps[index].can_transmit() {
             if let Err(stop) = self.step(index)
                 && !self.stop(index, stop)

@@ -40,7 +40,7 @@ impl Engine {
                 format!("the datagram has {} bytes, but SRD allows {ONE_PIECE}", frame.total);
             return Err(Stop::failed(Status::LocalLength, reason));
         }
-        let reachable = self.link.check_reachable(qp.sq.path(qp.sq.sent));
+        let reachable = self.profile.check_reachable(qp.sq.path(qp.sq.sent));
         reachable.map_err(|reason| Stop::failed(Status::ResponseTimeout, reason))?;
         let (destination, qkey) = qp.sq.next().recipient();
         (frame.destination, frame.target) =

@@ -3,7 +3,7 @@
 //! For the length of one frame, the entry of the queue that it names becomes the target, so that
 //! the responder needs no rules of its own for XRC.
 
-use adverb_verbs::{EventKind, QpState, Status};
+use adverb_verbs::{EventKind, Psn, QpNumber, QpState, Status};
 
 use super::frame::Frame;
 use super::peer::PeerId;
@@ -23,53 +23,56 @@ impl Engine {
         frame: &Frame,
         payload: Span<'_>,
     ) -> bool {
-        let outcome = self.enter_target(frame).map_err(Refused::from).and_then(|index| {
-            let outcome = self.respond(index, id, frame, payload);
-            self.leave_target(index, frame);
-            outcome
-        });
+        let outcome = self
+            .enter_target(frame.target, frame.destination)
+            .map_err(Refused::from)
+            .and_then(|index| {
+                let outcome = self.respond(index, id, frame, payload);
+                self.leave_target(index, frame.target, frame.destination, frame.psn);
+                outcome
+            });
         self.conclude(id, frame, outcome)
     }
 
-    fn enter_target(&mut self, frame: &Frame) -> Result<QpIndex, Rejection> {
-        let record = target_index(frame.target).map(|index| self.fabric.board.target(index));
+    pub fn enter_target(&mut self, target: QpNumber, srq: QpNumber) -> Result<QpIndex, Rejection> {
+        let record = target_index(target).map(|index| self.fabric.board.target(index));
         let record = record.filter(|record| record.domain() != 0).ok_or(Rejection::NoQp)?;
-        let queue = self.qps.index_of(frame.destination).and_then(|index| {
+        let queue = self.qps.index_of(srq).and_then(|index| {
             self.objects.receive_queues[self.qps[index].qp.parts.receive_queue].shared.as_ref()?.xrc
         });
         let Some(queue) =
             queue.filter(|queue| self.xrc.domains[queue.xrcd].identity == record.domain())
         else {
-            let reason = format!("its XRC domain has no SRQ with the number {}", frame.destination);
+            let reason = format!("its XRC domain has no SRQ with the number {srq}");
             return Err(Rejection::fatal(Status::RemoteInvalidRequest, reason));
         };
         let Endpoint { qp, responder, .. } = &mut self.qps[queue.index];
         (qp.parts.number, qp.attributes, responder.psn) =
-            (frame.target, record.attributes(), record.psn());
+            (target, record.attributes(), record.psn());
         if !self.xrc.arriving.is_empty()
-            && let Some(arriving) = self.xrc.arriving.remove(&(queue.index, frame.target))
+            && let Some(arriving) = self.xrc.arriving.remove(&(queue.index, target))
         {
             (qp.receive, responder.arriving) = arriving;
         }
         Ok(queue.index)
     }
 
-    fn leave_target(&mut self, index: QpIndex, frame: &Frame) {
+    /// `psn` is that of the request.
+    pub fn leave_target(&mut self, index: QpIndex, target: QpNumber, srq: QpNumber, psn: Psn) {
         let Endpoint { qp, responder, .. } = &mut self.qps[index];
-        let record = self.fabric.board.target(target_index(frame.target).expect("it was entered"));
-        if responder.psn == frame.psn.next() {
+        let record = self.fabric.board.target(target_index(target).expect("it was entered"));
+        if responder.psn == psn.next() {
             record.set_psn(responder.psn);
         }
         if qp.failure.take().is_some() {
             record.set_state(QpState::Error);
-            let holders =
-                self.xrc.holders.values_mut().filter(|holder| holder.number == frame.target);
+            let holders = self.xrc.holders.values_mut().filter(|holder| holder.number == target);
             holders.for_each(|holder| holder.notifier.raise(EventKind::QpFatal));
         }
         if qp.receive.id.is_some() || responder.arriving.is_some() {
             let arriving = (std::mem::take(&mut qp.receive), responder.arriving.take());
-            self.xrc.arriving.insert((index, frame.target), arriving);
+            self.xrc.arriving.insert((index, target), arriving);
         }
-        (qp.parts.number, qp.attributes.state) = (frame.destination, QpState::Reset);
+        (qp.parts.number, qp.attributes.state) = (srq, QpState::Reset);
     }
 }

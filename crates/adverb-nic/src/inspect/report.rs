@@ -112,7 +112,8 @@ fields!(PortCounters {
     received_packets,
     received_bytes,
     out_of_buffer,
-    qkey_violations
+    qkey_violations,
+    discarded
 });
 
 macro_rules! integers {

@@ -1,5 +1,6 @@
 //! The table of memory keys, and copying through it.
 
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -21,6 +22,8 @@ pub struct Keys {
     pub(super) table: Table<KeyIndex, Entry>,
     /// The tag that each index last had, so that its next key is a new one.
     tags: Vec<u8>,
+    /// Whether the bits of a key above its index are random.
+    salted: bool,
 }
 
 pub struct Entry {
@@ -56,7 +59,7 @@ impl KeyIndex {
     /// Keys start at index 1, so that zero is never valid.
     #[inline]
     pub fn of(key: Key) -> Self {
-        Self(key.index().wrapping_sub(1))
+        Self(key.index().wrapping_sub(1) % MAX_KEYS)
     }
 }
 
@@ -74,7 +77,18 @@ impl From<WindowId> for KeyIndex {
 
 impl Keys {
     pub fn new() -> Self {
-        Self { table: Table::new("memory region", MAX_KEYS), tags: Vec::new() }
+        Self { table: Table::new("memory region", MAX_KEYS), tags: Vec::new(), salted: false }
+    }
+
+    /// Makes the keys of an empty table hard to guess. Their places, salts and tags come to 26 bits.
+    pub fn obscure(&mut self) {
+        const PLACES: u32 = 1 << 12;
+        let hasher = RandomState::new();
+        let mut indices = Vec::from_iter(0..PLACES);
+        indices.sort_by_cached_key(|index| hasher.hash_one(index));
+        self.table.prefer(indices);
+        self.tags = (PLACES..2 * PLACES).map(|index| hasher.hash_one(index) as u8).collect();
+        self.salted = true;
     }
 
     /// The index that the next region or window will take.
@@ -122,7 +136,10 @@ impl Keys {
         if index as usize == self.tags.len() {
             self.tags.push(crate::fabric::random() as u8);
         }
-        let key = Key((index + 1) << 8 | u32::from(self.tags[index as usize])).with_next_tag();
+        let salts = (1 << 24) / MAX_KEYS - 1;
+        let salt = if self.salted { crate::fabric::random() as u32 % salts } else { 0 };
+        let key = Key((salt * MAX_KEYS + index + 1) << 8 | u32::from(self.tags[index as usize]))
+            .with_next_tag();
         self.table.insert(owner, Entry { key, pd, grant, kind })?;
         Ok(key)
     }

@@ -56,6 +56,12 @@ impl<H: Handle, T> Table<H, T> {
         Self { noun, limit, entries: Vec::new(), free: VecDeque::new(), handle: PhantomData }
     }
 
+    /// Makes an empty table hand out these handles first, which are all those below some number.
+    pub fn prefer(&mut self, indices: Vec<u32>) {
+        self.entries.resize_with(indices.len(), || None);
+        self.free = indices.into();
+    }
+
     /// The handle that the next insertion will take.
     pub fn vacancy(&self) -> Result<H> {
         let full = self.entries.len() == self.limit as usize;

@@ -2,6 +2,7 @@
 
 pub mod conduit;
 pub mod fork;
+pub mod interfaces;
 pub mod lifeline;
 pub mod lock;
 pub mod mapping;
@@ -9,3 +10,4 @@ pub mod protection;
 pub mod range_lock;
 pub mod span;
 pub mod thread;
+pub mod udp;

@@ -47,3 +47,9 @@ pub fn await_readable(socket: BorrowedFd<'_>) -> io::Result<()> {
         _ => Ok(()),
     }
 }
+
+/// Has `handler` run when the process calls `exit`, unless there is no memory to record that.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler lives as long as the process.
+    unsafe { libc::atexit(handler) };
+}

@@ -51,7 +51,7 @@ pub fn ends(kind: QpType, path: Path) -> (End, End) {
             link: Link::Ib,
             fabric: fabric.path().join(name),
             direct,
-            narrow_numbers: false,
+            ..Config::default()
         };
         End::new(config, kind, path, fabric.clone())
     };

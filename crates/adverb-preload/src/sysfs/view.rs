@@ -102,6 +102,7 @@ fn describe_counters(folder: &mut Folder<'_>, device: &dyn Device, port: u8) -> 
     folder.file("counters/port_rcv_packets", counters.received_packets);
     folder.file("hw_counters/tx_bytes", counters.sent_bytes);
     folder.file("hw_counters/rx_bytes", counters.received_bytes);
+    folder.file("hw_counters/discarded", counters.discarded);
     folder.file("hw_counters/out_of_buffer", counters.out_of_buffer);
     folder.file("hw_counters/qkey_violations", counters.qkey_violations);
     Ok(())

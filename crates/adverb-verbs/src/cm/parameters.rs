@@ -122,6 +122,8 @@ impl RejectReason {
     pub const UNKNOWN_CONNECTION: Self = Self(6);
     /// Nothing listens there.
     pub const NO_LISTENER: Self = Self(8);
+    /// The path's MTU is more than the peer's port carries.
+    pub const MTU: Self = Self(26);
     /// The peer's program refused.
     pub const CONSUMER: Self = Self(28);
     /// The peer's program refused the [`Ece`] options.
@@ -135,6 +137,7 @@ impl fmt::Display for RejectReason {
             Self::TIMEOUT => f.pad("the peer gave up"),
             Self::UNKNOWN_CONNECTION => f.pad("the peer knows of no such connection"),
             Self::NO_LISTENER => f.pad("nothing listens on that address and port"),
+            Self::MTU => f.pad("the peer's port has a smaller MTU"),
             Self::CONSUMER => f.pad("the peer rejected the connection"),
             Self::VENDOR_OPTION => f.pad("the peer rejected the vendor's options"),
             Self(other) => write!(f, "the peer rejected the connection with reason {other}"),
@@ -151,5 +154,15 @@ abi_enum! {
         Rejected = 2 => "the peer rejected the request",
         /// The peer's manager has reached a limit.
         NoResources = 3 => "the peer has too many requests",
+    }
+}
+
+impl From<RejectReason> for LookupFailure {
+    fn from(reason: RejectReason) -> Self {
+        match reason {
+            RejectReason::NO_LISTENER => Self::NoListener,
+            RejectReason::NO_RESOURCES => Self::NoResources,
+            _ => Self::Rejected,
+        }
     }
 }

@@ -81,6 +81,12 @@ impl Packet {
         BTH_LEN + extensions + payload.next_multiple_of(4) + ICRC_LEN
     }
 
+    /// Where its payload starts.
+    #[inline]
+    pub fn payload_offset(&self) -> usize {
+        self.len(0) - ICRC_LEN
+    }
+
     /// Writes its headers and padding to `bytes`, and returns the room for the payload.
     /// [`Flow::seal`](super::Flow::seal) finishes it.
     ///

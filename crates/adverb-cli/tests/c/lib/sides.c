@@ -1,5 +1,6 @@
 #include "sides.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <pthread.h>
@@ -7,6 +8,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -97,6 +99,11 @@ static pid_t start(intptr_t first, intptr_t last) {
     if (process > 0)
         return process;
     alarm(TIME_LIMIT);
+    // A network namespace and a fabric, in which every side but the first then runs.
+    const char *host = getenv("OTHER_HOST"), *fabric = getenv("OTHER_FABRIC");
+    if (host && fabric && first > 0)
+        require(!setns(open(host, O_RDONLY), CLONE_NEWNET) && !setenv("ADVERB_FABRIC", fabric, 1),
+                "the side moves to the other host");
     pthread_t threads[MAX_SIDES];
     for (intptr_t number = first; number < last; number++)
         require(!pthread_create(&threads[number], NULL, run_side, (void *)number),

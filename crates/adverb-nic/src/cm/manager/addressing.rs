@@ -55,10 +55,25 @@ impl<N: Network> Manager<N> {
         endpoint.expect(&[Phase::New, Phase::Bound], "resolve an address")?;
         let wanted = endpoint.source.or(source).unwrap_or(destination.wildcard());
         ensure!(wanted.is_like(destination), "{wanted} and {destination} differ in family");
-        if endpoint.phase == Phase::New {
+        let unbound = endpoint.phase == Phase::New;
+        let mut host = if wanted.is_wildcard() { self.source_for(destination) } else { wanted };
+        if let Some(interface) = self.profile.interface
+            && path::is_remote(self.profile, destination)
+            && !interface.gids.contains(&host.host())
+        {
+            let own = interface.source_like(destination.host()).filter(|_| wanted.is_wildcard());
+            let unreachable = || {
+                let reason = format!(
+                    "{} has no address that leads from {wanted} to {destination}",
+                    interface.name
+                );
+                Error::new(libc::ENETUNREACH, reason)
+            };
+            host = Address::Ip((own.ok_or_else(unreachable)?.to_ip(), 0).into());
+        }
+        if unbound {
             self.bind(id, wanted)?;
         }
-        let host = if wanted.is_wildcard() { self.source_for(destination) } else { wanted };
         let endpoint = self.endpoint(id)?;
         endpoint.source = endpoint.source.map(|bound| host.with_port(bound.port()));
         (endpoint.phase, endpoint.destination) = (Phase::AddressResolved, Some(destination));
@@ -76,12 +91,12 @@ impl<N: Network> Manager<N> {
 
     /// The multicast group that the identifier would join. Attaching a queue pair does the rest.
     pub fn group(&mut self, id: Id, group: Address) -> Result<Destination> {
-        let (link, random) = (self.link, self.network.random());
+        let (profile, random) = (self.profile, self.network.random());
         let endpoint = self.endpoint(id)?;
         let (source, kind) = (endpoint.attached("join a group")?, endpoint.kind);
         endpoint.expect(&[Phase::Bound, Phase::AddressResolved], "join a group")?;
         ensure!(kind == QpType::Ud, "only UD can join a multicast group, not {kind}");
-        path::group(link, endpoint.space, source, group, random)
+        path::group(profile, endpoint.space, source, group, random)
     }
 
     pub(super) fn listener(&self, service: &Service) -> Option<(Id, &Endpoint<N::Peer>)> {
@@ -116,7 +131,7 @@ impl<N: Network> Manager<N> {
         let (gid, ip) = (address.host(), address.host().to_ip());
         let local = match address {
             _ if address.is_wildcard() => true,
-            Address::Ib { .. } => self.link.gids().any(|entry| entry.gid == gid),
+            Address::Ib { .. } => self.profile.gids().any(|entry| entry.gid == gid),
             Address::Ip(_) if ip.is_loopback() || ip.is_multicast() => ip.is_loopback(),
             Address::Ip(address) => self.network.is_local(address),
         };

@@ -21,10 +21,10 @@ const SHORTEST_PAUSE: Duration = Duration::from_micros(500);
 
 impl<N: Network> Manager<N> {
     pub fn connect(&mut self, id: Id, terms: &Parameters) -> Result<()> {
-        let service = self.endpoint(id)?.service()?;
+        let mtu = self.profile.mtu();
+        let service = self.endpoint(id)?.service(mtu)?;
         let (connection, body) = Connection::request(service, terms, self.psn())?;
-        let (port, first_sent) = ((service.space, service.server.port()), self.network.now());
-        let request = Some(Box::new(Request { port, body, first_sent }));
+        let request = Some(Box::new(Request { service, body, first_sent: self.network.now() }));
         let endpoint = self.endpoint(id)?;
         endpoint.phase = Phase::Called;
         endpoint.call = Some(Call { peer: None, client: id, is_client: true, connection, request });
@@ -69,14 +69,26 @@ impl<N: Network> Manager<N> {
 
     /// Ends the connections of a peer that died, as if it had destroyed its identifiers.
     pub fn departed(&mut self, peer: N::Peer) {
-        let calls =
-            self.endpoints.iter().filter_map(|(&id, endpoint)| Some((id, endpoint.call.as_ref()?)));
-        let mut lost: Vec<_> =
-            calls.filter(|(_, call)| call.peer == Some(peer)).map(|(id, _)| id).collect();
-        lost.sort_unstable();
-        for id in lost {
+        for id in self.calling(peer) {
             self.lose_peer(id, RejectReason::CONSUMER);
         }
+    }
+
+    /// Ends the connections of a peer that does not answer.
+    pub fn time_out(&mut self, peer: N::Peer) {
+        for id in self.calling(peer) {
+            // It has a call, so this cannot fail.
+            let _ = self.act(id, |connection| Ok(connection.time_out()));
+        }
+    }
+
+    fn calling(&self, peer: N::Peer) -> Vec<Id> {
+        let calls =
+            self.endpoints.iter().filter_map(|(&id, endpoint)| Some((id, endpoint.call.as_ref()?)));
+        let mut ids: Vec<_> =
+            calls.filter(|(_, call)| call.peer == Some(peer)).map(|(id, _)| id).collect();
+        ids.sort_unstable();
+        ids
     }
 
     pub(super) fn hang_up(&mut self, id: Id) {
@@ -97,7 +109,7 @@ impl<N: Network> Manager<N> {
         else {
             return;
         };
-        let owner = self.network.owner(request.port);
+        let owner = self.network.locate(id, &request.service);
         call.peer = owner.inspect_err(|error| log::warn!("{error}")).unwrap_or(None);
         let send = Some(request.body.clone());
         if !self.take_step(id, Step { send, ..Step::default() }) {
@@ -172,7 +184,7 @@ impl<N: Network> Manager<N> {
         };
         if let Some(Report { kind, status, parameters }) = step.report {
             let found = endpoint.kind == QpType::Ud && kind == EventKind::Established;
-            let destination = endpoint.found(self.link, parameters.qp).filter(|_| found);
+            let destination = endpoint.found(self.profile, parameters.qp).filter(|_| found);
             let event =
                 Event { kind, id, token: Token::default(), status, parameters, destination };
             self.notices.push_back(Notice { to: id, event });

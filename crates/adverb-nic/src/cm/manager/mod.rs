@@ -12,9 +12,8 @@ use adverb_verbs::cm::{Event, EventKind, Id, PortSpace, Route};
 use adverb_verbs::{Error, QpAttributes, QpMask, QpState, QpType, Result, Token};
 
 use super::endpoint::Endpoint;
-use super::message::Message;
-use crate::Link;
-use crate::profile::MAX_OBJECTS;
+use super::message::{Message, Service};
+use crate::profile::{MAX_OBJECTS, Profile};
 
 /// A port, in its space.
 pub type Port = (PortSpace, u16);
@@ -29,7 +28,8 @@ pub trait Network {
 
     fn release(&self, port: Port);
 
-    fn owner(&self, port: Port) -> Result<Option<Self::Peer>>;
+    /// Where a request of `client` should go, if anything there may have its port.
+    fn locate(&self, client: Id, service: &Service) -> Result<Option<Self::Peer>>;
 
     /// Delivers a message later, once and in order. It fails if the peer is known to be gone.
     fn send(&self, to: Self::Peer, message: &Message) -> Result<()>;
@@ -46,8 +46,8 @@ pub trait Network {
 }
 
 pub struct Manager<N: Network> {
-    network: N,
-    link: Link,
+    pub network: N,
+    profile: Profile,
     endpoints: HashMap<Id, Endpoint<N::Peer>>,
     last_id: Id,
     /// The ports that it has claimed, and who is bound to each.
@@ -75,10 +75,10 @@ pub struct Notice {
 }
 
 impl<N: Network> Manager<N> {
-    pub fn new(network: N, link: Link) -> Self {
+    pub fn new(network: N, profile: Profile) -> Self {
         Self {
             network,
-            link,
+            profile,
             endpoints: HashMap::new(),
             last_id: Id(0),
             ports: HashMap::new(),
@@ -103,11 +103,11 @@ impl<N: Network> Manager<N> {
     }
 
     pub fn route(&self, id: Id) -> Result<Route> {
-        Ok(self.endpoints.get(&id).ok_or_else(|| unknown(id))?.route(self.link))
+        Ok(self.endpoints.get(&id).ok_or_else(|| unknown(id))?.route(self.profile))
     }
 
     pub fn qp_attributes(&self, id: Id, state: QpState) -> Result<(QpAttributes, QpMask)> {
-        self.endpoints.get(&id).ok_or_else(|| unknown(id))?.qp_attributes(self.link, state)
+        self.endpoints.get(&id).ok_or_else(|| unknown(id))?.qp_attributes(self.profile, state)
     }
 
     /// The next thing that the program should hear of. Any call or message may leave some.

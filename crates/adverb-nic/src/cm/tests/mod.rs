@@ -14,7 +14,7 @@ use adverb_verbs::cm::{Address, Event, Id, Parameters, PortSpace};
 use adverb_verbs::{Error, Result};
 
 use super::manager::{Manager, Network, Port};
-use super::message::Message;
+use super::message::{Message, Service};
 use crate::Link;
 
 const CLIENT: usize = 0;
@@ -43,7 +43,7 @@ impl Pair {
         let (owners, mail, now) = (HashMap::new(), Default::default(), Instant::now());
         let world = Rc::new(RefCell::new(World { owners, mail, dead: [false; 2], now, random: 1 }));
         Self {
-            managers: [CLIENT, SERVER].map(|at| Manager::new(Seat(at, world.clone()), link)),
+            managers: [CLIENT, SERVER].map(|at| Manager::new(Seat(at, world.clone()), link.into())),
             world,
         }
     }
@@ -132,8 +132,8 @@ impl Network for Seat {
         assert_eq!(self.1.borrow_mut().owners.remove(&port), Some(self.0));
     }
 
-    fn owner(&self, port: Port) -> Result<Option<usize>> {
-        Ok(self.1.borrow().owners.get(&port).copied())
+    fn locate(&self, _: Id, service: &Service) -> Result<Option<usize>> {
+        Ok(self.1.borrow().owners.get(&(service.space, service.server.port())).copied())
     }
 
     fn send(&self, to: usize, message: &Message) -> Result<()> {

@@ -1,0 +1,245 @@
+//! Finding whom each packet is for.
+
+use adverb_verbs::{QpNumber, Status};
+use adverb_wire::cm::Mad;
+use adverb_wire::roce::{Flow, Op, Packet, Service, Syndrome};
+
+use super::port::Port;
+use super::roce::{Dropped, Responder, Turn, Wire, datagram};
+use super::steering::Lane;
+use crate::engine::Engine;
+use crate::engine::xrc::target_index;
+use crate::fabric::Claim;
+use crate::host::{Notice, Pace};
+use crate::objects::cq::clock;
+use crate::objects::qp::QpIndex;
+use crate::sys::span::Span;
+use crate::sys::udp::Inbox;
+
+/// A program that waits for a write by watching its memory polls too, now and then. So after a
+/// write that it did not see, packets wake the service thread this many times regardless.
+const VIGILANCE: u8 = 16;
+/// The most messages that may wait for the connection manager.
+const MAX_NOTICES: usize = 4096;
+
+/// A UDP payload.
+struct Arrival<'a> {
+    flow: Flow,
+    bytes: &'a mut [u8],
+    /// Its place in its batch, which is its IPv4 identification if adverb sent it.
+    place: u16,
+    /// Whether another process got it first.
+    forwarded: bool,
+    pace: Pace,
+    now: u64,
+}
+
+impl Engine {
+    /// Returns whether more may be waiting.
+    #[inline]
+    pub(super) fn take_packets(&mut self, pace: Pace) -> bool {
+        let net = self.net();
+        let Some(mut inbox) = net.inbox.take() else { return false };
+        let count = net.port.socket.receive(&mut inbox);
+        for slot in 0..count {
+            let ((flow, packets), now) = (inbox.batch(slot), clock());
+            for (bytes, place) in packets.zip(0..=u16::MAX) {
+                match self.take_arrival(Arrival { flow, bytes, place, forwarded: false, pace, now })
+                {
+                    Ok(()) => {}
+                    Err(Dropped::Unexpected) => self.fabric.counters().discarded.add(1),
+                    Err(Dropped::NoReceive) => self.fabric.counters().out_of_buffer.add(1),
+                }
+            }
+        }
+        let net = self.net();
+        net.inbox = Some(inbox);
+        net.outbox.flush();
+        count == Inbox::SLOTS
+    }
+
+    #[inline]
+    fn take_arrival(&mut self, mut arrival: Arrival<'_>) -> Result<(), Dropped> {
+        if Port::is_envelope(arrival.bytes) {
+            let Some((flow, bytes)) = self.net().port.open(arrival.bytes)? else { return Ok(()) };
+            arrival = Arrival { flow, bytes, forwarded: true, ..arrival };
+        }
+        if self.fabric.board.is_port_down() {
+            return Err(Dropped::Unexpected);
+        }
+        let flow = arrival.flow;
+        let parsed =
+            flow.verify(arrival.place, arrival.bytes).and_then(|()| Packet::parse(arrival.bytes));
+        let (packet, payload) = parsed.map_err(|problem| {
+            log::info!("a packet from {} was dropped: {problem}", flow.source.to_ip());
+            Dropped::Unexpected
+        })?;
+        if (packet.service, packet.destination) == (Service::Ud, QpNumber::MULTICAST) {
+            let len = payload.len();
+            return self.take_multicast(&flow, &packet, payload_of(arrival.bytes, &packet, len));
+        }
+        if !self.net().interface.gids.contains(&flow.destination) {
+            return Err(Dropped::Unexpected);
+        }
+        if packet.destination == Mad::QP {
+            let mad = Mad::parse(&packet, payload).map_err(|_| Dropped::Unexpected)?;
+            return self.take_mad(&arrival, mad);
+        }
+        let (lane, len) = (Lane::of_packet(&packet), payload.len());
+        if lane != self.net().lane() && self.pass_on(lane, &arrival) {
+            let net = self.net();
+            net.port.probe(&mut net.outbox, arrival.now);
+            return Ok(());
+        }
+        self.fabric.counters().received.add(len);
+        let payload = payload_of(arrival.bytes, &packet, len);
+        if packet.service == Service::Xrc && !packet.op.is_response() {
+            return self.take_for_target(&flow, &packet, payload, arrival.now);
+        }
+        let index = self.qps.index_of(packet.destination).ok_or(Dropped::Unexpected)?;
+        if packet.service == Service::Ud {
+            return self.take_remote_datagram(index, &flow, &packet, payload);
+        }
+        let taken = self.drive(index, arrival.now, |connection, turn| {
+            connection.receive(turn, &flow, &packet, payload)
+        });
+        self.note_traffic(index, &packet, arrival.pace);
+        taken.unwrap_or(Err(Dropped::Unexpected))
+    }
+
+    fn note_traffic(&mut self, index: QpIndex, packet: &Packet, pace: Pace) {
+        self.list(index);
+        let endpoint = &mut self.qps[index];
+        let Some(remote) = &mut endpoint.remote else { return };
+        if packet.op.is_response() {
+            self.attention.streaming |= !endpoint.qp.sq.is_idle();
+        } else if packet.place.is_last()
+            && (packet.op == Op::Send || packet.rider != Default::default())
+        {
+            remote.addressed = true;
+        } else {
+            self.attention.streaming = true;
+            if pace == Pace::Thorough {
+                self.net().vigilance = VIGILANCE;
+            }
+        }
+    }
+
+    /// Returns whether another process has `lane`. A packet is forwarded once at most.
+    #[cold]
+    fn pass_on(&mut self, lane: Lane, arrival: &Arrival<'_>) -> bool {
+        let net = self.net();
+        arrival.forwarded || net.port.forward(&mut net.outbox, lane, &arrival.flow, arrival.bytes)
+    }
+
+    fn take_remote_datagram(
+        &mut self,
+        index: QpIndex,
+        flow: &Flow,
+        packet: &Packet,
+        payload: Span<'_>,
+    ) -> Result<(), Dropped> {
+        let qp = &mut self.qps[index].qp;
+        if !qp.accepts(packet.qkey) {
+            self.turn_away(index, packet.qkey);
+            return Err(Dropped::Unexpected);
+        }
+        if let Err(failure) = datagram::deliver(qp, &mut self.objects, flow, packet, payload)? {
+            self.fail_receive(index, failure);
+        }
+        Ok(())
+    }
+
+    /// The kernel gives a copy to each process that has joined the group.
+    fn take_multicast(
+        &mut self,
+        flow: &Flow,
+        packet: &Packet,
+        payload: Span<'_>,
+    ) -> Result<(), Dropped> {
+        self.fabric.counters().received.add(payload.len());
+        let attached = self.multicast.attached(flow.destination).into_iter();
+        let outcomes =
+            attached.map(|index| self.take_remote_datagram(index, flow, packet, payload));
+        outcomes.reduce(Result::and).unwrap_or(Err(Dropped::Unexpected))
+    }
+
+    /// The queue's entry is the target only for this packet, so its replies go at once.
+    fn take_for_target(
+        &mut self,
+        flow: &Flow,
+        packet: &Packet,
+        payload: Span<'_>,
+        now: u64,
+    ) -> Result<(), Dropped> {
+        let (fabric, target, srq) =
+            (self.fabric.clone(), packet.destination, QpNumber(packet.srq.0));
+        let record = fabric.board.target(target_index(target).ok_or(Dropped::Unexpected)?);
+        let attributes = record.attributes();
+        let back = self
+            .flow(&attributes.path)
+            .filter(|back| back.destination == flow.source && attributes.state.receives());
+        let back = back.ok_or(Dropped::Unexpected)?;
+        let Ok(index) = self.enter_target(target, srq) else {
+            if packet.psn == record.psn() {
+                let (op, syndrome) =
+                    (Op::Acknowledge, Syndrome::Failed(Status::RemoteInvalidRequest));
+                let (service, destination, psn) = (Service::Xrc, attributes.peer, packet.psn);
+                let nak = Packet { service, op, destination, psn, syndrome, ..Packet::default() };
+                self.net().outbox.send_bytes(&back, &nak, &[]);
+            }
+            return Err(Dropped::Unexpected);
+        };
+        let (net, qp) = (self.net.as_deref_mut().expect("a packet came"), &mut self.qps[index].qp);
+        let (responder, expected) = (
+            net.targets.entry(target).or_insert_with(|| Responder::new(record.psn())),
+            record.psn(),
+        );
+        responder.skip_to(expected);
+        let (objects, wire, changed_keys) =
+            (&mut self.objects, &mut net.outbox, &mut net.changed_keys);
+        let turn = &mut Turn { qp, objects, wire, flow: back, now, changed_keys };
+        let taken = responder.take(turn, packet, payload);
+        if responder.expected() != expected {
+            record.set_psn(responder.expected());
+        }
+        while responder.owes() {
+            responder.reply(turn);
+        }
+        self.leave_target(index, target, srq, expected);
+        self.publish_changed_keys();
+        self.attention.streaming = true;
+        taken
+    }
+
+    /// A request is for whichever process has its port, and any other message for the one that made
+    /// its id.
+    #[cold]
+    fn take_mad(&mut self, arrival: &Arrival<'_>, mad: Mad) -> Result<(), Dropped> {
+        let lane = match mad.service() {
+            Some(service) => {
+                let claim =
+                    service.port().map(|(space, port)| Claim::Port { space: space as u8, port });
+                let owner = claim.and_then(|claim| self.fabric.claims.owner(claim).ok()?);
+                owner.and_then(|owner| self.net().port.lane_of(owner))
+            }
+            None => Some(Lane::of_mad(&mad)),
+        };
+        let back = Flow::new(arrival.flow.destination.to_ip(), 0, arrival.flow.source.to_ip());
+        if lane == Some(self.net().lane()) {
+            if self.peers.notices.len() >= MAX_NOTICES {
+                return Err(Dropped::Unexpected);
+            }
+            self.peers.notices.push(Notice::Mad(back, Box::new(mad)));
+            self.attention.pulse.ring();
+        } else if !lane.is_some_and(|lane| self.pass_on(lane, arrival)) {
+            self.send_mad(&back, &mad.refusal().ok_or(Dropped::Unexpected)?);
+        }
+        Ok(())
+    }
+}
+
+/// The payload of `len` bytes in a packet that has been parsed.
+fn payload_of<'a>(bytes: &'a mut [u8], packet: &Packet, len: usize) -> Span<'a> {
+    Span::from(bytes).part(packet.payload_offset(), len)
+}

@@ -1,0 +1,291 @@
+//! Giving the protocol its turns: when the program posts or polls, and when a timer is due.
+
+use std::cmp::Reverse;
+
+use adverb_verbs::{AddressVector, Error, Failure, Gid, QpState, Result};
+use adverb_wire::cm::Mad;
+use adverb_wire::roce::Flow;
+use rustix::event::epoll::EventFlags;
+
+use super::Net;
+use super::outbox::Outbox;
+use super::roce::{Connection, Turn, Wire, datagram};
+use crate::engine::{Endpoint, Engine};
+use crate::host::{Pace, Presence, Source};
+use crate::objects::cq::clock;
+use crate::objects::qp::{Qp, QpIndex};
+
+/// The connection of a queue pair whose peer is on another host.
+pub struct Remote {
+    pub(super) connection: Connection,
+    pub flow: Flow,
+    /// When its entry among the timers is due.
+    alarm: u64,
+    /// Whether it is in the list of those that are due.
+    listed: bool,
+    /// Whether its program tends to answer a message with one of its own.
+    pub(super) conversing: bool,
+    /// Whether a message has come since its program last polled in vain.
+    pub(super) addressed: bool,
+}
+
+impl Remote {
+    pub fn new(qp: &Qp, flow: Flow) -> Self {
+        let connection = Connection::new(qp);
+        Self {
+            connection,
+            flow,
+            alarm: u64::MAX,
+            listed: false,
+            conversing: false,
+            addressed: false,
+        }
+    }
+
+    /// Whether part of the next request has gone.
+    pub fn is_midway(&self) -> bool {
+        self.connection.requester.is_midway()
+    }
+}
+
+impl Engine {
+    /// The way along `path`, if that leads to another host.
+    pub fn flow(&self, path: &AddressVector) -> Option<Flow> {
+        self.profile.interface?.flow(path)
+    }
+
+    /// Readies a new engine. It meets the others on the port, so that each learns when another goes.
+    pub fn enter_network(&mut self) -> Result<()> {
+        let Some(net) = &mut self.net else { return Ok(()) };
+        self.objects.keys.obscure();
+        let watched =
+            self.attention.pulse.watch(&net.port.socket, Source::Network, EventFlags::ONESHOT);
+        watched.map_err(|error| Error::system("watching the network", error))?;
+        let others = net.port.others();
+        if !others.is_empty() {
+            net.port.probe(&mut net.outbox, clock());
+        }
+        others.into_iter().try_for_each(|node| self.link(node).map(drop))
+    }
+
+    /// A process on the fabric has gone.
+    pub fn note_departure(&mut self) {
+        if let Some(net) = &mut self.net {
+            net.port.expect_move();
+            self.attention.alarm(0);
+        }
+    }
+
+    /// Starts the requests of a queue pair that has a [`Remote`].
+    #[inline(never)]
+    pub fn transmit_remotely(&mut self, index: QpIndex) {
+        if let Some(remote) = &mut self.qps[index].remote {
+            remote.conversing |= remote.addressed;
+        }
+        self.speak(index, clock(), true);
+        self.net().outbox.flush();
+    }
+
+    /// Sends the next request of a UD queue pair along `flow`, without finishing it.
+    #[inline(never)]
+    pub fn send_remote_datagram(
+        &mut self,
+        index: QpIndex,
+        flow: &Flow,
+    ) -> Result<(), Box<Failure>> {
+        let (net, qp) = (self.net.as_mut().expect("it has a flow"), &mut self.qps[index].qp);
+        let sent = datagram::send(qp, &self.objects, &mut net.outbox, flow, net.interface.mtu);
+        // A list of datagrams along one path goes as a batch.
+        let next = qp.sq.sent.wrapping_add(1);
+        let more = next != qp.sq.posted && qp.sq.path(next) == qp.sq.path(qp.sq.sent);
+        if !(sent.is_ok() && more && qp.state() == QpState::Rts && !flow.destination.is_multicast())
+        {
+            net.outbox.flush();
+        }
+        sent
+    }
+
+    /// Sends a message of the connection manager.
+    pub fn send_mad(&mut self, flow: &Flow, mad: &Mad) {
+        let outbox = &mut self.net().outbox;
+        outbox.send_bytes(flow, &Mad::packet(), &mad.encode());
+        outbox.flush();
+    }
+
+    /// Starts or stops hearing what other hosts send to a multicast group.
+    pub fn set_membership(&self, group: Gid, member: bool) -> Result<()> {
+        let Some(net) = self.net.as_ref().filter(|net| net.interface.source_like(group).is_some())
+        else {
+            return Ok(());
+        };
+        net.port.socket.set_membership(group.to_ip(), member).map_err(|error| {
+            let name = &net.interface.name;
+            Error::system(
+                format_args!(
+                    "joining {} on {name} (see net.ipv4.igmp_max_memberships)",
+                    group.to_ip()
+                ),
+                error,
+            )
+        })
+    }
+
+    /// Sends the acknowledgements that were waiting for the program's replies.
+    pub fn acknowledge_all(&mut self) {
+        if self.net.is_some() {
+            self.speak_all(false);
+        }
+    }
+
+    /// Takes the packets that have come, and sends what follows from them.
+    #[inline(never)]
+    pub fn exchange_packets(&mut self, pace: Pace) {
+        // The program did not answer, so no acknowledgement waits for it any longer.
+        self.speak_all(false);
+        for _ in 0..if pace == Pace::Polling { 1 } else { 16 } {
+            let more = self.take_packets(pace);
+            self.speak_all(pace == Pace::Polling && self.attention.will_poll());
+            if !more {
+                return;
+            }
+        }
+    }
+
+    /// Does what has fallen due by `now`, and sets the alarm for the rest.
+    pub fn expire_remotes(&mut self, now: u64) {
+        let Some(net) = &mut self.net else { return };
+        if let Some(again) = net.port.follow_move(&mut net.outbox, now) {
+            self.attention.alarm(again);
+        }
+        // The answers may have come while this process was not running.
+        self.exchange_packets(Pace::Thorough);
+        while let Some(&Reverse((due, index))) = self.net().timers.peek() {
+            if due > now {
+                self.attention.alarm(due);
+                break;
+            }
+            self.net().timers.pop();
+            let remote = self.qps.find_mut(index).and_then(|endpoint| endpoint.remote.as_mut());
+            if let Some(remote) = remote.filter(|remote| remote.alarm == due) {
+                remote.alarm = u64::MAX;
+                self.drive(index, clock(), |connection, turn| {
+                    connection.requester.expire(turn);
+                    connection.requester.transmit(turn);
+                });
+            }
+        }
+        self.net().outbox.flush();
+    }
+
+    /// Has the next packet wake the service thread, unless the program will see it first.
+    pub fn watch_network(&mut self, presence: Presence) {
+        if let Some(net) = &mut self.net
+            && (presence == Presence::Asleep
+                || presence == Presence::Watching && net.vigilance != 0)
+            && !std::mem::replace(&mut net.armed, true)
+        {
+            self.attention.pulse.watch_once(&net.port.socket, Source::Network);
+        }
+    }
+
+    /// A packet has woken the service thread.
+    pub fn heed_network(&mut self) {
+        let net = self.net();
+        (net.armed, net.vigilance) = (false, net.vigilance.saturating_sub(1));
+    }
+
+    /// Runs a step of the protocol of a queue pair, if it has a [`Remote`].
+    pub(super) fn drive<T>(
+        &mut self,
+        index: QpIndex,
+        now: u64,
+        step: impl FnOnce(&mut Connection, &mut Turn<'_, Outbox>) -> T,
+    ) -> Option<T> {
+        let (net, Endpoint { qp, remote, .. }) =
+            (self.net.as_deref_mut()?, self.qps.find_mut(index)?);
+        let (remote, state) = (remote.as_deref_mut()?, qp.state());
+        let (objects, wire, changed_keys) =
+            (&mut self.objects, &mut net.outbox, &mut net.changed_keys);
+        let result = step(
+            &mut remote.connection,
+            &mut Turn { qp, objects, wire, flow: remote.flow, now, changed_keys },
+        );
+        if let Some(due) =
+            remote.connection.requester.deadline(qp).filter(|&due| due < remote.alarm)
+        {
+            remote.alarm = due;
+            net.timers.push(Reverse((due, index)));
+            self.attention.alarm(due);
+        }
+        if qp.state() != state {
+            self.halt(index);
+        }
+        self.publish_changed_keys();
+        Some(result)
+    }
+
+    /// Notes that a queue pair may have something to send.
+    pub(super) fn list(&mut self, index: QpIndex) {
+        if let (Some(net), Some(remote)) = (&mut self.net, &mut self.qps[index].remote)
+            && !std::mem::replace(&mut remote.listed, true)
+        {
+            net.due.push(index);
+        }
+    }
+
+    pub(super) fn publish_changed_keys(&mut self) {
+        while let Some(key) = self.net().changed_keys.pop() {
+            self.publish_key(key);
+        }
+    }
+
+    pub(super) fn net(&mut self) -> &mut Net {
+        self.net.as_mut().expect("only a process on the network gets here")
+    }
+
+    /// If `patient`, an acknowledgement waits to share a batch with the program's reply, which
+    /// halves the system calls of a conversation.
+    #[inline]
+    fn speak_all(&mut self, patient: bool) {
+        if self.net().due.is_empty() {
+            return;
+        }
+        let (now, count) = (clock(), self.net().due.len());
+        for at in 0..count {
+            let index = self.net().due[at];
+            let Some(remote) =
+                self.qps.find_mut(index).and_then(|endpoint| endpoint.remote.as_mut())
+            else {
+                continue;
+            };
+            remote.listed = false;
+            if !patient && std::mem::take(&mut remote.addressed) {
+                remote.conversing = false;
+            }
+            let (addressed, waits) = (remote.addressed, remote.addressed && remote.conversing);
+            self.speak(index, now, !waits);
+            if addressed {
+                self.qps[index].remote.as_mut().expect("it was found").addressed = true;
+                self.list(index);
+            }
+        }
+        self.net().due.drain(..count);
+        self.net().outbox.flush();
+    }
+
+    fn speak(&mut self, index: QpIndex, now: u64, replying: bool) {
+        let unfinished = self.drive(index, now, |connection, turn| {
+            connection.requester.transmit(turn);
+            if replying {
+                connection.responder.reply(turn);
+            }
+            replying && connection.responder.owes()
+        });
+        self.qps[index].remote.as_mut().expect("it has one").addressed = false;
+        if unfinished == Some(true) {
+            self.list(index);
+            self.attention.streaming = true;
+            self.attention.alarm(now);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Gathering packets into batches, each of which costs one system call and one trip through the
+//! kernel's network stack.
+
+use std::sync::Arc;
+
+use adverb_verbs::{Gid, QpNumber};
+use adverb_wire::roce::{Flow, Packet};
+
+use super::roce::Wire;
+use crate::fabric::Fabric;
+use crate::objects::grant::Denial;
+use crate::sys::span::Span;
+use crate::sys::udp::{BATCH_BYTES, BATCH_PACKETS, Udp};
+
+pub struct Outbox {
+    socket: Udp,
+    port: u16,
+    fabric: Arc<Fabric>,
+    bytes: Box<[u8]>,
+    batch: Option<Batch>,
+    /// Some devices cannot take batches.
+    most_packets: u16,
+    /// The last failure that was reported.
+    reported: Option<(Gid, Option<i32>)>,
+}
+
+/// Packets of one size for one queue pair. A shorter one may end it.
+struct Batch {
+    flow: Flow,
+    destination: QpNumber,
+    segment: usize,
+    packets: u16,
+    len: usize,
+}
+
+impl Outbox {
+    pub fn new(fabric: Arc<Fabric>, interface: u32) -> std::io::Result<Self> {
+        let ((socket, port), bytes) = (Udp::sender(interface)?, vec![0; BATCH_BYTES].into());
+        Ok(Self {
+            socket,
+            port,
+            fabric,
+            bytes,
+            batch: None,
+            most_packets: BATCH_PACKETS,
+            reported: None,
+        })
+    }
+
+    /// What cannot be sent is lost, as it could be anywhere on the way.
+    #[inline]
+    pub fn flush(&mut self) {
+        if let Some(Batch { flow, segment, len, packets, .. }) = self.batch.take()
+            && !self.fabric.board.is_port_down()
+            && let Err(error) = self.socket.send(&flow, &self.bytes[..len], segment)
+        {
+            match error.raw_os_error() {
+                Some(libc::EIO) if packets > 1 => self.most_packets = 1,
+                _ => self.report(&flow, &error),
+            }
+        }
+    }
+
+    /// Sends bytes that are no RoCE packet.
+    pub fn send_raw(&mut self, flow: &Flow, bytes: &[u8]) {
+        if let Err(error) = self.socket.send(flow, bytes, bytes.len()) {
+            self.report(flow, &error);
+        }
+    }
+
+    #[cold]
+    fn report(&mut self, flow: &Flow, error: &std::io::Error) {
+        let advice = match error.raw_os_error() {
+            // A full queue and a firewall drop packets this way.
+            Some(libc::EAGAIN | libc::ENOBUFS | libc::EPERM | libc::EINTR) => return,
+            Some(libc::EMSGSIZE) => "; the path's MTU is below the interface's, so lower path_mtu",
+            _ => "",
+        };
+        let failure = Some((flow.destination, error.raw_os_error()));
+        if std::mem::replace(&mut self.reported, failure) != failure {
+            log::warn!("sending to {}: {error}{advice}", flow.destination.to_ip());
+        }
+    }
+}
+
+impl Wire for Outbox {
+    #[inline]
+    fn send(
+        &mut self,
+        flow: &Flow,
+        packet: &Packet,
+        len: usize,
+        fill: impl FnOnce(Span<'_>) -> Result<(), Denial>,
+    ) -> Result<(), Denial> {
+        let (flow, size) = (Flow { source_port: self.port, ..*flow }, packet.len(len));
+        // The receiver's kernel steers a batch by its first packet.
+        let destination = QpNumber(packet.destination.0 ^ packet.srq.0);
+        let joins = |batch: &Batch| {
+            (batch.flow, batch.destination) == (flow, destination)
+                && batch.len == usize::from(batch.packets) * batch.segment
+                && batch.packets < self.most_packets
+                && size <= batch.segment.min(BATCH_BYTES - batch.len)
+        };
+        if !self.batch.as_ref().is_some_and(joins) {
+            self.flush();
+        }
+        let (start, id) = self.batch.as_ref().map_or((0, 0), |batch| (batch.len, batch.packets));
+        let bytes = &mut self.bytes[start..][..size];
+        fill(packet.write(len, bytes).into())?;
+        flow.seal(id, bytes);
+        let batch = self.batch.get_or_insert(Batch {
+            flow,
+            destination,
+            segment: size,
+            packets: 0,
+            len: 0,
+        });
+        (batch.packets, batch.len) = (id + 1, start + size);
+        self.fabric.counters().sent.add(len);
+        Ok(())
+    }
+}

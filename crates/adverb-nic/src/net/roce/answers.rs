@@ -1,0 +1,93 @@
+//! What a responder sends back, in the order of the requests.
+
+use adverb_verbs::Psn;
+use adverb_wire::roce::{Op, Packet, Place, Syndrome};
+
+use super::{Responder, Turn, Wire, after};
+use crate::objects::delivery::Breach;
+use crate::objects::grant::{Denial, Use};
+use crate::sys::span::Span;
+
+/// The most packets of answers in one turn, so that a long read holds up nothing else.
+const BURST: u32 = 64;
+
+pub(super) struct Answer {
+    psn: Psn,
+    content: Content,
+    /// The packets of it that have gone.
+    sent: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Content {
+    Nothing,
+    Value(u64),
+    /// The bytes of a read. Its key is checked for each packet.
+    Memory(Use),
+}
+
+impl Responder {
+    /// Whether [`reply`](Self::reply) has anything to send.
+    pub fn owes(&self) -> bool {
+        self.verdict.is_some() || !self.answers.is_empty()
+    }
+
+    pub fn reply(&mut self, turn: &mut Turn<'_, impl Wire>) {
+        if !turn.qp.state().receives() {
+            self.answers.clear();
+        }
+        for _ in 0..BURST {
+            let Some(answer) = self.answers.front_mut() else { break };
+            let psn = answer.next_psn();
+            match answer.send_next(turn, self.finished) {
+                Ok(true) => drop(self.answers.pop_front()),
+                Ok(false) => {}
+                Err(denial) => self.fail(turn, psn, denial.into()),
+            }
+        }
+        if let Some((psn, syndrome)) = self.verdict.take_if(|_| self.answers.is_empty()) {
+            let packet =
+                Packet { syndrome, msn: self.finished, ..turn.packet(Op::Acknowledge, psn) };
+            turn.wire.send_bytes(&turn.flow, &packet, &[]);
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail<W>(&mut self, turn: &mut Turn<'_, W>, psn: Psn, breach: Breach) {
+        let failure = turn.qp.suffer(turn.objects, breach);
+        self.answers.clear();
+        self.verdict = Some((psn, Syndrome::Failed(failure.status)));
+    }
+}
+
+impl Answer {
+    pub fn new(psn: Psn, content: Content) -> Self {
+        Self { psn, content, sent: 0 }
+    }
+
+    pub fn next_psn(&self) -> Psn {
+        after(self.psn, self.sent)
+    }
+
+    /// Returns whether that was its last packet.
+    fn send_next(&mut self, turn: &mut Turn<'_, impl Wire>, msn: u32) -> Result<bool, Denial> {
+        let mut packet = Packet { msn, ..turn.packet(Op::ReadResponse, self.next_psn()) };
+        match self.content {
+            Content::Nothing => turn.wire.send_bytes(&turn.flow, &packet, &[]),
+            Content::Value(value) => {
+                let packet = Packet { op: Op::AtomicAcknowledge, value, ..packet };
+                turn.wire.send_bytes(&turn.flow, &packet, &[]);
+            }
+            Content::Memory(asked) => {
+                let offset = (self.sent * turn.mtu()) as usize;
+                let left = asked.length as usize - offset;
+                let len = left.min(turn.mtu() as usize);
+                packet.place = Place::new(offset == 0, len == left);
+                let place = turn.objects.keys.resolve(asked)?.part(offset, len);
+                turn.wire.send(&turn.flow, &packet, len, |room: Span<'_>| Ok(place.read(room)?))?;
+            }
+        }
+        self.sent += 1;
+        Ok(packet.place.is_last())
+    }
+}

@@ -1,0 +1,57 @@
+//! Unreliable datagrams.
+
+use adverb_verbs::{Completion, CompletionFlags, Failure, Mtu, Psn, RouteHeader, SendFlags};
+use adverb_wire::roce::{Flow, Op, Packet, Service};
+
+use super::{Dropped, Wire, completion, rider};
+use crate::objects::Objects;
+use crate::objects::qp::Qp;
+use crate::sys::span::Span;
+
+/// Sends the next request of `qp`, without finishing it.
+pub fn send(
+    qp: &mut Qp,
+    objects: &Objects,
+    wire: &mut impl Wire,
+    flow: &Flow,
+    mtu: Mtu,
+) -> Result<(), Box<Failure>> {
+    let request = *qp.sq.next();
+    request.check_length(mtu.bytes())?;
+    let (destination, qkey) = request.recipient();
+    let packet = Packet {
+        service: Service::Ud,
+        rider: rider(&request.operation),
+        solicited: request.flags.contains(SendFlags::SOLICITED),
+        destination,
+        psn: Psn::new(qp.attributes.send_psn.0.wrapping_add(qp.sq.sent)),
+        qkey: qkey.or_own(qp.attributes.qkey),
+        source: qp.parts.number,
+        ..Packet::default()
+    };
+    let fill = |room: Span<'_>| qp.sq.gather(&objects.keys, qp.parts.pd, 0, room);
+    Ok(wire.send(flow, &packet, request.length as usize, fill).map_err(Failure::from)?)
+}
+
+/// Gives a datagram to a queue pair that accepts it. The inner error is that of its receive.
+pub fn deliver(
+    qp: &mut Qp,
+    objects: &mut Objects,
+    flow: &Flow,
+    packet: &Packet,
+    payload: Span<'_>,
+) -> Result<Result<(), Failure>, Dropped> {
+    qp.take_receive(objects).map_err(|_| Dropped::NoReceive)?;
+    let Flow { source, destination, traffic_class, hop_limit, .. } = *flow;
+    let header = RouteHeader { source, destination, flow_label: 0, hop_limit, traffic_class };
+    let mut header = header.to_bytes(payload.len(), true);
+    let placed = qp.place_datagram(objects, payload.len(), payload).and_then(|length| {
+        qp.place_datagram(objects, 0, Span::from(&mut header[..])).map(|_| length)
+    });
+    Ok(placed.map(|length| {
+        let plain = completion(Op::Send, packet.rider, length);
+        let flags = plain.flags | CompletionFlags::GRH;
+        let completion = Completion { source_qp: packet.source, flags, ..plain };
+        qp.complete_receive(objects, completion, packet.solicited);
+    }))
+}

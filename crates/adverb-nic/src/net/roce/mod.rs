@@ -1,0 +1,163 @@
+//! The RoCEv2 protocol of one connected queue pair (InfiniBand volume 1, section 9.7).
+//!
+//! It has no socket and no clock. Each call gets a [`Turn`], which has the time and a [`Wire`].
+
+mod acknowledgements;
+mod answers;
+pub mod datagram;
+mod requester;
+mod responder;
+#[cfg(test)]
+mod simulation;
+mod timer;
+mod window;
+
+use adverb_verbs::{Completion, CompletionFlags, CompletionOpcode, Operation, Psn, QpState};
+use adverb_wire::roce::{Flow, Op, Packet, Rider};
+
+use self::requester::Requester;
+pub use self::responder::Responder;
+use crate::objects::Objects;
+use crate::objects::grant::Denial;
+use crate::objects::keys::KeyIndex;
+use crate::objects::qp::Qp;
+use crate::sys::span::Span;
+
+/// Takes packets, and may lose them.
+pub trait Wire {
+    /// Sends a packet whose payload of `len` bytes `fill` supplies, unless that fails.
+    fn send(
+        &mut self,
+        flow: &Flow,
+        packet: &Packet,
+        len: usize,
+        fill: impl FnOnce(Span<'_>) -> Result<(), Denial>,
+    ) -> Result<(), Denial>;
+
+    /// Sends a packet that has these bytes.
+    fn send_bytes(&mut self, flow: &Flow, packet: &Packet, bytes: &[u8]) {
+        let fill = |room: Span<'_>| {
+            room.write(bytes);
+            Ok(())
+        };
+        self.send(flow, packet, bytes.len(), fill).expect("no key is involved");
+    }
+}
+
+/// What the protocol works on, for the length of one call.
+pub struct Turn<'a, W> {
+    pub qp: &'a mut Qp,
+    pub objects: &'a mut Objects,
+    pub wire: &'a mut W,
+    /// The way to the peer.
+    pub flow: Flow,
+    /// The time, in nanoseconds.
+    pub now: u64,
+    /// The keys that have been bound or invalidated.
+    pub changed_keys: &'a mut Vec<KeyIndex>,
+}
+
+/// Why a packet that was well formed had no effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dropped {
+    /// It is not for this queue pair as it now is, or is out of sequence.
+    Unexpected,
+    /// It is unreliable, and found no receive.
+    NoReceive,
+}
+
+/// Both halves of a queue pair's conversation with its peer.
+pub struct Connection {
+    pub requester: Requester,
+    pub responder: Responder,
+}
+
+impl Connection {
+    /// For a queue pair that has just reached RTR.
+    pub fn new(qp: &Qp) -> Self {
+        let attributes = &qp.attributes;
+        Self {
+            requester: Requester::new(attributes.path_mtu),
+            responder: Responder::new(attributes.recv_psn),
+        }
+    }
+
+    /// Takes a packet that came along `flow`. [`transmit`](Requester::transmit) and
+    /// [`reply`](Responder::reply) send what follows from it.
+    pub fn receive(
+        &mut self,
+        turn: &mut Turn<'_, impl Wire>,
+        flow: &Flow,
+        packet: &Packet,
+        payload: Span<'_>,
+    ) -> Result<(), Dropped> {
+        turn.admit(flow, packet)?;
+        match packet.op.is_response() {
+            true => self.requester.take(turn, packet, payload),
+            false => self.responder.take(turn, packet, payload),
+        }
+    }
+}
+
+impl<W> Turn<'_, W> {
+    /// Checks that a packet is from the peer's address, and of the queue pair's service.
+    pub fn admit(&self, flow: &Flow, packet: &Packet) -> Result<(), Dropped> {
+        let admitted = flow.source == self.flow.destination
+            && packet.service == self.qp.parts.kind.into()
+            && self.qp.state().receives();
+        if admitted { Ok(()) } else { Err(Dropped::Unexpected) }
+    }
+
+    fn mtu(&self) -> u32 {
+        self.qp.attributes.path_mtu.bytes()
+    }
+
+    /// How many packets a message of `length` bytes takes.
+    fn packets(&self, length: u32) -> u32 {
+        length.div_ceil(self.mtu()).max(1)
+    }
+
+    /// The start of a packet to the peer.
+    fn packet(&self, op: Op, psn: Psn) -> Packet {
+        let (service, destination) = (self.qp.parts.kind.into(), self.qp.attributes.peer);
+        Packet { service, op, destination, psn, ..Packet::default() }
+    }
+}
+
+fn is_sending(qp: &Qp) -> bool {
+    matches!(qp.state(), QpState::Rts | QpState::Sqd)
+}
+
+/// How far `psn` is ahead of `base`, from 0 to 2²⁴ − 1.
+fn distance(base: Psn, psn: Psn) -> u32 {
+    Psn::new(psn.0.wrapping_sub(base.0)).0
+}
+
+fn after(psn: Psn, packets: u32) -> Psn {
+    Psn::new(psn.0.wrapping_add(packets))
+}
+
+/// What the last packet of an operation carries.
+pub fn rider(operation: &Operation) -> Rider {
+    match *operation {
+        Operation::SendWithImmediate(data) | Operation::WriteWithImmediate(_, data) => {
+            Rider::Immediate(data)
+        }
+        Operation::SendWithInvalidate(key) => Rider::Invalidate(key),
+        _ => Rider::None,
+    }
+}
+
+/// The completion of the receive that a message of `length` bytes has taken.
+pub fn completion(op: Op, rider: Rider, length: u32) -> Completion {
+    let (flags, extra) = match rider {
+        Rider::None => (CompletionFlags::empty(), 0),
+        Rider::Immediate(data) => (CompletionFlags::WITH_IMM, u32::from_ne_bytes(data.0)),
+        Rider::Invalidate(key) => (CompletionFlags::WITH_INV, key.0),
+    };
+    let opcode = match op {
+        Op::Write => CompletionOpcode::RecvWriteImmediate,
+        _ => CompletionOpcode::Recv,
+    };
+    Completion { length, extra, opcode, flags, ..Completion::default() }
+}

@@ -1,0 +1,314 @@
+//! Carrying out the requests that come to a connected queue pair, each once and in order.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::SeqCst;
+
+use adverb_verbs::{Access, Completion, Psn, RemoteAddress};
+use adverb_wire::roce::{Op, Packet, Rider, Syndrome};
+
+use super::answers::{Answer, Content};
+use super::{Dropped, Turn, Wire, after, completion, distance};
+use crate::objects::delivery::Breach;
+use crate::objects::keys::KeyIndex;
+use crate::profile::MAX_MESSAGE;
+use crate::sys::span::Span;
+
+/// Half of the sequence numbers are still to come, and the other half are duplicates.
+const HALF: u32 = 1 << 23;
+/// As many as any requester can have outstanding.
+pub(super) const MAX_FETCHES: usize = u8::MAX as usize;
+
+pub struct Responder {
+    expected: Psn,
+    /// The messages that it has finished.
+    pub(super) finished: u32,
+    arriving: Option<Arriving>,
+    /// Whether it has told the requester to go back to `expected`. Each NAK costs that a retry.
+    rejecting: bool,
+    /// What the latest atomics found, for their duplicates.
+    results: VecDeque<(Psn, u64)>,
+    pub(super) answers: VecDeque<Answer>,
+    /// The acknowledgement that follows those.
+    pub(super) verdict: Option<(Psn, Syndrome)>,
+}
+
+/// A message of which some packets have come.
+#[derive(Clone, Copy)]
+struct Arriving {
+    op: Op,
+    offset: u32,
+    remote: RemoteAddress,
+    length: u32,
+}
+
+enum Refusal {
+    NoReceive,
+    /// The packet does not follow from the last, for this reason.
+    Incoherent(String),
+    Breach(Breach),
+}
+
+impl<T: Into<Breach>> From<T> for Refusal {
+    fn from(breach: T) -> Self {
+        Self::Breach(breach.into())
+    }
+}
+
+impl Responder {
+    pub fn new(expected: Psn) -> Self {
+        Self {
+            expected,
+            finished: 0,
+            arriving: None,
+            rejecting: false,
+            results: VecDeque::new(),
+            answers: VecDeque::new(),
+            verdict: None,
+        }
+    }
+
+    pub fn expected(&self) -> Psn {
+        self.expected
+    }
+
+    /// Catches up with an XRC target that other processes serve too.
+    pub fn skip_to(&mut self, expected: Psn) {
+        if self.expected != expected {
+            (self.expected, self.arriving, self.rejecting) = (expected, None, false);
+        }
+    }
+
+    pub fn take(
+        &mut self,
+        turn: &mut Turn<'_, impl Wire>,
+        packet: &Packet,
+        payload: Span<'_>,
+    ) -> Result<(), Dropped> {
+        if !turn.qp.parts.kind.is_reliable() {
+            return self.take_unreliable(turn, packet, payload);
+        }
+        match distance(self.expected, packet.psn) {
+            0 => {}
+            HALF.. => return self.take_duplicate(turn, packet),
+            _ => {
+                if !self.rejecting {
+                    self.reject(Syndrome::Sequence);
+                }
+                return Err(Dropped::Unexpected);
+            }
+        }
+        if self.answers.len() > MAX_FETCHES {
+            return Err(Dropped::Unexpected);
+        }
+        match self.carry_out(turn, packet, payload) {
+            Ok(()) => {}
+            Err(Refusal::NoReceive) => {
+                self.reject(Syndrome::NotReady(turn.qp.attributes.min_rnr_timer));
+            }
+            Err(Refusal::Incoherent(reason)) => {
+                self.fail(turn, packet.psn, Breach::invalid(reason));
+            }
+            Err(Refusal::Breach(breach)) => self.fail(turn, packet.psn, breach),
+        }
+        // Most answers go at once, before a later request can change their memory.
+        if !self.answers.is_empty() {
+            self.reply(turn);
+        }
+        Ok(())
+    }
+
+    /// A message that has lost a packet is dropped, and its receive serves the next.
+    fn take_unreliable<W>(
+        &mut self,
+        turn: &mut Turn<'_, W>,
+        packet: &Packet,
+        payload: Span<'_>,
+    ) -> Result<(), Dropped> {
+        if packet.psn != self.expected || packet.place.is_first() {
+            (self.expected, self.arriving) = (packet.psn, None);
+        }
+        let result = self.carry_out(turn, packet, payload);
+        self.verdict = None;
+        result.map_err(|refusal| {
+            self.arriving = None;
+            match refusal {
+                Refusal::NoReceive => return Dropped::NoReceive,
+                Refusal::Incoherent(_) => {}
+                Refusal::Breach(breach) => drop(turn.qp.suffer(turn.objects, breach)),
+            }
+            Dropped::Unexpected
+        })
+    }
+
+    /// Section 9.7.5.1: a read is done again, and nothing else is.
+    fn take_duplicate(
+        &mut self,
+        turn: &mut Turn<'_, impl Wire>,
+        packet: &Packet,
+    ) -> Result<(), Dropped> {
+        // The requester has gone back, so it may have missed the last NAK.
+        self.rejecting = false;
+        let behind = distance(packet.psn, self.expected);
+        let content = match packet.op {
+            Op::Send | Op::Write => {
+                self.verdict.get_or_insert((after(self.expected, !0), Syndrome::Ack));
+                return Ok(());
+            }
+            Op::Read if turn.packets(packet.length) <= behind => read(turn, packet).ok(),
+            Op::Read => None,
+            Op::AtomicWrite => Some(Content::Nothing),
+            _ => {
+                let found = self.results.iter().rfind(|(psn, _)| *psn == packet.psn);
+                found.map(|&(_, value)| Content::Value(value))
+            }
+        };
+        let answer = Answer::new(packet.psn, content.ok_or(Dropped::Unexpected)?);
+        // It will ask again for all that follow.
+        self.answers.retain(|other| distance(other.next_psn(), self.expected) > behind);
+        self.answers.truncate(MAX_FETCHES);
+        self.answers.push_back(answer);
+        self.reply(turn);
+        Ok(())
+    }
+
+    fn carry_out<W>(
+        &mut self,
+        turn: &mut Turn<'_, W>,
+        packet: &Packet,
+        payload: Span<'_>,
+    ) -> Result<(), Refusal> {
+        let message = self.follow(turn, packet, payload.len() as u32)?;
+        if !turn.qp.established {
+            turn.qp.establish();
+        }
+        let mut packets = 1;
+        let content = match packet.op {
+            Op::Send | Op::Write => place(turn, packet, message, payload).map(|()| None)?,
+            Op::Read => {
+                packets = turn.packets(packet.length);
+                Some(read(turn, packet)?)
+            }
+            _ => Some(self.atomic(turn, packet, payload)?),
+        };
+        let offset = message.offset + payload.len() as u32;
+        self.arriving = (!packet.place.is_last()).then_some(Arriving { offset, ..message });
+        self.finished = self.finished.wrapping_add(packet.place.is_last().into());
+        (self.expected, self.rejecting) = (after(packet.psn, packets), false);
+        // An answer acknowledges all before it, and a NAK that has not gone yet no longer applies.
+        let acknowledge = content.is_none() && (packet.ack_request || self.verdict.is_some());
+        self.verdict = acknowledge.then_some((packet.psn, Syndrome::Ack));
+        self.answers.extend(content.map(|content| Answer::new(packet.psn, content)));
+        Ok(())
+    }
+
+    /// The message that a packet of `len` bytes begins or continues.
+    fn follow<W>(
+        &self,
+        turn: &Turn<'_, W>,
+        packet: &Packet,
+        len: u32,
+    ) -> Result<Arriving, Refusal> {
+        let Packet { op, remote, length, place, .. } = *packet;
+        let message = match self.arriving {
+            None if place.is_first() => Arriving { op, offset: 0, remote, length },
+            Some(message) if !place.is_first() && message.op == op => message,
+            _ => return Err(Refusal::Incoherent("a packet is out of place in its message".into())),
+        };
+        let (mtu, end) = (turn.mtu(), message.offset + len);
+        if len > mtu || len < mtu && !place.is_last() {
+            let reason =
+                format!("a packet has {len} bytes, but path_mtu is {mtu}: both ends need the same");
+            return Err(Refusal::Incoherent(reason));
+        }
+        let fits = match op {
+            Op::Write if place.is_last() => end == message.length,
+            Op::Write => end < message.length,
+            Op::AtomicWrite => (len, length) == (8, 8),
+            _ => true,
+        };
+        match fits && end.max(message.length) <= MAX_MESSAGE {
+            true => Ok(message),
+            false => {
+                Err(Refusal::Incoherent("a message does not have the length that it states".into()))
+            }
+        }
+    }
+
+    fn atomic<W>(
+        &mut self,
+        turn: &Turn<'_, W>,
+        packet: &Packet,
+        payload: Span<'_>,
+    ) -> Result<Content, Breach> {
+        let need =
+            if packet.op == Op::AtomicWrite { Access::REMOTE_WRITE } else { Access::REMOTE_ATOMIC };
+        turn.qp.check_allows(need)?;
+        let word = turn.objects.keys.word(turn.qp.asked(packet.remote, 8, need))?;
+        let found = match packet.op {
+            Op::FetchAdd => word.fetch_add(packet.value, SeqCst),
+            Op::CompareSwap => word
+                .compare_exchange(packet.compare, packet.value, SeqCst, SeqCst)
+                .unwrap_or_else(|held| held),
+            _ => {
+                word.store(u64::from_ne_bytes(payload.to_array()), SeqCst);
+                return Ok(Content::Nothing);
+            }
+        };
+        if self.results.len() == MAX_FETCHES {
+            self.results.pop_front();
+        }
+        self.results.push_back((packet.psn, found));
+        Ok(Content::Value(found))
+    }
+
+    fn reject(&mut self, syndrome: Syndrome) {
+        (self.verdict, self.rejecting) = (Some((self.expected, syndrome)), true);
+    }
+}
+
+/// Stores a packet of a send or a write, and completes the receive if it is the last.
+fn place<W>(
+    turn: &mut Turn<'_, W>,
+    packet: &Packet,
+    message: Arriving,
+    payload: Span<'_>,
+) -> Result<(), Refusal> {
+    let (qp, objects) = (&mut *turn.qp, &mut *turn.objects);
+    let (offset, last) = (message.offset as usize, packet.place.is_last());
+    let (receives, end) =
+        (packet.op == Op::Send || packet.rider != Rider::None, offset + payload.len());
+    if packet.op == Op::Write {
+        qp.check_allows(Access::REMOTE_WRITE)?;
+    }
+    if receives {
+        qp.take_receive(objects).map_err(|_| Refusal::NoReceive)?;
+    }
+    if packet.op == Op::Send {
+        qp.place_send(objects, end as u64, offset, payload)?;
+    } else if message.length != 0 {
+        let asked = qp.asked(message.remote, message.length, Access::REMOTE_WRITE);
+        objects.keys.store(asked, offset, payload, last)?;
+    }
+    if let Rider::Invalidate(key) = packet.rider {
+        qp.invalidate(&mut objects.keys, key)?;
+        turn.changed_keys.push(KeyIndex::of(key));
+    }
+    if receives && last {
+        let source_qp = qp.attributes.peer;
+        let completion =
+            Completion { source_qp, ..completion(packet.op, packet.rider, end as u32) };
+        qp.complete_receive(objects, completion, packet.solicited);
+    }
+    Ok(())
+}
+
+/// A request for no bytes may name any key.
+fn read<W>(turn: &Turn<'_, W>, packet: &Packet) -> Result<Content, Breach> {
+    turn.qp.check_allows(Access::REMOTE_READ)?;
+    if packet.length == 0 {
+        return Ok(Content::Nothing);
+    }
+    let asked = turn.qp.asked(packet.remote, packet.length, Access::REMOTE_READ);
+    turn.objects.keys.resolve(asked)?;
+    Ok(Content::Memory(asked))
+}
