@@ -26,7 +26,9 @@ impl Environment {
         let config = options.config()?;
         adverb_nic::check_network(&config)?;
         let inherited = |name| env::var_os(name).unwrap_or_default();
-        Ok(Self(vec![
+        let insight = options.insight()?;
+        insight.prepare()?;
+        let mut variables = vec![
             ("LD_PRELOAD", preload(&inherited("LD_PRELOAD"), &BUNDLE.unpack()?)),
             ("ASAN_OPTIONS", asan_options(inherited("ASAN_OPTIONS"))),
             (Link::VARIABLE, config.link.to_string().into()),
@@ -34,7 +36,9 @@ impl Environment {
             (Config::FABRIC_VARIABLE, config.fabric.into()),
             (Direct::VARIABLE, config.direct.to_string().into()),
             (QUIET_VARIABLE, u8::from(options.quiet()).to_string().into()),
-        ]))
+        ];
+        variables.extend(insight.variables());
+        Ok(Self(variables))
     }
 
     /// Each variable and its value.

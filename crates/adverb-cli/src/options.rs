@@ -6,6 +6,7 @@ use std::path::{self, PathBuf};
 use std::str::FromStr;
 
 use adverb_abi::{QUIET_VARIABLE, is_on};
+use adverb_insight::{Faults, Settings};
 use adverb_nic::{Config, Direct, Link};
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValue, TypedValueParser};
@@ -31,6 +32,26 @@ pub struct Options {
     #[arg(long, value_name = "WHEN", value_parser = Words(Direct::WORDS, Direct::from_str))]
     direct: Option<Direct>,
 
+    /// Be as awkward as verbs allows, and report what works only by luck [env: ADVERB_STRICT]
+    #[arg(long)]
+    strict: bool,
+
+    /// Inject faults, as in loss=1%,ibv_reg_mr=ENOMEM@2 [env: ADVERB_FAULT]
+    ///
+    /// SPEC is a list, with commas between. loss=1% loses requests; delay=200us delays each;
+    /// rate=100MB/s caps the bandwidth; request=REM_ACCESS_ERR@3 fails the third request with that
+    /// status; ibv_reg_mr=ENOMEM@2 fails the second call of that verb. @2+ means from the second on.
+    #[arg(long, value_name = "SPEC")]
+    fault: Option<Faults>,
+
+    /// The seed of what --fault and --strict leave to chance [default: 0] [env: ADVERB_SEED]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+
+    /// Add the traffic to a pcapng file, as RoCEv2 packets [env: ADVERB_CAPTURE]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    capture: Option<PathBuf>,
+
     /// Do not explain failed verbs on stderr [env: ADVERB_QUIET]
     #[arg(long, short)]
     quiet: bool,
@@ -53,6 +74,18 @@ impl Options {
             fabric: path::absolute(fabric).with_context(|| format!("the fabric {fabric:?}"))?,
             direct: self.direct.unwrap_or(inherited.direct),
             ..inherited
+        })
+    }
+
+    /// The settings of strictness, faults and capture. The capture's path is absolute too.
+    pub fn insight(&self) -> Result<Settings> {
+        let inherited = Settings::from_env()?;
+        let capture = self.capture.clone().or(inherited.capture);
+        Ok(Settings {
+            strict: self.strict || inherited.strict,
+            faults: self.fault.clone().unwrap_or(inherited.faults),
+            seed: self.seed.unwrap_or(inherited.seed),
+            capture: capture.map(path::absolute).transpose().context("the capture's path")?,
         })
     }
 

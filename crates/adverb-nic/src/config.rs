@@ -19,6 +19,9 @@ pub struct Config {
     pub net: Option<String>,
     /// Whether QP numbers must fit in 16 bits. There are enough of those for 255 processes.
     pub narrow_numbers: bool,
+    /// Whether it copies registered memory by system call, so that unmapping that is an error and
+    /// no crash, and lets no message wait for a receive.
+    pub strict: bool,
 }
 
 macro_rules! setting {
@@ -102,6 +105,7 @@ impl Config {
             net,
             fabric: fabric.map_or_else(default_fabric, PathBuf::from),
             direct: variable(Direct::VARIABLE)?,
+            strict: false,
             narrow_numbers: false,
         })
     }
@@ -114,6 +118,7 @@ impl Default for Config {
             net: None,
             fabric: default_fabric(),
             direct: Direct::default(),
+            strict: false,
             narrow_numbers: false,
         }
     }

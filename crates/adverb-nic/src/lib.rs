@@ -31,3 +31,5 @@ pub use config::{Config, Direct, Link};
 pub use device::{Probe, SoftDevice, check_network, prepare_fabric, probe};
 #[doc(hidden)]
 pub use sys::mapping::{Mapping, memory_file};
+#[doc(hidden)]
+pub use {node::inherited, sys::fork::Generation, sys::thread::spawn_deaf};

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
+use adverb_insight::Settings;
 use adverb_nic::{Config, SoftDevice};
 use adverb_verbs::Result;
 use adverb_verbs::provider::Device;
@@ -18,5 +19,7 @@ pub fn all() -> Result<&'static [Arc<dyn Device>]> {
 }
 
 fn choose() -> Result<Vec<Arc<dyn Device>>> {
-    Ok(vec![Arc::new(SoftDevice::new(Config::from_env()?))])
+    let settings = Settings::from_env()?;
+    let config = settings.configure(Config::from_env()?);
+    Ok(vec![settings.wrap(Arc::new(SoftDevice::new(config)))])
 }

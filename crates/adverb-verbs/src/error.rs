@@ -54,6 +54,13 @@ impl Error {
         Self { routine: true, ..self }
     }
 
+    /// Names the object that the refused verb was for. A routine refusal is left as cheap as it is.
+    #[cold]
+    #[must_use]
+    pub fn about(self, object: impl fmt::Display) -> Self {
+        if self.routine { self } else { Self::new(self.errno, format!("{object}: {self}")) }
+    }
+
     /// Whether correct programs meet this refusal, so that it needs no explanation.
     pub fn is_routine(&self) -> bool {
         self.routine

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use adverb_insight::Settings;
 use adverb_nic::{Config, SoftDevice};
 use adverb_verbs::{AsyncEvent, DeviceAttributes, GidEntry, PortAttributes, Token, provider};
 
@@ -33,7 +34,9 @@ impl Device {
     /// Opens the software NIC with the settings of the `ADVERB_*` variables, or their defaults.
     /// By default every process of one user is on one fabric.
     pub fn open() -> Result<Self> {
-        Self::software(Config::from_env()?)
+        let settings = Settings::from_env()?;
+        let config = settings.configure(Config::from_env()?);
+        Self::new(settings.wrap(Arc::new(SoftDevice::new(config))))
     }
 
     /// Opens the software NIC with these settings.

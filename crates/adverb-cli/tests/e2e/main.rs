@@ -5,9 +5,12 @@
 pub mod harness;
 
 mod bench;
+mod capture;
 mod cases;
 mod command_line;
 mod examples;
+mod explanations;
+mod faults;
 mod inspection;
 mod interface;
 mod isolation;
@@ -18,4 +21,5 @@ mod perftest;
 mod pyverbs;
 mod rdmacm;
 mod recipes;
+mod strict;
 mod sysfs;

@@ -10,7 +10,7 @@ use crate::objects::grant::{Grant, SegmentId};
 use crate::objects::keys::{Entry, KeyIndex, Kind, Storage};
 use crate::objects::place::Backing;
 use crate::objects::table::Owner;
-use crate::profile::check_port;
+use crate::profile::{check_on_demand, check_port};
 
 /// A region whose memory has been checked.
 pub struct Registration {
@@ -60,7 +60,7 @@ impl Engine {
             (&self.objects.keys, if write { Access::LOCAL_WRITE } else { Access::empty() });
         for sge in sges {
             let on_demand =
-                keys.grant(sge.key).is_none_or(|grant| grant.backing == Backing::OnDemand);
+                keys.grant(sge.key).is_none_or(|grant| grant.access.contains(Access::ON_DEMAND));
             ensure!(on_demand, "lkey {} is not that of an on-demand region", sge.key);
             let fetched = keys.local(pd, sge, need).and_then(|place| Ok(place.prefetch(write)?));
             fetched.map_err(|denial| Error::new(libc::EFAULT, denial.to_string()))?;
@@ -127,6 +127,11 @@ impl Engine {
         if region.storage.file.is_some() {
             self.segments = self.segments.checked_add(1).unwrap_or(1);
             region.grant.segment = Some(SegmentId { index: index.0, serial: self.segments });
+        } else if self.strict
+            && region.grant.backing == Backing::Mapped
+            && check_on_demand().is_ok()
+        {
+            region.grant.backing = Backing::OnDemand;
         }
         Ok(())
     }

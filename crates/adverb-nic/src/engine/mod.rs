@@ -29,6 +29,7 @@ use crate::profile::{self, Profile};
 pub struct Engine {
     pub fabric: Arc<Fabric>,
     pub profile: Profile,
+    pub strict: bool,
     limits: DeviceAttributes,
     pub objects: Objects,
     pub qps: Qps,
@@ -75,6 +76,7 @@ impl Engine {
             inspection: Inspection::new(&fabric),
             fabric,
             profile,
+            strict: config.strict,
             limits: profile::attributes(),
             objects: Objects::new(),
             qps: Qps::new(config.narrow_numbers, net.as_ref().map(Net::lane)),

@@ -82,6 +82,8 @@ impl Engine {
         let receives = frame.op == Op::Send || frame.has(Flags::IMMEDIATE);
         if frame.op != Op::Send
             && let Err(breach) = self.qps[index].qp.check_allows(frame.op.need())
+            // To drop an unreliable write that would do nothing is the same as to carry it out.
+            && (receives || frame.total != 0 || frame.has(Flags::RELIABLE))
         {
             return Err(self.spoil(index, breach));
         }

@@ -37,7 +37,7 @@ impl Engine {
         peer.stall.take_if(|(before, _)| *before != shortage);
         let (_, deadline) =
             *peer.stall.get_or_insert((shortage, now + patience(shortage, reliable)));
-        if now < deadline {
+        if now < deadline && !self.strict {
             self.attention.stalled = true;
             self.attention.alarm(deadline);
             return Refused::Stalled;
@@ -46,7 +46,15 @@ impl Engine {
         let timer = qp.attributes.min_rnr_timer;
         match reliable {
             true => self.promise_resume(index, id, frame),
-            false => self.fabric.counters().out_of_buffer.add(1),
+            false => {
+                self.fabric.counters().out_of_buffer.add(1);
+                let level = if self.strict { log::Level::Warn } else { log::Level::Debug };
+                log::log!(
+                    level,
+                    "QP {}: a message was dropped: no receive was posted",
+                    qp.parts.number
+                );
+            }
         }
         Rejection::NotReady(timer).into()
     }

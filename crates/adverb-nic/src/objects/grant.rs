@@ -126,7 +126,7 @@ impl From<PageFault> for Denial {
     #[cold]
     fn from(fault: PageFault) -> Self {
         Self(
-            format!("the on-demand memory at {:#x} is not mapped for that access", fault.address)
+            format!("memory at {:#x} is registered, but not mapped for that access", fault.address)
                 .into(),
         )
     }

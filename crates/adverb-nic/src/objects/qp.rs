@@ -216,9 +216,14 @@ impl Qp {
     /// Fails the oldest unfinished send, and flushes the rest. An unreliable queue pair moves to
     /// SQE and goes on receiving; a reliable connection moves to ERR. SRD only loses the one.
     #[cold]
-    pub fn fail_send(&mut self, objects: &mut Objects, failure: Failure) {
-        let request = self.sq.request(self.sq.completed);
-        log::warn!("QP {}: {} failed with {failure}", self.parts.number, request.operation.kind());
+    pub fn fail_send(&mut self, objects: &mut Objects, mut failure: Failure) {
+        let mut what = self.sq.request(self.sq.completed).operation.kind().to_string();
+        if let Some(status) = self.sq.sges(self.sq.completed).first().and_then(|sge| sge.key.doom())
+        {
+            (what, failure) =
+                ("a request".into(), Failure { status, reason: "--fault made it fail".into() });
+        }
+        log::warn!("QP {}: {what} failed with {failure}", self.parts.number);
         if self.parts.kind == QpType::Srd {
             self.sq.sent = self.sq.sent.wrapping_add(1);
             return self.complete_send(objects, failure.status);

@@ -20,11 +20,13 @@ thread_local! {
 pub struct Generation(u32);
 
 impl Generation {
+    /// This process.
     pub fn current() -> Self {
         watch_forks();
         Self(GENERATION.load(Ordering::Relaxed))
     }
 
+    /// Whether it is an ancestor of this process.
     #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 != GENERATION.load(Ordering::Relaxed)

@@ -13,7 +13,7 @@ entry! {
     fn ibv_modify_qp(qp: Handle<Qp>, attr: &ibv_qp_attr, attr_mask: u32) -> Errno {
         let mask = QpMask::from_bits_retain(attr_mask);
         let attributes = qp_attr_from_c(attr, mask)?;
-        qp.inner.modify(&attributes, mask)?;
+        qp.inner.modify(&attributes, mask).map_err(|error| qp.blame(error))?;
         qp.note_state(attributes.state, mask);
         Ok(())
     }

@@ -28,7 +28,7 @@ entry! {
         });
         staging.clear();
         qp.staging.leave();
-        posted
+        posted.map_err(|error| qp.blame(error))
     }
 
     fast fn ibv_wr_abort(qp: QpEx) {

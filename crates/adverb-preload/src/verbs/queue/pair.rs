@@ -121,6 +121,12 @@ pub(crate) fn extended_qp_attr(pd: *mut ibv_pd, attr: &ibv_qp_init_attr) -> ibv_
 }
 
 impl Qp {
+    /// Names it in the explanation of a refusal.
+    #[cold]
+    pub(super) fn blame(&self, error: Error) -> Error {
+        error.about(format_args!("QP {}", self.inner.number()))
+    }
+
     fn new(context: Handle<Context>, inner: Box<dyn QueuePair>, kind: QpType, c: ibv_qp) -> Self {
         let qp_num = inner.number().0;
         let qp_base =

@@ -27,6 +27,7 @@ entry! {
         unsafe {
             let convert = |wr| send_request(qp.get(), wr);
             post(wr, bad_wr, convert, |requests| qp.inner.post_send(requests, Batch::Prefix))
+                .map_err(|error| qp.blame(error))
         }
     }
 
@@ -38,6 +39,7 @@ entry! {
         // SAFETY: the program passes a valid list, and gives the device the memory that it names.
         unsafe {
             post(wr, bad_wr, |wr| recv_request(wr), |list| qp.inner.post_recv(list, Batch::Prefix))
+                .map_err(|error| qp.blame(error))
         }
     }
 

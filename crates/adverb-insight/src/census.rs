@@ -1,0 +1,88 @@
+//! What a process holds under `--strict`: its objects, and the memory that a NIC would pin.
+
+use std::process;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use rustix::process::{Resource, getrlimit};
+
+/// A kind of object, in the order in which they are destroyed.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Qp,
+    Srq,
+    Cq,
+    Window,
+    Region,
+    Ah,
+    Pd,
+}
+
+const NAMES: [&str; 7] = ["ibv_qp", "ibv_srq", "ibv_cq", "ibv_mw", "ibv_mr", "ibv_ah", "ibv_pd"];
+
+/// The process that the counts are of. A forked child starts its own.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+static LIVE: [AtomicU64; NAMES.len()] = [const { AtomicU64::new(0) }; NAMES.len()];
+static PINNED: AtomicU64 = AtomicU64::new(0);
+
+/// Unlike a handler given to `atexit`, this runs after those of the program and of the libraries
+/// that use this one, which may still clean up.
+#[used]
+// SAFETY: the section holds functions of this type, which the loader calls at exit.
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = report_leaks;
+
+/// Starts to count for this process, if that has not begun.
+pub fn begin() {
+    if OWNER.swap(process::id(), Relaxed) != process::id() {
+        LIVE.iter().chain([&PINNED]).for_each(|count| count.store(0, Relaxed));
+    }
+}
+
+pub fn created(kind: Kind) {
+    LIVE[kind as usize].fetch_add(1, Relaxed);
+}
+
+pub fn destroyed(kind: Kind) {
+    LIVE[kind as usize].fetch_sub(1, Relaxed);
+}
+
+/// Memory that a NIC would have pinned, for as long as this lives.
+pub struct Pinned(u64);
+
+impl Pinned {
+    /// Linux charges for each region's whole pages, even where regions overlap.
+    pub fn new(address: usize, length: u64) -> Self {
+        let page = rustix::param::page_size() as u64;
+        let bytes = (address as u64 % page + length).next_multiple_of(page);
+        let before = PINNED.fetch_add(bytes, Relaxed);
+        if let Some(limit) = getrlimit(Resource::Memlock).current
+            && (before..before + bytes).contains(&limit)
+        {
+            log::warn!(
+                "strict: ibv_reg_mr: {} KiB are now registered, but `ulimit -l` is {}: a NIC \
+                 refuses that with ENOMEM, unless the process has CAP_IPC_LOCK",
+                (before + bytes) >> 10,
+                limit >> 10
+            );
+        }
+        Self(bytes)
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        PINNED.fetch_sub(self.0, Relaxed);
+    }
+}
+
+extern "C" fn report_leaks() {
+    if OWNER.load(Relaxed) != process::id() {
+        return;
+    }
+    let counts = LIVE.iter().map(|count| count.load(Relaxed)).zip(NAMES);
+    let leaks = counts.filter(|&(count, _)| count != 0);
+    let leaks: Vec<_> = leaks.map(|(count, name)| format!("{count} {name}")).collect();
+    if !leaks.is_empty() {
+        log::warn!("strict: at exit, these were never destroyed: {}", leaks.join(", "));
+    }
+}

@@ -1,0 +1,257 @@
+//! The device and its contexts.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use adverb_nic::spawn_deaf;
+use adverb_verbs::provider::{
+    self, CompletionChannel, CompletionQueue, DeviceMemory, EventSource, QueuePair,
+    SharedReceiveQueue,
+};
+use adverb_verbs::{
+    Access, AddressVector, AhId, AsyncEvent, CqSpec, DeviceAttributes, Error, GidEntry, Identity,
+    PdId, PortAttributes, PortCounters, QpCapacities, QpNumber, QpSpec, QpType, Region, RegionId,
+    RegionSpec, Result, Sge, SrqSpec, Token, Window, WindowId, WindowType, XrcdId, XrcdSpec, cm,
+    ensure,
+};
+
+use super::backlog::Backlog;
+use super::queues::{Cq, Qp, Srq};
+use super::sender::Sender;
+use super::session::{Session, State};
+use crate::capture::Capture;
+use crate::census::{self, Kind, Pinned};
+use crate::fault::{Plan, Verb};
+use crate::{Settings, memory};
+
+pub struct Device {
+    device: Arc<dyn provider::Device>,
+    plan: Arc<Plan>,
+}
+
+struct Context {
+    session: Arc<Session>,
+    timer: Option<JoinHandle<()>>,
+    device: Arc<dyn provider::Context>,
+}
+
+impl Device {
+    pub fn new(device: Arc<dyn provider::Device>, settings: Settings) -> Self {
+        Self { device, plan: Arc::new(Plan::new(settings)) }
+    }
+}
+
+impl provider::Device for Device {
+    fn identity(&self) -> &Identity {
+        self.device.identity()
+    }
+
+    fn attributes(&self) -> Result<DeviceAttributes> {
+        self.device.attributes()
+    }
+
+    fn port(&self, port: u8) -> Result<PortAttributes> {
+        self.device.port(port)
+    }
+
+    fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
+        self.device.gid(port, index)
+    }
+
+    fn pkey(&self, port: u8, index: u16) -> Result<u16> {
+        self.device.pkey(port, index)
+    }
+
+    fn counters(&self, port: u8) -> Result<PortCounters> {
+        self.device.counters(port)
+    }
+
+    fn open(&self) -> Result<Arc<dyn provider::Context>> {
+        self.plan.call(Verb::OpenDevice)?;
+        census::begin();
+        let capture = self.plan.settings.capture.as_deref();
+        let capture = capture.map(|path| Capture::open(path, self.device.clone())).transpose()?;
+        let session = Arc::new(Session::new(self.plan.clone(), capture)?);
+        let (device, timed) = (self.device.open()?, session.clone());
+        let timer = spawn_deaf("adverb-timer", move || timed.keep_time())
+            .map_err(|error| Error::system("starting a thread", error))?;
+        Ok(Arc::new(Context { session, timer: Some(timer), device }))
+    }
+
+    fn create_cm_channel(&self) -> Result<Arc<dyn cm::Channel>> {
+        self.device.create_cm_channel()
+    }
+}
+
+impl Context {
+    /// Has `verb` register a region, in place of an `old` one if there is one.
+    fn admit_region(
+        &self,
+        old: Option<RegionId>,
+        spec: &RegionSpec,
+        verb: impl FnOnce() -> Result<Region>,
+    ) -> Result<Region> {
+        let is_strict = self.session.is_strict();
+        ensure!(
+            !is_strict || spec.length != 0,
+            "strict: the region has no bytes, which some NICs refuse"
+        );
+        let (region, memory) = (verb()?, &mut self.session.lock()?.around.memory);
+        old.inspect(|&old| memory.remove(old));
+        let pins = is_strict && !spec.access.contains(Access::ON_DEMAND);
+        let pinned = memory::host(spec).filter(|_| pins).map(|host| Pinned::new(host, spec.length));
+        memory.insert(region, spec, pinned);
+        Ok(region)
+    }
+}
+
+impl provider::Context for Context {
+    fn events(&self) -> &dyn EventSource<AsyncEvent> {
+        self.device.events()
+    }
+
+    fn alloc_pd(&self) -> Result<PdId> {
+        self.session.plan.call(Verb::AllocPd)?;
+        Ok(self.session.created(Kind::Pd, self.device.alloc_pd()?))
+    }
+
+    fn dealloc_pd(&self, pd: PdId) -> Result<()> {
+        self.session.destroy(Kind::Pd, || self.device.dealloc_pd(pd), |_| ())
+    }
+
+    unsafe fn register(&self, spec: &RegionSpec) -> Result<Region> {
+        self.session.plan.call(Verb::RegMr)?;
+        // SAFETY: by this function's contract.
+        let region = self.admit_region(None, spec, || unsafe { self.device.register(spec) })?;
+        Ok(self.session.created(Kind::Region, region))
+    }
+
+    unsafe fn reregister(&self, region: RegionId, spec: &RegionSpec) -> Result<Region> {
+        // SAFETY: by this function's contract.
+        self.admit_region(Some(region), spec, || unsafe { self.device.reregister(region, spec) })
+    }
+
+    fn deregister(&self, region: RegionId) -> Result<()> {
+        self.session.plan.call(Verb::DeregMr)?;
+        let forget = |state: &mut State| state.around.memory.remove(region);
+        self.session.destroy(Kind::Region, || self.device.deregister(region), forget)
+    }
+
+    fn prefetch(&self, pd: PdId, sges: &[Sge], write: bool) -> Result<()> {
+        self.device.prefetch(pd, sges, write)
+    }
+
+    fn alloc_window(&self, pd: PdId, kind: WindowType) -> Result<Window> {
+        self.session.plan.call(Verb::AllocMw)?;
+        Ok(self.session.created(Kind::Window, self.device.alloc_window(pd, kind)?))
+    }
+
+    fn dealloc_window(&self, window: WindowId) -> Result<()> {
+        self.session.destroy(Kind::Window, || self.device.dealloc_window(window), |_| ())
+    }
+
+    fn alloc_device_memory(&self, length: u64) -> Result<Box<dyn DeviceMemory>> {
+        self.device.alloc_device_memory(length)
+    }
+
+    fn create_ah(&self, pd: PdId, path: &AddressVector) -> Result<AhId> {
+        self.session.plan.call(Verb::CreateAh)?;
+        let ah = self.device.create_ah(pd, path)?;
+        if let Some(capture) = &mut self.session.lock()?.around.capture {
+            capture.paths.insert(ah, *path);
+        }
+        Ok(self.session.created(Kind::Ah, ah))
+    }
+
+    fn destroy_ah(&self, ah: AhId) -> Result<()> {
+        // A request that named it could no longer be posted, even to fail.
+        if let Ok(mut state) = self.session.lock() {
+            state.release_all();
+        }
+        let forget = |state: &mut State| {
+            state.around.capture.as_mut().and_then(|capture| capture.paths.remove(&ah));
+        };
+        self.session.destroy(Kind::Ah, || self.device.destroy_ah(ah), forget)
+    }
+
+    fn create_channel(&self) -> Result<Box<dyn CompletionChannel>> {
+        self.session.plan.call(Verb::CreateCompChannel)?;
+        self.device.create_channel()
+    }
+
+    fn create_cq(&self, spec: &CqSpec) -> Result<Box<dyn CompletionQueue>> {
+        let session = self.session.clone();
+        session.plan.call(Verb::CreateCq)?;
+        let device = self.device.create_cq(spec)?;
+        let backlog = Backlog::new(spec, session.is_strict().then(|| session.plan.dice()));
+        session.lock()?.backlogs.insert(device.id(), backlog);
+        Ok(self.session.created(Kind::Cq, Box::new(Cq { session, device })))
+    }
+
+    fn create_srq(&self, spec: &SrqSpec) -> Result<Box<dyn SharedReceiveQueue>> {
+        self.session.plan.call(Verb::CreateSrq)?;
+        let srq = Srq { session: self.session.clone(), device: self.device.create_srq(spec)? };
+        Ok(self.session.created(Kind::Srq, Box::new(srq)))
+    }
+
+    fn create_qp(&self, spec: &QpSpec) -> Result<Box<dyn QueuePair>> {
+        let session = self.session.clone();
+        session.plan.call(Verb::CreateQp)?;
+        let device = self.device.create_qp(spec)?;
+        if spec.kind == QpType::XrcRecv {
+            // It has no queues, and several processes hold it.
+            return Ok(device);
+        }
+        let (granted, device) = (device.capacities(), Arc::<dyn QueuePair>::from(device));
+        let capacities =
+            if session.is_strict() { least(spec.capacities, granted) } else { granted };
+        let sender = Sender::new(device.clone(), spec, capacities, session.plan.dice());
+        let mut state = self.session.lock()?;
+        state.senders.insert(device.number(), sender);
+        if let Some(backlog) = spec.recv_cq.and_then(|cq| state.backlogs.get_mut(&cq)) {
+            backlog.takes_receives = true;
+        }
+        Ok(self.session.created(Kind::Qp, Box::new(Qp { session, device, capacities })))
+    }
+
+    fn open_xrcd(&self, spec: &XrcdSpec<'_>) -> Result<XrcdId> {
+        self.device.open_xrcd(spec)
+    }
+
+    fn close_xrcd(&self, xrcd: XrcdId) -> Result<()> {
+        self.device.close_xrcd(xrcd)
+    }
+
+    fn open_qp(&self, xrcd: XrcdId, number: QpNumber, token: Token) -> Result<Box<dyn QueuePair>> {
+        self.device.open_qp(xrcd, number, token)
+    }
+
+    fn clock(&self) -> Result<u64> {
+        self.device.clock()
+    }
+
+    fn wall_clock(&self, timestamp: u64) -> Result<u64> {
+        self.device.wall_clock(timestamp)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        match (self.session.close(), self.timer.take()) {
+            (Ok(()), Some(timer)) => drop(timer.join()),
+            // The thread is not in a forked child. Its share keeps the session from being dropped.
+            (_, timer) => std::mem::forget(timer),
+        }
+    }
+}
+
+/// A queue that a queue pair does not have is granted nothing, whatever was asked.
+fn least(asked: QpCapacities, granted: QpCapacities) -> QpCapacities {
+    QpCapacities {
+        max_send_wr: asked.max_send_wr.min(granted.max_send_wr),
+        max_recv_wr: asked.max_recv_wr.min(granted.max_recv_wr),
+        max_send_sge: asked.max_send_sge.min(granted.max_send_sge),
+        max_recv_sge: asked.max_recv_sge.min(granted.max_recv_sge),
+        max_inline_data: asked.max_inline_data.min(granted.max_inline_data),
+    }
+}
