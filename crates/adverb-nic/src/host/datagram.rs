@@ -173,7 +173,7 @@ impl Datagram {
             source: qp.parts.number,
             total,
             key: qkey.or_own(qp.attributes.qkey).0,
-            address: reported_level(path, link).into(),
+            address: reported_level(path, profile.link).into(),
             ..Frame::describe(&request.operation).0
         };
         frame.flags.set(Flags::ROUTED, header.is_some());
