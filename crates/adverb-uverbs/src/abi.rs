@@ -206,3 +206,10 @@ layouts! {
     /// A record in a context's event file. `subject` is a token, or a port's number.
     Event[16] { subject: u64, kind: u32, reserved: u32 }
 }
+
+impl PostSend {
+    /// The doorbell of a queue pair. The kernel insists on room for a whole request all the same.
+    pub fn doorbell(handle: u32) -> Self {
+        Self { handle, requests: 0, sges: 0, request_size: 56 }
+    }
+}

@@ -8,13 +8,6 @@ use adverb_verbs::{
 
 use crate::abi;
 
-/// A `$type` that takes the fields in brackets from `$from`, where they have the same names.
-macro_rules! alike {
-    ($($type:ident)::+, $from:ident, [$($same:ident)+] $($rest:tt)*) => {
-        $($type)::+ { $($same: $from.$same,)+ $($rest)* }
-    };
-}
-
 macro_rules! device {
     ($($type:ident)::+, $from:ident, $($rest:tt)*) => {
         alike!($($type)::+, $from, [

@@ -50,9 +50,9 @@ impl KernelDevice {
         id("vendor").zip(id("device"))
     }
 
-    /// What the device says that it is, which an administrator may have changed.
-    pub fn description(&self) -> String {
-        text(&self.directory().join("node_desc")).unwrap_or_default()
+    /// Whether it is Soft-RoCE, which alone names its network interface as its `parent`.
+    pub fn is_rxe(&self) -> bool {
+        self.directory().join("parent").is_file() && self.identity.transport == Transport::Ib
     }
 
     /// An entry of a port's GID table, or `None` if that entry is empty.

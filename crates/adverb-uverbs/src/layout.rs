@@ -44,3 +44,10 @@ macro_rules! layouts {
         }
     )+};
 }
+
+/// A `$type` that takes the fields in brackets from `$from`, where they have the same names.
+macro_rules! alike {
+    ($($type:ident)::+, $from:ident, [$($same:ident)+] $($rest:tt)*) => {
+        $($type)::+ { $($same: $from.$same,)+ $($rest)* }
+    };
+}

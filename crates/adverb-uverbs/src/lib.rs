@@ -9,6 +9,7 @@ mod layout;
 pub mod abi;
 mod call;
 mod channel;
+mod cm;
 mod convert;
 pub mod dma;
 mod events;
@@ -16,6 +17,7 @@ mod kernel;
 
 pub use call::*;
 pub use channel::*;
+pub use cm::KernelCm;
 pub use events::*;
 pub use kernel::*;
 pub use layout::*;

@@ -116,6 +116,8 @@ pub struct Completion {
     pub source_qp: QpNumber,
     /// The device's own code for a failure.
     pub vendor_error: u32,
+    /// A number that only the vendor's own verbs can read.
+    pub detail: u32,
     /// The port that sent the datagram.
     pub source_lid: Lid,
     /// The datagram's service level.

@@ -7,6 +7,7 @@
 //! Nothing is destroyed by dropping it, because destruction can be refused. The exception is the
 //! [`Context`], which takes with it whatever it still holds.
 
+use std::any::Any;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -60,9 +61,10 @@ pub trait EventSource<T>: AsFd + Send + Sync {
     fn wait(&self) -> std::io::Result<()>;
 }
 
-/// An open device, and the owner of every object made through it.
+/// An open device, and the owner of every object made through it. A vendor's own verbs are on the
+/// type behind it.
 #[allow(unused_variables, reason = "the optional verbs name their arguments for the reader")]
-pub trait Context: Send + Sync {
+pub trait Context: Any + Send + Sync {
     /// Its asynchronous events.
     fn events(&self) -> &dyn EventSource<AsyncEvent>;
 
@@ -184,7 +186,7 @@ pub trait CompletionChannel: EventSource<Token> {
 }
 
 /// A completion queue.
-pub trait CompletionQueue: Send + Sync {
+pub trait CompletionQueue: Any + Send + Sync {
     /// Its handle.
     fn id(&self) -> CqId;
 

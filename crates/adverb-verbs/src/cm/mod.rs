@@ -30,6 +30,7 @@ pub use handshake::*;
 pub use parameters::*;
 pub use route::*;
 
+use std::any::Any;
 use std::time::Duration;
 
 use crate::provider::EventSource;
@@ -60,7 +61,7 @@ pub enum Setting {
 ///
 /// No method waits for a peer: one that starts an exchange returns at once, and an [`Event`] gives
 /// the outcome. Every method may be called from any thread.
-pub trait Channel: EventSource<Event> {
+pub trait Channel: Any + EventSource<Event> {
     /// Creates an identifier for queue pairs of type `kind`, whose events carry `token`.
     fn create_id(&self, token: Token, space: PortSpace, kind: QpType) -> Result<Id>;
 
