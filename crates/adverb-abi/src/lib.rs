@@ -7,12 +7,16 @@
 #[macro_use]
 pub mod layout;
 
+pub mod efadv;
 pub mod rdmacm;
 pub mod symbols;
 pub mod verbs;
 
 /// The environment variable that stops the library from explaining failures on stderr.
 pub const QUIET_VARIABLE: &str = "ADVERB_QUIET";
+
+/// The environment variable that has a model print each doorbell and descriptor on stderr.
+pub const TRACE_VARIABLE: &str = "ADVERB_TRACE";
 
 /// Whether the value of a variable such as [`QUIET_VARIABLE`] turns it on.
 pub fn is_on(value: &str) -> bool {

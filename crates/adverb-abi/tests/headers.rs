@@ -22,6 +22,11 @@ fn librdmacm_structs_and_constants_match() {
 }
 
 #[test]
+fn libefa_structs_and_constants_match() {
+    check_declarations("infiniband/efadv.h", adverb_abi::efadv::ALL_DECLARATIONS);
+}
+
+#[test]
 fn enumerations_of_the_vocabulary_match() {
     let mut claims = Vec::new();
     macro_rules! values {

@@ -21,7 +21,8 @@ fn main() -> Result<()> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::copy(build_core(&out)?, out.join(CORE))?;
     let entry_points = entry_points(&out.join(CORE))?;
-    let mut files = vec![CORE.to_owned()];
+    // The core has an `open` too, so this must be loaded first.
+    let mut files = vec![stubs::build_stock(&out)?, CORE.to_owned()];
     for library in LIBRARIES {
         files.extend(stubs::build(&library, &entry_points, &out)?);
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use adverb_abi::symbols::{CORE, Library, PREFIX};
+use adverb_abi::symbols::{CORE, Library, PREFIX, STOCK, STOCK_FUNCTIONS};
 
 use crate::{Result, run};
 
@@ -26,13 +26,28 @@ pub fn build(
     Ok([versioned, plain])
 }
 
-/// Each function is one jump: to its entry point, or to the one that fails as it should.
-fn assembly(library: &Library, entry_points: &BTreeSet<String>) -> Result<String> {
+/// Builds the library that is loaded under a stock driver, and returns its name.
+pub fn build_stock(out: &Path) -> Result<String> {
+    let functions = STOCK_FUNCTIONS.map(|(name, target)| jump(name, target));
+    fs::write(out.join("stub.s"), functions.into_iter().collect::<Result<String>>()?)?;
+    link(STOCK, &["stub.s", CORE], out)?;
+    Ok(STOCK.into())
+}
+
+/// A function called `label` that jumps to an entry point.
+fn jump(label: &str, target: &str) -> Result<String> {
     let (jump, relocation) = match env::var("CARGO_CFG_TARGET_ARCH")?.as_str() {
         "x86_64" => ("jmp", "@PLT"),
         "aarch64" => ("b", ""),
         other => return Err(format!("there are no stubs for {other}").into()),
     };
+    Ok(format!(
+        ".globl {label}; .type {label}, %function\n{label}: {jump} {PREFIX}{target}{relocation}\n"
+    ))
+}
+
+/// Each function is one jump: to its entry point, or to the one that fails as it should.
+fn assembly(library: &Library, entry_points: &BTreeSet<String>) -> Result<String> {
     let mut text = String::new();
     for function in library.functions() {
         let (name, nodes) = (function.name, function.version.nodes());
@@ -41,9 +56,8 @@ fn assembly(library: &Library, entry_points: &BTreeSet<String>) -> Result<String
         for node in &nodes {
             let label = format!("stub.{name}.{node}");
             let at = if Some(node) == nodes.last() { "@@" } else { "@" };
-            writeln!(text, ".globl {label}; .type {label}, %function")?;
             writeln!(text, ".symver {label}, {name}{at}{node}")?;
-            writeln!(text, "{label}: {jump} {PREFIX}{target}{relocation}")?;
+            text += &jump(&label, target)?;
         }
     }
     Ok(text)

@@ -28,7 +28,8 @@ fn the_page_is_current() {
 fn every_entry_point_is_in_the_symbol_table() {
     let known: BTreeSet<_> =
         LIBRARIES.iter().flat_map(Library::functions).map(|function| function.name).collect();
-    let stray = |name: &&str| !known.contains(name) && !name.starts_with("unsupported_");
+    let is_internal = |name: &str| name.starts_with("unsupported_") || name.starts_with("stock_");
+    let stray = |name: &&str| !known.contains(name) && !is_internal(name);
     assert_eq!(Vec::from_iter(ENTRY_POINTS.lines().filter(stray)), [""; 0]);
 }
 

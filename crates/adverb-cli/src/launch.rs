@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use adverb_abi::QUIET_VARIABLE;
-use adverb_abi::symbols::CORE;
+use adverb_abi::symbols::{CORE, STOCK};
+use adverb_families::Nic;
 use adverb_nic::{Config, Direct, Link};
 use anyhow::Result;
 
 use crate::bundle::{BUNDLE, is_preload_separator};
 use crate::options::Options;
+use crate::stock::{self, Driver};
 
 /// GCC's AddressSanitizer otherwise refuses to start unless it is the first library loaded.
 const ASAN_ANY_ORDER: &str = "verify_asan_link_order=0";
@@ -25,12 +27,23 @@ impl Environment {
     pub fn new(options: &Options) -> Result<Self> {
         let config = options.config()?;
         adverb_nic::check_network(&config)?;
+        let (nic, driver) = (options.nic()?, options.driver()?);
+        let mut libraries = BUNDLE.unpack()?;
+        match driver {
+            Driver::Rust => libraries.retain(|library| !library.ends_with(STOCK)),
+            Driver::Stock => {
+                stock::check(nic, &config)?;
+                libraries.retain(|library| library.ends_with(STOCK) || library.ends_with(CORE));
+            }
+        }
         let inherited = |name| env::var_os(name).unwrap_or_default();
         let insight = options.insight()?;
         insight.prepare()?;
         let mut variables = vec![
-            ("LD_PRELOAD", preload(&inherited("LD_PRELOAD"), &BUNDLE.unpack()?)),
+            ("LD_PRELOAD", preload(&inherited("LD_PRELOAD"), &libraries)),
             ("ASAN_OPTIONS", asan_options(inherited("ASAN_OPTIONS"))),
+            (Nic::VARIABLE, nic.to_string().into()),
+            (Driver::VARIABLE, driver.to_string().into()),
             (Link::VARIABLE, config.link.to_string().into()),
             (Config::NET_VARIABLE, config.net.unwrap_or_default().into()),
             (Config::FABRIC_VARIABLE, config.fabric.into()),

@@ -12,6 +12,7 @@ mod launch;
 mod options;
 mod program;
 mod run;
+mod stock;
 
 use std::process::ExitCode;
 

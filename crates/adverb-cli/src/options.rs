@@ -6,15 +6,28 @@ use std::path::{self, PathBuf};
 use std::str::FromStr;
 
 use adverb_abi::{QUIET_VARIABLE, is_on};
+use adverb_families::Nic;
 use adverb_insight::{Faults, Settings};
 use adverb_nic::{Config, Direct, Link};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValue, TypedValueParser};
 use clap::{Arg, Args, Command, ValueHint};
+
+use crate::stock::Driver;
 
 /// The settings of the NIC. One that is not given comes from its variable, or else its default.
 #[derive(Args, Clone, Debug, Default)]
 pub struct Options {
+    /// The software NIC, a model of a real one, or the kernel's devices [default: soft]
+    /// [env: ADVERB_NIC]
+    #[arg(long, value_name = "NIC", value_parser = Words(Nic::WORDS, Nic::from_str))]
+    nic: Option<Nic>,
+
+    /// Whose driver runs on a model: ours, or the installed rdma-core's [default: rust]
+    /// [env: ADVERB_DRIVER]
+    #[arg(long, value_name = "WHOSE", value_parser = Words(Driver::WORDS, Driver::from_str))]
+    driver: Option<Driver>,
+
     /// The kind of port [default: ib, or roce with --net] [env: ADVERB_LINK]
     #[arg(long, value_name = "KIND", value_parser = Words(Link::WORDS, Link::from_str))]
     link: Option<Link>,
@@ -75,6 +88,25 @@ impl Options {
             direct: self.direct.unwrap_or(inherited.direct),
             ..inherited
         })
+    }
+
+    /// Which devices a program gets.
+    pub fn nic(&self) -> Result<Nic> {
+        let nic = self.nic.map_or_else(Nic::from_env, Ok)?;
+        ensure!(
+            nic == Nic::Soft || self.link.is_none(),
+            "--link is for --nic soft; {nic} has its own"
+        );
+        ensure!(
+            nic != Nic::Efa || self.net.is_none(),
+            "--nic efa stays on one host, so it takes no --net"
+        );
+        Ok(nic)
+    }
+
+    /// Whose driver it runs on.
+    pub fn driver(&self) -> Result<Driver> {
+        Ok(self.driver.map_or_else(Driver::from_env, Ok)?)
     }
 
     /// The settings of strictness, faults and capture. The capture's path is absolute too.

@@ -1,10 +1,9 @@
 //! The settings of the software NIC, and the environment variables that carry them.
 
 use std::path::PathBuf;
-use std::str::FromStr;
-use std::{env, fmt, fs};
+use std::{env, fs};
 
-use adverb_verbs::{Error, Result};
+use adverb_verbs::Result;
 
 /// The settings of the software NIC.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +23,8 @@ pub struct Config {
     pub strict: bool,
 }
 
+/// Declares a setting that is one of a few words, and the variable that carries it.
+#[macro_export]
 macro_rules! setting {
     ($(#[$meta:meta])* $name:ident in $variable:literal {
         $($(#[$variant_meta:meta])* $variant:ident = $word:literal,)+
@@ -39,21 +40,31 @@ macro_rules! setting {
             pub const VARIABLE: &str = $variable;
             /// The words that name its values.
             pub const WORDS: &[&str] = &[$($word),+];
-        }
 
-        impl FromStr for $name {
-            type Err = Error;
-
-            fn from_str(text: &str) -> Result<Self> {
-                match text.trim().to_ascii_lowercase().as_str() {
-                    $($word => Ok(Self::$variant),)+
-                    _ => Err(Error::invalid(format!("{text:?} is not one of {}", Self::WORDS.join(", ")))),
+            /// The value of its variable, or the default if that is not set or is empty.
+            pub fn from_env() -> ::adverb_verbs::Result<Self> {
+                match ::std::env::var_os($variable).unwrap_or_default().to_string_lossy().trim() {
+                    "" => Ok(Self::default()),
+                    text => text.parse().map_err(|error| {
+                        ::adverb_verbs::Error::invalid(format!("{}: {error}", $variable))
+                    }),
                 }
             }
         }
 
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl ::std::str::FromStr for $name {
+            type Err = ::adverb_verbs::Error;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                match text.trim().to_ascii_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(Self::Err::invalid(format!("{text:?} is not one of {}", Self::WORDS.join(", ")))),
+                }
+            }
+        }
+
+        impl ::std::fmt::Display for $name {
+            fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
                 f.pad(match self {
                     $(Self::$variant => $word,)+
                 })
@@ -98,13 +109,13 @@ impl Config {
         let net = Some(text(Self::NET_VARIABLE)).filter(|name| !name.is_empty());
         let link = match net.is_some() && text(Link::VARIABLE).is_empty() {
             true => Link::Roce,
-            false => variable(Link::VARIABLE)?,
+            false => Link::from_env()?,
         };
         Ok(Self {
             link,
             net,
             fabric: fabric.map_or_else(default_fabric, PathBuf::from),
-            direct: variable(Direct::VARIABLE)?,
+            direct: Direct::from_env()?,
             strict: false,
             narrow_numbers: false,
         })
@@ -121,13 +132,6 @@ impl Default for Config {
             strict: false,
             narrow_numbers: false,
         }
-    }
-}
-
-fn variable<T: FromStr<Err = Error> + Default>(name: &str) -> Result<T> {
-    match text(name).as_str() {
-        "" => Ok(T::default()),
-        text => text.parse().map_err(|error| Error::invalid(format!("{name}: {error}"))),
     }
 }
 

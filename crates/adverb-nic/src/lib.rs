@@ -30,6 +30,9 @@ mod sys;
 pub use config::{Config, Direct, Link};
 pub use device::{Probe, SoftDevice, check_network, prepare_fabric, probe};
 #[doc(hidden)]
-pub use sys::mapping::{Mapping, memory_file};
+pub use node::inherited;
+pub use sys::fork::Generation;
+pub use sys::lock::Lock;
 #[doc(hidden)]
-pub use {node::inherited, sys::fork::Generation, sys::thread::spawn_deaf};
+pub use sys::mapping::{Mapping, memory_file};
+pub use sys::thread::spawn_deaf;

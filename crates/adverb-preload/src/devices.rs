@@ -2,8 +2,10 @@
 
 use std::sync::{Arc, LazyLock};
 
+use adverb_families::Nic;
+use adverb_families::model::Modelled;
 use adverb_insight::Settings;
-use adverb_nic::{Config, SoftDevice};
+use adverb_nic::Config;
 use adverb_verbs::Result;
 use adverb_verbs::provider::Device;
 
@@ -20,6 +22,12 @@ pub fn all() -> Result<&'static [Arc<dyn Device>]> {
 
 fn choose() -> Result<Vec<Arc<dyn Device>>> {
     let settings = Settings::from_env()?;
-    let config = settings.configure(Config::from_env()?);
-    Ok(vec![settings.wrap(Arc::new(SoftDevice::new(config)))])
+    let devices = Nic::from_env()?.devices(settings.configure(Config::from_env()?))?;
+    Ok(devices.into_iter().map(|device| settings.wrap(device)).collect())
+}
+
+/// The one device, if it is a model.
+pub fn model() -> Result<Option<Arc<dyn Modelled>>> {
+    report::install_logger();
+    Ok(Nic::from_env()?.model(&Config::from_env()?))
 }

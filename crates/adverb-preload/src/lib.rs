@@ -8,8 +8,10 @@
 pub mod edge;
 
 pub mod devices;
+mod efadv;
 mod rdmacm;
 pub mod report;
+mod stock;
 mod sysfs;
 mod unsupported;
 pub mod verbs;

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
-use adverb_abi::{QUIET_VARIABLE, is_on};
+use adverb_abi::{QUIET_VARIABLE, TRACE_VARIABLE, is_on};
 use log::{Level, Log, Metadata, Record};
 
 /// How many messages are printed that differ only in their numbers.
@@ -30,15 +30,20 @@ pub fn once(message: fmt::Arguments<'_>) {
         }
     };
     if let Some(line) = line {
-        // One raw write: lines do not interleave, and it is not a cancellation point.
-        let _ = rustix::io::write(rustix::stdio::stderr(), format!("adverb: {line}\n").as_bytes());
+        print(line);
     }
 }
 
-/// Sends the devices' warnings through [`once`].
+fn print(line: impl fmt::Display) {
+    // One raw write: lines do not interleave, and it is not a cancellation point.
+    let _ = rustix::io::write(rustix::stdio::stderr(), format!("adverb: {line}\n").as_bytes());
+}
+
+/// Sends the devices' warnings through [`once`], and prints their traces if the user asked.
 pub fn install_logger() {
     if log::set_logger(&Logger).is_ok() {
-        log::set_max_level(Level::Warn.to_level_filter());
+        let tracing = env::var(TRACE_VARIABLE).is_ok_and(|value| is_on(&value));
+        log::set_max_level(if tracing { Level::Trace } else { Level::Warn }.to_level_filter());
     }
 }
 
@@ -46,11 +51,15 @@ struct Logger;
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.level() <= Level::Warn
+        metadata.level() <= Level::Warn || metadata.level() == Level::Trace
     }
 
     fn log(&self, record: &Record<'_>) {
-        once(*record.args());
+        match record.level() {
+            Level::Error | Level::Warn => once(*record.args()),
+            Level::Trace => print(record.args()),
+            Level::Info | Level::Debug => {}
+        }
     }
 
     fn flush(&self) {}

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use adverb_families::Nic;
 use adverb_insight::Settings;
 use adverb_nic::{Config, SoftDevice};
 use adverb_verbs::{AsyncEvent, DeviceAttributes, GidEntry, PortAttributes, Token, provider};
@@ -31,12 +32,18 @@ pub(crate) struct Opened {
 }
 
 impl Device {
-    /// Opens the software NIC with the settings of the `ADVERB_*` variables, or their defaults.
-    /// By default every process of one user is on one fabric.
+    /// Opens the device that the `ADVERB_*` variables ask for. By default that is the software
+    /// NIC, and every process of one user is on one fabric.
     pub fn open() -> Result<Self> {
         let settings = Settings::from_env()?;
         let config = settings.configure(Config::from_env()?);
-        Self::new(settings.wrap(Arc::new(SoftDevice::new(config))))
+        Self::new(settings.wrap(first_of(Nic::from_env()?, config)?))
+    }
+
+    /// Opens the first of the devices of `nic`. [`Nic::devices`] lists them all, for
+    /// [`new`](Self::new).
+    pub fn first(nic: Nic, config: Config) -> Result<Self> {
+        Self::new(first_of(nic, config)?)
     }
 
     /// Opens the software NIC with these settings.
@@ -153,4 +160,11 @@ impl Awaited for Events<'_> {
     fn descriptor(&self) -> impl AsFd {
         self.0
     }
+}
+
+fn first_of(nic: Nic, config: Config) -> adverb_verbs::Result<Arc<dyn provider::Device>> {
+    let absent = || {
+        adverb_verbs::Error::new(libc::ENODEV, "the kernel has no RDMA device with a driver here")
+    };
+    nic.devices(config)?.into_iter().next().ok_or_else(absent)
 }

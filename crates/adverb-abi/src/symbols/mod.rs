@@ -9,6 +9,20 @@ use std::ops::RangeInclusive;
 /// The file name of the library that holds the entry points.
 pub const CORE: &str = "libadverb.so";
 
+/// The file name of the library that stands in for the others under a stock driver.
+pub const STOCK: &str = "libadverb-stock.so";
+
+/// Each function that [`STOCK`] takes over, and its entry point. The last two would let a program
+/// ring doorbells with no call at which a model could look at them.
+pub const STOCK_FUNCTIONS: [(&str, &str); 6] = [
+    ("open", "stock_open"),
+    ("write", "stock_write"),
+    ("close", "stock_close"),
+    ("socket", "stock_socket"),
+    ("efadv_query_cq", "unsupported_errno"),
+    ("efadv_query_qp_wqs", "unsupported_errno"),
+];
+
 /// What the core library puts before the name of each entry point.
 pub const PREFIX: &str = "adverb_";
 

@@ -107,6 +107,7 @@ pub(super) const LIBEFA: &[Group] = groups! {
     Named("EFA_1.1") Errno: efadv_query_ah efadv_query_device;
     Named("EFA_1.1") Null: efadv_create_qp_ex;
     Named("EFA_1.2") Null: efadv_cq_from_ibv_cq_ex efadv_create_cq;
+    Inline NegatedErrno: efadv_wc_read_sgid;
     Named("EFA_1.3") Errno: efadv_query_mr;
     Named("EFA_1.4") Errno: efadv_query_cq efadv_query_qp_wqs;
     Named("EFA_1.5") NegatedErrno: efadv_get_max_rq_depth efadv_get_max_sq_depth;

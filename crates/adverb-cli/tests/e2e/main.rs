@@ -8,6 +8,8 @@ mod bench;
 mod capture;
 mod cases;
 mod command_line;
+mod differential;
+mod efa;
 mod examples;
 mod explanations;
 mod faults;

@@ -10,6 +10,7 @@ use std::time::Duration;
 use lock_api::{GuardSend, RawMutex};
 use rustix::thread::{Timespec, nanosleep, sched_yield};
 
+/// A lock for data paths, whose holders do not sleep for long.
 pub type Lock<T> = lock_api::Mutex<RawLock, T>;
 pub type Guard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
 

@@ -12,6 +12,7 @@ mod view;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use adverb_families::Nic;
 use adverb_nic::Config;
 use adverb_verbs::Result;
 
@@ -19,9 +20,14 @@ use crate::devices;
 
 /// Brings the tree up to date, and returns where `path`, which is under a root, lies in it.
 fn translate(path: &Path) -> Result<PathBuf> {
+    if Nic::from_env()? == Nic::Host {
+        return Ok(path.into());
+    }
     let config = Config::from_env()?;
     adverb_nic::prepare_fabric(&config)?;
-    let tree = tree::refresh(&config.fabric.join("sysfs"), || view::of(devices::all()?))?;
+    let tree = tree::refresh(&config.fabric.join("sysfs"), || {
+        view::of(devices::all()?, devices::model()?.map(|model| model.nameplate()))
+    })?;
     // Joining would discard the tree, and stripping the slash would drop a trailing one too.
     Ok([tree.as_os_str(), path.as_os_str()].join(OsStr::new("")).into())
 }

@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::fmt::Display;
 use std::sync::Arc;
 
+use adverb_families::model::Nameplate;
 use adverb_verbs::provider::Device;
 use adverb_verbs::{GidEntry, GidType, LinkLayer, PortAttributes, Result, Transport};
 
@@ -12,9 +13,11 @@ use super::tree::{Entry, View};
 
 /// The version of the kernel's verbs ABI, unchanged since Linux 2.6.
 const VERBS_ABI: u32 = 6;
+/// Where a model says that it is plugged in.
+const PCI_ADDRESS: &str = "0000:00:1f.7";
 
-/// Describes the devices as they are now.
-pub fn of(devices: &[Arc<dyn Device>]) -> Result<View> {
+/// Describes the devices as they are now. A model has a `nameplate`.
+pub fn of(devices: &[Arc<dyn Device>], nameplate: Option<Nameplate>) -> Result<View> {
     let mut view = View::from(roots::ALL.map(|root| (root.into(), Entry::Directory)));
     let mut top = Folder { view: &mut view, path: String::new() };
     top.folder(VERBS).file("abi_version", VERBS_ABI);
@@ -24,11 +27,19 @@ pub fn of(devices: &[Arc<dyn Device>]) -> Result<View> {
         top.folder(NODES).link(&node, "/dev/null");
         let mut verbs = top.folder(format_args!("{VERBS}/{node}"));
         verbs.file("ibdev", name);
+        if let Some(nameplate) = nameplate {
+            verbs.file("abi_version", nameplate.driver_abi);
+            // The numbers of `/dev/null`.
+            verbs.file("dev", "1:3");
+        }
         verbs.link("device", format_args!("../../infiniband/{name}/device"));
         let mut folder = top.folder(format_args!("{DEVICES}/{name}"));
         let target = format_args!("../../../../infiniband_verbs/{node}");
         folder.link(format_args!("device/infiniband_verbs/{node}"), target);
         describe_device(&mut folder, device.as_ref())?;
+        if let Some(nameplate) = nameplate {
+            describe_function(&mut folder, nameplate);
+        }
     }
     Ok(view)
 }
@@ -68,6 +79,25 @@ fn describe_device(folder: &mut Folder<'_>, device: &dyn Device) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The PCI function, by which a stock library chooses its driver.
+fn describe_function(folder: &mut Folder<'_>, nameplate: Nameplate) {
+    let Nameplate { pci_id: (vendor, part), driver, .. } = nameplate;
+    folder.file("device/vendor", format_args!("{vendor:#06x}"));
+    folder.file("device/device", format_args!("{part:#06x}"));
+    let ids = format!("v{vendor:08X}d{part:08X}sv{vendor:08X}sd{part:08X}");
+    folder.file("device/modalias", format_args!("pci:{ids}bc02sc00i00"));
+    folder.link("device/driver", format_args!("drivers/{driver}"));
+    folder.file(format_args!("device/drivers/{driver}/uevent"), "");
+    // Programs read the function's address from the name that `device` resolves to.
+    let (old, new) =
+        (format!("{}/device/", folder.path), format!("{}/{PCI_ADDRESS}/", folder.path));
+    let moved = Vec::from_iter(folder.view.extract_if(.., |path, _| path.starts_with(&old)));
+    folder
+        .view
+        .extend(moved.into_iter().map(|(path, entry)| (path.replacen(&old, &new, 1), entry)));
+    folder.link("device", PCI_ADDRESS);
 }
 
 fn describe_port(folder: &mut Folder<'_>, port: &PortAttributes) {

@@ -1,5 +1,6 @@
 #include "end.h"
 
+#include <infiniband/efadv.h>
 #include <netinet/in.h>
 #include <stdlib.h>
 #include <string.h>
@@ -40,7 +41,8 @@ struct end *open_end(struct options options) {
     e->recv_cq = create_cq(e, e->channel);
     while_waiting(poll_empty_cq, create_cq(e, NULL));
     e->buffer = memset(require_made(aligned_alloc(4096, BUFFER_SIZE), "a buffer"), 0, BUFFER_SIZE);
-    e->mr = require_made(ibv_reg_mr(e->pd, e->buffer, BUFFER_SIZE, FULL_ACCESS), "ibv_reg_mr");
+    e->mr = ibv_reg_mr(e->pd, e->buffer, BUFFER_SIZE, options.region_access);
+    require_made(e->mr, "ibv_reg_mr");
     e->self.lid = e->port.lid;
     e->self.rkey = e->mr->rkey;
     e->self.buffer = (uintptr_t)e->buffer;
@@ -70,7 +72,11 @@ struct end *add_qp(struct end *e) {
         .pd = e->pd,
         .send_ops_flags = o->builder,
     };
-    adopt_qp(e, require_made(ibv_create_qp_ex(e->context, &init), "ibv_create_qp_ex"));
+    struct efadv_qp_init_attr srd = {.driver_qp_type = EFADV_QP_DRIVER_TYPE_SRD};
+    struct ibv_qp *qp = o->type == IBV_QPT_DRIVER
+                            ? efadv_create_qp_ex(e->context, &init, &srd, sizeof srd)
+                            : ibv_create_qp_ex(e->context, &init);
+    adopt_qp(e, require_made(qp, "a QP"));
     e->granted = init.cap;
     return e;
 }
@@ -85,7 +91,7 @@ struct end *introduce(struct end *e) {
     struct address all[MAX_SIDES];
     gather(&e->self, sizeof e->self, all);
     e->peer = all[side ? 0 : sides - 1];
-    if (e->options.type == IBV_QPT_UD) {
+    if (is_datagram(e->options.type)) {
         struct ibv_ah_attr path = path_to(e, &e->peer);
         e->ah = require_made(ibv_create_ah(e->pd, &path), "ibv_create_ah");
     }
@@ -146,8 +152,8 @@ int required_mask(enum ibv_qp_type type, enum ibv_qp_state from, enum ibv_qp_sta
     int mask = IBV_QP_STATE;
     if (from == IBV_QPS_RESET && to == IBV_QPS_INIT) {
         mask |= IBV_QP_PKEY_INDEX | IBV_QP_PORT;
-        mask |= type == IBV_QPT_UD ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS;
-    } else if (from == IBV_QPS_INIT && to == IBV_QPS_RTR && type != IBV_QPT_UD) {
+        mask |= is_datagram(type) ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS;
+    } else if (from == IBV_QPS_INIT && to == IBV_QPS_RTR && !is_datagram(type)) {
         mask |= IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
         mask |= responds ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0;
     } else if (from == IBV_QPS_RTR && to == IBV_QPS_RTS) {
@@ -169,11 +175,15 @@ struct ibv_ah_attr path_to(const struct end *e, const struct address *peer) {
     return (struct ibv_ah_attr){
         .port_num = PORT,
         .dlid = peer->lid,
-        .is_global = is_roce(e),
+        .is_global = e->port.link_layer != IBV_LINK_LAYER_INFINIBAND,
         .grh = {.dgid = peer->gid, .sgid_index = e->gid_index, .hop_limit = 64},
     };
 }
 
 bool is_roce(const struct end *e) {
     return e->port.link_layer == IBV_LINK_LAYER_ETHERNET;
+}
+
+bool is_datagram(enum ibv_qp_type type) {
+    return type == IBV_QPT_UD || type == IBV_QPT_DRIVER;
 }

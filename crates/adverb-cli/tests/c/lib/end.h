@@ -24,8 +24,8 @@ struct options {
     // The operations of the ibv_wr_* builder. With none, the queue pair has no builder.
     uint64_t builder;
     struct ibv_srq *srq;
-    // What the queue pair lets its peer do.
-    int access;
+    // What the queue pair lets its peer do, and what the buffer's region permits.
+    int access, region_access;
     uint8_t timeout, rnr_retry, rnr_timer, reads;
 };
 
@@ -36,6 +36,7 @@ struct options {
                       .inline_size = 64, \
                       .cq_size = 256, \
                       .access = REMOTE_ACCESS, \
+                      .region_access = FULL_ACCESS, \
                       .timeout = 18, \
                       .rnr_retry = RNR_FOREVER, \
                       .rnr_timer = 12, \
@@ -59,7 +60,7 @@ struct end {
     // Both completion queues report to it.
     struct ibv_comp_channel *channel;
     struct ibv_cq *send_cq, *recv_cq;
-    // BUFFER_SIZE bytes of zeros, registered with FULL_ACCESS.
+    // BUFFER_SIZE bytes of zeros, registered.
     uint8_t *buffer;
     struct ibv_mr *mr;
     struct ibv_qp *qp;
@@ -105,3 +106,5 @@ int required_mask(enum ibv_qp_type type, enum ibv_qp_state from, enum ibv_qp_sta
 struct ibv_qp_attr query(const struct end *e);
 struct ibv_ah_attr path_to(const struct end *e, const struct address *peer);
 bool is_roce(const struct end *e);
+// UD, or EFA's SRD, which is IBV_QPT_DRIVER.
+bool is_datagram(enum ibv_qp_type type);

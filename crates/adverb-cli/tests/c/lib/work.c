@@ -18,7 +18,7 @@ struct ibv_send_wr work_request(const struct end *e, struct request r, struct ib
         .imm_data = r.immediate,
         .qp_type.xrc.remote_srqn = r.srq_number,
     };
-    if (e->options.type == IBV_QPT_UD)
+    if (is_datagram(e->options.type))
         wr.wr.ud = (__typeof__(wr.wr.ud)){e->ah, e->peer.qp_number, r.qkey};
     else if (r.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || r.opcode == IBV_WR_ATOMIC_CMP_AND_SWP)
         wr.wr.atomic = (__typeof__(wr.wr.atomic)){r.remote, r.operand, r.swap, r.rkey};

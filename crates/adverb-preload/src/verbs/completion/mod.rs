@@ -6,6 +6,7 @@ mod poll;
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
+use adverb_abi::efadv::efadv_cq;
 use adverb_abi::verbs::*;
 use adverb_verbs::provider::CompletionQueue;
 use adverb_verbs::{Completion, CqSpec, Result, ensure};
@@ -25,7 +26,8 @@ pub(crate) struct Cq {
     channel: Option<Handle<Channel>>,
     pub inner: Box<dyn CompletionQueue>,
     /// The completion that the program is reading between `ibv_start_poll` and `ibv_end_poll`.
-    current: Section<Completion>,
+    pub current: Section<Completion>,
+    pub efa: Shared<efadv_cq>,
     channel_events: Acknowledgements,
     pub async_events: Acknowledgements,
 }
@@ -83,6 +85,18 @@ entry! {
 ///
 /// The pointers that `attr` declares valid must each be null or live.
 unsafe fn create(context: Handle<Context>, attr: &ibv_cq_init_attr_ex) -> Result<Handle<Cq>> {
+    // SAFETY: the caller's promise.
+    unsafe { create_cq_by(context, attr, |spec| context.inner.create_cq(spec)) }
+}
+
+/// # Safety
+///
+/// As for [`create`].
+pub(crate) unsafe fn create_cq_by(
+    context: Handle<Context>,
+    attr: &ibv_cq_init_attr_ex,
+    make: impl FnOnce(&CqSpec) -> Result<Box<dyn CompletionQueue>>,
+) -> Result<Handle<Cq>> {
     let has = |bit| attr.comp_mask & bit != 0;
     let known = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD;
     ensure!(!has(!known), "comp_mask cannot be {:#x}", attr.comp_mask);
@@ -101,7 +115,7 @@ unsafe fn create(context: Handle<Context>, attr: &ibv_cq_init_attr_ex) -> Result
         context.inner.wall_clock(context.inner.clock()?)?;
     }
     Handle::with_token(|token| {
-        let inner = context.inner.create_cq(&CqSpec {
+        let inner = make(&CqSpec {
             token,
             capacity: attr.cqe,
             channel: channel.map(|channel| channel.inner.id()),
@@ -122,6 +136,7 @@ unsafe fn create(context: Handle<Context>, attr: &ibv_cq_init_attr_ex) -> Result
         });
         let current = Section::new(Completion::default(), single_threaded);
         let (channel_events, async_events) = Default::default();
-        Ok(Cq { c, context, channel, inner, current, channel_events, async_events })
+        let efa = Shared::new(efadv_cq::default());
+        Ok(Cq { c, context, channel, inner, current, efa, channel_events, async_events })
     })
 }

@@ -124,7 +124,7 @@ pub(super) fn capacities_from_c(cap: ibv_qp_cap) -> QpCapacities {
     QpCapacities { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }
 }
 
-pub(super) fn capacities_to_c(granted: QpCapacities) -> ibv_qp_cap {
+pub(crate) fn capacities_to_c(granted: QpCapacities) -> ibv_qp_cap {
     let QpCapacities { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } =
         granted;
     ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }

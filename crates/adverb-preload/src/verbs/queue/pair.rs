@@ -153,6 +153,19 @@ unsafe fn create(context: Handle<Context>, attr: &ibv_qp_init_attr_ex) -> Result
         raw => enumerated(QpType::from_raw, raw, "qp_type")?,
     };
     // SAFETY: the caller's promise.
+    unsafe { create_qp_by(context, kind, attr, |spec| context.inner.create_qp(spec)) }
+}
+
+/// # Safety
+///
+/// As for [`create`].
+pub(crate) unsafe fn create_qp_by(
+    context: Handle<Context>,
+    kind: QpType,
+    attr: &ibv_qp_init_attr_ex,
+    make: impl FnOnce(&QpSpec) -> Result<Box<dyn QueuePair>>,
+) -> Result<Handle<Qp>> {
+    // SAFETY: the caller's promise.
     let parts = unsafe { Parts::new(&context, kind, attr) }?;
     let base = ibv_qp {
         qp_context: attr.qp_context,
@@ -166,7 +179,7 @@ unsafe fn create(context: Handle<Context>, attr: &ibv_qp_init_attr_ex) -> Result
     let single_threaded = parts.pd.is_some_and(|pd| pd.is_single_threaded());
     Handle::with_token(|token| {
         let spec = parts.spec(token, kind, attr)?;
-        let inner = context.inner.create_qp(&spec)?;
+        let inner = make(&spec)?;
         let mut qp = Qp { signal_all: spec.signal_all, ..Qp::new(context, inner, kind, base) };
         if has_builder {
             let staging = Staging::new(qp.inner.capacities());

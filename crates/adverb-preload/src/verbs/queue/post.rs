@@ -172,7 +172,7 @@ unsafe fn send_request<'a>(qp: &Qp, wr: &'a ibv_send_wr) -> Result<SendRequest<'
     let (sges, operation) = unsafe { (sges(wr.sg_list, wr.num_sge as usize)?, operation(qp, wr)?) };
     let destination = match qp.kind {
         // With any other opcode the union holds no pointer, and the device refuses the request.
-        QpType::Ud if matches!(wr.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM) => {
+        QpType::Ud | QpType::Srd if matches!(wr.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM) => {
             // SAFETY: the caller's promise.
             let (ah, to) = unsafe { (Handle::from_ptr(wr.wr.ud.ah), wr.wr.ud) };
             datagram(ah, to.remote_qpn, to.remote_qkey)

@@ -1,0 +1,202 @@
+// Posts seeded random requests to a queue pair that is its own peer, and prints each outcome.
+//
+// Two drivers for one device must print the same, and write the same descriptors. TYPE is the
+// queue pair's type, OPERATIONS its send_ops_flags, SGES and INLINE its limits, and SEED the seed.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "work.h"
+
+enum { ROUNDS = 200, MOST_REQUESTS = 40, MOST_ENTRIES = 8, PIECE = 256, DEPTH = 32 };
+// Requests name the buffer by this address, whatever its own is.
+static const uint64_t IOVA = 0x123400000000;
+
+static const struct {
+    enum ibv_wr_opcode opcode;
+    uint64_t flag;
+} OPERATIONS[] = {
+    {IBV_WR_SEND, IBV_QP_EX_WITH_SEND},
+    {IBV_WR_SEND_WITH_IMM, IBV_QP_EX_WITH_SEND_WITH_IMM},
+    {IBV_WR_RDMA_READ, IBV_QP_EX_WITH_RDMA_READ},
+    {IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
+    {IBV_WR_RDMA_WRITE_WITH_IMM, IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM},
+};
+
+static uint64_t next_id;
+
+static uint32_t setting(const char *name) {
+    return strtoul(MADE(getenv(name)), NULL, 0);
+}
+
+static uint32_t below(uint32_t limit) {
+    return random() % limit;
+}
+
+static bool seldom(void) {
+    return below(60) == 0;
+}
+
+static bool is_send(enum ibv_wr_opcode opcode) {
+    return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
+}
+
+// The first half of the buffer is only read. What lands in the second is never looked at.
+static struct ibv_sge piece(const struct end *e, bool written, uint32_t length) {
+    uint64_t offset = below(BUFFER_SIZE / 4) + (written ? BUFFER_SIZE / 2 : 0);
+    return (struct ibv_sge){IOVA + offset, length, e->mr->lkey};
+}
+
+static struct ibv_send_wr random_send(const struct end *e, bool built, struct ibv_sge *list) {
+    struct ibv_send_wr wr = {.wr_id = next_id++, .sg_list = list, .imm_data = random()};
+    size_t choice;
+    do
+        choice = below(COUNT(OPERATIONS));
+    while (!(OPERATIONS[choice].flag & e->options.builder) ||
+           (!built && is_datagram(e->options.type) && !is_send(OPERATIONS[choice].opcode)));
+    wr.opcode = OPERATIONS[choice].opcode;
+    wr.send_flags = seldom() ? below(8) : IBV_SEND_SIGNALED;
+    wr.num_sge = is_send(wr.opcode) ? below(e->options.sges + 1) + seldom() : 1;
+    bool is_inline = is_send(wr.opcode) && below(3) == 0;
+    for (int i = 0; i < wr.num_sge; i++) {
+        uint32_t most = is_inline ? e->options.inline_size / wr.num_sge + 9 * seldom() : PIECE;
+        list[i] = piece(e, wr.opcode == IBV_WR_RDMA_READ, 1 + below(most));
+        list[i].addr += is_inline ? (uintptr_t)e->buffer - IOVA : 0;
+    }
+    wr.send_flags |= is_inline ? IBV_SEND_INLINE : 0;
+    if (!is_send(wr.opcode))
+        wr.wr.rdma = (__typeof__(wr.wr.rdma)){piece(e, wr.opcode != IBV_WR_RDMA_READ, 0).addr,
+                                              seldom() ? 0 : e->mr->rkey};
+    else if (is_datagram(e->options.type))
+        wr.wr.ud = (__typeof__(wr.wr.ud)){e->ah, e->self.qp_number, QKEY};
+    return wr;
+}
+
+static void stage(const struct end *e, struct ibv_qp_ex *qp, const struct ibv_send_wr *wr) {
+    qp->wr_id = wr->wr_id;
+    qp->wr_flags = wr->send_flags;
+    if (wr->opcode == IBV_WR_SEND)
+        ibv_wr_send(qp);
+    else if (wr->opcode == IBV_WR_SEND_WITH_IMM)
+        ibv_wr_send_imm(qp, wr->imm_data);
+    else if (wr->opcode == IBV_WR_RDMA_READ)
+        ibv_wr_rdma_read(qp, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr);
+    else if (wr->opcode == IBV_WR_RDMA_WRITE)
+        ibv_wr_rdma_write(qp, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr);
+    else
+        ibv_wr_rdma_write_imm(qp, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, wr->imm_data);
+    if (is_datagram(e->options.type))
+        ibv_wr_set_ud_addr(qp, e->ah, e->self.qp_number, QKEY);
+    struct ibv_data_buf buffers[MOST_ENTRIES];
+    for (int i = 0; i < wr->num_sge; i++)
+        buffers[i] = (struct ibv_data_buf){(void *)wr->sg_list[i].addr, wr->sg_list[i].length};
+    if (wr->send_flags & IBV_SEND_INLINE)
+        ibv_wr_set_inline_data_list(qp, wr->num_sge, buffers);
+    else
+        ibv_wr_set_sge_list(qp, wr->num_sge, wr->sg_list);
+}
+
+// Posts a list or a batch, and returns how many of its requests were taken.
+static int post_sends(const struct end *e, struct ibv_send_wr *wrs, int count, bool built) {
+    int error = -1, taken = 0;
+    if (built) {
+        struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(e->qp);
+        ibv_wr_start(qp);
+        for (int i = 0; i < count; i++)
+            stage(e, qp, &wrs[i]);
+        if (below(8) == 0)
+            ibv_wr_abort(qp);
+        else if (!(error = ibv_wr_complete(qp)))
+            taken = count;
+    } else {
+        struct ibv_send_wr *bad = wrs + count;
+        for (int i = 1; i < count; i++)
+            wrs[i - 1].next = &wrs[i];
+        error = ibv_post_send(e->qp, wrs, &bad);
+        taken = bad - wrs;
+    }
+    // Which of a batch's several faults is reported is the driver's choice.
+    printf("sends: built=%d count=%d taken=%d error=%d\n", built, count, taken,
+           built && count > 1 ? !!error : error);
+    return taken;
+}
+
+// Posts lists, some of them faulty, until the queue is full.
+static void post_receives(const struct end *e) {
+    for (int error = 0; error != ENOMEM;) {
+        struct ibv_sge lists[MOST_REQUESTS][MOST_ENTRIES];
+        struct ibv_recv_wr wrs[MOST_REQUESTS];
+        int count = 1 + below(below(2) ? 1 : MOST_REQUESTS);
+        for (int i = 0; i < count; i++) {
+            int entries = 1 + below(e->options.sges) + seldom();
+            wrs[i] = (struct ibv_recv_wr){next_id++, i + 1 < count ? &wrs[i + 1] : NULL, lists[i],
+                                          entries};
+            for (int j = 0; j < entries; j++)
+                lists[i][j] = piece(e, true, MOST_ENTRIES * PIECE + below(PIECE));
+        }
+        struct ibv_recv_wr *bad = wrs + count;
+        error = ibv_post_recv(e->qp, wrs, &bad);
+        printf("receives: count=%d taken=%td error=%d\n", count, bad - wrs, error);
+    }
+}
+
+// Prints only the fields that verbs define for it.
+static struct ibv_wc report(const struct end *e, struct ibv_cq *cq) {
+    struct ibv_wc wc = next_completion(cq);
+    // This shows the model the doorbell at once.
+    OK(ibv_poll_cq(cq, 0, &wc));
+    CHECK_EQ(wc.qp_num, e->self.qp_number);
+    printf("completion: id=%lu status=%d vendor=%u", wc.wr_id, wc.status, wc.vendor_err);
+    if (!wc.status)
+        printf(" opcode=%d flags=%u", wc.opcode, wc.wc_flags);
+    if (!wc.status && wc.opcode & IBV_WC_RECV)
+        printf(" length=%u immediate=%u slid=%u own=%d", wc.byte_len,
+               wc.wc_flags & IBV_WC_WITH_IMM ? wc.imm_data : 0, wc.slid, wc.src_qp == wc.qp_num);
+    puts("");
+    return wc;
+}
+
+static void play_round(struct end *e) {
+    struct ibv_sge lists[MOST_REQUESTS][MOST_ENTRIES];
+    struct ibv_send_wr wrs[MOST_REQUESTS];
+    bool built = below(2), armed = below(4) == 0;
+    int count = 1 + below(below(2) ? 1 : MOST_REQUESTS), arrivals = 0;
+    post_receives(e);
+    // A request that meets a full queue has no other fault.
+    for (int i = 0; i < count; i++)
+        wrs[i] = i < DEPTH ? random_send(e, built, lists[i]) : wrs[0];
+    int taken = post_sends(e, wrs, count, built);
+    if (taken && armed) {
+        struct ibv_cq *cq;
+        OK(ibv_req_notify_cq(e->send_cq, 0));
+        OK(ibv_get_cq_event(e->channel, &cq, &(void *){NULL}));
+        ibv_ack_cq_events(cq, 1);
+    }
+    for (int i = 0; i < taken; i++) {
+        struct ibv_wc wc = report(e, e->send_cq);
+        enum ibv_wr_opcode opcode = wrs[wc.wr_id - wrs[0].wr_id].opcode;
+        arrivals += !wc.status && (is_send(opcode) || opcode == IBV_WR_RDMA_WRITE_WITH_IMM);
+    }
+    while (arrivals--)
+        report(e, e->recv_cq);
+}
+
+CASE(random_requests) {
+    int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+    struct end *e = connected(.type = setting("TYPE"), .builder = setting("OPERATIONS"),
+                              .depth = DEPTH, .cq_size = DEPTH, .sges = setting("SGES"),
+                              .inline_size = setting("INLINE"), .region_access = access);
+    e->mr = MADE(ibv_reg_mr_iova(e->pd, e->buffer, BUFFER_SIZE, IOVA, access));
+    fill(e->buffer, BUFFER_SIZE, 0);
+    srandom(setting("SEED"));
+    printf("chosen by the device: %u %u\n", e->self.qp_number, e->mr->lkey);
+    for (int life = 0; life < 2; life++) {
+        for (int round = 0; round < ROUNDS; round++)
+            play_round(e);
+        post_receives(e);
+        move(e, IBV_QPS_ERR);
+        for (uint32_t i = 0; i < e->granted.max_recv_wr; i++)
+            report(e, e->recv_cq);
+        move(e, IBV_QPS_RESET);
+        advance(e, IBV_QPS_RTS);
+    }
+}

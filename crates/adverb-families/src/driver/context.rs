@@ -1,0 +1,201 @@
+//! A context, and the objects that have no data path.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use adverb_nic::Lock;
+use adverb_uverbs::{Channel, EventFile, Queue, abi};
+use adverb_verbs::provider::{
+    CompletionChannel, CompletionQueue, Context, EventSource, QueuePair, SharedReceiveQueue,
+};
+use adverb_verbs::{
+    AddressVector, AhId, AsyncEvent, CqId, CqSpec, DeviceAttributes, Error, Key, Memory, PdId,
+    PortAttributes, QpSpec, Region, RegionId, RegionSpec, Result, SrqSpec,
+};
+
+use super::cq::{DriverCq, Reader};
+use super::events::{AsyncEvents, DriverChannel, Listeners};
+use super::qp::DriverQp;
+use super::srq::DriverSrq;
+use super::{Creation, Driver};
+
+/// An open device of the family `D`, whether real or modelled.
+pub struct DriverContext<D: Driver> {
+    pub(super) driver: D,
+    pub(super) line: Line,
+    pub(super) listeners: Arc<Listeners>,
+    pub(super) cqs: Arc<Cqs<D>>,
+    events: AsyncEvents,
+    completion_vectors: u32,
+    ahs: Lock<Ahs>,
+}
+
+pub(super) type Cqs<D> = Lock<HashMap<CqId, Arc<Lock<Reader<<D as Driver>::Completions>>>>>;
+
+/// A queue's own way to the device.
+#[derive(Clone)]
+pub(super) struct Line {
+    pub(super) channel: Arc<dyn Channel>,
+    takes_turns: bool,
+}
+
+impl Line {
+    #[inline(always)]
+    pub(super) fn turn(&self, queue: Queue) {
+        if self.takes_turns {
+            self.channel.turn(queue);
+        }
+    }
+}
+
+/// The kernel's handles. Several may share a number, so an id has a serial above the number.
+#[derive(Default)]
+struct Ahs {
+    handles: HashMap<AhId, u32>,
+    serial: u16,
+}
+
+impl<D: Driver> DriverContext<D> {
+    /// Opens the device at the other end of `channel`.
+    pub fn open(channel: Arc<dyn Channel>) -> Result<Self> {
+        let (driver, created) = D::open(&*channel)?;
+        Ok(Self {
+            driver,
+            line: Line { takes_turns: channel.takes_turns(), channel },
+            listeners: Arc::default(),
+            cqs: Arc::default(),
+            // SAFETY: the command made the descriptor for its caller.
+            events: AsyncEvents(unsafe { EventFile::adopt(created.async_fd) }),
+            completion_vectors: created.completion_vectors,
+            ahs: Lock::default(),
+        })
+    }
+
+    /// The family's own part.
+    pub fn driver(&self) -> &D {
+        &self.driver
+    }
+
+    /// The device's features and limits.
+    pub fn attributes(&self) -> DeviceAttributes {
+        DeviceAttributes { completion_vectors: self.completion_vectors, ..self.driver.attributes() }
+    }
+
+    /// The state of a port.
+    pub fn port(&self, port: u8) -> Result<PortAttributes> {
+        Ok((&self.channel().call(&abi::QueryPort { port, ..Default::default() })?).into())
+    }
+
+    /// Creates a completion queue with the family's own options.
+    pub fn create_cq_with(
+        &self,
+        spec: &CqSpec,
+        options: D::CqOptions,
+    ) -> Result<Box<dyn CompletionQueue>> {
+        Ok(Box::new(DriverCq::create(self, spec, options)?))
+    }
+
+    /// Creates a queue pair with the family's own options.
+    pub fn create_qp_with(
+        &self,
+        spec: &QpSpec,
+        options: D::QpOptions,
+    ) -> Result<Box<dyn QueuePair>> {
+        Ok(Box::new(DriverQp::create(self, spec, options)?))
+    }
+
+    pub(super) fn channel(&self) -> &dyn Channel {
+        &*self.line.channel
+    }
+}
+
+impl<D: Driver> Context for DriverContext<D> {
+    fn events(&self) -> &dyn EventSource<AsyncEvent> {
+        &self.events
+    }
+
+    fn alloc_pd(&self) -> Result<PdId> {
+        D::alloc_pd(self.channel()).map(PdId)
+    }
+
+    fn dealloc_pd(&self, pd: PdId) -> Result<()> {
+        self.channel().call(&abi::DeallocPd { handle: pd.0 })
+    }
+
+    unsafe fn register(&self, spec: &RegionSpec) -> Result<Region> {
+        let (Memory::Host { address } | Memory::Shared { address, .. }) = spec.memory else {
+            return Err(Error::unsupported("regions outside the program's own memory"));
+        };
+        spec.check()?;
+        let request = abi::RegisterRegion {
+            address: address as u64,
+            length: spec.length,
+            iova: spec.iova,
+            pd: spec.pd.0,
+            access: spec.access.bits(),
+        };
+        // SAFETY: the caller's promise.
+        let (created, ()) = unsafe { self.channel().lend(&request, &()) }?;
+        Ok(Region {
+            id: RegionId(created.handle),
+            lkey: Key(created.lkey),
+            rkey: Key(created.rkey),
+        })
+    }
+
+    fn deregister(&self, region: RegionId) -> Result<()> {
+        self.channel().call(&abi::DeregisterRegion { handle: region.0 })
+    }
+
+    fn create_ah(&self, pd: PdId, path: &AddressVector) -> Result<AhId> {
+        let request = abi::CreateAh { pd: pd.0, address: path.into(), ..Default::default() };
+        let Ahs { handles, serial } = &mut *self.ahs.lock();
+        let make = |creation: &mut Creation<'_, _>| {
+            let number = self.driver.create_ah(creation)?;
+            let mut ids = (0..=u16::MAX).map(|_| {
+                *serial = serial.wrapping_add(1);
+                AhId(u32::from(*serial) << 16 | u32::from(number))
+            });
+            ids.find(|id| !handles.contains_key(id))
+                .ok_or_else(|| Error::exhausted("a context may have 65536 handles of one address"))
+        };
+        let (handle, id) =
+            Creation::run(self.channel(), request, make, |handle| abi::DestroyAh { handle })?;
+        handles.insert(id, handle);
+        Ok(id)
+    }
+
+    fn destroy_ah(&self, ah: AhId) -> Result<()> {
+        let handles = &mut self.ahs.lock().handles;
+        let &handle = handles.get(&ah).ok_or_else(|| foreign("address handle"))?;
+        self.channel().call(&abi::DestroyAh { handle })?;
+        handles.remove(&ah);
+        Ok(())
+    }
+
+    fn create_channel(&self) -> Result<Box<dyn CompletionChannel>> {
+        Ok(Box::new(DriverChannel::create(self.channel(), self.listeners.clone())?))
+    }
+
+    fn create_cq(&self, spec: &CqSpec) -> Result<Box<dyn CompletionQueue>> {
+        self.create_cq_with(spec, Default::default())
+    }
+
+    fn create_srq(&self, spec: &SrqSpec) -> Result<Box<dyn SharedReceiveQueue>> {
+        Ok(Box::new(DriverSrq::create(self, spec)?))
+    }
+
+    fn create_qp(&self, spec: &QpSpec) -> Result<Box<dyn QueuePair>> {
+        self.create_qp_with(spec, Default::default())
+    }
+}
+
+impl<D: Driver> Drop for DriverContext<D> {
+    fn drop(&mut self) {
+        self.channel().close();
+    }
+}
+
+pub(crate) fn foreign(noun: &str) -> Error {
+    Error::invalid(format!("the {noun} is destroyed, or belongs to another context"))
+}

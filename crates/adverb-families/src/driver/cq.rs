@@ -1,0 +1,168 @@
+//! Completion queues.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use adverb_nic::Lock;
+use adverb_uverbs::{Queue, abi};
+use adverb_verbs::provider::CompletionQueue;
+use adverb_verbs::{Completion, CqId, CqSpec, Error, EventsDelivered, Notify, QpNumber, Result};
+
+use super::context::{Cqs, Line};
+use super::events::Listeners;
+use super::lifetime::Lifetime;
+use super::{Completions, Creation, Directory, Driver, DriverContext, EventCount};
+
+/// A completion queue of the family `D`.
+pub struct DriverCq<D: Driver> {
+    reader: Arc<Lock<Reader<D::Completions>>>,
+    line: Line,
+    id: CqId,
+    capacity: AtomicU32,
+    spec: CqSpec,
+    lifetime: Lifetime,
+    cqs: Arc<Cqs<D>>,
+    listeners: Arc<Listeners>,
+}
+
+/// What a completion queue's lock guards.
+pub(super) struct Reader<C: Completions> {
+    ring: C,
+    /// Completions that had to leave the ring before they were polled.
+    backlog: VecDeque<Completion>,
+    pub(super) qps: Directory<C::Tracker>,
+}
+
+impl<C: Completions> Reader<C> {
+    /// Drops the completions of a queue pair that the device has stopped. No entry is left that
+    /// could be mistaken for one of its later requests, or for its successor's.
+    pub(super) fn purge(&mut self, qp: QpNumber) {
+        let before = self.backlog.len();
+        self.backlog.extend(std::iter::from_fn(|| self.ring.next(&self.qps)));
+        if self.backlog.len() != before {
+            self.ring.acknowledge();
+        }
+        self.backlog.retain(|completion| completion.qp != qp);
+    }
+
+    #[cold]
+    fn poll_backlog(&mut self, limit: usize, sink: &mut dyn FnMut(&Completion)) -> usize {
+        let count = limit.min(self.backlog.len());
+        self.backlog.drain(..count).for_each(|completion| sink(&completion));
+        count + self.poll_ring(limit - count, sink)
+    }
+
+    #[inline(always)]
+    fn poll_ring(&mut self, limit: usize, sink: &mut dyn FnMut(&Completion)) -> usize {
+        let mut count = 0;
+        while count < limit
+            && let Some(completion) = self.ring.next(&self.qps)
+        {
+            sink(&completion);
+            count += 1;
+        }
+        if count != 0 {
+            self.ring.acknowledge();
+        }
+        count
+    }
+}
+
+impl<D: Driver> DriverCq<D> {
+    /// Looks at the family's own part.
+    pub fn inspect<T>(&self, look: impl FnOnce(&D::Completions) -> T) -> T {
+        look(&self.reader.lock().ring)
+    }
+
+    pub(super) fn create(
+        context: &DriverContext<D>,
+        spec: &CqSpec,
+        options: D::CqOptions,
+    ) -> Result<Self> {
+        if spec.timestamps || spec.ignore_overrun {
+            return Err(Error::unsupported("timestamps, or ignoring a CQ's overrun"));
+        }
+        let request = abi::CreateCq {
+            token: spec.token.0,
+            capacity: spec.capacity,
+            vector: spec.vector,
+            channel: spec.channel.map_or(-1, |channel| channel.0.cast_signed()),
+            reserved: 0,
+        };
+        let events = EventCount::default();
+        let (created, ring) = Creation::run(
+            context.channel(),
+            request,
+            |creation| context.driver.create_cq(creation, events.clone(), options),
+            |created| abi::DestroyCq { handle: created.handle, reserved: 0 },
+        )?;
+        let id = CqId(created.handle);
+        let reader =
+            Arc::new(Lock::new(Reader { ring, backlog: VecDeque::new(), qps: Directory::new() }));
+        context.cqs.lock().insert(id, reader.clone());
+        if let Some(channel) = spec.channel {
+            context.listeners.add(channel, spec.token, id, events);
+        }
+        Ok(Self {
+            reader,
+            line: context.line.clone(),
+            id,
+            capacity: created.capacity.into(),
+            spec: *spec,
+            lifetime: Lifetime::new("CQ"),
+            cqs: context.cqs.clone(),
+            listeners: context.listeners.clone(),
+        })
+    }
+}
+
+impl<D: Driver> CompletionQueue for DriverCq<D> {
+    fn id(&self) -> CqId {
+        self.id
+    }
+
+    fn capacity(&self) -> u32 {
+        self.capacity.load(Ordering::Relaxed)
+    }
+
+    fn poll(&self, limit: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize> {
+        self.line.turn(Queue::Completion(self.id.0));
+        let mut reader = self.reader.lock();
+        if !reader.backlog.is_empty() {
+            return Ok(reader.poll_backlog(limit, sink));
+        }
+        Ok(reader.poll_ring(limit, sink))
+    }
+
+    fn arm(&self, notify: Notify) -> Result<()> {
+        // A model must see the doorbell before another thread's poll overwrites it.
+        let mut reader = self.reader.lock();
+        self.lifetime.check()?;
+        reader.ring.arm(&*self.line.channel, notify)?;
+        self.line.turn(Queue::Completion(self.id.0));
+        Ok(())
+    }
+
+    fn resize(&self, capacity: u32) -> Result<()> {
+        let mut reader = self.reader.lock();
+        self.lifetime.check()?;
+        self.capacity.store(reader.ring.resize(&*self.line.channel, capacity)?, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn destroy(&self) -> Result<EventsDelivered> {
+        // The handle may be given out again at once, so it leaves the table in the same step.
+        let mut cqs = self.cqs.lock();
+        let request = abi::DestroyCq { handle: self.id.0, reserved: 0 };
+        let destroyed = self.lifetime.end(|| self.line.channel.call(&request))?;
+        cqs.remove(&self.id);
+        if let Some(channel) = self.spec.channel {
+            self.listeners.remove(channel, self.spec.token, self.id);
+        }
+        Ok(EventsDelivered {
+            completion: destroyed.completion_events,
+            asynchronous: destroyed.async_events,
+        })
+    }
+}

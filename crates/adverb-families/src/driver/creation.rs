@@ -1,0 +1,41 @@
+//! The command that makes an object, which is undone if the driver cannot finish it.
+
+use adverb_uverbs::abi::Command;
+use adverb_uverbs::{Channel, Layout};
+use adverb_verbs::Result;
+
+/// An object in the making. A driver adjusts the request, executes it, and maps the queues.
+pub struct Creation<'a, C: Command> {
+    /// The way to the device.
+    pub channel: &'a dyn Channel,
+    /// The common part of the command.
+    pub request: C,
+    created: Option<C::Response>,
+}
+
+impl<'a, C: Command> Creation<'a, C> {
+    /// Sends the command with the driver's own request, and returns both parts of the answer.
+    pub fn execute<R: Layout>(&mut self, driver: &impl Layout) -> Result<(C::Response, R)> {
+        let answer = self.channel.call_with(&self.request, driver)?;
+        self.created = Some(answer.0);
+        Ok(answer)
+    }
+
+    /// Has a driver `make` an object. If it fails halfway, `undo` gives the command to destroy it.
+    pub(super) fn run<T, U: Command>(
+        channel: &'a dyn Channel,
+        request: C,
+        make: impl FnOnce(&mut Self) -> Result<T>,
+        undo: impl FnOnce(C::Response) -> U,
+    ) -> Result<(C::Response, T)> {
+        let mut creation = Self { channel, request, created: None };
+        match (make(&mut creation), creation.created) {
+            (Ok(object), created) => Ok((created.expect("the driver sent its command"), object)),
+            (Err(error), created) => {
+                // The first failure is the one to report.
+                let _ = created.map(|created| channel.call(&undo(created)));
+                Err(error)
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Completion channels and asynchronous events.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use adverb_nic::Lock;
+use adverb_uverbs::{Channel, EventFile, abi};
+use adverb_verbs::provider::{CompletionChannel, EventSource};
+use adverb_verbs::{AsyncEvent, ChannelId, CqId, Error, Result, Token};
+
+/// How many of a completion queue's events have been taken. Doorbells carry its low bits, so that
+/// a device can tell a new arming from a repeated one.
+#[derive(Clone, Default)]
+pub struct EventCount(Arc<AtomicU32>);
+
+impl EventCount {
+    /// The count.
+    #[inline(always)]
+    pub fn get(&self) -> u32 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// The completion queues that have channels, by channel and token.
+#[derive(Default)]
+pub(super) struct Listeners(Lock<BTreeMap<(ChannelId, u64, CqId), EventCount>>);
+
+impl Listeners {
+    pub(super) fn add(&self, channel: ChannelId, token: Token, cq: CqId, count: EventCount) {
+        self.0.lock().insert((channel, token.0, cq), count);
+    }
+
+    pub(super) fn remove(&self, channel: ChannelId, token: Token, cq: CqId) {
+        self.0.lock().remove(&(channel, token.0, cq));
+    }
+}
+
+pub(super) struct DriverChannel {
+    file: EventFile<u64>,
+    listeners: Arc<Listeners>,
+}
+
+impl DriverChannel {
+    pub(super) fn create(channel: &dyn Channel, listeners: Arc<Listeners>) -> Result<Self> {
+        let descriptor = channel.call(&abi::CreateChannel {})?;
+        // SAFETY: the command made the descriptor for its caller.
+        Ok(Self { file: unsafe { EventFile::adopt(descriptor) }, listeners })
+    }
+}
+
+impl AsFd for DriverChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl EventSource<Token> for DriverChannel {
+    fn try_next(&self) -> Result<Option<Token>> {
+        let Some(token) = self.file.try_next()? else { return Ok(None) };
+        let queues = (self.id(), token, CqId(0))..=(self.id(), token, CqId(u32::MAX));
+        for (_, count) in self.listeners.0.lock().range(queues) {
+            count.0.fetch_add(1, Ordering::Relaxed);
+        }
+        Ok(Some(Token(token)))
+    }
+
+    fn wait(&self) -> io::Result<()> {
+        self.file.wait()
+    }
+}
+
+impl CompletionChannel for DriverChannel {
+    fn id(&self) -> ChannelId {
+        ChannelId(self.as_fd().as_raw_fd().cast_unsigned())
+    }
+
+    /// The channel is its descriptor, which closes when this is dropped.
+    fn destroy(&self) -> Result<()> {
+        if self.listeners.0.lock().keys().any(|&(channel, ..)| channel == self.id()) {
+            return Err(Error::busy("a CQ still uses the completion channel"));
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct AsyncEvents(pub(super) EventFile<abi::Event>);
+
+impl AsFd for AsyncEvents {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl EventSource<AsyncEvent> for AsyncEvents {
+    fn try_next(&self) -> Result<Option<AsyncEvent>> {
+        while let Some(record) = self.0.try_next()? {
+            if let Some(event) = record.decode() {
+                return Ok(Some(event));
+            }
+        }
+        Ok(None)
+    }
+
+    fn wait(&self) -> io::Result<()> {
+        self.0.wait()
+    }
+}

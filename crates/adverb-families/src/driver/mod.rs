@@ -1,0 +1,150 @@
+//! What every driver shares: commands, locking, batches, events and safe destruction.
+//!
+//! A family implements [`Driver`] for its part of each command, [`WorkQueue`] to encode requests
+//! and [`Completions`] to decode their ends. [`DriverContext`] makes a verbs context of those.
+
+mod context;
+mod cq;
+mod creation;
+mod directory;
+mod events;
+mod lifetime;
+mod posting;
+mod qp;
+mod srq;
+pub mod tags;
+
+use adverb_uverbs::{Channel, abi};
+use adverb_verbs::{
+    Completion, DeviceAttributes, Error, Notify, QpMask, QpSpec, QpState, RecvRequest, Result,
+    SendRequest,
+};
+pub use context::DriverContext;
+pub(crate) use context::foreign;
+pub use cq::DriverCq;
+pub use creation::Creation;
+pub use directory::Directory;
+pub use events::EventCount;
+pub use posting::inline_pieces;
+
+/// The user-space half of a family's driver, with what it learnt when it opened the device.
+#[allow(unused_variables, reason = "the optional parts name their arguments for the reader")]
+pub trait Driver: Sized + Send + Sync + 'static {
+    /// Its send queues.
+    type SendQueue: for<'a> WorkQueue<Request<'a> = SendRequest<'a>>;
+    /// Its receive queues, shared or not.
+    type RecvQueue: for<'a> WorkQueue<Request<'a> = RecvRequest<'a>>;
+    /// Its completion queues.
+    type Completions: Completions;
+    /// What its direct verbs add to a completion queue.
+    type CqOptions: Default;
+    /// What its direct verbs add to a queue pair.
+    type QpOptions: Default;
+
+    /// The attributes that the device lets a query ask for.
+    const QUERY: QpMask;
+
+    /// Makes the channel a context.
+    fn open(channel: &dyn Channel) -> Result<(Self, abi::ContextCreated)>;
+
+    /// The device's features and limits.
+    fn attributes(&self) -> DeviceAttributes;
+
+    /// Allocates a protection domain, and returns its handle.
+    fn alloc_pd(channel: &dyn Channel) -> Result<u32> {
+        channel.call(&abi::AllocPd {})
+    }
+
+    /// Creates an address handle, and returns the number that descriptors name it by. That
+    /// becomes the low half of its [`AhId`](adverb_verbs::AhId).
+    fn create_ah(&self, creation: &mut Creation<'_, abi::CreateAh>) -> Result<u16>;
+
+    /// Creates a completion queue.
+    fn create_cq(
+        &self,
+        creation: &mut Creation<'_, abi::CreateCq>,
+        events: EventCount,
+        options: Self::CqOptions,
+    ) -> Result<Self::Completions>;
+
+    /// Creates a queue pair.
+    fn create_qp(
+        &self,
+        creation: &mut Creation<'_, abi::CreateQp>,
+        spec: &QpSpec,
+        options: Self::QpOptions,
+    ) -> Result<Queues<Self>>;
+
+    /// Creates a shared receive queue.
+    fn create_srq(&self, creation: &mut Creation<'_, abi::CreateSrq>) -> Result<Self::RecvQueue> {
+        Err(Error::unsupported("shared receive queues"))
+    }
+
+    /// Changes a shared receive queue's size or limit.
+    fn modify_srq(
+        channel: &dyn Channel,
+        request: &abi::ModifySrq,
+        queue: &mut Self::RecvQueue,
+    ) -> Result<()> {
+        channel.call(request)
+    }
+}
+
+/// The parts of a new queue pair.
+pub struct Queues<D: Driver> {
+    /// Its send queue.
+    pub send: D::SendQueue,
+    /// Its receive queue, unless it shares one.
+    pub recv: Option<D::RecvQueue>,
+    /// What its completion queues need to know of it.
+    pub tracker: <D::Completions as Completions>::Tracker,
+}
+
+/// The producing end of a ring of descriptors.
+///
+/// Whatever can refuse a request is in [`check`](Self::check), which changes nothing. So a batch
+/// needs no rollback, and the device never sees a descriptor that is then withdrawn.
+pub trait WorkQueue: Send + 'static {
+    /// What is posted to it.
+    type Request<'a>;
+
+    /// Checks a request for a queue pair in `state`, and returns how much room it takes.
+    fn check(&self, request: &Self::Request<'_>, state: QpState) -> Result<u32>;
+
+    /// How much room there is, in units of the queue's own choice.
+    fn room(&self) -> u32;
+
+    /// Encodes a request.
+    ///
+    /// # Safety
+    ///
+    /// It must have passed the check and must fit, and its memory must be as posting requires.
+    unsafe fn write(&mut self, request: &Self::Request<'_>);
+
+    /// Tells the device of what has been written.
+    fn ring(&mut self, channel: &dyn Channel) -> Result<()>;
+
+    /// Starts afresh, as the device has.
+    fn reset(&mut self);
+}
+
+/// The consuming end of a completion queue.
+#[allow(unused_variables, reason = "the optional parts name their arguments for the reader")]
+pub trait Completions: Send + 'static {
+    /// What turns a queue pair's entries into completions, and frees its requests' room.
+    type Tracker: Clone + Send + Sync;
+
+    /// Decodes the next completion. Entries of unknown queue pairs are skipped.
+    fn next(&mut self, qps: &Directory<Self::Tracker>) -> Option<Completion>;
+
+    /// Tells the device of what has been decoded.
+    fn acknowledge(&mut self);
+
+    /// Asks for an event.
+    fn arm(&mut self, channel: &dyn Channel, notify: Notify) -> Result<()>;
+
+    /// Moves to a ring of another size, keeping its entries, and returns the size granted.
+    fn resize(&mut self, channel: &dyn Channel, capacity: u32) -> Result<u32> {
+        Err(Error::unsupported("resizing a CQ"))
+    }
+}

@@ -1,0 +1,110 @@
+//! Posting a list to any work queue.
+
+use std::{ptr, slice};
+
+use adverb_nic::Lock;
+use adverb_uverbs::Queue;
+use adverb_verbs::{Batch, PostError, QpState, Refusal, Result, Sge};
+
+use super::WorkQueue;
+use super::context::Line;
+
+/// A work queue, with the state that this side last gave its owner.
+pub(super) struct Poster<Q> {
+    pub(super) locked: Lock<(Q, QpState)>,
+    name: Queue,
+}
+
+impl<Q: WorkQueue> Poster<Q> {
+    pub(super) fn new(queue: Q, state: QpState, name: Queue) -> Self {
+        Self { locked: Lock::new((queue, state)), name }
+    }
+
+    /// # Safety
+    ///
+    /// The memory of the requests must be as posting requires.
+    #[inline(always)]
+    pub(super) unsafe fn post(
+        &self,
+        line: &Line,
+        requests: &[Q::Request<'_>],
+        batch: Batch,
+    ) -> Result<(), PostError> {
+        let (queue, state) = &mut *self.locked.lock();
+        let [request] = requests else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.post_list(queue, *state, line, requests, batch) };
+        };
+        let admitted = admit(queue, request, *state, queue.room());
+        let post = |_| {
+            // SAFETY: it was just admitted, and the rest is the caller's promise.
+            unsafe { queue.write(request) };
+            self.ring(queue, line)
+        };
+        admitted.and_then(post).map_err(|error| PostError { index: 0, error })
+    }
+
+    #[inline(never)]
+    unsafe fn post_list(
+        &self,
+        queue: &mut Q,
+        state: QpState,
+        line: &Line,
+        requests: &[Q::Request<'_>],
+        batch: Batch,
+    ) -> Result<(), PostError> {
+        let admit = |room, (index, request)| {
+            admit(queue, request, state, room).map_err(|error| PostError { index, error })
+        };
+        let refusal = requests.iter().enumerate().try_fold(queue.room(), admit).err();
+        let admitted = match (&refusal, batch) {
+            (None, _) => requests,
+            (Some(refusal), Batch::Prefix) => &requests[..refusal.index],
+            (Some(_), Batch::Whole) => &[],
+        };
+        for request in admitted {
+            // SAFETY: it was admitted, and the rest is the caller's promise.
+            unsafe { queue.write(request) };
+        }
+        if !admitted.is_empty() {
+            self.ring(queue, line).map_err(|error| PostError { index: 0, error })?;
+        }
+        refusal.map_or(Ok(()), Err)
+    }
+
+    #[inline(always)]
+    fn ring(&self, queue: &mut Q, line: &Line) -> Result<()> {
+        queue.ring(&*line.channel)?;
+        line.turn(self.name);
+        Ok(())
+    }
+}
+
+/// Checks a request, and returns what is left of `room` after it.
+#[inline(always)]
+fn admit<Q: WorkQueue>(
+    queue: &Q,
+    request: &Q::Request<'_>,
+    state: QpState,
+    room: u32,
+) -> Result<u32> {
+    room.checked_sub(queue.check(request, state)?).ok_or_else(|| Refusal::Full.into())
+}
+
+/// The bytes of an inline request.
+///
+/// # Safety
+///
+/// The entries must be readable memory, and stay so while the pieces are in use.
+#[inline(always)]
+pub unsafe fn inline_pieces(sges: &[Sge]) -> impl Iterator<Item = &[u8]> {
+    sges.iter().filter(|sge| sge.length != 0).map(|sge| {
+        // SAFETY: the caller's promise.
+        unsafe {
+            slice::from_raw_parts(
+                ptr::with_exposed_provenance(sge.address as usize),
+                sge.length as usize,
+            )
+        }
+    })
+}

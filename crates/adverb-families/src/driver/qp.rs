@@ -1,0 +1,174 @@
+//! Queue pairs.
+
+use std::sync::Arc;
+
+use adverb_nic::Lock;
+use adverb_uverbs::abi::Command;
+use adverb_uverbs::{Queue, abi};
+use adverb_verbs::provider::QueuePair;
+use adverb_verbs::{
+    Batch, CqId, Error, EventsDelivered, Gid, Lid, PostError, QpAttributes, QpCapacities, QpMask,
+    QpNumber, QpSpec, QpState, RecvRequest, Result, SendRequest,
+};
+
+use super::context::{Cqs, Line};
+use super::cq::Reader;
+use super::lifetime::Lifetime;
+use super::posting::Poster;
+use super::{Creation, Driver, DriverContext, Queues, WorkQueue, foreign};
+
+/// Its locks are taken in this order: the table of completion queues, send, receive, a completion queue.
+pub(super) struct DriverQp<D: Driver> {
+    send: Poster<D::SendQueue>,
+    recv: Option<Poster<D::RecvQueue>>,
+    line: Line,
+    handle: u32,
+    number: QpNumber,
+    capacities: QpCapacities,
+    cqs: [Arc<Lock<Reader<D::Completions>>>; 2],
+    table: Arc<Cqs<D>>,
+    lifetime: Lifetime,
+}
+
+impl<D: Driver> DriverQp<D> {
+    pub(super) fn create(
+        context: &DriverContext<D>,
+        spec: &QpSpec,
+        options: D::QpOptions,
+    ) -> Result<Self> {
+        if spec.xrcd.is_some() || spec.block_own_multicast {
+            return Err(Error::unsupported("XRC, or blocking a QP's own multicast"));
+        }
+        let (Some(pd), Some(send_cq), Some(recv_cq)) = (spec.pd, spec.send_cq, spec.recv_cq) else {
+            return Err(Error::invalid("a QP needs a PD, a send CQ and a receive CQ"));
+        };
+        let table = context.cqs.lock();
+        let find = |cq: CqId| table.get(&cq).cloned().ok_or_else(|| foreign("CQ"));
+        let cqs = [find(send_cq)?, find(recv_cq)?];
+        let request = abi::CreateQp {
+            token: spec.token.0,
+            pd: pd.0,
+            send_cq: send_cq.0,
+            recv_cq: recv_cq.0,
+            srq: spec.srq.map_or(0, |srq| srq.0),
+            capacities: spec.capacities.into(),
+            signal_all: spec.signal_all.into(),
+            kind: spec.kind as u8,
+            has_srq: spec.srq.is_some().into(),
+            reserved: 0,
+        };
+        let (created, Queues { send, recv, tracker }) = Creation::run(
+            context.channel(),
+            request,
+            |creation| context.driver.create_qp(creation, spec, options),
+            |created| abi::DestroyQp { handle: created.handle, reserved: 0 },
+        )?;
+        let (handle, number) = (created.handle, QpNumber(created.number));
+        for cq in &cqs {
+            cq.lock().qps.insert(number, tracker.clone());
+        }
+        Ok(Self {
+            send: Poster::new(send, QpState::Reset, Queue::Send(handle)),
+            recv: recv.map(|recv| Poster::new(recv, QpState::Reset, Queue::Recv(handle))),
+            line: context.line.clone(),
+            handle,
+            number,
+            capacities: created.capacities.into(),
+            cqs,
+            table: context.cqs.clone(),
+            lifetime: Lifetime::new("QP"),
+        })
+    }
+
+    fn call<C: Command>(&self, request: &C) -> Result<C::Response> {
+        self.lifetime.check()?;
+        self.line.channel.call(request)
+    }
+
+    /// Runs a command that may take it to another state, while nothing is posted.
+    fn change<T>(&self, state: Option<QpState>, command: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut send = self.send.locked.lock();
+        let mut recv = self.recv.as_ref().map(|recv| recv.locked.lock());
+        let response = command()?;
+        if let Some(state) = state {
+            if state == QpState::Reset {
+                self.cqs.iter().for_each(|cq| cq.lock().purge(self.number));
+                send.0.reset();
+                recv.iter_mut().for_each(|recv| recv.0.reset());
+            }
+            send.1 = state;
+            recv.iter_mut().for_each(|recv| recv.1 = state);
+        }
+        Ok(response)
+    }
+}
+
+impl<D: Driver> QueuePair for DriverQp<D> {
+    fn number(&self) -> QpNumber {
+        self.number
+    }
+
+    fn capacities(&self) -> QpCapacities {
+        self.capacities
+    }
+
+    fn query(&self) -> Result<QpAttributes> {
+        Ok((&self.call(&abi::QueryQp { handle: self.handle, mask: D::QUERY.bits() })?).into())
+    }
+
+    fn modify(&self, attributes: &QpAttributes, mask: QpMask) -> Result<()> {
+        if mask.intersects(QpMask::RATE_LIMIT | QpMask::ALT_PATH | QpMask::PATH_MIG_STATE) {
+            return Err(Error::unsupported("rate limits or alternate paths"));
+        }
+        let request = abi::ModifyQp {
+            path: (&attributes.path).into(),
+            handle: self.handle,
+            mask: mask.bits(),
+            attributes: attributes.into(),
+            ..Default::default()
+        };
+        self.change(mask.contains(QpMask::STATE).then_some(attributes.state), || {
+            self.call(&request)
+        })
+    }
+
+    unsafe fn post_send(
+        &self,
+        requests: &[SendRequest<'_>],
+        batch: Batch,
+    ) -> Result<(), PostError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.send.post(&self.line, requests, batch) }
+    }
+
+    unsafe fn post_recv(
+        &self,
+        requests: &[RecvRequest<'_>],
+        batch: Batch,
+    ) -> Result<(), PostError> {
+        let Some(recv) = &self.recv else {
+            let error = Error::invalid("the QP takes its receives from an SRQ; post to that");
+            return Err(PostError { index: 0, error });
+        };
+        // SAFETY: the caller's promise.
+        unsafe { recv.post(&self.line, requests, batch) }
+    }
+
+    fn attach(&self, group: Gid, lid: Lid) -> Result<()> {
+        self.call(&abi::Attach { gid: group.0, handle: self.handle, lid: lid.0, reserved: 0 })
+    }
+
+    fn detach(&self, group: Gid, lid: Lid) -> Result<()> {
+        self.call(&abi::Detach { gid: group.0, handle: self.handle, lid: lid.0, reserved: 0 })
+    }
+
+    fn destroy(&self) -> Result<EventsDelivered> {
+        // Its number may be given out again at once, so no other QP is made until it is forgotten.
+        let _table = self.table.lock();
+        let request = abi::DestroyQp { handle: self.handle, reserved: 0 };
+        let destroy = || self.lifetime.end(|| self.line.channel.call(&request));
+        let asynchronous = self.change(Some(QpState::Reset), destroy)?;
+        self.cqs.iter().for_each(|cq| cq.lock().qps.remove(self.number));
+        Ok(EventsDelivered { completion: 0, asynchronous })
+    }
+}

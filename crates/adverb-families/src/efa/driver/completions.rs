@@ -1,0 +1,183 @@
+//! Decoding completions.
+
+use std::collections::HashMap;
+
+use adverb_uverbs::Channel;
+use adverb_uverbs::dma::{Register, Ring, barrier};
+use adverb_verbs::{
+    Completion, CompletionFlags, CompletionOpcode, Error, Gid, Lid, Notify, QpNumber, Result,
+};
+
+use super::CqOptions;
+use crate::driver::tags::Tags;
+use crate::driver::{Completions, Directory, EventCount};
+use crate::efa::layouts::{
+    Entry, EntryTail, UNKNOWN_SENDER, cq_doorbell, operation, to_immediate, to_status,
+};
+
+/// A completion queue: several rings, which take turns so that none is starved.
+pub struct EfaCompletions {
+    rings: Box<[SubQueue]>,
+    /// The ring to look at first.
+    turn: usize,
+    consumed: u16,
+    doorbell: Option<Register>,
+    events: EventCount,
+    strangers: Option<Strangers>,
+}
+
+struct SubQueue {
+    ring: Ring<Entry>,
+    consumed: u32,
+}
+
+/// The senders that had no address handle. A completion's `detail` is a place here, plus one.
+#[derive(Default)]
+struct Strangers {
+    gids: Vec<Gid>,
+    details: HashMap<Gid, u32>,
+}
+
+#[derive(Clone)]
+pub struct Tracker {
+    pub(super) send: Tags,
+    pub(super) recv: Tags,
+}
+
+impl EfaCompletions {
+    /// The GID of a receive's sender, if the context had no address handle for it.
+    pub fn source_gid(&self, completion: &Completion) -> Option<Gid> {
+        self.strangers.as_ref()?.gids.get(completion.detail.checked_sub(1)? as usize).copied()
+    }
+
+    pub(super) fn new(
+        rings: Vec<Ring<Entry>>,
+        doorbell: Option<Register>,
+        events: EventCount,
+        options: CqOptions,
+    ) -> Self {
+        let rings = rings.into_iter().map(|ring| SubQueue { ring, consumed: 0 }).collect();
+        Self {
+            rings,
+            turn: 0,
+            consumed: 0,
+            doorbell,
+            events,
+            strangers: options.source_gids.then(Strangers::default),
+        }
+    }
+
+    #[inline(always)]
+    fn ring_doorbell(&self, arm: u32) {
+        if let Some(doorbell) = &self.doorbell {
+            doorbell.write(
+                u32::from(self.consumed)
+                    | (self.events.get() & 3) << cq_doorbell::SEQUENCE_SHIFT
+                    | arm,
+            );
+        }
+    }
+}
+
+impl Completions for EfaCompletions {
+    type Tracker = Tracker;
+
+    #[inline(always)]
+    fn next(&mut self, qps: &Directory<Tracker>) -> Option<Completion> {
+        let first = self.turn;
+        loop {
+            let at = self.turn;
+            self.turn = if at + 1 == self.rings.len() { 0 } else { at + 1 };
+            let queue = &mut self.rings[at];
+            if Entry::phase(queue.ring.first_word(queue.consumed))
+                != queue.ring.is_even_lap(queue.consumed)
+            {
+                if self.turn == first {
+                    return None;
+                }
+                continue;
+            }
+            barrier::from_device();
+            let index = queue.consumed;
+            let entry = queue.ring.read(index);
+            queue.consumed = index.wrapping_add(1);
+            self.consumed = self.consumed.wrapping_add(1);
+            match qps.get(QpNumber(entry.qp.into())) {
+                Some(tracker) => {
+                    let tail = || queue.ring.read_at(index, size_of::<Entry>());
+                    return Some(decode(&entry, tail, tracker, &mut self.strangers));
+                }
+                // This ring may have more, so it is looked at again.
+                None => self.turn = at,
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn acknowledge(&mut self) {
+        self.ring_doorbell(0);
+    }
+
+    fn arm(&mut self, _: &dyn Channel, notify: Notify) -> Result<()> {
+        match (notify, &self.doorbell) {
+            (Notify::Solicited, _) => {
+                return Err(Error::new(libc::EOPNOTSUPP, "EFA has no solicited events"));
+            }
+            (_, None) => return Err(Error::unsupported("CQ events")),
+            _ => self.ring_doorbell(cq_doorbell::ARM),
+        }
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn decode(
+    entry: &Entry,
+    tail: impl Fn() -> EntryTail,
+    tracker: &Tracker,
+    strangers: &mut Option<Strangers>,
+) -> Completion {
+    let mut completion = Completion {
+        status: to_status(entry.status),
+        vendor_error: entry.status.into(),
+        qp: QpNumber(entry.qp.into()),
+        ..Completion::default()
+    };
+    if entry.flags & Entry::FROM_SEND_QUEUE != 0 {
+        let opcode = match entry.operation() {
+            operation::READ => CompletionOpcode::Read,
+            operation::WRITE => CompletionOpcode::Write,
+            _ => CompletionOpcode::Send,
+        };
+        return Completion { id: tracker.send.retire(entry.tag), opcode, ..completion };
+    }
+    completion.id = tracker.recv.retire(entry.tag);
+    completion.opcode = CompletionOpcode::Recv;
+    completion.length = entry.length.into();
+    completion.source_qp = QpNumber(entry.source_qp.into());
+    completion.source_lid = Lid(entry.ah);
+    if entry.flags & Entry::HAS_IMMEDIATE != 0 {
+        completion.flags = CompletionFlags::WITH_IMM;
+        completion.extra = u32::from_ne_bytes(to_immediate(entry.immediate).0);
+    }
+    if entry.operation() == operation::WRITE {
+        let [low, high, ..] = tail();
+        completion.opcode = CompletionOpcode::RecvWriteImmediate;
+        completion.length |= u32::from(u16::from_le_bytes([low, high])) << 16;
+    } else if entry.ah == UNKNOWN_SENDER
+        && let Some(strangers) = strangers
+    {
+        completion.detail = strangers.note(Gid(tail()));
+    }
+    completion
+}
+
+impl Strangers {
+    #[cold]
+    fn note(&mut self, gid: Gid) -> u32 {
+        *self.details.entry(gid).or_insert_with(|| {
+            self.gids.push(gid);
+            self.gids.len() as u32
+        })
+    }
+}

@@ -1,0 +1,253 @@
+//! Encoding sends and receives.
+
+use adverb_uverbs::Channel;
+use adverb_uverbs::dma::{Register, Ring, barrier};
+use adverb_verbs::{
+    Destination, Error, Operation, Operations, QpCapacities, QpSpec, QpState, QpType, RecvRequest,
+    Refusal, Result, SendFlags, SendRequest, Sge, check_entries,
+};
+use zerocopy::IntoBytes;
+
+use super::address_number;
+use crate::driver::tags::{Issuer, Tags};
+use crate::driver::{WorkQueue, inline_pieces};
+use crate::efa::layouts::{
+    Buffer, KEY_MASK, RecvDescriptor, SendDescriptor, from_immediate, operation,
+};
+
+/// A send queue. It lies on the device, in write-combining memory.
+pub struct SendQueue {
+    ring: Ring<SendDescriptor>,
+    doorbell: Register,
+    tags: Issuer,
+    written: u32,
+    /// The count at which the device can take no more without a doorbell.
+    batch_end: u32,
+    max_batch: u32,
+    kind: QpType,
+    operations: Operations,
+    capacities: QpCapacities,
+    /// `SIGNALED` if every send is.
+    implied: SendFlags,
+}
+
+impl SendQueue {
+    /// A queue with the capacities of `spec`, and the operations that it requires.
+    pub(super) fn new(
+        ring: Ring<SendDescriptor>,
+        doorbell: Register,
+        spec: &QpSpec,
+        max_batch: u32,
+    ) -> Self {
+        Self {
+            tags: Issuer::new(ring.entries()),
+            ring,
+            doorbell,
+            written: 0,
+            batch_end: max_batch,
+            max_batch,
+            kind: spec.kind,
+            operations: spec.required,
+            capacities: spec.capacities,
+            implied: if spec.signal_all { SendFlags::SIGNALED } else { SendFlags::empty() },
+        }
+    }
+
+    pub(super) fn tags(&self) -> Tags {
+        self.tags.tags()
+    }
+
+    #[inline(always)]
+    fn announce(&mut self) {
+        barrier::flush_writes();
+        self.doorbell.write((self.written as u16).into());
+        self.batch_end = self.written.wrapping_add(self.max_batch);
+    }
+}
+
+impl WorkQueue for SendQueue {
+    type Request<'a> = SendRequest<'a>;
+
+    #[inline(always)]
+    fn check(&self, request: &SendRequest<'_>, state: QpState) -> Result<u32> {
+        if !matches!(state, QpState::Rts | QpState::Sqd) {
+            return Err(Refusal::State(state).into());
+        }
+        if (request.flags | self.implied) - SendFlags::INLINE != SendFlags::SIGNALED {
+            return Err(bad_flags(request.flags));
+        }
+        request.check(self.kind, self.operations, &self.capacities)?;
+        if !matches!(request.operation, Operation::Send | Operation::SendWithImmediate(_)) {
+            check_entries(request.sges, 1)?;
+            if request.is_inline() {
+                return Err(Error::invalid("EFA has no inline RDMA writes"));
+            }
+        }
+        Ok(1)
+    }
+
+    #[inline(always)]
+    fn room(&self) -> u32 {
+        self.tags.room()
+    }
+
+    #[inline(always)]
+    unsafe fn write(&mut self, request: &SendRequest<'_>) {
+        if self.written == self.batch_end {
+            self.announce();
+        }
+        let (code, remote, immediate) = match request.operation {
+            Operation::SendWithImmediate(immediate) => (operation::SEND, None, Some(immediate)),
+            Operation::Read(remote) => (operation::READ, Some(remote), None),
+            Operation::Write(remote) => (operation::WRITE, Some(remote), None),
+            Operation::WriteWithImmediate(remote, immediate) => {
+                (operation::WRITE, Some(remote), Some(immediate))
+            }
+            _ => (operation::SEND, None, None),
+        };
+        let mut descriptor = SendDescriptor {
+            tag: self.tags.issue(request.id),
+            control: SendDescriptor::REQUIRED | u16::from(code),
+            count: request.sges.len() as u16,
+            ..Default::default()
+        };
+        if !self.ring.is_even_lap(self.written) {
+            descriptor.control |= SendDescriptor::PHASE;
+        }
+        if let Some(immediate) = immediate {
+            descriptor.control |= SendDescriptor::HAS_IMMEDIATE;
+            descriptor.immediate = from_immediate(immediate);
+        }
+        if let Destination::Datagram { ah, qp, qkey } = request.destination {
+            (descriptor.ah, descriptor.qp, descriptor.qkey) =
+                (address_number(ah), qp.0 as u16, qkey.0);
+        }
+        let local = |at: usize| request.sges.get(at).map(Buffer::local).unwrap_or_default();
+        descriptor.buffers = match remote {
+            Some(remote) => [
+                Buffer { length: local(0).length, key: remote.key.0, address: remote.address },
+                local(0),
+            ],
+            None if request.flags.contains(SendFlags::INLINE) => {
+                let (mut bytes, mut length) = ([Buffer::default(); 2], 0);
+                // SAFETY: the caller's promise.
+                for piece in unsafe { inline_pieces(request.sges) } {
+                    bytes.as_mut_bytes()[length..][..piece.len()].copy_from_slice(piece);
+                    length += piece.len();
+                }
+                descriptor.control |= SendDescriptor::INLINE;
+                descriptor.count = length as u16;
+                bytes
+            }
+            None => [local(0), local(1)],
+        };
+        barrier::start_writes_locked();
+        self.ring.write(self.written, &descriptor);
+        self.written = self.written.wrapping_add(1);
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, _: &dyn Channel) -> Result<()> {
+        self.announce();
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        self.tags.reset();
+        (self.written, self.batch_end) = (0, self.max_batch);
+    }
+}
+
+#[cold]
+fn bad_flags(flags: SendFlags) -> Error {
+    Error::invalid(if flags.intersects(SendFlags::FENCE | SendFlags::SOLICITED) {
+        "EFA takes neither IBV_SEND_FENCE nor IBV_SEND_SOLICITED"
+    } else {
+        "EFA has no unsignaled sends: set IBV_SEND_SIGNALED, or sq_sig_all"
+    })
+}
+
+/// A receive queue. A request takes one descriptor for each of its buffers.
+pub struct RecvQueue {
+    ring: Ring<RecvDescriptor>,
+    doorbell: Register,
+    tags: Issuer,
+    written: u32,
+    max_sge: u32,
+}
+
+impl RecvQueue {
+    pub(super) fn new(
+        ring: Ring<RecvDescriptor>,
+        doorbell: Register,
+        capacities: &QpCapacities,
+    ) -> Self {
+        Self {
+            ring,
+            doorbell,
+            tags: Issuer::new(capacities.max_recv_wr),
+            written: 0,
+            max_sge: capacities.max_recv_sge,
+        }
+    }
+
+    pub(super) fn tags(&self) -> Tags {
+        self.tags.tags()
+    }
+
+    #[inline(always)]
+    fn push(&mut self, sge: &Sge, tag: u16, marks: u32) {
+        // No message is longer than 16 bits can say, so a longer buffer loses nothing.
+        let length = sge.length.min(u16::MAX.into()) as u16;
+        let key_and_marks = sge.key.0 & KEY_MASK | marks;
+        self.ring.write(
+            self.written,
+            &RecvDescriptor { address: sge.address, tag, length, key_and_marks },
+        );
+        self.written = self.written.wrapping_add(1);
+    }
+}
+
+impl WorkQueue for RecvQueue {
+    type Request<'a> = RecvRequest<'a>;
+
+    #[inline(always)]
+    fn check(&self, request: &RecvRequest<'_>, state: QpState) -> Result<u32> {
+        if matches!(state, QpState::Reset | QpState::Error) {
+            return Err(Refusal::State(state).into());
+        }
+        check_entries(request.sges, self.max_sge)?;
+        Ok(1)
+    }
+
+    #[inline(always)]
+    fn room(&self) -> u32 {
+        self.tags.room()
+    }
+
+    #[inline(always)]
+    unsafe fn write(&mut self, request: &RecvRequest<'_>) {
+        let tag = self.tags.issue(request.id);
+        match request.sges {
+            [] => self.push(&Sge::default(), tag, RecvDescriptor::FIRST | RecvDescriptor::LAST),
+            [only] => self.push(only, tag, RecvDescriptor::FIRST | RecvDescriptor::LAST),
+            [first, middle @ .., last] => {
+                self.push(first, tag, RecvDescriptor::FIRST);
+                middle.iter().for_each(|sge| self.push(sge, 0, 0));
+                self.push(last, 0, RecvDescriptor::LAST);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, _: &dyn Channel) -> Result<()> {
+        barrier::to_device();
+        self.doorbell.write((self.written as u16).into());
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        self.tags.reset();
+        self.written = 0;
+    }
+}

@@ -1,0 +1,158 @@
+//! Descriptors, completion entries and doorbells. The device is little-endian, as its hosts are.
+
+use adverb_uverbs::layouts;
+use adverb_verbs::{Immediate, Key, Sge, Status};
+
+/// The bytes in a send descriptor that hold its buffers, or its inline data.
+pub const SEND_PAYLOAD: usize = 32;
+/// The bits of a local key that descriptors have room for.
+pub const KEY_MASK: u32 = 0xff_ffff;
+/// The sender of a receive, when the context has no address handle for it.
+pub const UNKNOWN_SENDER: u16 = 0xffff;
+
+layouts! {
+    /// A descriptor of the send queue.
+    SendDescriptor[64] {
+        tag: u16, control: u16, qp: u16,
+        /// How many buffers there are, or how many inline bytes.
+        count: u16,
+        immediate: u32, ah: u16, hints: u16, qkey: u32, reserved: [u32; 3],
+        /// For RDMA, the first is the remote one.
+        buffers: [Buffer; 2],
+    }
+    Buffer[16] { length: u32, key: u32, address: u64 }
+
+    /// One buffer of a receive.
+    RecvDescriptor[16] { address: u64, tag: u16, length: u16, key_and_marks: u32 }
+
+    /// A completion entry. The fields from `length` on belong to receives.
+    Entry[16] {
+        tag: u16, status: u8, flags: u8, qp: u16, length: u16, ah: u16, source_qp: u16,
+        immediate: u32,
+    }
+}
+
+/// What follows an [`Entry`] in a wide queue: the high half of a write's length, or else the GID
+/// of an unknown sender.
+pub type EntryTail = [u8; 16];
+
+/// What a request does, in descriptors and entries alike.
+pub mod operation {
+    pub const SEND: u8 = 0;
+    pub const READ: u8 = 1;
+    pub const WRITE: u8 = 2;
+}
+
+impl SendDescriptor {
+    pub const OPERATION: u16 = 0xf;
+    pub const HAS_IMMEDIATE: u16 = 1 << 4;
+    pub const INLINE: u16 = 1 << 5;
+    /// Clear on the first lap.
+    pub const PHASE: u16 = 1 << 8;
+    /// Always set: it is metadata, it is both first and last, and it wants a completion.
+    pub const REQUIRED: u16 = 1 << 7 | 1 << 10 | 1 << 11 | 1 << 12;
+}
+
+impl RecvDescriptor {
+    pub const FIRST: u32 = 1 << 30;
+    pub const LAST: u32 = 1 << 31;
+}
+
+impl Entry {
+    /// Set on the first lap.
+    pub const PHASE: u8 = 1 << 0;
+    pub const FROM_SEND_QUEUE: u8 = 1 << 1;
+    pub const FROM_RECV_QUEUE: u8 = 2 << 1;
+    pub const HAS_IMMEDIATE: u8 = 1 << 3;
+    pub const OPERATION_SHIFT: u32 = 4;
+
+    /// The phase bit of the entry that starts with `word`.
+    #[inline(always)]
+    pub fn phase(word: u64) -> bool {
+        word.to_ne_bytes()[std::mem::offset_of!(Self, flags)] & Self::PHASE != 0
+    }
+
+    #[inline(always)]
+    pub fn operation(&self) -> u8 {
+        self.flags >> Self::OPERATION_SHIFT & 7
+    }
+}
+
+/// The fields of a completion queue's doorbell, above the 16-bit count of entries consumed.
+pub mod cq_doorbell {
+    /// Where two bits of the count of events lie.
+    pub const SEQUENCE_SHIFT: u32 = 29;
+    pub const ARM: u32 = 1 << 31;
+}
+
+impl Buffer {
+    #[inline(always)]
+    pub fn local(sge: &Sge) -> Self {
+        Self { length: sge.length, key: sge.key.0 & KEY_MASK, address: sge.address }
+    }
+
+    #[inline(always)]
+    pub fn to_sge(self) -> Sge {
+        Sge { address: self.address, length: self.length, key: Key(self.key & KEY_MASK) }
+    }
+}
+
+/// The device holds an immediate as a number.
+#[inline(always)]
+pub fn from_immediate(immediate: Immediate) -> u32 {
+    u32::from_be_bytes(immediate.0)
+}
+
+#[inline(always)]
+pub fn to_immediate(number: u32) -> Immediate {
+    Immediate(number.to_be_bytes())
+}
+
+/// The device's codes that say more than a [`Status`] can.
+pub mod code {
+    pub const UNSUPPORTED_OPERATION: u8 = 3;
+    pub const INVALID_AH: u8 = 4;
+}
+
+/// What each of the device's codes means, by code. Any other is a general error.
+const STATUSES: [Status; 19] = [
+    Status::Success,
+    Status::Flushed,
+    Status::LocalQpOperation,
+    Status::LocalQpOperation,
+    Status::LocalQpOperation,
+    Status::LocalProtection,
+    Status::LocalLength,
+    Status::RemoteAccess,
+    Status::RemoteAborted,
+    Status::RemoteInvalidRdRequest,
+    Status::RnrRetryExceeded,
+    Status::RemoteInvalidRequest,
+    Status::BadResponse,
+    Status::ResponseTimeout,
+    Status::RemoteOperation,
+    Status::ResponseTimeout,
+    Status::General,
+    Status::General,
+    Status::RemoteInvalidRequest,
+];
+
+#[inline(always)]
+pub fn to_status(code: u8) -> Status {
+    STATUSES.get(usize::from(code)).copied().unwrap_or(Status::General)
+}
+
+/// The code that comes nearest to a status of the software NIC.
+#[inline]
+pub fn from_status(status: Status) -> u8 {
+    let nearest = match status {
+        Status::Success => return 0,
+        Status::RetryExceeded => Status::ResponseTimeout,
+        // The code that drivers report as this means a missing address handle.
+        Status::RemoteOperation => Status::BadResponse,
+        Status::LocalAccess => Status::LocalProtection,
+        status => status,
+    };
+    let code = |status| STATUSES.iter().position(|&known| known == status);
+    code(nearest).or(code(Status::LocalQpOperation)).unwrap_or_default() as u8
+}

@@ -1,0 +1,263 @@
+//! Decoding sends and receives.
+
+use std::sync::Arc;
+
+use adverb_uverbs::Layout;
+use adverb_uverbs::dma::{Mapping, Register, Ring, barrier, page_size};
+use adverb_verbs::{
+    Completion, CompletionOpcode, Destination, Key, Operation, QKey, QpNumber, QpType, RecvRequest,
+    RemoteAddress, Result, SendFlags, SendRequest, Sge, Status,
+};
+
+use super::completions::Origin;
+use super::{EfaHardware, MAX_RDMA, MAX_RECV_SGE, MAX_SEND, MAX_SEND_SGE, SUB_CQS};
+use crate::efa::abi;
+use crate::efa::layouts::{
+    Buffer, KEY_MASK, RecvDescriptor, SEND_PAYLOAD, SendDescriptor, code, from_status, operation,
+    to_immediate, to_status,
+};
+use crate::model::{Block, Descriptors, DeviceMemory, Malformed, trace};
+
+/// Where the receive doorbell lies in the page that it shares with the send doorbell.
+const RECV_DOORBELL: usize = 64;
+
+/// A queue pair's rings.
+pub struct WorkRings {
+    send: WorkRing<SendDescriptor>,
+    recv: WorkRing<RecvDescriptor>,
+    /// What the latest request refers to.
+    sges: [Sge; MAX_RECV_SGE],
+    inline: [Buffer; 2],
+    kind: QpType,
+    _block: Block,
+}
+
+struct WorkRing<T> {
+    ring: Ring<T>,
+    doorbell: Register,
+    fetched: u16,
+    sub_cq: u8,
+}
+
+impl<T: Layout> WorkRing<T> {
+    fn new(
+        mapping: &Arc<Mapping>,
+        offset: usize,
+        size: u32,
+        doorbell: usize,
+        sub_cq: u16,
+    ) -> Result<Self> {
+        let ring = mapping.ring(offset, size / size_of::<T>() as u32, size_of::<T>())?;
+        Ok(Self { ring, doorbell: mapping.register(doorbell)?, fetched: 0, sub_cq: sub_cq as u8 })
+    }
+
+    /// The next descriptor, if the doorbell's count covers it.
+    #[inline]
+    fn peek(&mut self) -> Option<T> {
+        let announced = self.doorbell.read() as u16;
+        match u32::from(announced.wrapping_sub(self.fetched)) {
+            0 => None,
+            waiting if waiting > self.ring.entries() => {
+                log::warn!(
+                    "a doorbell announced {waiting} descriptors in a ring of {}; they are ignored",
+                    self.ring.entries()
+                );
+                self.fetched = announced;
+                None
+            }
+            _ => {
+                barrier::from_device();
+                Some(self.ring.read(self.fetched.into()))
+            }
+        }
+    }
+
+    #[inline]
+    fn next(&mut self, name: &str) -> Option<T> {
+        let descriptor = self.peek()?;
+        trace(name, self.doorbell.read(), descriptor.as_bytes());
+        self.fetched = self.fetched.wrapping_add(1);
+        Some(descriptor)
+    }
+
+    fn reset(&mut self) {
+        self.doorbell.write(0);
+        self.fetched = 0;
+    }
+}
+
+impl WorkRings {
+    pub(super) fn new(
+        memory: &mut DeviceMemory,
+        request: &abi::CreateQp,
+        kind: QpType,
+        number: u16,
+    ) -> Result<(Self, abi::QpCreated)> {
+        let page = page_size();
+        let [send_size, recv_size] = [request.send_ring_size, request.recv_ring_size]
+            .map(|size| (size as usize).next_multiple_of(page));
+        let (send_at, recv_at) = (page, page + send_size);
+        let block = memory.allocate(recv_at + recv_size)?;
+        let created = abi::QpCreated {
+            send_doorbell_key: block.key,
+            recv_doorbell_key: block.key,
+            recv_doorbell_offset: RECV_DOORBELL as u32,
+            send_ring_key: block.key + send_at as u64,
+            recv_ring_key: block.key + recv_at as u64,
+            recv_ring_size: recv_size as u64,
+            send_sub_cq: number % SUB_CQS,
+            recv_sub_cq: number.wrapping_add(1) % SUB_CQS,
+            ..Default::default()
+        };
+        let send =
+            WorkRing::new(&block.mapping, send_at, request.send_ring_size, 0, created.send_sub_cq)?;
+        let recv = WorkRing::new(
+            &block.mapping,
+            recv_at,
+            request.recv_ring_size,
+            RECV_DOORBELL,
+            created.recv_sub_cq,
+        )?;
+        Ok((
+            Self {
+                send,
+                recv,
+                sges: Default::default(),
+                inline: Default::default(),
+                kind,
+                _block: block,
+            },
+            created,
+        ))
+    }
+
+    #[inline]
+    fn decode_send(
+        &mut self,
+        hardware: &EfaHardware,
+        descriptor: &SendDescriptor,
+        id: u64,
+    ) -> Result<SendRequest<'_>, (u8, String)> {
+        let SendDescriptor { control, count, buffers, .. } = *descriptor;
+        let unsupported =
+            |what: &str| Err((code::UNSUPPORTED_OPERATION, format!("its descriptor {what}")));
+        let immediate = (control & SendDescriptor::HAS_IMMEDIATE != 0)
+            .then(|| to_immediate(descriptor.immediate));
+        let remote = RemoteAddress { address: buffers[0].address, key: Key(buffers[0].key) };
+        let (operation, local, limit) =
+            match ((control & SendDescriptor::OPERATION) as u8, immediate) {
+                _ if control & SendDescriptor::REQUIRED != SendDescriptor::REQUIRED => {
+                    return unsupported("lacks a required flag");
+                }
+                (operation::SEND, None) => (Operation::Send, &buffers[..MAX_SEND_SGE], MAX_SEND),
+                (operation::SEND, Some(immediate)) => {
+                    (Operation::SendWithImmediate(immediate), &buffers[..], MAX_SEND)
+                }
+                _ if self.kind != QpType::Srd => return unsupported("is not a send, on a UD QP"),
+                _ if control & SendDescriptor::INLINE != 0 => {
+                    return unsupported("has inline data, but is not a send");
+                }
+                (operation::READ, None) => (Operation::Read(remote), &buffers[1..], MAX_RDMA),
+                (operation::WRITE, None) => (Operation::Write(remote), &buffers[1..], MAX_RDMA),
+                (operation::WRITE, Some(immediate)) => {
+                    (Operation::WriteWithImmediate(remote, immediate), &buffers[1..], MAX_RDMA)
+                }
+                _ => return unsupported("has an unknown operation"),
+            };
+        let mut flags = SendFlags::SIGNALED;
+        let sges = match (control & SendDescriptor::INLINE != 0, usize::from(count)) {
+            (true, ..=SEND_PAYLOAD) => {
+                flags |= SendFlags::INLINE;
+                self.inline = buffers;
+                let address = (&raw const self.inline).expose_provenance() as u64;
+                self.sges[0] = Sge { address, length: count.into(), key: Key(0) };
+                &self.sges[..1]
+            }
+            (false, count) if count <= local.len() => {
+                self.sges.iter_mut().zip(local).for_each(|(sge, buffer)| *sge = buffer.to_sge());
+                &self.sges[..count]
+            }
+            _ => return unsupported("counts more than it can hold"),
+        };
+        let length = Sge::total(sges);
+        if length > limit.into() {
+            return Err((
+                from_status(Status::LocalLength),
+                format!("it has {length} bytes, but EFA allows {limit}"),
+            ));
+        }
+        let Some(ah) = hardware.peers.handle(descriptor.ah) else {
+            return Err((
+                code::INVALID_AH,
+                format!("no address handle has the number {}", descriptor.ah),
+            ));
+        };
+        let destination = Destination::Datagram {
+            ah,
+            qp: QpNumber(descriptor.qp.into()),
+            qkey: QKey(descriptor.qkey),
+        };
+        Ok(SendRequest { id, operation, flags, sges, destination })
+    }
+}
+
+impl Descriptors<EfaHardware> for WorkRings {
+    #[inline]
+    fn next_send(&mut self, hardware: &EfaHardware) -> Option<Result<SendRequest<'_>, Malformed>> {
+        let descriptor = self.send.next("send")?;
+        let id = Origin { tag: descriptor.tag, sub_cq: self.send.sub_cq }.into();
+        Some(self.decode_send(hardware, &descriptor, id).map_err(|(code, reason)| {
+            let opcode = match (descriptor.control & SendDescriptor::OPERATION) as u8 {
+                operation::READ => CompletionOpcode::Read,
+                operation::WRITE => CompletionOpcode::Write,
+                _ => CompletionOpcode::Send,
+            };
+            malformed(id, opcode, code, reason)
+        }))
+    }
+
+    #[inline]
+    fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>> {
+        let mut descriptor = self.recv.next("recv")?;
+        let id = Origin { tag: descriptor.tag, sub_cq: self.recv.sub_cq }.into();
+        let is = |descriptor: &RecvDescriptor, mark| descriptor.key_and_marks & mark != 0;
+        let (mut count, starts) = (0, is(&descriptor, RecvDescriptor::FIRST));
+        while starts && count < MAX_RECV_SGE {
+            let RecvDescriptor { address, length, key_and_marks, .. } = descriptor;
+            // The one descriptor of a receive that has no buffers is empty.
+            self.sges[count] =
+                Sge { address, length: length.into(), key: Key(key_and_marks & KEY_MASK) };
+            count +=
+                usize::from(length != 0 || count != 0 || !is(&descriptor, RecvDescriptor::LAST));
+            if is(&descriptor, RecvDescriptor::LAST) {
+                return Some(Ok(RecvRequest { id, sges: &self.sges[..count] }));
+            }
+            match self.recv.peek() {
+                Some(next) if !is(&next, RecvDescriptor::FIRST) => {
+                    descriptor = self.recv.next("recv")?;
+                }
+                _ => break,
+            }
+        }
+        let reason =
+            format!("its descriptors do not run from a first to a last within {MAX_RECV_SGE}");
+        Some(Err(malformed(id, CompletionOpcode::Recv, code::UNSUPPORTED_OPERATION, reason)))
+    }
+
+    fn reset(&mut self) {
+        self.send.reset();
+        self.recv.reset();
+    }
+}
+
+#[cold]
+fn malformed(id: u64, opcode: CompletionOpcode, code: u8, reason: String) -> Malformed {
+    let completion = Completion {
+        id,
+        opcode,
+        status: to_status(code),
+        vendor_error: code.into(),
+        ..Completion::default()
+    };
+    Malformed { completion, reason }
+}

@@ -1,0 +1,202 @@
+//! The model under a driver that breaks the rules, and the driver's view of the model.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use adverb_nic::Config;
+use adverb_uverbs::dma::{Direction, Register, Ring};
+use adverb_uverbs::{Channel, EventFile, Layout, Queue, abi as uverbs};
+use adverb_verbs::provider::Device;
+use adverb_verbs::{AddressVector, GlobalRoute, QpMask, QpState, QpType};
+use proptest::prelude::*;
+use tempfile::TempDir;
+
+use super::layouts::{Entry, RecvDescriptor, SendDescriptor};
+use super::{Efa, EfaHardware, abi};
+use crate::driver::DriverContext;
+use crate::model::{ModelDevice, Modelled};
+
+const DEPTH: u32 = 64;
+
+fn device(fabric: &TempDir) -> ModelDevice<EfaHardware> {
+    ModelDevice::new(Config { fabric: fabric.path().join("fabric"), ..Config::default() })
+}
+
+/// A ready SRD queue pair with no driver between it and the test.
+struct Bare {
+    channel: Arc<dyn Channel>,
+    qp: u32,
+    cq: u32,
+    send: (Ring<SendDescriptor>, Register),
+    recv: (Ring<RecvDescriptor>, Register),
+    /// Where sends and receives complete.
+    entries: [Ring<Entry>; 2],
+    _events: EventFile<uverbs::Event>,
+}
+
+impl Bare {
+    fn new(device: &ModelDevice<EfaHardware>) -> adverb_verbs::Result<Self> {
+        let channel = device.open_channel()?;
+        let open = abi::OpenContext { understood: abi::HEEDS_SEND_LIMITS, reserved: 0 };
+        let (context, ()) = channel.call_with(&uverbs::GetContext {}, &open)?;
+        let pd = channel.call(&uverbs::AllocPd {})?;
+        let route =
+            GlobalRoute { destination: device.gid(1, 0)?.unwrap().gid, ..Default::default() };
+        let path = AddressVector { port: 1, global: Some(route), ..Default::default() };
+        channel.call(&uverbs::CreateAh { pd, address: (&path).into(), ..Default::default() })?;
+        let (uverbs::CqCreated { handle: cq, .. }, entries): (_, abi::CqCreated) = channel
+            .call_with(
+                &uverbs::CreateCq { capacity: DEPTH, channel: -1, ..Default::default() },
+                &abi::CreateCq { entry_size: 16, sub_cqs: 2, ..Default::default() },
+            )?;
+        let capacities = uverbs::Capacities {
+            max_send_wr: DEPTH,
+            max_recv_wr: DEPTH,
+            max_send_sge: 2,
+            max_recv_sge: 1,
+            max_inline_data: 32,
+        };
+        let (uverbs::QpCreated { handle: qp, .. }, rings): (_, abi::QpCreated) = channel
+            .call_with(
+                &uverbs::CreateQp {
+                    pd,
+                    send_cq: cq,
+                    recv_cq: cq,
+                    capacities,
+                    kind: QpType::Srd as u8,
+                    ..Default::default()
+                },
+                &abi::CreateQp {
+                    send_ring_size: 64 * DEPTH,
+                    recv_ring_size: 16 * DEPTH,
+                    ..Default::default()
+                },
+            )?;
+        let map = |key| channel.map(key, 64 * DEPTH as usize, Direction::Both);
+        let doorbells = map(rings.send_doorbell_key)?;
+        let sub_cq =
+            |at: u16| map(entries.ring_key)?.ring(usize::from(at) * 16 * DEPTH as usize, DEPTH, 16);
+        let bare = Self {
+            send: (
+                map(rings.send_ring_key)?.ring(0, DEPTH, 64)?,
+                doorbells.register(rings.send_doorbell_offset as usize)?,
+            ),
+            recv: (
+                map(rings.recv_ring_key)?.ring(0, DEPTH, 16)?,
+                doorbells.register(rings.recv_doorbell_offset as usize)?,
+            ),
+            entries: [sub_cq(rings.send_sub_cq)?, sub_cq(rings.recv_sub_cq)?],
+            // SAFETY: the command made the descriptor for its caller.
+            _events: unsafe { EventFile::adopt(context.async_fd) },
+            channel: channel.clone(),
+            qp,
+            cq,
+        };
+        bare.enter(QpState::Init, QpMask::PKEY_INDEX | QpMask::PORT | QpMask::QKEY);
+        bare.enter(QpState::Rtr, QpMask::empty());
+        bare.enter(QpState::Rts, QpMask::SQ_PSN);
+        Ok(bare)
+    }
+
+    fn enter(&self, state: QpState, mask: QpMask) {
+        let attributes =
+            uverbs::Attributes { state: state as u8, port: 1, qkey: 7, ..Default::default() };
+        let mask = (mask | QpMask::STATE).bits();
+        self.channel
+            .call(&uverbs::ModifyQp { handle: self.qp, mask, attributes, ..Default::default() })
+            .unwrap();
+    }
+
+    /// The entries of a sub-CQ, once there are at least `count`.
+    fn completed(&self, sub_cq: usize, count: usize) -> Vec<Entry> {
+        let (ring, start) = (&self.entries[sub_cq], Instant::now());
+        loop {
+            self.channel.turn(Queue::Completion(self.cq));
+            let written = (0..DEPTH).take_while(|&at| Entry::phase(ring.first_word(at)));
+            let entries = Vec::from_iter(written.map(|at| ring.read(at)));
+            if entries.len() >= count {
+                return entries;
+            }
+            assert!(
+                start.elapsed() < Duration::from_secs(60),
+                "only {} entries came",
+                entries.len()
+            );
+        }
+    }
+}
+
+/// Random bytes, of which many get past the first checks.
+fn send_descriptor() -> impl Strategy<Value = SendDescriptor> {
+    (any::<[u8; 64]>(), 0..4u16, 0..40u16, 0..2u16, any::<bool>()).prop_map(
+        |(bytes, operation, count, ah, plausible)| {
+            let mut descriptor = SendDescriptor { qkey: 8, ..Layout::from_prefix(&bytes) };
+            if plausible {
+                descriptor.control = descriptor.control & !SendDescriptor::OPERATION
+                    | SendDescriptor::REQUIRED
+                    | operation;
+                (descriptor.count, descriptor.ah) = (count >> (bytes[63] % 5), ah);
+                descriptor.buffers.iter_mut().for_each(|buffer| buffer.length %= 10_000);
+            }
+            descriptor
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 40,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn each_malformed_send_fails_once(descriptors in prop::collection::vec(send_descriptor(), 1..=DEPTH as usize)) {
+        let fabric = TempDir::new().unwrap();
+        let bare = Bare::new(&device(&fabric)).unwrap();
+        for (tag, descriptor) in (0..).zip(&descriptors) {
+            bare.send.0.write(tag.into(), &SendDescriptor { tag, ..*descriptor });
+        }
+        bare.send.1.write(descriptors.len() as u32);
+        bare.channel.turn(Queue::Send(bare.qp));
+        let mut failed = Vec::from_iter(bare.completed(0, descriptors.len()).iter().map(|entry| (entry.tag, entry.status != 0)));
+        failed.sort_unstable();
+        prop_assert_eq!(failed, Vec::from_iter((0..descriptors.len() as u16).map(|tag| (tag, true))));
+    }
+
+    #[test]
+    fn each_receive_that_starts_fails_once(descriptors in prop::collection::vec(any::<[u8; 16]>(), 1..=DEPTH as usize)) {
+        let fabric = TempDir::new().unwrap();
+        let bare = Bare::new(&device(&fabric)).unwrap();
+        let descriptors = Vec::from_iter((0..).zip(&descriptors).map(|(tag, bytes)| RecvDescriptor { tag, ..Layout::from_prefix(bytes) }));
+        descriptors.iter().for_each(|descriptor| bare.recv.0.write(descriptor.tag.into(), descriptor));
+        bare.recv.1.write(descriptors.len() as u32);
+        bare.channel.turn(Queue::Recv(bare.qp));
+        bare.enter(QpState::Error, QpMask::empty());
+        let entries = bare.completed(1, 1);
+        for first in descriptors.iter().filter(|descriptor| descriptor.key_and_marks & RecvDescriptor::FIRST != 0) {
+            prop_assert_eq!(entries.iter().filter(|entry| entry.tag == first.tag && entry.status != 0).count(), 1);
+        }
+    }
+}
+
+#[test]
+fn a_doorbell_past_the_ring_announces_nothing() {
+    let fabric = TempDir::new().unwrap();
+    let bare = Bare::new(&device(&fabric)).unwrap();
+    for (count, entries) in [(DEPTH + 1, 0), (DEPTH + 2, 1)] {
+        bare.send.1.write(count);
+        bare.channel.turn(Queue::Send(bare.qp));
+        assert_eq!(bare.completed(0, 0).len(), entries);
+    }
+}
+
+#[test]
+fn the_driver_reads_what_the_model_is() {
+    let fabric = TempDir::new().unwrap();
+    let device = device(&fabric);
+    let context = DriverContext::<Efa>::open(device.open_channel().unwrap()).unwrap();
+    assert_eq!((Ok(context.attributes()), context.port(1)), (device.attributes(), device.port(1)));
+    assert_eq!(context.port(2).unwrap_err().errno(), libc::EINVAL);
+}

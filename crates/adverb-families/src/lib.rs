@@ -1,0 +1,59 @@
+//! Drivers for RDMA NICs, and models of those NICs to run them on.
+//!
+//! A [driver] speaks the kernel's ABI and writes the NIC's own descriptors. A [model] answers that
+//! ABI and carries those descriptors out on the software NIC. Each family has a folder with its
+//! layouts, its part of the ABI, its driver and its model; all else is shared.
+//!
+//! ```no_run
+//! use adverb_families::Nic;
+//!
+//! let devices = Nic::Efa.devices(adverb_nic::Config::default())?;
+//! assert_eq!(devices[0].identity().name, "efa_0");
+//! # Ok::<(), adverb_verbs::Error>(())
+//! ```
+
+pub mod driver;
+pub mod efa;
+mod host;
+pub mod model;
+mod rxe;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use adverb_nic::{Config, SoftDevice, setting};
+use adverb_verbs::Result;
+use adverb_verbs::provider::Device;
+use model::{ModelDevice, Modelled};
+
+setting! {
+    /// Which devices a program gets.
+    Nic in "ADVERB_NIC" {
+        /// The software NIC itself.
+        #[default]
+        Soft = "soft",
+        /// A model of AWS's Elastic Fabric Adapter.
+        Efa = "efa",
+        /// The kernel's own.
+        Host = "host",
+    }
+}
+
+impl Nic {
+    /// Its devices. The kernel's need no `config`.
+    pub fn devices(self, config: Config) -> Result<Vec<Arc<dyn Device>>> {
+        Ok(match self.model(&config) {
+            Some(model) => vec![model],
+            None if self == Self::Host => host::devices(Path::new("/sys"))?,
+            None => vec![Arc::new(SoftDevice::new(config))],
+        })
+    }
+
+    /// Its device, if that is a model.
+    pub fn model(self, config: &Config) -> Option<Arc<dyn Modelled>> {
+        match self {
+            Self::Efa => Some(Arc::new(ModelDevice::<efa::EfaHardware>::new(config.clone()))),
+            Self::Soft | Self::Host => None,
+        }
+    }
+}

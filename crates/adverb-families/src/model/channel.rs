@@ -1,0 +1,138 @@
+//! A model as the other end of a driver's channel.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use adverb_nic::{Generation, Lock};
+use adverb_uverbs::abi::{self, Command};
+use adverb_uverbs::{Call, Channel, Queue};
+use adverb_verbs::provider::{CompletionChannel, Device};
+use adverb_verbs::{Error, Result, ensure};
+use slab::Slab;
+
+use super::commands::answer;
+use super::interrupts::{self, Bell, Next, Outlets};
+use super::queues::Machine;
+use super::{DeviceMemory, Hardware, ModelDevice, memory};
+
+/// One open device file of the family `H`.
+pub(super) struct Model<H: Hardware> {
+    device: ModelDevice<H>,
+    file: Arc<File>,
+    /// It exists from the command that creates the context until the file is closed.
+    machine: Arc<Lock<Option<Machine<H>>>>,
+    thread: Lock<Option<(Arc<Bell>, JoinHandle<()>)>>,
+    generation: Generation,
+}
+
+impl<H: Hardware> Model<H> {
+    pub(super) fn new(device: ModelDevice<H>) -> Result<Self> {
+        let (file, generation) = (memory::create_file()?, Generation::current());
+        Ok(Self { device, file, machine: Arc::default(), thread: Lock::default(), generation })
+    }
+
+    fn create_context(&self, call: &mut Call<'_>) -> Result<abi::ContextCreated> {
+        let mut machine = self.machine.lock();
+        ensure!(machine.is_none(), "the device file has a context already");
+        let completion_vectors = self.device.attributes()?.completion_vectors;
+        let hardware =
+            H::open(self.device.gid(1, 0)?.map(|entry| entry.gid).unwrap_or_default(), call)?;
+        let nic = self.device.nic().open()?;
+        let (wake, bell) =
+            (Arc::<dyn CompletionChannel>::from(nic.create_channel()?), Bell::new()?);
+        let (outlets, events) = Outlets::new(bell.clone())?;
+        let shared = self.machine.clone();
+        let serve = move || shared.lock().as_mut().map_or(Next::Stop, Machine::serve);
+        *self.thread.lock() =
+            Some((bell.clone(), interrupts::start(nic.clone(), wake.clone(), bell, serve)?));
+        let memory = DeviceMemory::new(self.file.clone());
+        *machine = Some(Machine {
+            hardware,
+            qps: Slab::new(),
+            cqs: Slab::new(),
+            memory,
+            outlets,
+            wake,
+            nic,
+        });
+        Ok(abi::ContextCreated { async_fd: events.into_raw_fd(), completion_vectors })
+    }
+
+    fn describe(&self, call: &mut Call<'_>) -> Result<abi::DeviceEx> {
+        let mut device = (&self.device.attributes()?).into();
+        H::describe(&mut device, call);
+        // The driver's part follows however much of the common part the library has room for.
+        Ok(abi::DeviceEx { length: device.length.min(call.response.len() as u32), ..device })
+    }
+}
+
+impl<H: Hardware> AsFd for Model<H> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl<H: Hardware> Channel for Model<H> {
+    unsafe fn execute(&self, call: &mut Call<'_>) -> Result<()> {
+        if self.generation.is_inherited() {
+            return Err(Error::new(libc::EACCES, "a forked child must open the device afresh"));
+        }
+        match call.number {
+            abi::GetContext::NUMBER => {
+                answer(call, |abi::GetContext {}, call| self.create_context(call))
+            }
+            abi::QueryDevice::NUMBER => {
+                answer(call, |abi::QueryDevice {}, call| Ok(self.describe(call)?.base))
+            }
+            abi::QueryDeviceEx::NUMBER => {
+                answer(call, |_: abi::QueryDeviceEx, call| self.describe(call))
+            }
+            abi::QueryPort::NUMBER => {
+                answer(call, |query: abi::QueryPort, _| Ok((&self.device.port(query.port)?).into()))
+            }
+            _ => match &mut *self.machine.lock() {
+                // SAFETY: the caller's promise.
+                Some(machine) => unsafe { machine.execute(call) },
+                None => Err(Error::invalid("the context is closed")),
+            },
+        }
+    }
+
+    fn takes_turns(&self) -> bool {
+        true
+    }
+
+    fn turn(&self, queue: Queue) {
+        if !self.generation.is_inherited()
+            && let Some(machine) = &mut *self.machine.lock()
+        {
+            machine.turn(queue);
+        }
+    }
+
+    fn close(&self) {
+        // A child has neither the thread nor the right to its parent's objects.
+        if self.generation.is_inherited() {
+            return std::mem::forget((
+                self.machine.clone(),
+                self.thread.try_lock().map(|mut thread| thread.take()),
+            ));
+        }
+        let machine = self.machine.lock().take();
+        let thread = self.thread.lock().take();
+        if let Some((bell, thread)) = thread {
+            bell.ring();
+            // A panic there has been reported already.
+            let _ = thread.join();
+        }
+        drop(machine);
+    }
+}
+
+impl<H: Hardware> Drop for Model<H> {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

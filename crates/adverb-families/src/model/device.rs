@@ -1,0 +1,109 @@
+//! A modelled device, with its Rust driver on top.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use adverb_nic::{Config, SoftDevice};
+use adverb_uverbs::Channel;
+use adverb_verbs::provider::{Context, Device};
+use adverb_verbs::{
+    DeviceAttributes, Error, GidEntry, GidType, Identity, LinkLayer, PortAttributes, PortCounters,
+    Result, cm, ensure,
+};
+
+use super::channel::Model;
+use super::{Hardware, Nameplate};
+use crate::driver::DriverContext;
+
+/// A modelled device of any family.
+pub trait Modelled: Device {
+    /// Who it is.
+    fn nameplate(&self) -> Nameplate;
+
+    /// Opens its device file, for any driver.
+    fn open_channel(&self) -> Result<Arc<dyn Channel>>;
+}
+
+/// A device of the family `H` on the software NIC's fabric.
+pub struct ModelDevice<H> {
+    identity: Identity,
+    nic: Arc<dyn Device>,
+    family: PhantomData<fn() -> H>,
+}
+
+impl<H: Hardware> ModelDevice<H> {
+    /// The family has the last word on `config`.
+    pub fn new(config: Config) -> Self {
+        let nic = Arc::new(SoftDevice::new(H::configure(config)));
+        let (name, transport) = (H::NAMEPLATE.name.into(), H::NAMEPLATE.transport);
+        Self {
+            identity: Identity { name, guid: nic.identity().guid, transport },
+            nic,
+            family: PhantomData,
+        }
+    }
+
+    pub(super) fn nic(&self) -> &dyn Device {
+        &*self.nic
+    }
+}
+
+impl<H: Hardware> Modelled for ModelDevice<H> {
+    fn nameplate(&self) -> Nameplate {
+        H::NAMEPLATE
+    }
+
+    fn open_channel(&self) -> Result<Arc<dyn Channel>> {
+        let device = Self { identity: self.identity.clone(), nic: self.nic.clone(), ..*self };
+        Ok(Arc::new(Model::new(device)?))
+    }
+}
+
+impl<H: Hardware> Device for ModelDevice<H> {
+    fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    fn attributes(&self) -> Result<DeviceAttributes> {
+        let (vendor, part) = H::NAMEPLATE.pci_id;
+        Ok(DeviceAttributes {
+            vendor_id: vendor.into(),
+            part_id: part.into(),
+            ..H::attributes(self.nic.attributes()?)
+        })
+    }
+
+    fn port(&self, port: u8) -> Result<PortAttributes> {
+        ensure!(port == 1, "there is no port {port}; {} has only port 1", self.identity.name);
+        self.nic.port(port).map(H::port)
+    }
+
+    fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
+        let PortAttributes { gid_table_len, link_layer, .. } = self.port(port)?;
+        ensure!(index < gid_table_len, "there is no GID {index}; port {port} has {gid_table_len}");
+        let entry = self.nic.gid(port, index)?;
+        // Linux gives a type and an interface only to the GIDs of Ethernet ports.
+        Ok(match link_layer {
+            LinkLayer::Ethernet => entry,
+            _ => entry.map(|entry| GidEntry { kind: GidType::Ib, interface: 0, ..entry }),
+        })
+    }
+
+    fn pkey(&self, port: u8, index: u16) -> Result<u16> {
+        self.nic.pkey(port, index)
+    }
+
+    fn counters(&self, port: u8) -> Result<PortCounters> {
+        self.nic.counters(port)
+    }
+
+    fn open(&self) -> Result<Arc<dyn Context>> {
+        Ok(Arc::new(DriverContext::<H::Driver>::open(self.open_channel()?)?))
+    }
+
+    /// Programs take this errno to mean that the machine has no connection manager.
+    fn create_cm_channel(&self) -> Result<Arc<dyn cm::Channel>> {
+        Err(Error::new(libc::ENODEV, format!("{} has no connection manager", self.identity.name))
+            .routine())
+    }
+}

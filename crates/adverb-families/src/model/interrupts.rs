@@ -1,0 +1,144 @@
+//! Events on their way from the software NIC to a driver, and the thread that carries them.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use adverb_nic::spawn_deaf;
+use adverb_uverbs::abi;
+use adverb_verbs::provider::{CompletionChannel, Context};
+use adverb_verbs::{AsyncEvent, Error, Result, Token, ensure};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use super::pipe::Pipe;
+
+/// How often records that found a descriptor full are tried again.
+const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+
+/// The descriptors that a context's driver reads.
+pub(super) struct Outlets {
+    asynchronous: Pipe<abi::Event>,
+    /// By the driver's descriptor, which is how it names them.
+    channels: HashMap<RawFd, Pipe<u64>>,
+    bell: Arc<Bell>,
+}
+
+/// One queue's events so far.
+pub(super) struct Source {
+    pub(super) token: Token,
+    pub(super) channel: Option<RawFd>,
+    completions: u32,
+    asynchronous: u32,
+}
+
+impl Source {
+    pub(super) fn new(token: u64, channel: Option<RawFd>) -> Self {
+        Self { token: Token(token), channel, completions: 0, asynchronous: 0 }
+    }
+}
+
+impl Outlets {
+    /// Returns the driver's end of the asynchronous events too.
+    pub(super) fn new(bell: Arc<Bell>) -> Result<(Self, OwnedFd)> {
+        let (asynchronous, reader) = Pipe::new()?;
+        Ok((Self { asynchronous, channels: HashMap::new(), bell }, reader))
+    }
+
+    pub(super) fn create_channel(&mut self) -> Result<OwnedFd> {
+        self.channels.retain(|_, pipe| !pipe.is_abandoned());
+        let (pipe, reader) = Pipe::new()?;
+        self.channels.insert(reader.as_raw_fd(), pipe);
+        Ok(reader)
+    }
+
+    pub(super) fn check_channel(&self, channel: RawFd) -> Result<()> {
+        let open = self.channels.get(&channel).is_some_and(|pipe| !pipe.is_abandoned());
+        ensure!(open, "descriptor {channel} is not a completion channel of this context");
+        Ok(())
+    }
+
+    pub(super) fn raise_completion(&mut self, source: &mut Source) {
+        if let Some(pipe) = source.channel.and_then(|channel| self.channels.get_mut(&channel)) {
+            source.completions = source.completions.wrapping_add(1);
+            if !pipe.push(source.token.0) {
+                self.bell.ring();
+            }
+        }
+    }
+
+    pub(super) fn raise(&mut self, event: AsyncEvent, source: Option<&mut Source>) {
+        if let Some(source) = source {
+            source.asynchronous = source.asynchronous.wrapping_add(1);
+        }
+        self.asynchronous.push(event.into());
+    }
+
+    /// Takes back a queue's unread events, and counts those that were read.
+    pub(super) fn close(&mut self, source: &Source) -> abi::CqDestroyed {
+        let Source { token, channel, mut completions, mut asynchronous } = *source;
+        if let Some(pipe) = channel.and_then(|channel| self.channels.get_mut(&channel)) {
+            completions = completions.wrapping_sub(pipe.withdraw(|&record| record == token.0));
+        }
+        if asynchronous != 0 {
+            asynchronous = asynchronous
+                .wrapping_sub(self.asynchronous.withdraw(|event| event.subject == token.0));
+        }
+        abi::CqDestroyed { completion_events: completions, async_events: asynchronous }
+    }
+
+    /// Returns whether every record has now reached its descriptor.
+    pub(super) fn flush(&mut self) -> bool {
+        self.channels.values_mut().fold(self.asynchronous.flush(), |all, pipe| pipe.flush() && all)
+    }
+}
+
+/// Wakes the thread.
+pub(super) struct Bell(OwnedFd);
+
+impl Bell {
+    pub(super) fn new() -> Result<Arc<Self>> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        Ok(Arc::new(Self(bell.map_err(|error| Error::system("creating an eventfd", error))?)))
+    }
+
+    pub(super) fn ring(&self) {
+        // It fails only when the count is full, and then the thread wakes anyway.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+}
+
+/// What the thread does next.
+pub(super) enum Next {
+    Sleep,
+    Retry,
+    Stop,
+}
+
+/// Starts a thread that calls `serve` whenever the NIC has an event or the bell rings.
+pub(super) fn start(
+    nic: Arc<dyn Context>,
+    wake: Arc<dyn CompletionChannel>,
+    bell: Arc<Bell>,
+    mut serve: impl FnMut() -> Next + Send + 'static,
+) -> Result<JoinHandle<()>> {
+    let body = move || {
+        loop {
+            let timeout = match serve() {
+                Next::Sleep => None,
+                Next::Retry => Some(&RETRY),
+                Next::Stop => return,
+            };
+            let watched = [nic.events().as_fd(), wake.as_fd(), bell.0.as_fd()];
+            let mut watched = watched.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
+            let _ = poll(&mut watched, timeout);
+            // A program that closes descriptors it does not own would make this spin.
+            if watched.iter().any(|file| !file.revents().difference(PollFlags::IN).is_empty()) {
+                return;
+            }
+            let _ = rustix::io::read(&bell.0, &mut [0; 8]);
+        }
+    };
+    spawn_deaf("adverb-model", body)
+        .map_err(|error| Error::system("starting the model's thread", error))
+}

@@ -1,0 +1,56 @@
+//! The memory that a driver maps from a model's device file.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use adverb_uverbs::dma::{Direction, Mapping, page_size};
+use adverb_verbs::{Error, Result};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+
+/// A file whose offsets are the keys that a driver maps by. No offset is used twice.
+pub struct DeviceMemory {
+    file: Arc<File>,
+    end: u64,
+}
+
+/// Zeroed pages of a [`DeviceMemory`], which are freed with it.
+pub struct Block {
+    /// The key of its first page.
+    pub key: u64,
+    /// The model's own view, which sees stores to a driver's write-only one.
+    pub mapping: Arc<Mapping>,
+    length: u64,
+    file: Arc<File>,
+}
+
+impl DeviceMemory {
+    /// Sets aside `length` bytes, rounded up to pages.
+    pub fn allocate(&mut self, length: usize) -> Result<Block> {
+        let (key, pages) = (self.end, length.next_multiple_of(page_size()) as u64);
+        self.file
+            .set_len(key + pages)
+            .map_err(|error| Error::system("allocating a queue", error))?;
+        self.end += pages;
+        let mapping = Mapping::new(self.file.as_fd(), key, length, Direction::Both)?;
+        Ok(Block { key, mapping, length: pages, file: self.file.clone() })
+    }
+
+    pub(super) fn new(file: Arc<File>) -> Self {
+        Self { file, end: 0 }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // If this fails, the pages go with the file.
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = fallocate(&*self.file, hole, self.key, self.length);
+    }
+}
+
+/// An empty device file.
+pub(super) fn create_file() -> Result<Arc<File>> {
+    let file = memfd_create("adverb-device", MemfdFlags::CLOEXEC);
+    Ok(Arc::new(file.map_err(|error| Error::system("creating the device's memory", error))?.into()))
+}

@@ -1,0 +1,171 @@
+//! What every model shares: the kernel's side of the ABI, over the software NIC.
+//!
+//! A model only translates. A family implements [`Hardware`] for its part of each command,
+//! [`Descriptors`] to turn descriptors into requests, and [`Reporter`] to turn completions into
+//! entries. Objects, states, keys and transports are the software NIC's.
+
+mod channel;
+mod commands;
+mod device;
+mod interrupts;
+mod memory;
+mod pipe;
+mod queues;
+mod trace;
+
+use adverb_nic::Config;
+use adverb_uverbs::{Call, abi};
+use adverb_verbs::{
+    AddressVector, AhId, Completion, CqSpec, DeviceAttributes, Gid, Notify, PortAttributes,
+    QpAttributes, QpMask, QpNumber, QpSpec, QpState, QpType, RecvRequest, Region, RegionSpec,
+    Result, SendRequest, Transport,
+};
+pub use device::{ModelDevice, Modelled};
+pub use memory::{Block, DeviceMemory};
+pub use trace::trace;
+
+use crate::driver::Driver;
+
+/// What sysfs says of a device, and what a stock library chooses its driver by.
+#[derive(Clone, Copy, Debug)]
+pub struct Nameplate {
+    /// The device's name.
+    pub name: &'static str,
+    /// The name of its kernel driver.
+    pub driver: &'static str,
+    /// The version of that driver's part of the ABI.
+    pub driver_abi: u32,
+    /// Its PCI vendor and device ids.
+    pub pci_id: (u16, u16),
+    /// The protocols that it speaks.
+    pub transport: Transport,
+    /// The library of rdma-core that holds its stock driver.
+    pub stock_library: &'static str,
+    /// Whether that driver's queues all have the extended structs, with their function tables.
+    pub stock_is_extended: bool,
+}
+
+/// A NIC together with its kernel driver, as one context sees them.
+///
+/// A method that takes a [`Call`] reads the driver's part of the request, and answers it.
+#[allow(unused_variables, reason = "the optional parts name their arguments for the reader")]
+pub trait Hardware: Sized + Send + 'static {
+    /// The Rust driver that runs on it.
+    type Driver: Driver;
+    /// Its view of a queue pair.
+    type Qp: Descriptors<Self>;
+    /// Its view of a completion queue.
+    type Cq: Reporter<Self>;
+
+    /// Who it is.
+    const NAMEPLATE: Nameplate;
+
+    /// The settings that the software NIC needs under it, given the user's.
+    fn configure(config: Config) -> Config;
+
+    /// Its features and limits, given those of the software NIC.
+    fn attributes(nic: DeviceAttributes) -> DeviceAttributes;
+
+    /// Its port, given that of the software NIC.
+    fn port(nic: PortAttributes) -> PortAttributes;
+
+    /// Creates a context on a port that has the software NIC's first GID as its `address`.
+    fn open(address: Gid, call: &mut Call<'_>) -> Result<Self>;
+
+    /// Completes the answer to a query of the device, whose common part is `device`.
+    fn describe(device: &mut abi::DeviceEx, call: &mut Call<'_>) {}
+
+    /// Checks a region that is about to be registered.
+    fn check_region(&self, spec: &RegionSpec) -> Result<()>;
+
+    /// Takes note of a region. If this fails, the region is deregistered.
+    fn add_region(&mut self, region: &Region) -> Result<()> {
+        Ok(())
+    }
+
+    /// Checks the path of an address handle that is about to be created.
+    fn check_path(path: &AddressVector) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes note of an address handle. If this fails, the handle is destroyed.
+    fn add_ah(&mut self, ah: AhId, path: &AddressVector, call: &mut Call<'_>) -> Result<()>;
+
+    /// Forgets an address handle.
+    fn remove_ah(&mut self, ah: AhId);
+
+    /// Sets up a completion queue, and makes `spec` say what the software NIC must hold for it.
+    fn create_cq(
+        &mut self,
+        memory: &mut DeviceMemory,
+        spec: &mut CqSpec,
+        call: &mut Call<'_>,
+    ) -> Result<Self::Cq>;
+
+    /// Checks a queue pair that is about to be created, and makes `spec` say what it is granted.
+    fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()>;
+
+    /// Sets up a queue pair. If this fails, the queue pair is destroyed.
+    fn create_qp(
+        &mut self,
+        memory: &mut DeviceMemory,
+        spec: &QpSpec,
+        number: QpNumber,
+        call: &mut Call<'_>,
+    ) -> Result<Self::Qp>;
+
+    /// Checks a modification, and adds to it what the device itself decides.
+    fn plan_change(
+        kind: QpType,
+        from: QpState,
+        attributes: &mut QpAttributes,
+        mask: &mut QpMask,
+    ) -> Result<()>;
+}
+
+/// The consuming end of a queue pair's rings. It trusts nothing that it reads there.
+///
+/// A request's `id` is the family's own, and holds whatever its entry will need.
+pub trait Descriptors<H>: Send {
+    /// Decodes the next send that the driver has announced.
+    fn next_send(&mut self, hardware: &H) -> Option<Result<SendRequest<'_>, Malformed>>;
+
+    /// Decodes the next receive that the driver has announced.
+    fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>>;
+
+    /// Starts afresh, as the driver does after a reset.
+    fn reset(&mut self);
+}
+
+/// A descriptor that is no request.
+#[derive(Debug)]
+pub struct Malformed {
+    /// The failed completion that reports it. The core fills in the queue pair.
+    pub completion: Completion,
+    /// What is wrong with it.
+    pub reason: String,
+}
+
+/// The producing end of a completion queue's ring.
+pub trait Reporter<H>: Send {
+    /// The size to tell the driver.
+    fn capacity(&self) -> u32;
+
+    /// How many entries may be written now.
+    fn room(&self) -> u32;
+
+    /// Encodes a completion.
+    fn write(&mut self, hardware: &H, completion: &Completion);
+
+    /// The driver's request for an event, if it has made one since the last look.
+    fn take_arming(&mut self) -> Option<Arming>;
+}
+
+/// A driver's request for an event.
+#[derive(Clone, Copy, Debug)]
+pub struct Arming {
+    /// Which completion is to raise it.
+    pub notify: Notify,
+    /// Whether such an entry was written that the driver had not yet read.
+    pub due: bool,
+}

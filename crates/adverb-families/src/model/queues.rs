@@ -1,0 +1,176 @@
+//! A model's turns: descriptors to requests, and completions to entries.
+
+use std::sync::Arc;
+
+use adverb_uverbs::Queue;
+use adverb_verbs::provider::{CompletionChannel, CompletionQueue, Context, QueuePair};
+use adverb_verbs::{
+    AsyncEvent, Batch, Completion, CompletionOpcode, Notify, PostError, QpSpec, Status, Subject,
+    Token,
+};
+use slab::Slab;
+
+use super::interrupts::{Next, Outlets, Source};
+use super::{Descriptors, DeviceMemory, Hardware, Malformed, Reporter};
+
+/// An open context. The software NIC knows each queue by its handle here, as its token.
+pub(super) struct Machine<H: Hardware> {
+    pub(super) hardware: H,
+    pub(super) qps: Slab<Qp<H>>,
+    pub(super) cqs: Slab<Cq<H>>,
+    pub(super) memory: DeviceMemory,
+    pub(super) outlets: Outlets,
+    /// Where the NIC says that an armed queue needs a turn.
+    pub(super) wake: Arc<dyn CompletionChannel>,
+    pub(super) nic: Arc<dyn Context>,
+}
+
+pub(super) struct Qp<H: Hardware> {
+    pub(super) rings: H::Qp,
+    pub(super) nic: Box<dyn QueuePair>,
+    pub(super) spec: QpSpec,
+    pub(super) send_cq: usize,
+    pub(super) recv_cq: usize,
+    pub(super) source: Source,
+}
+
+pub(super) struct Cq<H: Hardware> {
+    pub(super) ring: H::Cq,
+    pub(super) nic: Box<dyn CompletionQueue>,
+    pub(super) armed: Option<Notify>,
+    pub(super) source: Source,
+}
+
+impl<H: Hardware> Machine<H> {
+    #[inline]
+    pub(super) fn turn(&mut self, queue: Queue) {
+        match queue {
+            Queue::Send(qp) => self.fetch_sends(qp as usize),
+            Queue::Recv(qp) => self.fetch_receives(qp as usize),
+            Queue::Completion(cq) => self.report(cq as usize),
+            // No model has shared receive queues.
+            Queue::SharedRecv(_) => {}
+        }
+    }
+
+    /// Passes on what the NIC has announced.
+    pub(super) fn serve(&mut self) -> Next {
+        while let Ok(Some(event)) = self.nic.events().try_next() {
+            self.forward(event);
+        }
+        while let Ok(Some(Token(handle))) = self.wake.try_next() {
+            self.report(handle as usize);
+            let Some(cq) = self.cqs.get_mut(handle as usize) else { continue };
+            match cq.armed {
+                // Only the NIC knows whether a completion was solicited.
+                Some(Notify::Solicited) => cq.announce(&mut self.outlets),
+                // That was the answer to an earlier arming.
+                Some(Notify::Next) => {
+                    cq.arm(Notify::Next);
+                    self.report(handle as usize);
+                }
+                None => {}
+            }
+        }
+        if self.outlets.flush() { Next::Sleep } else { Next::Retry }
+    }
+
+    fn fetch_sends(&mut self, handle: usize) {
+        let Some(qp) = self.qps.get_mut(handle) else { return };
+        while let Some(fetched) = qp.rings.next_send(&self.hardware) {
+            let posted = fetched.and_then(|request| {
+                // SAFETY: inline bytes lie in the rings' own copy, and any other memory is what
+                // the driver lent when it posted.
+                unsafe { qp.nic.post_send(&[request], Batch::Prefix) }.map_err(|error| {
+                    refused(request.id, request.operation.completion_opcode(), error)
+                })
+            });
+            if let Err(malformed) = posted {
+                self.cqs[qp.send_cq].fail(&self.hardware, &mut self.outlets, &*qp.nic, malformed);
+            }
+        }
+    }
+
+    fn fetch_receives(&mut self, handle: usize) {
+        let Some(qp) = self.qps.get_mut(handle) else { return };
+        while let Some(fetched) = qp.rings.next_recv() {
+            let posted = fetched.and_then(|request| {
+                // SAFETY: the memory is what the driver lent when it posted.
+                unsafe { qp.nic.post_recv(&[request], Batch::Prefix) }
+                    .map_err(|error| refused(request.id, CompletionOpcode::Recv, error))
+            });
+            if let Err(malformed) = posted {
+                self.cqs[qp.recv_cq].fail(&self.hardware, &mut self.outlets, &*qp.nic, malformed);
+            }
+        }
+    }
+
+    fn report(&mut self, handle: usize) {
+        let Some(cq) = self.cqs.get_mut(handle) else { return };
+        let mut due = false;
+        if let Some(arming) = cq.ring.take_arming() {
+            // Arming comes first, so that no completion falls between the poll and it.
+            cq.arm(arming.notify);
+            due = arming.due;
+        }
+        let room = cq.ring.room() as usize;
+        // The NIC reports an overrun by an event, as hardware does.
+        let written =
+            cq.nic.poll(room, &mut |completion| cq.ring.write(&self.hardware, completion));
+        if due || cq.armed == Some(Notify::Next) && matches!(written, Ok(1..)) {
+            cq.announce(&mut self.outlets);
+        }
+    }
+
+    fn forward(&mut self, event: AsyncEvent) {
+        let (source, subject): (_, fn(_) -> _) = match event.subject {
+            Subject::Cq(Token(cq)) => {
+                (self.cqs.get_mut(cq as usize).map(|cq| &mut cq.source), Subject::Cq)
+            }
+            Subject::Qp(Token(qp)) => {
+                (self.qps.get_mut(qp as usize).map(|qp| &mut qp.source), Subject::Qp)
+            }
+            _ => return self.outlets.raise(event, None),
+        };
+        if let Some(source) = source {
+            self.outlets
+                .raise(AsyncEvent { subject: subject(source.token), ..event }, Some(source));
+        }
+    }
+}
+
+impl<H: Hardware> Cq<H> {
+    fn arm(&mut self, notify: Notify) {
+        self.armed = self.armed.max(Some(notify));
+        // It fails only in a forked child, which gets no events.
+        let _ = self.nic.arm(notify);
+    }
+
+    fn announce(&mut self, outlets: &mut Outlets) {
+        self.armed = None;
+        outlets.raise_completion(&mut self.source);
+    }
+
+    #[cold]
+    fn fail(
+        &mut self,
+        hardware: &H,
+        outlets: &mut Outlets,
+        qp: &dyn QueuePair,
+        malformed: Malformed,
+    ) {
+        let Malformed { completion, reason } = malformed;
+        log::warn!("QP {}: a request failed with {}: {reason}", qp.number(), completion.status);
+        self.ring.write(hardware, &Completion { qp: qp.number(), ..completion });
+        if self.armed.is_some() {
+            self.announce(outlets);
+        }
+    }
+}
+
+#[cold]
+fn refused(id: u64, opcode: CompletionOpcode, refusal: PostError) -> Malformed {
+    let completion =
+        Completion { id, opcode, status: Status::LocalQpOperation, ..Completion::default() };
+    Malformed { completion, reason: refusal.error.to_string() }
+}

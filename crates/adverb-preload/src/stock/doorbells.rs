@@ -1,0 +1,168 @@
+//! Gives a model its turns under a stock driver.
+//!
+//! Posting and polling are inline functions that call through tables, so the tables are patched.
+//! Each command that creates a queue carries its struct's address as its token, which leads to
+//! them however the library was loaded. A table is patched at the first command by which the
+//! driver has filled it in, and before which it has no use.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::OnceLock;
+
+use adverb_abi::verbs::*;
+use adverb_nic::Lock;
+use adverb_uverbs::abi::{self, Command};
+use adverb_uverbs::{Call, Layout, Queue};
+
+use super::Session;
+use crate::edge;
+
+type StartPoll = unsafe extern "C" fn(*mut ibv_cq_ex, *mut ibv_poll_cq_attr) -> c_int;
+type Complete = unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int;
+
+/// The driver's own functions.
+pub(super) struct Doorbells {
+    extended: bool,
+    table: OnceLock<ibv_context_ops>,
+    cqs: Lock<BTreeMap<u32, Patch<StartPoll>>>,
+    qps: Lock<BTreeMap<u32, Patch<Complete>>>,
+}
+
+/// A queue's struct, and the function that was in it.
+struct Patch<F> {
+    address: u64,
+    original: Option<F>,
+}
+
+impl Doorbells {
+    pub(super) fn new(extended: bool) -> Self {
+        Self { extended, table: OnceLock::new(), cqs: Lock::default(), qps: Lock::default() }
+    }
+
+    /// Patches what a command that has succeeded makes usable.
+    ///
+    /// # Safety
+    ///
+    /// The command must be of libibverbs, so that its tokens are the addresses of live queues.
+    pub(super) unsafe fn follow(&self, call: &Call<'_>) {
+        let created = u32::from_prefix(call.response);
+        // SAFETY: the caller's promise, and `extended` says which structs those queues have.
+        unsafe {
+            match call.number {
+                abi::CreateCq::NUMBER => {
+                    let address = abi::CreateCq::from_prefix(call.request).token;
+                    self.table.get_or_init(|| patch_context((*at::<ibv_cq>(address)).context));
+                    self.cqs.lock().insert(created, Patch { address, original: None });
+                }
+                abi::CreateQp::NUMBER if self.extended => {
+                    let abi::CreateQp { token, send_cq, recv_cq, .. } =
+                        Layout::from_prefix(call.request);
+                    self.qps.lock().insert(created, Patch { address: token, original: None });
+                    for cq in [send_cq, recv_cq] {
+                        patch(
+                            &self.cqs,
+                            cq,
+                            |cq: *mut ibv_cq_ex| &raw mut (*cq).start_poll,
+                            start_poll,
+                        );
+                    }
+                }
+                abi::ModifyQp::NUMBER => {
+                    let qp = abi::ModifyQp::from_prefix(call.request).handle;
+                    patch(&self.qps, qp, |qp: *mut ibv_qp_ex| &raw mut (*qp).wr_complete, complete);
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+fn at<T>(address: u64) -> *mut T {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+/// Puts `ours` in a queue's slot, once, if the driver has filled that.
+///
+/// # Safety
+///
+/// The queue must be a live `T`, and `slot` must give the address of one of its fields.
+unsafe fn patch<T, F: Copy>(
+    queues: &Lock<BTreeMap<u32, Patch<F>>>,
+    handle: u32,
+    slot: impl FnOnce(*mut T) -> *mut Option<F>,
+    ours: F,
+) {
+    if let Some(Patch { address, original: original @ None }) = queues.lock().get_mut(&handle) {
+        let slot = slot(at(*address));
+        // SAFETY: the caller's promise. Another thread calls either function, and both work.
+        unsafe {
+            *original = slot.read_volatile();
+            slot.write_volatile(original.and(Some(ours)));
+        }
+    }
+}
+
+/// Returns the table as it was.
+///
+/// # Safety
+///
+/// The context must be live, and have no queues yet.
+unsafe fn patch_context(context: *mut ibv_context) -> ibv_context_ops {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let original = (*context).ops;
+        (*context).ops = ibv_context_ops {
+            post_send: Some(post_send),
+            post_recv: Some(post_recv),
+            poll_cq: Some(poll_cq),
+            req_notify_cq: Some(req_notify_cq),
+            ..original
+        };
+        original
+    }
+}
+
+/// Defines functions that call the driver's own, with a turn `before` or `after` it.
+macro_rules! wrappers {
+    ($($name:ident($queue:ident: $type:ty as $base:ty $(, $rest:ident: $rest_type:ty)*):
+        $(before $before:ident)? $(after $after:ident)?, |$doorbells:ident, $handle:pat_param| $original:expr;)+
+    ) => {$(
+        unsafe extern "C" fn $name($queue: *mut $type $(, $rest: $rest_type)*) -> c_int {
+            // SAFETY: the program passes its live queue, whose context is open, and keeps the
+            // contract of the driver's function.
+            unsafe {
+                let base = $queue.cast::<$base>();
+                let (session, handle) = (Session::find((*(*base).context).cmd_fd), (*base).handle);
+                let Some(session) = session else { return libc::EBADF };
+                let ($doorbells, $handle) = (&session.doorbells, handle);
+                let Some(original) = $original else { return libc::EOPNOTSUPP };
+                $(turn(session, Queue::$before(handle));)?
+                let result = original($queue $(, $rest)*);
+                $(turn(session, Queue::$after(handle));)?
+                result
+            }
+        }
+    )+};
+}
+wrappers! {
+    post_send(qp: ibv_qp as ibv_qp, wr: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr):
+        after Send, |own, _| own.table.get().and_then(|table| table.post_send);
+    post_recv(qp: ibv_qp as ibv_qp, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr):
+        after Recv, |own, _| own.table.get().and_then(|table| table.post_recv);
+    poll_cq(cq: ibv_cq as ibv_cq, count: c_int, wc: *mut ibv_wc):
+        before Completion, |own, _| own.table.get().and_then(|table| table.poll_cq);
+    req_notify_cq(cq: ibv_cq as ibv_cq, solicited_only: c_int):
+        after Completion, |own, _| own.table.get().and_then(|table| table.req_notify_cq);
+    start_poll(cq: ibv_cq_ex as ibv_cq, attr: *mut ibv_poll_cq_attr):
+        before Completion, |own, handle| own.cqs.lock().get(&handle).and_then(|cq| cq.original);
+    complete(qp: ibv_qp_ex as ibv_qp):
+        after Send, |own, handle| own.qps.lock().get(&handle).and_then(|qp| qp.original);
+}
+
+fn turn(session: &Session, queue: Queue) {
+    edge::fast::<(), _>("the device", || {
+        session.model.turn(queue);
+        Ok(())
+    });
+}

@@ -1,0 +1,76 @@
+//! Runs rdma-core's own libibverbs and driver on a model.
+//!
+//! Under `--driver stock`, a stub library sends four functions of the C library here in place of
+//! the verbs. Opening the device node starts a [`Session`], whose commands are the writes to it.
+//! Every program calls these for all its files, so with any other descriptor each is as safe as the
+//! function behind it: in a signal handler, after a fork, or when cancelled.
+
+mod doorbells;
+mod session;
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+
+use session::Session;
+
+use crate::edge::{self, Count, array, set_errno};
+
+const NODE: &CStr = c"/dev/infiniband/uverbs0";
+
+// The C library's other names for these functions, which the stub library does not take.
+unsafe extern "C-unwind" {
+    fn open64(path: *const c_char, flags: c_int, ...) -> c_int;
+    fn __write(fd: c_int, bytes: *const c_void, length: usize) -> isize;
+    fn __close(fd: c_int) -> c_int;
+}
+
+/// The mode is a variadic argument, which Linux's 64-bit ABIs pass as they do any other.
+#[unsafe(export_name = "adverb_stock_open")]
+unsafe extern "C-unwind" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
+    // SAFETY: the caller keeps the function's contract, and a path that was opened is a string.
+    unsafe {
+        let fd = open64(path, flags, mode);
+        if fd < 0 || CStr::from_ptr(path) != NODE {
+            return fd;
+        }
+        edge::control::<Count, _>("open", || {
+            Session::start(fd).map(|()| fd).inspect_err(|_| _ = __close(fd))
+        })
+    }
+}
+
+#[unsafe(export_name = "adverb_stock_write")]
+unsafe extern "C-unwind" fn write(fd: c_int, bytes: *const c_void, length: usize) -> isize {
+    // SAFETY: the caller keeps the function's contract, which for a device file is the ABI's.
+    unsafe {
+        let Some(session) = Session::find(fd) else { return __write(fd, bytes, length) };
+        edge::control::<isize, _>("the device", || {
+            session.execute(array(bytes.cast(), length, "the command")?)?;
+            Ok(length.cast_signed())
+        })
+    }
+}
+
+#[unsafe(export_name = "adverb_stock_close")]
+unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
+    // SAFETY: the caller gives the descriptor up, and with it all that was made through it.
+    unsafe {
+        if Session::find(fd).is_some() {
+            edge::control::<(), _>("close", || {
+                Session::end(fd);
+                Ok(())
+            });
+        }
+        __close(fd)
+    }
+}
+
+/// Where the kernel lists its devices by netlink, libibverbs would not look in sysfs.
+#[unsafe(export_name = "adverb_stock_socket")]
+extern "C" fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
+    if (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) {
+        set_errno(libc::EPROTONOSUPPORT);
+        return -1;
+    }
+    // SAFETY: the call takes no memory.
+    unsafe { libc::syscall(libc::SYS_socket, family, kind, protocol) as c_int }
+}
