@@ -211,6 +211,8 @@ fn floors() -> Vec<Row> {
             .at(BULK),
         row("floor-memcpy", "`memcpy` to mapped memory", BytesPerSecond, Floor::Memcpy).at(BULK),
         row("floor-vm-write", "`process_vm_writev`", BytesPerSecond, Floor::VmWrite).at(BULK),
+        row("floor-vm-halves", "The same, both ends copying half", BytesPerSecond, Floor::VmHalves)
+            .at(BULK),
     ]
     .concat()
 }

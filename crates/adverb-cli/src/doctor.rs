@@ -16,6 +16,10 @@ use crate::options::Options;
 /// One size for each data path.
 const TRIAL_SIZES: [u32; 2] = [8, 1 << 20];
 
+const DIRECT_ACCESS: &str = "direct access";
+const LOANS: &str = "loans";
+const INTACT: &str = "sends, writes, reads and atomics between two processes arrived intact";
+
 /// What a check found.
 enum Finding {
     /// All is well.
@@ -36,13 +40,20 @@ pub fn main(options: &Options) -> Result<ExitCode> {
             "fabric",
             probe.fabric.map(|()| format!("{:?}", config.fabric)).map_err(Into::into).into(),
         ),
-        ("direct access", direct_access(config.direct, probe.direct.as_ref().err())),
+        (DIRECT_ACCESS, direct_access(config.direct, probe.direct.as_ref().err())),
         ("on-demand paging", on_demand_paging(&config)?),
         ("cores", cores()?),
     ];
     findings.extend(kernel_devices().map(|finding| ("kernel devices", finding)));
     if !is_broken(&findings) {
-        findings.push(("trial", trial(options).into()));
+        let is_direct = is_good(&findings, DIRECT_ACCESS);
+        match trial(options) {
+            Ok(refusal) => findings.extend([
+                (LOANS, loans(is_direct, refusal)),
+                ("trial", Finding::Good(INTACT.into())),
+            ]),
+            Err(error) => findings.push(("trial", Err(error).into())),
+        }
     }
 
     let mut out = io::stdout().lock();
@@ -54,12 +65,20 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     if is_broken(&findings) {
         return Ok(ExitCode::FAILURE);
     }
-    writeln!(out, "\n{}", data_paths(config.direct != Direct::Off && probe.direct.is_ok()))?;
+    writeln!(
+        out,
+        "\n{}",
+        data_paths(is_good(&findings, DIRECT_ACCESS), is_good(&findings, LOANS))
+    )?;
     Ok(ExitCode::SUCCESS)
 }
 
 fn is_broken(findings: &[(&str, Finding)]) -> bool {
     findings.iter().any(|(_, finding)| matches!(finding, Finding::Broken(_)))
+}
+
+fn is_good(findings: &[(&str, Finding)], check: &str) -> bool {
+    findings.iter().any(|(name, finding)| *name == check && matches!(finding, Finding::Good(_)))
 }
 
 fn libraries() -> Result<String> {
@@ -74,6 +93,16 @@ fn direct_access(setting: Direct, refusal: Option<&adverb_verbs::Error>) -> Find
         (_, None) => Finding::Good("a connected peer may use /proc/PID/mem".into()),
         (Direct::Auto, Some(refusal)) => Finding::Limited(refusal.to_string()),
         (Direct::On, Some(refusal)) => Finding::Broken(format!("{refusal}; use --direct auto")),
+    }
+}
+
+fn loans(is_direct: bool, refusal: Option<io::Error>) -> Finding {
+    match refusal {
+        _ if !is_direct => Finding::Limited("they need direct access".into()),
+        None => Finding::Good("a connected peer may use process_vm_readv".into()),
+        Some(refusal) => Finding::Limited(format!(
+            "process_vm_readv: {refusal}; see kernel.yama.ptrace_scope, or the seccomp profile"
+        )),
     }
 }
 
@@ -100,29 +129,30 @@ fn kernel_devices() -> Option<Finding> {
     (!names.is_empty()).then_some(Finding::Good(text))
 }
 
-fn trial(options: &Options) -> Result<String> {
+/// Tries each operation between two processes, and then whether they can use loans. Only two
+/// siblings can tell, because Yama lets a process reach itself and its children.
+fn trial(options: &Options) -> Result<Option<io::Error>> {
     let mut pair = Pair::start(options, TRIAL_SIZES[1])?;
     for (operation, bytes) in Operation::at(&TRIAL_SIZES) {
         pair.time(Work { operation, bytes, pace: Pace::Stream }, Duration::ZERO)?;
     }
-    Ok("sends, writes, reads and atomics between two processes arrived intact".into())
+    pair.refusal_to_copy()
 }
 
-fn data_paths(is_direct: bool) -> String {
-    const SERVED: &str =
-        "shared rings; the target's service thread answers if its program does not";
-    let small = if is_direct {
-        "direct, with no help from the target; a stream moves to the rings"
-    } else {
-        SERVED
-    };
+fn data_paths(is_direct: bool, can_lend: bool) -> String {
+    const RINGS: &str = "shared rings";
     let paths = [
-        ("sends", "shared rings"),
-        ("small writes and reads", small),
-        ("large writes and reads", SERVED),
-        ("atomics", SERVED),
+        (
+            "lone writes and reads",
+            if is_direct { "direct, with no help from the target" } else { RINGS },
+        ),
+        (
+            "long RC messages",
+            if can_lend { "loans or shared rings, whichever proves faster" } else { RINGS },
+        ),
+        ("everything else", RINGS),
     ];
-    let lines = paths.map(|(traffic, path)| format!("\n  {traffic:<24}{path}"));
+    let lines = paths.map(|(traffic, path)| format!("\n  {traffic:<23}{path}"));
     format!("Data paths, for heap memory:{}", lines.concat())
 }
 
@@ -154,5 +184,11 @@ mod tests {
         assert_eq!(finding(Direct::Auto), "limited  no /proc");
         assert_eq!(finding(Direct::On), "FAILED   no /proc; use --direct auto");
         assert_eq!(finding(Direct::Off), "limited  turned off");
+    }
+
+    #[test]
+    fn refused_loans_name_the_likely_causes() {
+        let finding = loans(true, Some(io::Error::from_raw_os_error(libc::EPERM))).to_string();
+        assert!(finding.starts_with("limited") && finding.contains("ptrace_scope"), "{finding}");
     }
 }

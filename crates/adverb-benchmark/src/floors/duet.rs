@@ -95,6 +95,12 @@ impl Mapping {
         self.start.cast::<u8>().wrapping_add(offset)
     }
 
+    /// Gives it pages of its own, in place of the kernel's one page of zeros.
+    pub fn touch(&self) {
+        // SAFETY: it is mapped, and this comes before any other use.
+        unsafe { self.at(0).write_bytes(1, self.length) };
+    }
+
     /// One of a series of words that are too far apart to be fetched together.
     pub fn word(&self, index: usize) -> &AtomicU64 {
         // SAFETY: it is aligned, mapped for as long as `self`, and only ever used atomically.

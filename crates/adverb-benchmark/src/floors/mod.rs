@@ -5,14 +5,17 @@ pub mod duet;
 use std::fs::File;
 use std::hint::black_box;
 use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use anyhow::{Context, Result, ensure};
+use libc::iovec;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::mm::MapFlags;
+use rustix::process::{PTracer, Pid, getpid, set_ptracer};
 
 use self::duet::{Duet, Mapping, spin_until};
 use crate::measure::Load;
@@ -36,6 +39,8 @@ pub enum Floor {
     Memcpy,
     /// One copy by the kernel.
     VmWrite,
+    /// The same, with each side copying half.
+    VmHalves,
 }
 
 impl Floor {
@@ -48,6 +53,7 @@ impl Floor {
             Self::Ring => "shared ring",
             Self::Memcpy => "`memcpy`",
             Self::VmWrite => "`process_vm_writev`",
+            Self::VmHalves => "`process_vm_*`, half each",
         }
     }
 
@@ -62,6 +68,7 @@ impl Floor {
             Self::Ring => ring(duet, size),
             Self::Memcpy => memcpy(duet, size),
             Self::VmWrite => vm_write(duet, size),
+            Self::VmHalves => vm_halves(duet, size),
         }
         .with_context(|| format!("timing the {} floor", self.label()))
     }
@@ -166,15 +173,50 @@ fn memcpy(duet: Duet, size: usize) -> Result<f64> {
 }
 
 fn vm_write(duet: Duet, size: usize) -> Result<f64> {
-    let mut message = vec![1u8; size];
-    let range = libc::iovec { iov_base: message.as_mut_ptr().cast(), iov_len: size };
-    let copy = |child| {
-        // SAFETY: the range is the message here, and the child's copy of it, which it never uses.
-        let written = unsafe { libc::process_vm_writev(child, &range, 1, &range, 1, 0) };
-        ensure!(written == size as isize, io::Error::last_os_error());
+    let message = Mapping::new(size, MapFlags::PRIVATE)?;
+    let write = |child| vm_copy(libc::process_vm_writev, child, &message, 0..size);
+    duet.play(
+        || Ok(|_| Ok(())),
+        |child| {
+            message.touch();
+            Ok(move |_| write(child))
+        },
+    )
+}
+
+fn vm_halves(duet: Duet, size: usize) -> Result<f64> {
+    let (message, shared) =
+        (Mapping::new(size, MapFlags::PRIVATE)?, Mapping::new(4096, MapFlags::SHARED)?);
+    let (offered, copied, parent) = (shared.word(0), shared.word(1), getpid().as_raw_pid());
+    let read = |turn| {
+        vm_copy(libc::process_vm_readv, parent, &message, 0..size / 2)?;
+        copied.store(turn, Release);
         Ok(())
     };
-    duet.play(|| Ok(|_| Ok(())), |child| Ok(move |_| copy(child)))
+    let write = |child, turn| {
+        offered.store(turn, Release);
+        vm_copy(libc::process_vm_writev, child, &message, size / 2..size)
+    };
+    duet.play(
+        || Ok(|turn| answer(turn, offered, || read(turn))),
+        |child| {
+            // Under Yama a child needs leave to read its parent. Without Yama this fails.
+            let _ = set_ptracer(Pid::from_raw(child).map_or(PTracer::None, PTracer::ProcessID));
+            message.touch();
+            Ok(move |turn| ask(turn, copied, || write(child, turn)))
+        },
+    )
+}
+
+type VmCall = unsafe extern "C" fn(i32, *const iovec, u64, *const iovec, u64, u64) -> isize;
+
+/// Copies between this process's `message` and the one at the same address in `other`.
+fn vm_copy(call: VmCall, other: libc::pid_t, message: &Mapping, part: Range<usize>) -> Result<()> {
+    let range = iovec { iov_base: message.at(part.start).cast(), iov_len: part.len() };
+    // SAFETY: the range lies in the mapping, whose bytes neither process refers to.
+    let copied = unsafe { call(other, &range, 1, &range, 1, 0) };
+    ensure!(copied == part.len() as isize, io::Error::last_os_error());
+    Ok(())
 }
 
 fn ask(turn: u64, reply: &AtomicU64, send: impl FnOnce() -> Result<()>) -> Result<()> {

@@ -5,7 +5,7 @@
 use std::alloc::{Layout, alloc_zeroed};
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::{ptr, slice};
+use std::{io, process, ptr, slice};
 
 use adverb_abi::verbs::*;
 use adverb_verbs::{Access, Mtu, QpMask, QpState, QpType, RNR_RETRY_FOREVER, SendFlags, Status};
@@ -76,7 +76,14 @@ impl End {
             outbox,
             inbox,
             local_key: region.lkey,
-            own: Address { lid: port.lid, gid: gid.raw, qp: number, key: region.rkey, boxes },
+            own: Address {
+                process: process::id(),
+                lid: port.lid,
+                gid: gid.raw,
+                qp: number,
+                key: region.rkey,
+                boxes,
+            },
             peer: Address::default(),
             requests: &mut [],
             receives: chain(receive, |receive| &mut receive.next),
@@ -109,6 +116,18 @@ impl End {
         }
         self.peer = peer;
         self.replenish()
+    }
+
+    /// Has the kernel copy a byte of the peer's outbox.
+    pub fn borrow(&self) -> io::Result<()> {
+        let byte_at = |address: *mut u8| libc::iovec { iov_base: address.cast(), iov_len: 1 };
+        let ours = byte_at(self.inbox[0].as_ptr());
+        let theirs = byte_at(ptr::without_provenance_mut(self.peer.boxes[0] as usize));
+        // SAFETY: it writes only a byte of the inbox.
+        let copied = unsafe {
+            libc::process_vm_readv(self.peer.process.cast_signed(), &ours, 1, &theirs, 1, 0)
+        };
+        if copied < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
     /// Sets what [`post`](Self::post) posts, and counts receives from zero again. Every operation

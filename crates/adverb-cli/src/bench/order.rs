@@ -11,6 +11,8 @@ pub enum Order {
     Open(u32),
     /// Connects to the other side.
     Connect(Address),
+    /// Reads the other side's memory as a loan would. The reply is the errno, if that is refused.
+    Borrow,
     /// Sets up its memory and its requests.
     Prepare(Work),
     /// Plays its part this many times. The reply is the seconds that it took.
@@ -22,6 +24,7 @@ pub enum Order {
 /// What one side must know of the other.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Address {
+    pub process: u32,
     pub lid: u16,
     pub gid: [u8; 16],
     pub qp: u32,

@@ -1,7 +1,7 @@
 //! Starts the two sides and gives them their orders.
 
 use std::env;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
@@ -46,6 +46,12 @@ impl Pair {
         };
         self.order::<()>([Order::Check(work); 2])?;
         Ok(seconds / count as f64 / if work.is_echoed() { 2.0 } else { 1.0 })
+    }
+
+    /// Why the kernel will not copy between the two, if it will not.
+    pub fn refusal_to_copy(&mut self) -> Result<Option<io::Error>> {
+        let [initiator, target] = self.order::<Option<i32>>([Order::Borrow; 2])?;
+        Ok(initiator.or(target).map(io::Error::from_raw_os_error))
     }
 
     fn run(&mut self, work: Work, count: u64) -> Result<f64> {

@@ -62,6 +62,9 @@ impl Side {
         match order {
             Order::Open(_) => anyhow::bail!("the device is open already"),
             Order::Connect(peer) => self.end.connect(peer)?,
+            Order::Borrow => {
+                return Ok(json!(self.end.borrow().err().and_then(|e| e.raw_os_error())));
+            }
             Order::Prepare(work) => self.prepare(work),
             Order::Run(work, count) => return Ok(json!(self.run(work, count)?)),
             Order::Check(work) => self.check(work)?,

@@ -51,7 +51,8 @@ fn bench_ends_when_a_side_is_killed() {
 fn doctor_tries_the_nic_and_names_the_paths() {
     let sandbox = Sandbox::new();
     let output = sandbox.plain("adverb doctor --direct off").succeeds();
-    output.assert_prints("arrived intact").assert_prints("small writes and reads  shared rings");
+    output.assert_prints("arrived intact").assert_prints("lone writes and reads  shared rings");
+    output.assert_prints("long RC messages       shared rings");
     sandbox.assert_carried(3 << 20);
 }
 
