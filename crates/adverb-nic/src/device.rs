@@ -52,6 +52,11 @@ pub fn check_network(config: &Config) -> Result<()> {
 }
 
 impl SoftDevice {
+    /// The handle of the region or window that a key is for, whatever its tag.
+    pub fn handle_of(key: adverb_verbs::Key) -> u32 {
+        crate::objects::keys::KeyIndex::of(key).0
+    }
+
     /// The device with these settings.
     pub fn new(config: Config) -> Self {
         Self {

@@ -10,6 +10,13 @@ pub const VERSION: u32 = 6;
 /// Marks the number of a command that has the extended framing.
 pub const EXTENDED: u32 = 1 << 31;
 
+/// Among the changes of a re-registration: the address, length and iova.
+pub const CHANGE_RANGE: u32 = 1 << 0;
+/// Among the changes of a re-registration: the protection domain.
+pub const CHANGE_PD: u32 = 1 << 1;
+/// Among the changes of a re-registration: the access.
+pub const CHANGE_ACCESS: u32 = 1 << 2;
+
 /// A request that a kernel answers.
 pub trait Command: Layout {
     /// Its number.
@@ -48,7 +55,10 @@ commands! {
     CreateAh = 5, "creating an address handle" -> u32;
     DestroyAh = 8, "destroying an address handle" -> ();
     RegisterRegion = 9, "registering memory" -> RegionCreated;
+    ReregisterRegion = 11, "re-registering memory" -> [u32; 2];
     DeregisterRegion = 13, "deregistering memory" -> ();
+    AllocWindow = 14, "allocating a window" -> WindowCreated;
+    DeallocWindow = 16, "freeing a window" -> ();
     CreateChannel = 17, "creating a completion channel" -> i32;
     CreateCq = 18, "creating a CQ" -> CqCreated;
     ResizeCq = 19, "resizing a CQ" -> CqResized;
@@ -57,6 +67,7 @@ commands! {
     CreateQp = 24, "creating a QP" -> QpCreated;
     QueryQp = 25, "querying a QP" -> Qp;
     ModifyQp = 26, "modifying a QP" -> ();
+    ModifyQpEx = EXTENDED | 26, "modifying a QP" -> QpModified;
     DestroyQp = 27, "destroying a QP" -> u32;
     PostSend = 28, "posting a send" -> u32;
     Attach = 30, "joining a multicast group" -> ();
@@ -126,8 +137,16 @@ layouts! {
     RegisterRegion[32] { address: u64, length: u64, iova: u64, pd: u32, access: u32 }
     /// The answer to [`RegisterRegion`].
     RegionCreated[12] { handle: u32, lkey: u32, rkey: u32 }
+    /// Sets the parts of a region that `changes` names, and is answered with its lkey and rkey.
+    ReregisterRegion[40] { handle: u32, changes: u32, region: RegisterRegion }
     /// Takes memory back from the device.
     DeregisterRegion[4] { handle: u32 }
+    /// Allocates a memory window.
+    AllocWindow[8] { pd: u32, kind: u8, reserved: [u8; 3] }
+    /// The answer to [`AllocWindow`].
+    WindowCreated[8] { handle: u32, rkey: u32 }
+    /// Frees a memory window.
+    DeallocWindow[4] { handle: u32 }
 
     /// Creates a completion channel, and is answered with its descriptor.
     CreateChannel[0] {}
@@ -181,6 +200,10 @@ layouts! {
     }
     /// Sets a queue pair's attributes.
     ModifyQp[112] { path: Path, alternate: Path, handle: u32, mask: u32, attributes: Attributes }
+    /// Sets a queue pair's attributes, with room for an answer.
+    ModifyQpEx[120] { base: ModifyQp, rate_limit: u32, reserved: u32 }
+    /// The answer to [`ModifyQpEx`].
+    QpModified[8] { comp_mask: u32, length: u32 }
     /// Destroys a queue pair, and is answered with how many of its events were read.
     DestroyQp[8] { handle: u32, reserved: u32 }
     /// With no requests, it is the doorbell of a device that the kernel emulates.

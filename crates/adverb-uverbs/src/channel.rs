@@ -6,7 +6,7 @@ use std::sync::Arc;
 use adverb_verbs::{Error, Result};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::abi::{Command, RegisterRegion};
+use crate::abi::{Command, RegisterRegion, ReregisterRegion};
 use crate::dma::{Direction, Mapping};
 use crate::{Call, Layout};
 
@@ -56,7 +56,7 @@ impl dyn Channel + '_ {
         request: &C,
         driver: &impl Layout,
     ) -> Result<(C::Response, R)> {
-        const { assert!(C::NUMBER != RegisterRegion::NUMBER) };
+        const { assert!(!matches!(C::NUMBER, RegisterRegion::NUMBER | ReregisterRegion::NUMBER)) };
         // SAFETY: no other command names memory in its common part.
         unsafe { self.lend(request, driver) }
     }

@@ -24,11 +24,12 @@ pub enum Direction {
     Both,
 }
 
-/// Pages mapped from a device file.
+/// Pages of a device file, or of a driver's own memory.
 #[derive(Debug)]
 pub struct Mapping {
     address: usize,
     length: usize,
+    owned: bool,
 }
 
 impl Mapping {
@@ -50,7 +51,47 @@ impl Mapping {
             mm::mmap(ptr::null_mut(), length, protection, MapFlags::SHARED, file, offset)
         }
         .map_err(|error| Error::system("mapping a queue", error))?;
-        Ok(Arc::new(Self { address: address.expose_provenance(), length }))
+        Ok(Arc::new(Self { address: address.expose_provenance(), length, owned: true }))
+    }
+
+    /// Zeroed pages for a driver to lend to its device.
+    pub fn private(length: usize) -> Result<Arc<Self>> {
+        let (length, both) =
+            (length.next_multiple_of(page_size()), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks an unused address.
+        let address =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), length, both, MapFlags::PRIVATE) }
+                .map_err(|error| Error::system("allocating a queue", error))?;
+        Ok(Arc::new(Self { address: address.expose_provenance(), length, owned: true }))
+    }
+
+    /// A model's view of memory that its driver has lent. It is refused if it is not mapped.
+    ///
+    /// # Safety
+    ///
+    /// Whatever is mapped there must be writable, and lent for as long as the view is used.
+    pub unsafe fn borrowed(address: u64, length: usize) -> Result<Arc<Self>> {
+        let (address, skew) = (address as usize, address as usize % page_size());
+        let first = ptr::with_exposed_provenance_mut(address - skew);
+        // SAFETY: with this flag the call only looks the range up.
+        let mapped =
+            unsafe { mm::msync(first, length.saturating_add(skew), mm::MsyncFlags::ASYNC) };
+        if mapped.is_err() || !address.is_multiple_of(8) {
+            let reason =
+                format!("the {length} bytes of a queue at {address:#x} are unmapped or unaligned");
+            return Err(Error::new(libc::EFAULT, reason));
+        }
+        Ok(Arc::new(Self { address, length, owned: false }))
+    }
+
+    /// Where it starts, as a command names it.
+    pub fn address(&self) -> u64 {
+        self.address as u64
+    }
+
+    /// The `length` bytes at `offset`.
+    pub fn area(self: &Arc<Self>, offset: usize, length: usize) -> Result<Area> {
+        Ok(Area { address: self.place(offset, length, 8)?, length, _mapping: self.clone() })
     }
 
     /// The 32-bit register at `offset`.
@@ -81,7 +122,10 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `new` mapped, and every view of it is gone.
+        if !self.owned {
+            return;
+        }
+        // SAFETY: this is the range that was mapped for it, and every view of it is gone.
         let _ = unsafe { mm::munmap(ptr::with_exposed_provenance_mut(self.address), self.length) };
     }
 }
@@ -113,6 +157,61 @@ impl Register {
         // SAFETY: as in `write`.
         let word = unsafe { AtomicU32::from_ptr(ptr::with_exposed_provenance_mut(self.address)) };
         word.fetch_and(!bits, Ordering::AcqRel)
+    }
+}
+
+/// Bytes that hold descriptors of any number and size. An access outside them panics.
+#[derive(Clone, Debug)]
+pub struct Area {
+    address: usize,
+    length: usize,
+    _mapping: Arc<Mapping>,
+}
+
+impl Area {
+    /// How many bytes it has.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.length
+    }
+
+    /// Copies out the whole words at `offset`.
+    #[inline(always)]
+    pub fn read<T: Layout>(&self, offset: usize) -> T {
+        // SAFETY: `words` checks.
+        unsafe { load(self.words::<T>(offset)) }
+    }
+
+    /// Copies whole words to `offset`, in ascending order.
+    #[inline(always)]
+    pub fn write<T: Layout>(&self, offset: usize, value: &T) {
+        // SAFETY: `words` checks.
+        unsafe { store(self.words::<T>(offset), value, 0) }
+    }
+
+    /// Copies `bytes` to `offset`.
+    #[inline]
+    pub fn write_bytes(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: `bytes` checks, and no reference points into a mapping.
+        unsafe { self.bytes(offset, bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// Sets the `length` bytes at `offset`.
+    pub fn fill(&self, offset: usize, length: usize, byte: u8) {
+        // SAFETY: `bytes` checks.
+        unsafe { self.bytes(offset, length).write_bytes(byte, length) }
+    }
+
+    #[inline(always)]
+    fn words<T>(&self, offset: usize) -> *mut u64 {
+        assert!(offset.is_multiple_of(8));
+        self.bytes(offset, size_of::<T>()).cast()
+    }
+
+    #[inline(always)]
+    fn bytes(&self, offset: usize, length: usize) -> *mut u8 {
+        assert!(offset.checked_add(length).is_some_and(|end| end <= self.length));
+        ptr::with_exposed_provenance_mut(self.address + offset)
     }
 }
 
@@ -298,6 +397,17 @@ mod tests {
         ring.write_at(9, 24, &3u64);
         assert_eq!(ring.read_at::<[u64; 4]>(1, 0), [1, 2, 0, 3]);
         assert_eq!([3, 4, 8].map(|index| ring.is_even_lap(index)), [true, false, true]);
+    }
+
+    #[test]
+    fn a_model_sees_what_a_driver_lends_if_it_is_mapped() {
+        let lent = Mapping::private(1).unwrap();
+        // SAFETY: `lent` outlives the view, and nothing is mapped at the other address.
+        let [view, unmapped] =
+            [lent.address() + 8, 8].map(|at| unsafe { Mapping::borrowed(at, 24) });
+        view.unwrap().area(8, 16).unwrap().write(8, &7u64);
+        assert_eq!(lent.area(0, 32).unwrap().read::<[u64; 4]>(0), [0, 0, 0, 7]);
+        assert_eq!(unmapped.unwrap_err().errno(), libc::EFAULT);
     }
 
     #[test]

@@ -10,14 +10,15 @@ use adverb_verbs::provider::{
 };
 use adverb_verbs::{
     AddressVector, AhId, AsyncEvent, CqId, CqSpec, DeviceAttributes, Error, Key, Memory, PdId,
-    PortAttributes, QpSpec, Region, RegionId, RegionSpec, Result, SrqSpec,
+    PortAttributes, QpSpec, Region, RegionId, RegionSpec, Result, SrqSpec, Window, WindowId,
+    WindowType,
 };
 
 use super::cq::{DriverCq, Reader};
 use super::events::{AsyncEvents, DriverChannel, Listeners};
 use super::qp::DriverQp;
 use super::srq::DriverSrq;
-use super::{Creation, Driver};
+use super::{Creation, Driver, KnownRegion, KnownWindow};
 
 /// An open device of the family `D`, whether real or modelled.
 pub struct DriverContext<D: Driver> {
@@ -104,6 +105,16 @@ impl<D: Driver> DriverContext<D> {
         Ok(Box::new(DriverQp::create(self, spec, options)?))
     }
 
+    fn note_region(&self, handle: u32, [lkey, rkey]: [u32; 2], spec: &RegionSpec) -> Region {
+        let region = Region { id: RegionId(handle), lkey: Key(lkey), rkey: Key(rkey) };
+        if let Some(keys) = self.driver.keys() {
+            keys.regions
+                .lock()
+                .insert(region.id, KnownRegion { region, pd: spec.pd, access: spec.access });
+        }
+        region
+    }
+
     pub(super) fn channel(&self) -> &dyn Channel {
         &*self.line.channel
     }
@@ -123,28 +134,44 @@ impl<D: Driver> Context for DriverContext<D> {
     }
 
     unsafe fn register(&self, spec: &RegionSpec) -> Result<Region> {
-        let (Memory::Host { address } | Memory::Shared { address, .. }) = spec.memory else {
-            return Err(Error::unsupported("regions outside the program's own memory"));
-        };
-        spec.check()?;
-        let request = abi::RegisterRegion {
-            address: address as u64,
-            length: spec.length,
-            iova: spec.iova,
-            pd: spec.pd.0,
-            access: spec.access.bits(),
-        };
         // SAFETY: the caller's promise.
-        let (created, ()) = unsafe { self.channel().lend(&request, &()) }?;
-        Ok(Region {
-            id: RegionId(created.handle),
-            lkey: Key(created.lkey),
-            rkey: Key(created.rkey),
-        })
+        let created = unsafe { D::lend_region(self.channel(), &registration(spec)?) }?;
+        Ok(self.note_region(created.handle, [created.lkey, created.rkey], spec))
+    }
+
+    unsafe fn reregister(&self, region: RegionId, spec: &RegionSpec) -> Result<Region> {
+        let changes = abi::CHANGE_RANGE | abi::CHANGE_PD | abi::CHANGE_ACCESS;
+        let request =
+            abi::ReregisterRegion { handle: region.0, changes, region: registration(spec)? };
+        // SAFETY: the caller's promise.
+        let keys = unsafe { D::lend_region(self.channel(), &request) }?;
+        Ok(self.note_region(region.0, keys, spec))
     }
 
     fn deregister(&self, region: RegionId) -> Result<()> {
-        self.channel().call(&abi::DeregisterRegion { handle: region.0 })
+        // The handle may be given out again at once, so it leaves the table in the same step.
+        let known = self.driver.keys().map(|keys| keys.regions.lock());
+        self.channel().call(&abi::DeregisterRegion { handle: region.0 })?;
+        if let Some(mut known) = known {
+            known.remove(&region);
+        }
+        Ok(())
+    }
+
+    fn alloc_window(&self, pd: PdId, kind: WindowType) -> Result<Window> {
+        let keys = self.driver.keys().ok_or_else(|| Error::unsupported("memory windows"))?;
+        let request = abi::AllocWindow { pd: pd.0, kind: kind as u8, reserved: [0; 3] };
+        let created = self.channel().call(&request)?;
+        let (id, key) = (WindowId(created.handle), Key(created.rkey));
+        keys.windows.lock().insert(id, KnownWindow { key, pd, kind });
+        Ok(Window { id, rkey: key })
+    }
+
+    fn dealloc_window(&self, window: WindowId) -> Result<()> {
+        let mut known = self.driver.keys().ok_or_else(|| foreign("window"))?.windows.lock();
+        self.channel().call(&abi::DeallocWindow { handle: window.0 })?;
+        known.remove(&window);
+        Ok(())
     }
 
     fn create_ah(&self, pd: PdId, path: &AddressVector) -> Result<AhId> {
@@ -194,6 +221,20 @@ impl<D: Driver> Drop for DriverContext<D> {
     fn drop(&mut self) {
         self.channel().close();
     }
+}
+
+fn registration(spec: &RegionSpec) -> Result<abi::RegisterRegion> {
+    let (Memory::Host { address } | Memory::Shared { address, .. }) = spec.memory else {
+        return Err(Error::unsupported("regions outside the program's own memory"));
+    };
+    spec.check()?;
+    Ok(abi::RegisterRegion {
+        address: address as u64,
+        length: spec.length,
+        iova: spec.iova,
+        pd: spec.pd.0,
+        access: spec.access.bits(),
+    })
 }
 
 pub(crate) fn foreign(noun: &str) -> Error {

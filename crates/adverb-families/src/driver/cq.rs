@@ -44,6 +44,7 @@ impl<C: Completions> Reader<C> {
             self.ring.acknowledge();
         }
         self.backlog.retain(|completion| completion.qp != qp);
+        self.ring.forget(qp);
     }
 
     #[cold]
@@ -147,7 +148,11 @@ impl<D: Driver> CompletionQueue for DriverCq<D> {
     fn resize(&self, capacity: u32) -> Result<()> {
         let mut reader = self.reader.lock();
         self.lifetime.check()?;
-        self.capacity.store(reader.ring.resize(&*self.line.channel, capacity)?, Ordering::Relaxed);
+        let Reader { ring, backlog, qps } = &mut *reader;
+        let mut drain =
+            |ring: &mut D::Completions| backlog.extend(std::iter::from_fn(|| ring.next(qps)));
+        self.capacity
+            .store(ring.resize(&*self.line.channel, capacity, &mut drain)?, Ordering::Relaxed);
         Ok(())
     }
 

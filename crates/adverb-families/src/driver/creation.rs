@@ -21,6 +21,18 @@ impl<'a, C: Command> Creation<'a, C> {
         Ok(answer)
     }
 
+    /// The same, for a driver's request that names memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Channel::execute`].
+    pub unsafe fn lend<R: Layout>(&mut self, driver: &impl Layout) -> Result<(C::Response, R)> {
+        // SAFETY: the caller's promise.
+        let answer = unsafe { self.channel.lend(&self.request, driver) }?;
+        self.created = Some(answer.0);
+        Ok(answer)
+    }
+
     /// Has a driver `make` an object. If it fails halfway, `undo` gives the command to destroy it.
     pub(super) fn run<T, U: Command>(
         channel: &'a dyn Channel,

@@ -15,18 +15,18 @@ impl<T> Directory<T> {
         }
     }
 
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self(Vec::new())
     }
 
-    pub(super) fn insert(&mut self, number: QpNumber, value: T) {
+    pub(crate) fn insert(&mut self, number: QpNumber, value: T) {
         match self.search(number) {
             Ok(at) => self.0[at].1 = value,
             Err(at) => self.0.insert(at, (number, value)),
         }
     }
 
-    pub(super) fn remove(&mut self, number: QpNumber) {
+    pub(crate) fn remove(&mut self, number: QpNumber) {
         if let Ok(at) = self.search(number) {
             self.0.remove(at);
         }

@@ -8,16 +8,19 @@ mod cq;
 mod creation;
 mod directory;
 mod events;
+mod keys;
+pub mod ledger;
 mod lifetime;
 mod posting;
 mod qp;
 mod srq;
 pub mod tags;
 
+use adverb_uverbs::abi::Command;
 use adverb_uverbs::{Channel, abi};
 use adverb_verbs::{
-    Completion, DeviceAttributes, Error, Notify, QpMask, QpSpec, QpState, RecvRequest, Result,
-    SendRequest,
+    Completion, DeviceAttributes, Error, Notify, QpMask, QpNumber, QpSpec, QpState, RecvRequest,
+    Result, SendRequest,
 };
 pub use context::DriverContext;
 pub(crate) use context::foreign;
@@ -25,6 +28,7 @@ pub use cq::DriverCq;
 pub use creation::Creation;
 pub use directory::Directory;
 pub use events::EventCount;
+pub use keys::{Keys, KnownRegion, KnownWindow};
 pub use posting::inline_pieces;
 
 /// The user-space half of a family's driver, with what it learnt when it opened the device.
@@ -55,6 +59,21 @@ pub trait Driver: Sized + Send + Sync + 'static {
         channel.call(&abi::AllocPd {})
     }
 
+    /// Registers or re-registers a region.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Channel::execute`].
+    unsafe fn lend_region<C: Command>(channel: &dyn Channel, request: &C) -> Result<C::Response> {
+        // SAFETY: the caller's promise.
+        unsafe { channel.lend(request, &()) }.map(|(response, ())| response)
+    }
+
+    /// Where to record regions and windows, if its send queues bind them.
+    fn keys(&self) -> Option<&Keys> {
+        None
+    }
+
     /// Creates an address handle, and returns the number that descriptors name it by. That
     /// becomes the low half of its [`AhId`](adverb_verbs::AhId).
     fn create_ah(&self, creation: &mut Creation<'_, abi::CreateAh>) -> Result<u16>;
@@ -74,6 +93,15 @@ pub trait Driver: Sized + Send + Sync + 'static {
         spec: &QpSpec,
         options: Self::QpOptions,
     ) -> Result<Queues<Self>>;
+
+    /// Sets a queue pair's attributes.
+    fn modify_qp(
+        channel: &dyn Channel,
+        request: &abi::ModifyQp,
+        queue: &mut Self::SendQueue,
+    ) -> Result<()> {
+        channel.call(request)
+    }
 
     /// Creates a shared receive queue.
     fn create_srq(&self, creation: &mut Creation<'_, abi::CreateSrq>) -> Result<Self::RecvQueue> {
@@ -111,6 +139,12 @@ pub trait WorkQueue: Send + 'static {
     /// Checks a request for a queue pair in `state`, and returns how much room it takes.
     fn check(&self, request: &Self::Request<'_>, state: QpState) -> Result<u32>;
 
+    /// The room that a request of `units` takes with its padding, after `ahead` more are written.
+    #[inline(always)]
+    fn footprint(&self, units: u32, _ahead: u32) -> u32 {
+        units
+    }
+
     /// How much room there is, in units of the queue's own choice.
     fn room(&self) -> u32;
 
@@ -143,8 +177,17 @@ pub trait Completions: Send + 'static {
     /// Asks for an event.
     fn arm(&mut self, channel: &dyn Channel, notify: Notify) -> Result<()>;
 
-    /// Moves to a ring of another size, keeping its entries, and returns the size granted.
-    fn resize(&mut self, channel: &dyn Channel, capacity: u32) -> Result<u32> {
+    /// Takes note that a queue pair has been reset or destroyed, and its entries decoded.
+    fn forget(&mut self, qp: QpNumber) {}
+
+    /// Moves to a ring of another size, and returns the size granted. Calling `drain` keeps all
+    /// that [`next`](Self::next) can decode, for later polls.
+    fn resize(
+        &mut self,
+        channel: &dyn Channel,
+        capacity: u32,
+        drain: &mut dyn FnMut(&mut Self),
+    ) -> Result<u32> {
         Err(Error::unsupported("resizing a CQ"))
     }
 }

@@ -35,7 +35,7 @@ impl<Q: WorkQueue> Poster<Q> {
             // SAFETY: the caller's promise.
             return unsafe { self.post_list(queue, *state, line, requests, batch) };
         };
-        let admitted = admit(queue, request, *state, queue.room());
+        let admitted = admit(queue, request, *state, 0, queue.room());
         let post = |_| {
             // SAFETY: it was just admitted, and the rest is the caller's promise.
             unsafe { queue.write(request) };
@@ -53,10 +53,11 @@ impl<Q: WorkQueue> Poster<Q> {
         requests: &[Q::Request<'_>],
         batch: Batch,
     ) -> Result<(), PostError> {
-        let admit = |room, (index, request)| {
-            admit(queue, request, state, room).map_err(|error| PostError { index, error })
+        let room = queue.room();
+        let admit = |taken, (index, request)| {
+            admit(queue, request, state, taken, room).map_err(|error| PostError { index, error })
         };
-        let refusal = requests.iter().enumerate().try_fold(queue.room(), admit).err();
+        let refusal = requests.iter().enumerate().try_fold(0, admit).err();
         let admitted = match (&refusal, batch) {
             (None, _) => requests,
             (Some(refusal), Batch::Prefix) => &requests[..refusal.index],
@@ -80,15 +81,17 @@ impl<Q: WorkQueue> Poster<Q> {
     }
 }
 
-/// Checks a request, and returns what is left of `room` after it.
+/// Checks a request that follows `taken` units of a batch, and returns how many are taken then.
 #[inline(always)]
 fn admit<Q: WorkQueue>(
     queue: &Q,
     request: &Q::Request<'_>,
     state: QpState,
+    taken: u32,
     room: u32,
 ) -> Result<u32> {
-    room.checked_sub(queue.check(request, state)?).ok_or_else(|| Refusal::Full.into())
+    let taken = taken + queue.footprint(queue.check(request, state)?, taken);
+    if taken <= room { Ok(taken) } else { Err(Refusal::Full.into()) }
 }
 
 /// The bytes of an inline request.

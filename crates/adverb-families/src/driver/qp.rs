@@ -86,10 +86,14 @@ impl<D: Driver> DriverQp<D> {
     }
 
     /// Runs a command that may take it to another state, while nothing is posted.
-    fn change<T>(&self, state: Option<QpState>, command: impl FnOnce() -> Result<T>) -> Result<T> {
+    fn change<T>(
+        &self,
+        state: Option<QpState>,
+        command: impl FnOnce(&mut D::SendQueue) -> Result<T>,
+    ) -> Result<T> {
         let mut send = self.send.locked.lock();
         let mut recv = self.recv.as_ref().map(|recv| recv.locked.lock());
-        let response = command()?;
+        let response = command(&mut send.0)?;
         if let Some(state) = state {
             if state == QpState::Reset {
                 self.cqs.iter().for_each(|cq| cq.lock().purge(self.number));
@@ -127,8 +131,9 @@ impl<D: Driver> QueuePair for DriverQp<D> {
             attributes: attributes.into(),
             ..Default::default()
         };
-        self.change(mask.contains(QpMask::STATE).then_some(attributes.state), || {
-            self.call(&request)
+        self.change(mask.contains(QpMask::STATE).then_some(attributes.state), |queue| {
+            self.lifetime.check()?;
+            D::modify_qp(&*self.line.channel, &request, queue)
         })
     }
 
@@ -166,7 +171,7 @@ impl<D: Driver> QueuePair for DriverQp<D> {
         // Its number may be given out again at once, so no other QP is made until it is forgotten.
         let _table = self.table.lock();
         let request = abi::DestroyQp { handle: self.handle, reserved: 0 };
-        let destroy = || self.lifetime.end(|| self.line.channel.call(&request));
+        let destroy = |_: &mut _| self.lifetime.end(|| self.line.channel.call(&request));
         let asynchronous = self.change(Some(QpState::Reset), destroy)?;
         self.cqs.iter().for_each(|cq| cq.lock().qps.remove(self.number));
         Ok(EventsDelivered { completion: 0, asynchronous })

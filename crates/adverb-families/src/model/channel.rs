@@ -1,5 +1,6 @@
 //! A model as the other end of a driver's channel.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use super::commands::answer;
 use super::interrupts::{self, Bell, Next, Outlets};
 use super::queues::Machine;
 use super::{DeviceMemory, Hardware, ModelDevice, memory};
+use crate::driver::Directory;
 
 /// One open device file of the family `H`.
 pub(super) struct Model<H: Hardware> {
@@ -36,9 +38,14 @@ impl<H: Hardware> Model<H> {
     fn create_context(&self, call: &mut Call<'_>) -> Result<abi::ContextCreated> {
         let mut machine = self.machine.lock();
         ensure!(machine.is_none(), "the device file has a context already");
-        let completion_vectors = self.device.attributes()?.completion_vectors;
-        let hardware =
-            H::open(self.device.gid(1, 0)?.map(|entry| entry.gid).unwrap_or_default(), call)?;
+        let limits = self.device.attributes()?;
+        let completion_vectors = limits.completion_vectors;
+        let mut memory = DeviceMemory::new(self.file.clone());
+        let hardware = H::open(
+            self.device.gid(1, 0)?.map(|entry| entry.gid).unwrap_or_default(),
+            &mut memory,
+            call,
+        )?;
         let nic = self.device.nic().open()?;
         let (wake, bell) =
             (Arc::<dyn CompletionChannel>::from(nic.create_channel()?), Bell::new()?);
@@ -47,11 +54,14 @@ impl<H: Hardware> Model<H> {
         let serve = move || shared.lock().as_mut().map_or(Next::Stop, Machine::serve);
         *self.thread.lock() =
             Some((bell.clone(), interrupts::start(nic.clone(), wake.clone(), bell, serve)?));
-        let memory = DeviceMemory::new(self.file.clone());
+
         *machine = Some(Machine {
             hardware,
             qps: Slab::new(),
             cqs: Slab::new(),
+            numbers: Directory::new(),
+            regions: HashMap::new(),
+            limits,
             memory,
             outlets,
             wake,

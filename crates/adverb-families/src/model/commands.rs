@@ -3,11 +3,11 @@
 use std::os::fd::IntoRawFd;
 
 use adverb_uverbs::abi::{self, Command};
-use adverb_uverbs::dma::page_size;
+
 use adverb_uverbs::{Call, copy_prefix};
 use adverb_verbs::{
-    Access, AddressVector, AhId, CqSpec, Error, Memory, Operations, PdId, QpAttributes, QpMask,
-    QpSpec, QpState, QpType, RegionId, RegionSpec, Result, Token, ensure,
+    AddressVector, AhId, CqSpec, Error, Gid, Lid, Operations, PdId, QpAttributes, QpMask, QpSpec,
+    QpState, QpType, RegionId, Result, Token, WindowId,
 };
 use slab::Slab;
 use zerocopy::IntoBytes;
@@ -16,6 +16,9 @@ use super::interrupts::Source;
 use super::queues::{Cq, Machine, Qp};
 use super::{Descriptors, Hardware, Reporter, trace};
 use crate::driver::{Driver, foreign};
+
+const MODIFIED: abi::QpModified =
+    abi::QpModified { comp_mask: 0, length: size_of::<abi::QpModified>() as u32 };
 
 /// Decodes the common part of a request, and encodes that of the response that `handle` gives.
 pub(super) fn answer<C: Command>(
@@ -46,35 +49,26 @@ impl<H: Hardware> Machine<H> {
             AllocPd(_, _) => self.nic.alloc_pd().map(|pd| pd.0),
             DeallocPd(request, _) => self.nic.dealloc_pd(PdId(request.handle)),
             // SAFETY: the caller's promise.
-            RegisterRegion(request, _) => unsafe { self.register(&request) },
-            DeregisterRegion(request, _) => self.nic.deregister(RegionId(request.handle)),
+            RegisterRegion(request, call) => unsafe { self.register(&request, call) },
+            // SAFETY: the caller's promise.
+            ReregisterRegion(request, _) => unsafe { self.reregister(&request) },
+            DeregisterRegion(request, _) => self.deregister(RegionId(request.handle)),
+            AllocWindow(request, _) => self.alloc_window(&request),
+            DeallocWindow(request, _) => self.nic.dealloc_window(WindowId(request.handle)),
             CreateAh(request, call) => self.create_ah(&request, call),
             DestroyAh(request, _) => self.destroy_ah(AhId(request.handle)),
             CreateChannel(_, _) => self.outlets.create_channel().map(IntoRawFd::into_raw_fd),
             CreateCq(request, call) => self.create_cq(&request, call),
+            ResizeCq(request, call) => self.resize_cq(&request, call),
             DestroyCq(request, _) => self.destroy_cq(request.handle),
             CreateQp(request, call) => self.create_qp(&request, call),
             QueryQp(request, _) => self.query_qp(&request),
-            ModifyQp(request, _) => self.modify_qp(&request),
+            ModifyQp(request, call) => self.modify_qp(&request, call),
+            ModifyQpEx(request, call) => self.modify_qp(&request.base, call).map(|()| MODIFIED),
+            Attach(request, _) => self.member(request.handle)?.nic.attach(Gid(request.gid), Lid(request.lid)),
+            Detach(request, _) => self.member(request.handle)?.nic.detach(Gid(request.gid), Lid(request.lid)),
             DestroyQp(request, _) => self.destroy_qp(request.handle),
         }
-    }
-
-    unsafe fn register(&mut self, request: &abi::RegisterRegion) -> Result<abi::RegionCreated> {
-        let abi::RegisterRegion { address, length, iova, pd, access } = *request;
-        ensure!(
-            (address ^ iova).is_multiple_of(page_size() as u64),
-            "the address {address:#x} and the iova {iova:#x} lie at different offsets in their pages"
-        );
-        let (memory, access) =
-            (Memory::Host { address: address as usize }, Access::from_bits_retain(access));
-        let spec = RegionSpec { pd: PdId(pd), memory, length, iova, access };
-        spec.check()?;
-        self.hardware.check_region(&spec)?;
-        // SAFETY: the caller's promise.
-        let region = unsafe { self.nic.register(&spec) }?;
-        self.hardware.add_region(&region).inspect_err(|_| drop(self.nic.deregister(region.id)))?;
-        Ok(abi::RegionCreated { handle: region.id.0, lkey: region.lkey.0, rkey: region.rkey.0 })
     }
 
     fn create_ah(&mut self, request: &abi::CreateAh, call: &mut Call<'_>) -> Result<u32> {
@@ -110,6 +104,19 @@ impl<H: Hardware> Machine<H> {
         Ok(abi::CqCreated { handle: handle as u32, capacity })
     }
 
+    fn resize_cq(
+        &mut self,
+        request: &abi::ResizeCq,
+        call: &mut Call<'_>,
+    ) -> Result<abi::CqResized> {
+        self.report(request.handle as usize);
+        let cq = find(&mut self.cqs, request.handle, "CQ")?;
+        let backing = cq.ring.resize(&mut self.hardware, request.capacity, call)?;
+        // The ring has moved. If the NIC holds too much to shrink, it keeps its size.
+        let _ = cq.nic.resize(backing);
+        Ok(abi::CqResized { capacity: cq.ring.capacity(), reserved: 0 })
+    }
+
     fn destroy_cq(&mut self, handle: u32) -> Result<abi::CqDestroyed> {
         find(&mut self.cqs, handle, "CQ")?.nic.destroy()?;
         Ok(self.outlets.close(&self.cqs.remove(handle as usize).source))
@@ -140,14 +147,17 @@ impl<H: Hardware> Machine<H> {
             block_own_multicast: false,
         };
         self.hardware.plan_qp(&mut spec, call)?;
-        let nic = self.nic.create_qp(&spec)?;
+        let nic =
+            self.nic.create_qp(&QpSpec { capacities: self.hardware.backing(&spec), ..spec })?;
         let number = nic.number();
         let rings = self
             .hardware
             .create_qp(&mut self.memory, &spec, number, call)
             .inspect_err(|_| drop(nic.destroy()))?;
         let (send_cq, recv_cq) = (request.send_cq as usize, request.recv_cq as usize);
+        self.numbers.insert(number, handle);
         self.qps.insert(Qp {
+            state: QpState::Reset,
             rings,
             nic,
             spec,
@@ -181,7 +191,7 @@ impl<H: Hardware> Machine<H> {
         })
     }
 
-    fn modify_qp(&mut self, request: &abi::ModifyQp) -> Result<()> {
+    fn modify_qp(&mut self, request: &abi::ModifyQp, call: &mut Call<'_>) -> Result<()> {
         let qp = find(&mut self.qps, request.handle, "QP")?;
         let (mut attributes, mut mask) =
             (QpAttributes::try_from(request)?, QpMask::from_bits_retain(request.mask));
@@ -191,12 +201,26 @@ impl<H: Hardware> Machine<H> {
             trace("reset", 0, &[]);
             qp.rings.reset();
         }
+        qp.state = qp.nic.query()?.state;
+        qp.rings.changed(qp.state, call);
+        self.fetch_receives(request.handle as usize);
+        self.fetch_sends(request.handle as usize);
         Ok(())
+    }
+
+    /// A queue pair that is to join or leave a multicast group.
+    fn member(&mut self, handle: u32) -> Result<&mut Qp<H>> {
+        if self.limits.max_multicast_groups == 0 {
+            return Err(Error::unsupported("multicast"));
+        }
+        find(&mut self.qps, handle, "QP")
     }
 
     fn destroy_qp(&mut self, handle: u32) -> Result<u32> {
         find(&mut self.qps, handle, "QP")?.nic.destroy()?;
-        Ok(self.outlets.close(&self.qps.remove(handle as usize).source).async_events)
+        let qp = self.qps.remove(handle as usize);
+        self.numbers.remove(qp.nic.number());
+        Ok(self.outlets.close(&qp.source).async_events)
     }
 }
 

@@ -8,7 +8,7 @@ use adverb_uverbs::Channel;
 use adverb_verbs::provider::{Context, Device};
 use adverb_verbs::{
     DeviceAttributes, Error, GidEntry, GidType, Identity, LinkLayer, PortAttributes, PortCounters,
-    Result, cm, ensure,
+    Result, Transport, cm, ensure,
 };
 
 use super::channel::Model;
@@ -101,8 +101,11 @@ impl<H: Hardware> Device for ModelDevice<H> {
         Ok(Arc::new(DriverContext::<H::Driver>::open(self.open_channel()?)?))
     }
 
-    /// Programs take this errno to mean that the machine has no connection manager.
     fn create_cm_channel(&self) -> Result<Arc<dyn cm::Channel>> {
+        if self.identity.transport != Transport::Unspecified {
+            return self.nic.create_cm_channel();
+        }
+        // Programs take this errno to mean that the machine has no connection manager.
         Err(Error::new(libc::ENODEV, format!("{} has no connection manager", self.identity.name))
             .routine())
     }

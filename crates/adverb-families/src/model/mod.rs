@@ -11,17 +11,19 @@ mod interrupts;
 mod memory;
 mod pipe;
 mod queues;
+mod regions;
 mod trace;
 
 use adverb_nic::Config;
 use adverb_uverbs::{Call, abi};
 use adverb_verbs::{
-    AddressVector, AhId, Completion, CqSpec, DeviceAttributes, Gid, Notify, PortAttributes,
-    QpAttributes, QpMask, QpNumber, QpSpec, QpState, QpType, RecvRequest, Region, RegionSpec,
-    Result, SendRequest, Transport,
+    AddressVector, AhId, Completion, CqSpec, DeviceAttributes, Error, Gid, Notify, PortAttributes,
+    QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, RecvRequest, Region,
+    RegionId, RegionSpec, Result, SendRequest, Transport,
 };
 pub use device::{ModelDevice, Modelled};
 pub use memory::{Block, DeviceMemory};
+pub use regions::bind;
 pub use trace::trace;
 
 use crate::driver::Driver;
@@ -41,8 +43,10 @@ pub struct Nameplate {
     pub transport: Transport,
     /// The library of rdma-core that holds its stock driver.
     pub stock_library: &'static str,
-    /// Whether that driver's queues all have the extended structs, with their function tables.
-    pub stock_is_extended: bool,
+    /// Whether that driver's completion queues all have the extended struct, with its functions.
+    pub stock_extended_cqs: bool,
+    /// The same for its queue pairs.
+    pub stock_extended_qps: bool,
 }
 
 /// A NIC together with its kernel driver, as one context sees them.
@@ -59,6 +63,10 @@ pub trait Hardware: Sized + Send + 'static {
 
     /// Who it is.
     const NAMEPLATE: Nameplate;
+    /// Whether a region can be re-registered.
+    const REREGISTERS: bool = false;
+    /// Whether requests complete in order, so that a malformed one ends its queue pair.
+    const ORDERED: bool = true;
 
     /// The settings that the software NIC needs under it, given the user's.
     fn configure(config: Config) -> Config;
@@ -70,7 +78,7 @@ pub trait Hardware: Sized + Send + 'static {
     fn port(nic: PortAttributes) -> PortAttributes;
 
     /// Creates a context on a port that has the software NIC's first GID as its `address`.
-    fn open(address: Gid, call: &mut Call<'_>) -> Result<Self>;
+    fn open(address: Gid, memory: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self>;
 
     /// Completes the answer to a query of the device, whose common part is `device`.
     fn describe(device: &mut abi::DeviceEx, call: &mut Call<'_>) {}
@@ -79,9 +87,12 @@ pub trait Hardware: Sized + Send + 'static {
     fn check_region(&self, spec: &RegionSpec) -> Result<()>;
 
     /// Takes note of a region. If this fails, the region is deregistered.
-    fn add_region(&mut self, region: &Region) -> Result<()> {
+    fn add_region(&mut self, region: &Region, spec: &RegionSpec, call: &Call<'_>) -> Result<()> {
         Ok(())
     }
+
+    /// Forgets a region.
+    fn remove_region(&mut self, region: RegionId) {}
 
     /// Checks the path of an address handle that is about to be created.
     fn check_path(path: &AddressVector) -> Result<()> {
@@ -104,6 +115,11 @@ pub trait Hardware: Sized + Send + 'static {
 
     /// Checks a queue pair that is about to be created, and makes `spec` say what it is granted.
     fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()>;
+
+    /// What the software NIC must hold for a queue pair, whose rings may take more than was granted.
+    fn backing(&self, spec: &QpSpec) -> QpCapacities {
+        spec.capacities
+    }
 
     /// Sets up a queue pair. If this fails, the queue pair is destroyed.
     fn create_qp(
@@ -135,6 +151,9 @@ pub trait Descriptors<H>: Send {
 
     /// Starts afresh, as the driver does after a reset.
     fn reset(&mut self);
+
+    /// Takes note of a modification that has left the queue pair in `state`, and answers the driver.
+    fn changed(&mut self, _state: QpState, _call: &mut Call<'_>) {}
 }
 
 /// A descriptor that is no request.
@@ -147,15 +166,21 @@ pub struct Malformed {
 }
 
 /// The producing end of a completion queue's ring.
-pub trait Reporter<H>: Send {
+pub trait Reporter<H: Hardware>: Send {
     /// The size to tell the driver.
     fn capacity(&self) -> u32;
 
     /// How many entries may be written now.
     fn room(&self) -> u32;
 
-    /// Encodes a completion.
-    fn write(&mut self, hardware: &H, completion: &Completion);
+    /// Encodes a completion of `qp`.
+    fn write(&mut self, hardware: &H, qp: &mut H::Qp, completion: &Completion);
+
+    /// Moves to a ring of `capacity`, and returns what the software NIC must hold for it. Every
+    /// completion that the old ring had room for is there.
+    fn resize(&mut self, _hardware: &mut H, _capacity: u32, _call: &mut Call<'_>) -> Result<u32> {
+        Err(Error::unsupported("resizing a CQ"))
+    }
 
     /// The driver's request for an event, if it has made one since the last look.
     fn take_arming(&mut self) -> Option<Arming>;

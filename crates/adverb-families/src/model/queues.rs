@@ -1,23 +1,29 @@
 //! A model's turns: descriptors to requests, and completions to entries.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use adverb_uverbs::Queue;
+use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::{CompletionChannel, CompletionQueue, Context, QueuePair};
 use adverb_verbs::{
-    AsyncEvent, Batch, Completion, CompletionOpcode, Notify, PostError, QpSpec, Status, Subject,
-    Token,
+    AsyncEvent, Batch, Completion, CompletionOpcode, DeviceAttributes, Notify, PostError,
+    QpAttributes, QpMask, QpSpec, QpState, RegionId, Status, Subject, Token,
 };
 use slab::Slab;
 
 use super::interrupts::{Next, Outlets, Source};
 use super::{Descriptors, DeviceMemory, Hardware, Malformed, Reporter};
+use crate::driver::Directory;
 
 /// An open context. The software NIC knows each queue by its handle here, as its token.
 pub(super) struct Machine<H: Hardware> {
     pub(super) hardware: H,
     pub(super) qps: Slab<Qp<H>>,
     pub(super) cqs: Slab<Cq<H>>,
+    /// The handles of the queue pairs.
+    pub(super) numbers: Directory<usize>,
+    pub(super) regions: HashMap<RegionId, abi::RegisterRegion>,
+    pub(super) limits: DeviceAttributes,
     pub(super) memory: DeviceMemory,
     pub(super) outlets: Outlets,
     /// Where the NIC says that an armed queue needs a turn.
@@ -29,6 +35,8 @@ pub(super) struct Qp<H: Hardware> {
     pub(super) rings: H::Qp,
     pub(super) nic: Box<dyn QueuePair>,
     pub(super) spec: QpSpec,
+    /// Its state after the latest modification. It may have failed since.
+    pub(super) state: QpState,
     pub(super) send_cq: usize,
     pub(super) recv_cq: usize,
     pub(super) source: Source,
@@ -75,9 +83,12 @@ impl<H: Hardware> Machine<H> {
         if self.outlets.flush() { Next::Sleep } else { Next::Retry }
     }
 
-    fn fetch_sends(&mut self, handle: usize) {
-        let Some(qp) = self.qps.get_mut(handle) else { return };
-        while let Some(fetched) = qp.rings.next_send(&self.hardware) {
+    /// Sends wait in their ring until the queue pair is ready for them.
+    pub(super) fn fetch_sends(&mut self, handle: usize) {
+        while let Some(qp) = self.qps.get_mut(handle)
+            && !matches!(qp.state, QpState::Reset | QpState::Init | QpState::Rtr)
+            && let Some(fetched) = qp.rings.next_send(&self.hardware)
+        {
             let posted = fetched.and_then(|request| {
                 // SAFETY: inline bytes lie in the rings' own copy, and any other memory is what
                 // the driver lent when it posted.
@@ -86,26 +97,50 @@ impl<H: Hardware> Machine<H> {
                 })
             });
             if let Err(malformed) = posted {
-                self.cqs[qp.send_cq].fail(&self.hardware, &mut self.outlets, &*qp.nic, malformed);
+                let cq = qp.send_cq;
+                self.fail(handle, cq, malformed);
             }
         }
     }
 
-    fn fetch_receives(&mut self, handle: usize) {
-        let Some(qp) = self.qps.get_mut(handle) else { return };
-        while let Some(fetched) = qp.rings.next_recv() {
+    pub(super) fn fetch_receives(&mut self, handle: usize) {
+        while let Some(qp) = self.qps.get_mut(handle)
+            && qp.state != QpState::Reset
+            && let Some(fetched) = qp.rings.next_recv()
+        {
             let posted = fetched.and_then(|request| {
                 // SAFETY: the memory is what the driver lent when it posted.
                 unsafe { qp.nic.post_recv(&[request], Batch::Prefix) }
                     .map_err(|error| refused(request.id, CompletionOpcode::Recv, error))
             });
             if let Err(malformed) = posted {
-                self.cqs[qp.recv_cq].fail(&self.hardware, &mut self.outlets, &*qp.nic, malformed);
+                let cq = qp.recv_cq;
+                self.fail(handle, cq, malformed);
             }
         }
     }
 
-    fn report(&mut self, handle: usize) {
+    /// Reports a descriptor that the NIC never got. In an ordered queue, those before it end first.
+    #[cold]
+    fn fail(&mut self, qp: usize, cq: usize, Malformed { completion, reason }: Malformed) {
+        let number = self.qps[qp].nic.number();
+        log::warn!("QP {number}: a request failed with {}: {reason}", completion.status);
+        if H::ORDERED {
+            let failed = QpAttributes { state: QpState::Error, ..QpAttributes::default() };
+            // Every state leads to this one.
+            let _ = self.qps[qp].nic.modify(&failed, QpMask::STATE);
+            self.report(cq);
+        }
+        let (qp, cq) = (&mut self.qps[qp], &mut self.cqs[cq]);
+        if cq.ring.room() != 0 {
+            cq.ring.write(&self.hardware, &mut qp.rings, &Completion { qp: number, ..completion });
+        }
+        if cq.armed.is_some() {
+            cq.announce(&mut self.outlets);
+        }
+    }
+
+    pub(super) fn report(&mut self, handle: usize) {
         let Some(cq) = self.cqs.get_mut(handle) else { return };
         let mut due = false;
         if let Some(arming) = cq.ring.take_arming() {
@@ -115,8 +150,11 @@ impl<H: Hardware> Machine<H> {
         }
         let room = cq.ring.room() as usize;
         // The NIC reports an overrun by an event, as hardware does.
-        let written =
-            cq.nic.poll(room, &mut |completion| cq.ring.write(&self.hardware, completion));
+        let written = cq.nic.poll(room, &mut |completion| {
+            if let Some(&qp) = self.numbers.get(completion.qp) {
+                cq.ring.write(&self.hardware, &mut self.qps[qp].rings, completion);
+            }
+        });
         if due || cq.armed == Some(Notify::Next) && matches!(written, Ok(1..)) {
             cq.announce(&mut self.outlets);
         }
@@ -149,22 +187,6 @@ impl<H: Hardware> Cq<H> {
     fn announce(&mut self, outlets: &mut Outlets) {
         self.armed = None;
         outlets.raise_completion(&mut self.source);
-    }
-
-    #[cold]
-    fn fail(
-        &mut self,
-        hardware: &H,
-        outlets: &mut Outlets,
-        qp: &dyn QueuePair,
-        malformed: Malformed,
-    ) {
-        let Malformed { completion, reason } = malformed;
-        log::warn!("QP {}: a request failed with {}: {reason}", qp.number(), completion.status);
-        self.ring.write(hardware, &Completion { qp: qp.number(), ..completion });
-        if self.armed.is_some() {
-            self.announce(outlets);
-        }
     }
 }
 

@@ -266,7 +266,12 @@ impl Completions for RxeCompletions {
         })
     }
 
-    fn resize(&mut self, channel: &dyn Channel, capacity: u32) -> Result<u32> {
+    fn resize(
+        &mut self,
+        channel: &dyn Channel,
+        capacity: u32,
+        _: &mut dyn FnMut(&mut Self),
+    ) -> Result<u32> {
         let (resized, place) =
             channel.call_with(&abi::ResizeCq { handle: self.handle, capacity }, &())?;
         *self = Self::new(Shared::map(channel, place)?, self.handle);

@@ -11,6 +11,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use adverb_abi::verbs::*;
+use adverb_families::model::Nameplate;
 use adverb_nic::Lock;
 use adverb_uverbs::abi::{self, Command};
 use adverb_uverbs::{Call, Layout, Queue};
@@ -23,7 +24,7 @@ type Complete = unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int;
 
 /// The driver's own functions.
 pub(super) struct Doorbells {
-    extended: bool,
+    nameplate: Nameplate,
     table: OnceLock<ibv_context_ops>,
     cqs: Lock<BTreeMap<u32, Patch<StartPoll>>>,
     qps: Lock<BTreeMap<u32, Patch<Complete>>>,
@@ -36,8 +37,8 @@ struct Patch<F> {
 }
 
 impl Doorbells {
-    pub(super) fn new(extended: bool) -> Self {
-        Self { extended, table: OnceLock::new(), cqs: Lock::default(), qps: Lock::default() }
+    pub(super) fn new(nameplate: Nameplate) -> Self {
+        Self { nameplate, table: OnceLock::new(), cqs: Lock::default(), qps: Lock::default() }
     }
 
     /// Patches what a command that has succeeded makes usable.
@@ -47,7 +48,7 @@ impl Doorbells {
     /// The command must be of libibverbs, so that its tokens are the addresses of live queues.
     pub(super) unsafe fn follow(&self, call: &Call<'_>) {
         let created = u32::from_prefix(call.response);
-        // SAFETY: the caller's promise, and `extended` says which structs those queues have.
+        // SAFETY: the caller's promise, and the nameplate says which structs those queues have.
         unsafe {
             match call.number {
                 abi::CreateCq::NUMBER => {
@@ -55,10 +56,12 @@ impl Doorbells {
                     self.table.get_or_init(|| patch_context((*at::<ibv_cq>(address)).context));
                     self.cqs.lock().insert(created, Patch { address, original: None });
                 }
-                abi::CreateQp::NUMBER if self.extended => {
+                abi::CreateQp::NUMBER if self.nameplate.stock_extended_cqs => {
                     let abi::CreateQp { token, send_cq, recv_cq, .. } =
                         Layout::from_prefix(call.request);
-                    self.qps.lock().insert(created, Patch { address: token, original: None });
+                    if self.nameplate.stock_extended_qps {
+                        self.qps.lock().insert(created, Patch { address: token, original: None });
+                    }
                     for cq in [send_cq, recv_cq] {
                         patch(
                             &self.cqs,
@@ -68,7 +71,7 @@ impl Doorbells {
                         );
                     }
                 }
-                abi::ModifyQp::NUMBER => {
+                abi::ModifyQp::NUMBER | abi::ModifyQpEx::NUMBER => {
                     let qp = abi::ModifyQp::from_prefix(call.request).handle;
                     patch(&self.qps, qp, |qp: *mut ibv_qp_ex| &raw mut (*qp).wr_complete, complete);
                 }

@@ -40,7 +40,7 @@ impl Session {
             .ok_or_else(|| Error::new(libc::ENODEV, "a stock driver needs a model to run on"))?;
         let session = Self {
             model: device.open_channel()?,
-            doorbells: Doorbells::new(device.nameplate().stock_is_extended),
+            doorbells: Doorbells::new(device.nameplate()),
             fd,
             process: process::id(),
             generation: Generation::current(),

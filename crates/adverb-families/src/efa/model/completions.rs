@@ -4,7 +4,7 @@ use adverb_uverbs::Layout;
 use adverb_uverbs::dma::{Register, Ring};
 use adverb_verbs::{Completion, CompletionOpcode, Notify, Result, Status};
 
-use super::{EfaHardware, SUB_CQS};
+use super::{EfaHardware, SUB_CQS, WorkRings};
 use crate::efa::layouts::{
     Entry, EntryTail, UNKNOWN_SENDER, cq_doorbell, from_immediate, from_status, operation,
 };
@@ -78,7 +78,7 @@ impl Reporter<EfaHardware> for CompletionRings {
     }
 
     #[inline]
-    fn write(&mut self, hardware: &EfaHardware, completion: &Completion) {
+    fn write(&mut self, hardware: &EfaHardware, _: &mut WorkRings, completion: &Completion) {
         let Origin { tag, sub_cq } = completion.id.into();
         let (ring, index) = &mut self.rings[usize::from(sub_cq)];
         let code = match completion.opcode {

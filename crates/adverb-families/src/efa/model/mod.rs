@@ -49,8 +49,10 @@ impl Hardware for EfaHardware {
         pci_id: (VENDOR, 0xefa1),
         transport: Transport::Unspecified,
         stock_library: "libefa.so.1",
-        stock_is_extended: true,
+        stock_extended_cqs: true,
+        stock_extended_qps: true,
     };
+    const ORDERED: bool = false;
 
     /// A GID is all that addresses it, as on RoCE. SRD has no published wire format.
     fn configure(config: Config) -> Config {
@@ -89,7 +91,7 @@ impl Hardware for EfaHardware {
         }
     }
 
-    fn open(address: Gid, call: &mut Call<'_>) -> Result<Self> {
+    fn open(address: Gid, _: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self> {
         let understood = call.driver_request::<abi::OpenContext>()?.understood;
         if understood & abi::HEEDS_SEND_LIMITS != abi::HEEDS_SEND_LIMITS {
             return Err(Error::new(libc::EOPNOTSUPP, "the EFA driver is too old for this device"));
@@ -129,7 +131,7 @@ impl Hardware for EfaHardware {
         }
     }
 
-    fn add_region(&mut self, region: &Region) -> Result<()> {
+    fn add_region(&mut self, region: &Region, _: &RegionSpec, _: &Call<'_>) -> Result<()> {
         match region.lkey.0 {
             ..=KEY_MASK => Ok(()),
             _ => Err(Error::exhausted("EFA's 24-bit keys are all in use")),
