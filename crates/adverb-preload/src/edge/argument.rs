@@ -15,6 +15,12 @@ pub trait Argument: Sized {
     /// What C passes.
     type C;
 
+    /// Whether this is a null that [`from_c`](Self::from_c) would refuse.
+    #[inline(always)]
+    fn is_missing(_: &Self::C) -> bool {
+        false
+    }
+
     /// Converts the argument called `name`.
     ///
     /// # Safety
@@ -138,6 +144,11 @@ macro_rules! pointers {
             type C = *mut $c;
 
             #[inline(always)]
+            fn is_missing(pointer: &Self::C) -> bool {
+                pointer.is_null()
+            }
+
+            #[inline(always)]
             unsafe fn from_c($pointer: Self::C, name: &'static str) -> Result<Self> {
                 // SAFETY: the caller's promise.
                 unsafe { $convert }.ok_or_else(|| null(name))
@@ -154,11 +165,13 @@ pointers! {
 }
 
 #[cold]
-fn null(name: &str) -> Error {
+#[inline(never)]
+pub(super) fn null(name: &str) -> Error {
     Error::invalid(format!("{name} is NULL"))
 }
 
 #[cold]
+#[inline(never)]
 fn too_long(name: &str, length: usize) -> Error {
     Error::invalid(format!("{name} cannot have {} entries", length.cast_signed()))
 }

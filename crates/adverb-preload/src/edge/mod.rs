@@ -47,6 +47,10 @@ macro_rules! entry {
         pub(crate) unsafe extern $abi fn $name(
             $($parameter: <$type as $crate::edge::Argument>::C),*
         ) -> <$result as $crate::edge::Convention>::C {
+            $(if <$type as $crate::edge::Argument>::is_missing(&$parameter) {
+                let names = &[stringify!($name), stringify!($parameter)];
+                return $crate::edge::missing::<$result>(names);
+            })*
             $crate::edge::$mode::<$result, _>(stringify!($name), move || {
                 $(
                     // SAFETY: the caller keeps the contract of the function's manual page.
@@ -103,6 +107,14 @@ pub fn blocking<'a, R: Convention, E: 'a>(
             return R::failure(error.raw_os_error().unwrap_or(libc::EIO));
         }
     }
+}
+
+/// Refuses a null argument. It cannot unwind, so an entry point jumps here, and a short one then
+/// needs no stack frame.
+#[cold]
+#[inline(never)]
+pub extern "C" fn missing<R: Convention>([function, parameter]: &[&'static str; 2]) -> R::C {
+    fast::<R, _>(function, || Err(argument::null(parameter)))
 }
 
 /// Sets the calling thread's `errno`.

@@ -26,8 +26,8 @@ impl<T> Section<T> {
     /// Waits until no other thread is in it, and enters.
     #[inline(always)]
     pub fn enter(&self) {
-        while !self.single_threaded && self.taken.swap(true, Ordering::Acquire) {
-            self.wait();
+        if !self.single_threaded && !self.try_enter() {
+            self.wait_to_enter();
         }
     }
 
@@ -49,15 +49,23 @@ impl<T> Section<T> {
         self.taken.store(false, Ordering::Release);
     }
 
+    #[inline(always)]
+    fn try_enter(&self) -> bool {
+        !self.taken.swap(true, Ordering::Acquire)
+    }
+
     #[cold]
-    fn wait(&self) {
-        for _ in 0..SPINS {
-            if !self.taken.load(Ordering::Relaxed) {
-                return;
+    #[inline(never)]
+    fn wait_to_enter(&self) {
+        loop {
+            for _ in 0..SPINS {
+                if !self.taken.load(Ordering::Relaxed) && self.try_enter() {
+                    return;
+                }
+                hint::spin_loop();
             }
-            hint::spin_loop();
+            thread::yield_now();
         }
-        thread::yield_now();
     }
 }
 

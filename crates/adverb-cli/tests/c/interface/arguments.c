@@ -46,6 +46,10 @@ CASE(absent_features_can_be_probed) {
     REFUSED(ibv_create_qp_ex(e->context, &init), EOPNOTSUPP);
     struct ibv_cq_init_attr_ex cq = {.cqe = 1, .wc_flags = IBV_WC_EX_WITH_CVLAN};
     REFUSED(ibv_create_cq_ex(e->context, &cq), EOPNOTSUPP);
+    cq.wc_flags = 0;
+    struct ibv_cq_ex *plain = MADE(ibv_create_cq_ex(e->context, &cq));
+    ibv_wc_read_tm_info(plain, &(struct ibv_wc_tm_info){0});
+    CHECK(ibv_wc_read_cvlan(plain) == 0 && ibv_wc_read_flow_tag(plain) == 0);
     REFUSED(ibv_create_flow(e->qp, &(struct ibv_flow_attr){0}), EOPNOTSUPP);
     REFUSED(ibv_import_pd(e->context, e->pd->handle), EOPNOTSUPP);
     CHECK_EQ(ibv_query_ece(e->qp, &(struct ibv_ece){0}), EOPNOTSUPP);

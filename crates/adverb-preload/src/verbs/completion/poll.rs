@@ -1,12 +1,12 @@
 //! Polling: into an array, or one completion at a time.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
 use adverb_abi::verbs::*;
 use adverb_verbs::{Completion, Result, ensure};
 
 use super::Cq;
-use crate::edge::{Count, Found, Handle, room};
+use crate::edge::{Count, Found, Handle, room, set_errno};
 use crate::verbs::Extended;
 
 type CqEx = Handle<Extended<Cq>>;
@@ -63,6 +63,9 @@ macro_rules! readers {
                 next_poll: Some(ibv_next_poll),
                 end_poll: Some(ibv_end_poll),
                 $($slot: Some($function),)+
+                read_cvlan: Some(absent),
+                read_flow_tag: Some(absent),
+                read_tm_info: Some(absent_struct),
                 ..Default::default()
             }
         }
@@ -82,6 +85,16 @@ readers! {
     read_completion_ts: ibv_wc_read_completion_ts(cq, c) -> u64 = c.timestamp;
     read_completion_wallclock_ns: ibv_wc_read_completion_wallclock_ns(cq, c) -> u64 =
         cq.context.inner.wall_clock(c.timestamp)?;
+}
+
+/// Reads a field that no queue can be created with. The header calls it without a check.
+extern "C" fn absent<T: Default>(_: *mut ibv_cq_ex) -> T {
+    set_errno(libc::EOPNOTSUPP);
+    T::default()
+}
+
+extern "C" fn absent_struct(cq: *mut ibv_cq_ex, _: *mut c_void) {
+    absent::<()>(cq);
 }
 
 /// Makes the next completion the current one, if there is one.

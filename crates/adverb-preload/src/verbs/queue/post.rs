@@ -24,11 +24,8 @@ entry! {
         bad_wr: Option<Out<*mut ibv_send_wr>>,
     ) -> Errno {
         // SAFETY: the program passes a valid list, and gives the device the memory that it names.
-        unsafe {
-            let convert = |wr| send_request(qp.get(), wr);
-            post(wr, bad_wr, convert, |requests| qp.inner.post_send(requests, Batch::Prefix))
-                .map_err(|error| qp.blame(error))
-        }
+        unsafe { post(&*qp, wr, bad_wr, |list| qp.inner.post_send(list, Batch::Prefix)) }
+            .map_err(|error| qp.blame(error))
     }
 
     fast fn ibv_post_recv(
@@ -37,10 +34,8 @@ entry! {
         bad_wr: Option<Out<*mut ibv_recv_wr>>,
     ) -> Errno {
         // SAFETY: the program passes a valid list, and gives the device the memory that it names.
-        unsafe {
-            post(wr, bad_wr, |wr| recv_request(wr), |list| qp.inner.post_recv(list, Batch::Prefix))
-                .map_err(|error| qp.blame(error))
-        }
+        unsafe { post(&(), wr, bad_wr, |list| qp.inner.post_recv(list, Batch::Prefix)) }
+            .map_err(|error| qp.blame(error))
     }
 
     fast fn ibv_post_srq_recv(
@@ -49,28 +44,63 @@ entry! {
         bad_wr: Option<Out<*mut ibv_recv_wr>>,
     ) -> Errno {
         // SAFETY: the program passes a valid list, and gives the device the memory that it names.
+        unsafe { post(&(), wr, bad_wr, |list| srq.inner.post(list, Batch::Prefix)) }
+    }
+}
+
+/// A request as C has it: one link of a list.
+trait Linked: Sized + 'static {
+    /// What the device takes.
+    type Request<'a>;
+    /// What its meaning depends on.
+    type Queue;
+
+    fn next(&self) -> *mut Self;
+
+    /// # Safety
+    ///
+    /// Its entries, and the objects that its opcode and transport use, must be valid.
+    unsafe fn convert(&self, queue: &Self::Queue) -> Result<Self::Request<'_>>;
+}
+
+impl Linked for ibv_send_wr {
+    type Request<'a> = SendRequest<'a>;
+    type Queue = Qp;
+
+    #[inline(always)]
+    fn next(&self) -> *mut Self {
+        self.next
+    }
+
+    #[inline(always)]
+    unsafe fn convert(&self, qp: &Qp) -> Result<SendRequest<'_>> {
+        // SAFETY: the caller's promise.
         unsafe {
-            post(wr, bad_wr, |wr| recv_request(wr), |list| srq.inner.post(list, Batch::Prefix))
+            Ok(SendRequest {
+                id: self.wr_id,
+                sges: sges(self.sg_list, self.num_sge as usize)?,
+                operation: operation(qp, self)?,
+                flags: SendFlags::from_bits_truncate(self.send_flags as u8),
+                destination: destination(qp.kind, self),
+            })
         }
     }
 }
 
-/// A request that points to the next one.
-trait Linked: Sized {
-    fn next(&self) -> *mut Self;
-}
+impl Linked for ibv_recv_wr {
+    type Request<'a> = RecvRequest<'a>;
+    type Queue = ();
 
-impl Linked for ibv_send_wr {
     #[inline(always)]
     fn next(&self) -> *mut Self {
         self.next
     }
-}
 
-impl Linked for ibv_recv_wr {
     #[inline(always)]
-    fn next(&self) -> *mut Self {
-        self.next
+    unsafe fn convert(&self, (): &()) -> Result<RecvRequest<'_>> {
+        // SAFETY: the caller's promise.
+        let sges = unsafe { sges(self.sg_list, self.num_sge as usize) }?;
+        Ok(RecvRequest { id: self.wr_id, sges })
     }
 }
 
@@ -78,28 +108,32 @@ impl Linked for ibv_recv_wr {
 ///
 /// # Safety
 ///
-/// Each request's `next` must be null, or point to a request that lives as long.
+/// Each request must be valid, and its `next` null or a request that lives as long.
 #[inline(always)]
-unsafe fn post<'a, W: Linked, R>(
+unsafe fn post<'a, W: Linked>(
+    queue: &W::Queue,
     first: Option<&'a W>,
     bad_wr: Option<Out<*mut W>>,
-    convert: impl Fn(&'a W) -> Result<R>,
-    submit: impl Fn(&[R]) -> Result<(), PostError>,
+    submit: impl Fn(&[W::Request<'a>]) -> Result<(), PostError>,
 ) -> Result<()> {
     let Some(first) = first else { return Ok(()) };
-    let (refused, error) = if first.next().is_null() {
-        let submitted = |request| submit(slice::from_ref(&request)).map_err(|e| e.error);
-        let Err(error) = convert(first).and_then(submitted) else { return Ok(()) };
-        (first, error)
+    let posted = if first.next().is_null() {
+        // SAFETY: the caller's promise.
+        match unsafe { first.convert(queue) } {
+            // It is lent where it was built: a move would read back fields just stored, and stall.
+            Ok(ref request) => submit(slice::from_ref(request)).map_err(|no| (first, no.error)),
+            Err(error) => Err((first, error)),
+        }
     } else {
         // SAFETY: the caller's promise.
-        let Err(refusal) = (unsafe { post_list(first, convert, submit) }) else { return Ok(()) };
-        refusal
+        unsafe { post_list(queue, first, submit) }
     };
-    if let Some(bad_wr) = bad_wr {
-        bad_wr.write(ptr::from_ref(refused).cast_mut());
-    }
-    Err(error)
+    posted.map_err(|(refused, error)| {
+        if let Some(bad_wr) = bad_wr {
+            bad_wr.write(ptr::from_ref(refused).cast_mut());
+        }
+        error
+    })
 }
 
 /// Its large frame is kept out of the path of a lone request.
@@ -108,19 +142,20 @@ unsafe fn post<'a, W: Linked, R>(
 ///
 /// As for [`post`].
 #[inline(never)]
-unsafe fn post_list<'a, W: Linked, R>(
+unsafe fn post_list<'a, W: Linked>(
+    queue: &W::Queue,
     first: &'a W,
-    convert: impl Fn(&'a W) -> Result<R>,
-    submit: impl Fn(&[R]) -> Result<(), PostError>,
+    submit: impl Fn(&[W::Request<'a>]) -> Result<(), PostError>,
 ) -> Result<(), (&'a W, Error)> {
     // SAFETY: the caller's promise.
     let next = |wr: &'a W| unsafe { wr.next().as_ref() };
     let mut rest = Some(first);
     while let Some(start) = rest {
-        let mut chunk = ArrayVec::<R, CHUNK>::new();
+        let mut chunk = ArrayVec::<_, CHUNK>::new();
         let mut malformed = Ok(());
         while let Some(wr) = rest.filter(|_| !chunk.is_full()) {
-            match convert(wr) {
+            // SAFETY: the caller's promise.
+            match unsafe { wr.convert(queue) } {
                 Ok(request) => chunk.push(request),
                 Err(error) => {
                     malformed = Err((wr, error));
@@ -156,21 +191,10 @@ pub(crate) unsafe fn sges<'a>(list: *const ibv_sge, length: usize) -> Result<&'a
 
 /// # Safety
 ///
-/// The request's list must be valid.
+/// A datagram's address handle must be null or live.
 #[inline(always)]
-unsafe fn recv_request(wr: &ibv_recv_wr) -> Result<RecvRequest<'_>> {
-    // SAFETY: the caller's promise.
-    Ok(RecvRequest { id: wr.wr_id, sges: unsafe { sges(wr.sg_list, wr.num_sge as usize) }? })
-}
-
-/// # Safety
-///
-/// The request's list, and the objects that its opcode and the transport use, must be valid.
-#[inline(always)]
-unsafe fn send_request<'a>(qp: &Qp, wr: &'a ibv_send_wr) -> Result<SendRequest<'a>> {
-    // SAFETY: the caller's promise.
-    let (sges, operation) = unsafe { (sges(wr.sg_list, wr.num_sge as usize)?, operation(qp, wr)?) };
-    let destination = match qp.kind {
+unsafe fn destination(kind: QpType, wr: &ibv_send_wr) -> Destination {
+    match kind {
         // With any other opcode the union holds no pointer, and the device refuses the request.
         QpType::Ud | QpType::Srd if matches!(wr.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM) => {
             // SAFETY: the caller's promise.
@@ -179,9 +203,7 @@ unsafe fn send_request<'a>(qp: &Qp, wr: &'a ibv_send_wr) -> Result<SendRequest<'
         }
         QpType::XrcSend => Destination::Xrc(SrqNumber(wr.qp_type.remote_srqn)),
         _ => Destination::Connected,
-    };
-    let flags = SendFlags::from_bits_truncate(wr.send_flags as u8);
-    Ok(SendRequest { id: wr.wr_id, operation, flags, sges, destination })
+    }
 }
 
 /// # Safety
@@ -221,6 +243,7 @@ unsafe fn operation(qp: &Qp, wr: &ibv_send_wr) -> Result<Operation> {
 }
 
 #[cold]
+#[inline(never)]
 fn unpostable(opcode: u32) -> Error {
     match opcode {
         IBV_WR_ATOMIC_WRITE => Error::invalid("only ibv_wr_atomic_write posts an atomic write"),
