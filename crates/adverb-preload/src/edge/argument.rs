@@ -94,7 +94,9 @@ pub unsafe fn write_sized<T>(place: *mut T, size: usize, value: &T) -> Result<()
 pub unsafe fn descriptor<'a>(fd: c_int) -> Result<BorrowedFd<'a>> {
     // SAFETY: this only asks whether the number is in use.
     if unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0 {
-        return Err(Error::new(libc::EBADF, format!("{fd} is not an open descriptor")));
+        let error = Error::new(libc::EBADF, format!("{fd} is not an open descriptor"));
+        // UCX passes -1 to learn whether registration by descriptor exists.
+        return Err(if fd == -1 { error.routine() } else { error });
     }
     // SAFETY: it is open, and the caller promises that it stays so.
     Ok(unsafe { BorrowedFd::borrow_raw(fd) })

@@ -51,6 +51,7 @@ CASE(absent_features_can_be_probed) {
     ibv_wc_read_tm_info(plain, &(struct ibv_wc_tm_info){0});
     CHECK(ibv_wc_read_cvlan(plain) == 0 && ibv_wc_read_flow_tag(plain) == 0);
     REFUSED(ibv_create_flow(e->qp, &(struct ibv_flow_attr){0}), EOPNOTSUPP);
+    REFUSED(ibv_reg_dmabuf_mr(e->pd, 0, 4096, 0, -1, 0), EBADF);
     REFUSED(ibv_import_pd(e->context, e->pd->handle), EOPNOTSUPP);
     CHECK_EQ(ibv_query_ece(e->qp, &(struct ibv_ece){0}), EOPNOTSUPP);
 }
