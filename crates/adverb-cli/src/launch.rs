@@ -33,7 +33,9 @@ impl Environment {
             Driver::Rust => libraries.retain(|library| !library.ends_with(STOCK)),
             Driver::Stock => {
                 stock::check(nic, &config)?;
-                libraries.retain(|library| library.ends_with(STOCK) || library.ends_with(CORE));
+                // The kernel's connection manager knows nothing of a model, so ours stays.
+                let ours = [STOCK, CORE, "librdmacm.so.1", "librdmacm.so"];
+                libraries.retain(|library| ours.iter().any(|name| library.ends_with(name)));
             }
         }
         let inherited = |name| env::var_os(name).unwrap_or_default();

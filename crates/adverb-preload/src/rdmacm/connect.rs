@@ -11,9 +11,10 @@ use adverb_verbs::{
 };
 
 use super::id::{Id, Terms};
+use super::libibverbs::ibv_modify_qp;
 use super::{done, lock};
 use crate::edge::{Handle, MinusOne, Out, array};
-use crate::verbs::{enumerated, ibv_modify_qp, qp_attr_to_c};
+use crate::verbs::{enumerated, qp_attr_to_c};
 
 /// An identifier's part in a handshake. It borrows nothing, because another thread may destroy the
 /// identifier as soon as the step has had its answer.

@@ -8,9 +8,9 @@ use adverb_abi::verbs::*;
 use adverb_verbs::cm::ReadLimits;
 use adverb_verbs::{Error, Result, Transport};
 
+use super::libibverbs::*;
 use super::{allocated, done, lock, made};
 use crate::edge::Out;
-use crate::verbs::*;
 
 /// An open device. It lasts as long as the process, since programs keep its context at will.
 pub struct Device {
@@ -36,7 +36,7 @@ impl Device {
             let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
             let mut attr = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
             // SAFETY: the context is open.
-            *xrcd = made(unsafe { ibv_open_xrcd(self.context, &raw mut attr) })?;
+            *xrcd = made(unsafe { ibv_open_xrcd(self.context, &mut attr) })?;
         }
         Ok(*xrcd)
     }

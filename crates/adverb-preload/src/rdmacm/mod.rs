@@ -19,6 +19,7 @@ mod device;
 mod endpoint;
 mod event;
 mod id;
+mod libibverbs;
 mod multicast;
 mod names;
 mod queues;

@@ -10,9 +10,10 @@ use adverb_verbs::{Error, Gid, Lid, Result, Token, ensure};
 
 use super::event::REMEDY;
 use super::id::Id;
+use super::libibverbs::{ibv_attach_mcast, ibv_detach_mcast};
 use super::{done, lock};
 use crate::edge::{Acknowledgements, Argument, Handle, MinusOne};
-use crate::verbs::{ibv_attach_mcast, ibv_detach_mcast, only};
+use crate::verbs::only;
 
 pub struct Membership {
     /// The token of its identifier.

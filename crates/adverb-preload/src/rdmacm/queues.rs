@@ -9,9 +9,10 @@ use adverb_verbs::{QpType, Result, ensure};
 
 use super::connect::Party;
 use super::id::Id;
+use super::libibverbs::*;
 use super::made;
 use crate::edge::{Handle, MinusOne};
-use crate::verbs::*;
+use crate::verbs::{extended_qp_attr, saturated};
 
 /// A completion queue of an identifier's own, and its channel.
 struct OwnCq<'a> {
