@@ -22,6 +22,8 @@ const NAMES: [&str; 7] = ["ibv_qp", "ibv_srq", "ibv_cq", "ibv_mw", "ibv_mr", "ib
 /// The process that the counts are of. A forked child starts its own.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 static LIVE: [AtomicU64; NAMES.len()] = [const { AtomicU64::new(0) }; NAMES.len()];
+/// The PDs that are meant to outlive the program's use of them.
+static LASTING: AtomicU64 = AtomicU64::new(0);
 static PINNED: AtomicU64 = AtomicU64::new(0);
 
 /// Unlike a handler given to `atexit`, this runs after those of the program and of the libraries
@@ -34,7 +36,7 @@ static AT_EXIT: extern "C" fn() = report_leaks;
 /// Starts to count for this process, if that has not begun.
 pub fn begin() {
     if OWNER.swap(process::id(), Relaxed) != process::id() {
-        LIVE.iter().chain([&PINNED]).for_each(|count| count.store(0, Relaxed));
+        LIVE.iter().chain([&LASTING, &PINNED]).for_each(|count| count.store(0, Relaxed));
     }
 }
 
@@ -44,6 +46,12 @@ pub fn created(kind: Kind) {
 
 pub fn destroyed(kind: Kind) {
     LIVE[kind as usize].fetch_sub(1, Relaxed);
+}
+
+/// Says that the PD just allocated is a library's own, and lasts as long as the process. `--strict`
+/// then does not report it as a leak.
+pub fn excuse_pd() {
+    LASTING.fetch_add(1, Relaxed);
 }
 
 /// Memory that a NIC would have pinned, for as long as this lives.
@@ -79,8 +87,9 @@ extern "C" fn report_leaks() {
     if OWNER.load(Relaxed) != process::id() {
         return;
     }
-    let counts = LIVE.iter().map(|count| count.load(Relaxed)).zip(NAMES);
-    let leaks = counts.filter(|&(count, _)| count != 0);
+    let mut counts = LIVE.each_ref().map(|count| count.load(Relaxed));
+    counts[Kind::Pd as usize] = counts[Kind::Pd as usize].saturating_sub(LASTING.load(Relaxed));
+    let leaks = counts.into_iter().zip(NAMES).filter(|&(count, _)| count != 0);
     let leaks: Vec<_> = leaks.map(|(count, name)| format!("{count} {name}")).collect();
     if !leaks.is_empty() {
         log::warn!("strict: at exit, these were never destroyed: {}", leaks.join(", "));

@@ -25,5 +25,6 @@ mod layer;
 mod memory;
 mod settings;
 
+pub use census::excuse_pd;
 pub use fault::Faults;
 pub use settings::Settings;

@@ -1,7 +1,8 @@
 //! `--capture`, as tshark reads it.
 
 use crate::explanations::sandbox;
-use crate::harness::{Port, Sandbox};
+use crate::harness::Sandbox;
+use crate::rdmacm::served;
 
 /// A line for each packet: those of its `fields` that it has, and then its payload as text.
 fn packets(sandbox: &Sandbox, fields: &[&str]) -> Vec<String> {
@@ -83,12 +84,8 @@ const EXPECTED: &[&str] = &[
 
 #[test]
 fn both_sides_of_rping_share_a_capture() {
-    let (sandbox, port) = (sandbox("--capture traffic.pcapng"), Port::free());
-    let rping = format!("stdbuf -oL rping -d -a 127.0.0.1 -p {port} -C 2 -S 32");
-    let mut server = sandbox.run(&format!("{rping} -s")).spawn();
-    server.wait_for_output("rdma_listen");
-    sandbox.run(&format!("{rping} -c")).succeeds();
-    server.succeeds();
+    let (sandbox, rping) = (sandbox("--capture traffic.pcapng"), "rping -a 127.0.0.1 -C 2 -S 32");
+    served(&sandbox, "tcp 7174", &format!("{rping} -s"), &format!("{rping} -c"));
     let packets = packets(&sandbox, &["bth.opcode"]);
     for ping in ["rdma-ping-0: ABCDEFGHIJKLMNOPQR\0", "rdma-ping-1: BCDEFGHIJKLMNOPQRS\0"] {
         // The server reads each ping, and writes it back.

@@ -38,8 +38,8 @@ fn refusals_name_the_limit_or_the_rule() {
     says(
         "too_many_sges",
         &[
-            "ibv_post_send: QP *: the request has 3 SGEs, but the queue allows 2",
-            "ibv_post_recv: QP *: the request has 3 SGEs, but the queue allows 2",
+            "ibv_post_send: QP *: num_sge is 3, but the queue's max_sge is 2",
+            "ibv_post_recv: QP *: num_sge is 3, but the queue's max_sge is 2",
         ],
     );
     says(

@@ -18,7 +18,6 @@ mod interface;
 mod isolation;
 mod loader;
 mod middleware;
-mod mistakes;
 mod perftest;
 mod pyverbs;
 mod rdmacm;

@@ -7,7 +7,7 @@ fn sandboxes() -> impl Iterator<Item = Sandbox> {
 }
 
 /// Runs `server` and, once that listens for the `service`, `client`. Both must succeed.
-fn served(sandbox: &Sandbox, service: &str, server: &str, client: &str) -> [Output; 2] {
+pub fn served(sandbox: &Sandbox, service: &str, server: &str, client: &str) -> [Output; 2] {
     let server = sandbox.install(compile("listening")).run(server).spawn();
     sandbox.run("listening").env("SERVICE", service).succeeds();
     let client = sandbox.run(client).succeeds();

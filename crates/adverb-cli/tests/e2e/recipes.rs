@@ -3,7 +3,7 @@
 use crate::harness::{Job, Sandbox, document};
 
 /// The first shell block under a heading.
-fn recipe<'a>(sandbox: &'a Sandbox, heading: &str) -> Job<'a> {
+pub fn recipe<'a>(sandbox: &'a Sandbox, heading: &str) -> Job<'a> {
     let page = document("recipes.md");
     let section = page.split_once(&format!("## {heading}\n")).unwrap().1;
     let script = section.split_once("```sh\n").unwrap().1.split_once("```").unwrap().0;

@@ -1,20 +1,22 @@
 //! `--strict` catches what works by luck, and leaves correct programs alone.
 
 use crate::explanations::{assert_says, sandbox};
-use crate::harness::Port;
+use crate::harness::{Port, Sandbox, document};
+use crate::rdmacm::served;
+use crate::recipes::recipe;
 
 #[test]
 fn it_grants_only_what_was_asked_for() {
     let sandbox = sandbox("--strict");
     let beyond = |verb, problem| {
         format!(
-            "{verb}: QP *: the request has {problem}; --strict grants no more than was asked for"
+            "{verb}: QP *: {problem}; --strict grants no more than was asked for"
         )
     };
-    let inline = beyond("ibv_post_send", "8 inline bytes, but max_inline_data is 0");
+    let inline = beyond("ibv_post_send", "the request has 8 inline bytes, but max_inline_data is 0");
     assert_says(&sandbox, "luck/more_inline_data_than_asked", &[&inline]);
-    let send = beyond("ibv_post_send", "1 SGEs, but the queue allows 0");
-    let receive = beyond("ibv_post_recv", "1 SGEs, but the queue allows 0");
+    let send = beyond("ibv_post_send", "num_sge is 1, but the queue's max_sge is 0");
+    let receive = beyond("ibv_post_recv", "num_sge is 1, but the queue's max_sge is 0");
     assert_says(&sandbox, "luck/more_sges_than_asked", &[&send, &receive]);
     assert_says(
         &sandbox,
@@ -88,4 +90,31 @@ fn correct_programs_hear_nothing() {
             output.assert_prints("100 iters").assert_unremarked();
         }
     }
+}
+
+#[test]
+fn what_librdmacm_keeps_for_itself_is_no_leak() {
+    let sandbox = Sandbox::with("--strict");
+    for output in served(&sandbox, "tcp 7471", "rdma_server", "rdma_client -s 127.0.0.1") {
+        output.assert_unremarked();
+    }
+}
+
+#[test]
+fn rdma_cores_tests_pass_but_for_those_in_the_docs() {
+    let sandbox = Sandbox::with("--strict");
+    let output = sandbox.install("scripts/pyverbs-suite").run("pyverbs-suite").finish();
+    assert!(output.stdout.matches("\tpass\t").count() >= 130);
+    for (test, reason) in output.stdout.lines().filter_map(|line| line.split_once("\tfail\t")) {
+        let name = test.rsplit('.').next().unwrap();
+        assert!(document("debugging.md").contains(&format!("`{name}`")), "{test}: {reason}");
+    }
+}
+
+#[test]
+fn the_mpi_job_passes() {
+    let sandbox = Sandbox::new();
+    sandbox.install("crates/adverb-cli/tests/c/mpi/ranks.c");
+    let job = recipe(&sandbox, "mpirun").env("OMPI_MCA_oob_tcp_if_include", "lo");
+    job.env("ADVERB_STRICT", "1").succeeds().assert_prints("4 ranks agree");
 }

@@ -93,7 +93,7 @@ impl Context {
     ) -> Result<Region> {
         let is_strict = self.session.is_strict();
         ensure!(
-            !is_strict || spec.length != 0,
+            !is_strict || spec.length != 0 || memory::host(spec).is_none(),
             "strict: the region has no bytes, which some NICs refuse"
         );
         let (region, memory) = (verb()?, &mut self.session.lock()?.around.memory);

@@ -52,6 +52,7 @@ impl Device {
             let pd = done(ibv_query_device(context, &raw mut attr))
                 .and_then(|()| made(ibv_alloc_pd(context)))
                 .inspect_err(|_| _ = ibv_close_device(context))?;
+            adverb_insight::excuse_pd();
             let limits = [attr.max_qp_rd_atom, attr.max_qp_init_rd_atom].map(c_int::cast_unsigned);
             let transport = Transport::from_raw((*device).transport_type.cast_unsigned());
             Ok(Self {

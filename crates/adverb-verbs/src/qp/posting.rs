@@ -69,7 +69,7 @@ impl fmt::Display for Refusal {
             Self::Destination(QpType::XrcSend) => f.write_str("an XRC request needs an SRQ number"),
             Self::Destination(kind) => write!(f, "a request on {kind} takes no destination"),
             Self::Entries { given, limit } => {
-                write!(f, "the request has {given} SGEs, but the queue allows {limit}")
+                write!(f, "num_sge is {given}, but the queue's max_sge is {limit}")
             }
             Self::Inline { given, limit } => {
                 write!(f, "the request has {given} inline bytes, but max_inline_data is {limit}")
