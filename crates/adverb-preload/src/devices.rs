@@ -26,8 +26,13 @@ fn choose() -> Result<Vec<Arc<dyn Device>>> {
     Ok(devices.into_iter().map(|device| settings.wrap(device)).collect())
 }
 
-/// The one device, if it is a model.
+/// The one device, if it is a model, for a stock driver. No layer can lie above that.
 pub fn model() -> Result<Option<Arc<dyn Modelled>>> {
-    report::install_logger();
-    Ok(Nic::from_env()?.model(&Config::from_env()?))
+    static MODEL: LazyLock<Result<Option<Arc<dyn Modelled>>>> = LazyLock::new(|| {
+        report::install_logger();
+        let settings = Settings::from_env()?;
+        let model = Nic::from_env()?.model(&settings.configure(Config::from_env()?));
+        Ok(model.map(|model| model.over(&|nic| settings.wrap(nic))))
+    });
+    MODEL.clone()
 }

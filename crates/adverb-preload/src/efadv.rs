@@ -107,8 +107,9 @@ entry! {
         only(EFADV_WC_EX_WITH_SGID, own.wc_flags, "wc_flags")?;
         only(0u64, own.flags, "flags")?;
         let options = CqOptions { source_gids: own.wc_flags != 0 };
+        let create = |spec: &_| context.inner.create_cq_by(spec, &|| driver.create_cq_with(spec, options));
         // SAFETY: the program passes its live objects.
-        let cq = unsafe { create_cq_by(context, attr_ex, |spec| driver.create_cq_with(spec, options)) }?;
+        let cq = unsafe { create_cq_by(context, attr_ex, create) }?;
         // SAFETY: the program does not have it yet.
         unsafe { (*cq.efa.as_ptr()).wc_read_sgid = Some(read_source) };
         Ok(cq.as_ptr().cast())
@@ -127,7 +128,8 @@ unsafe extern "C" fn read_source(cq: *mut efadv_cq, sgid: *mut [u8; 16]) -> c_in
 
 entry! {
     fast fn efadv_wc_read_sgid(cq: Handle<EfaCq>, sgid: Out<[u8; 16]>) -> NegatedErrno {
-        let queue = (&*cq.0.inner as &dyn Any).downcast_ref::<DriverCq<Efa>>();
+        let queue = cq.0.inner.beneath().unwrap_or(&*cq.0.inner);
+        let queue = (queue as &dyn Any).downcast_ref::<DriverCq<Efa>>();
         // SAFETY: the program reads only between `ibv_start_poll` and `ibv_end_poll`.
         let current = unsafe { cq.0.current.state() };
         let gid = queue.and_then(|queue| queue.inspect(|ring| ring.source_gid(current)));
@@ -137,7 +139,7 @@ entry! {
 }
 
 fn efa(context: &Context) -> Result<&DriverContext<Efa>> {
-    (&*context.inner as &dyn Any)
+    (context.inner.beneath().unwrap_or(&*context.inner) as &dyn Any)
         .downcast_ref()
         .ok_or_else(|| Error::unsupported("EFA's direct verbs"))
 }
@@ -157,10 +159,10 @@ unsafe fn create_srd(
     only(0u16, own.flags, "flags")?;
     only(0u64, own.wr_flags, "wr_flags")?;
     let options = QpOptions { service_level: own.sl };
+    let create =
+        |spec: &_| context.inner.create_qp_by(spec, &|| driver.create_qp_with(spec, options));
     // SAFETY: the caller's promise.
-    let qp = unsafe {
-        create_qp_by(context, QpType::Srd, attr, |spec| driver.create_qp_with(spec, options))
-    }?;
+    let qp = unsafe { create_qp_by(context, QpType::Srd, attr, create) }?;
     attr.cap = capacities_to_c(qp.inner.capacities());
     Ok(qp)
 }

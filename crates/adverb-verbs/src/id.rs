@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use crate::Status;
-
 macro_rules! numbers {
     ($format:literal: $($(#[$meta:meta])* $name:ident,)+) => {$(
         $(#[$meta])*
@@ -63,20 +61,6 @@ impl QpNumber {
 }
 
 impl Key {
-    const DOOMED: u32 = 0xff_fa17;
-
-    /// A local key that names nothing, for a request that is meant to fail with `status`. Any device
-    /// fails that request, and one that knows of this gives the status.
-    pub const fn doomed(status: Status) -> Self {
-        Self(Self::DOOMED << 8 | status as u32)
-    }
-
-    /// The status that it was [made](Self::doomed) for.
-    pub fn doom(self) -> Option<Status> {
-        let status = Status::from_raw(self.0 & 0xff).filter(|&status| status != Status::Success);
-        status.filter(|_| self.index() == Self::DOOMED)
-    }
-
     /// The part that names a region or a window.
     #[inline]
     pub const fn index(self) -> u32 {

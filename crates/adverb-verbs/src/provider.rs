@@ -159,7 +159,33 @@ pub trait Context: Any + Send + Sync {
     fn wall_clock(&self, timestamp: u64) -> Result<u64> {
         Err(Error::unsupported("wall-clock timestamps"))
     }
+
+    /// If it is a layer over another context, that one. A vendor's own verbs are there.
+    fn beneath(&self) -> Option<&dyn Context> {
+        None
+    }
+
+    /// As [`create_cq`](Self::create_cq), but a vendor's own verb does the creating.
+    fn create_cq_by(
+        &self,
+        spec: &CqSpec,
+        verb: Maker<'_, dyn CompletionQueue>,
+    ) -> Result<Box<dyn CompletionQueue>> {
+        verb()
+    }
+
+    /// As [`create_qp`](Self::create_qp), but a vendor's own verb does the creating.
+    fn create_qp_by(
+        &self,
+        spec: &QpSpec,
+        verb: Maker<'_, dyn QueuePair>,
+    ) -> Result<Box<dyn QueuePair>> {
+        verb()
+    }
 }
+
+/// A verb that creates a queue, with its arguments already given.
+pub type Maker<'a, T> = &'a dyn Fn() -> Result<Box<T>>;
 
 /// Memory on the device.
 pub trait DeviceMemory: Send + Sync {
@@ -203,6 +229,11 @@ pub trait CompletionQueue: Any + Send + Sync {
     /// Makes it hold at least `capacity` entries, keeping those that it has.
     fn resize(&self, _capacity: u32) -> Result<()> {
         Err(Error::unsupported("resizing a CQ"))
+    }
+
+    /// If it is a layer over another queue, that one.
+    fn beneath(&self) -> Option<&dyn CompletionQueue> {
+        None
     }
 
     /// Destroys it, unless another queue uses it.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bitflags::bitflags;
 
-use crate::{AhId, Bind, CompletionOpcode, Error, Key, QKey, QpNumber, SrqNumber};
+use crate::{AhId, Bind, CompletionOpcode, Error, Key, QKey, QpNumber, SrqNumber, Status};
 
 /// A scatter/gather entry: a piece of a registered region. It is laid out as in the ABI.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,6 +19,21 @@ pub struct Sge {
 }
 
 impl Sge {
+    /// No process has this address.
+    const DOOMED: u64 = 0xdead_fa17 << 32;
+
+    /// An entry that names nothing, for a request that is meant to fail with `status`. Any device
+    /// fails that request, and one that knows of this gives the status.
+    pub const fn doomed(status: Status) -> Self {
+        Self { address: Self::DOOMED | status as u64, length: 1, key: Key(0) }
+    }
+
+    /// The status that it was [made](Self::doomed) for.
+    pub fn doom(&self) -> Option<Status> {
+        let status = Status::from_raw((self.address ^ Self::DOOMED).try_into().ok()?);
+        status.filter(|&status| status != Status::Success)
+    }
+
     /// The bytes in a whole list.
     #[inline]
     pub fn total(list: &[Self]) -> u64 {

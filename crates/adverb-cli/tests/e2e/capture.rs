@@ -5,7 +5,7 @@ use crate::harness::Sandbox;
 use crate::rdmacm::served;
 
 /// A line for each packet: those of its `fields` that it has, and then its payload as text.
-fn packets(sandbox: &Sandbox, fields: &[&str]) -> Vec<String> {
+pub fn packets(sandbox: &Sandbox, fields: &[&str]) -> Vec<String> {
     let fields: String = fields.iter().map(|field| format!(" -e infiniband.{field}")).collect();
     // Left on, that protocol claims short sends, and then finds them malformed.
     let tshark = "tshark --disable-protocol rpcordma -r traffic.pcapng -T fields -E occurrence=f";

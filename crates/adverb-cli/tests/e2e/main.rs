@@ -12,6 +12,7 @@ mod differential;
 mod efa;
 mod examples;
 mod explanations;
+mod families;
 mod faults;
 mod inspection;
 mod interface;

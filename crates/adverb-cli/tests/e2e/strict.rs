@@ -9,11 +9,10 @@ use crate::recipes::recipe;
 fn it_grants_only_what_was_asked_for() {
     let sandbox = sandbox("--strict");
     let beyond = |verb, problem| {
-        format!(
-            "{verb}: QP *: {problem}; --strict grants no more than was asked for"
-        )
+        format!("{verb}: QP *: {problem}; --strict grants no more than was asked for")
     };
-    let inline = beyond("ibv_post_send", "the request has 8 inline bytes, but max_inline_data is 0");
+    let inline =
+        beyond("ibv_post_send", "the request has 8 inline bytes, but max_inline_data is 0");
     assert_says(&sandbox, "luck/more_inline_data_than_asked", &[&inline]);
     let send = beyond("ibv_post_send", "num_sge is 1, but the queue's max_sge is 0");
     let receive = beyond("ibv_post_recv", "num_sge is 1, but the queue's max_sge is 0");

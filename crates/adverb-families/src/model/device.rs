@@ -22,6 +22,9 @@ pub trait Modelled: Device {
 
     /// Opens its device file, for any driver.
     fn open_channel(&self) -> Result<Arc<dyn Channel>>;
+
+    /// The same, with `layer` between the model and its software NIC.
+    fn over(&self, layer: &dyn Fn(Arc<dyn Device>) -> Arc<dyn Device>) -> Arc<dyn Modelled>;
 }
 
 /// A device of the family `H` on the software NIC's fabric.
@@ -56,6 +59,10 @@ impl<H: Hardware> Modelled for ModelDevice<H> {
     fn open_channel(&self) -> Result<Arc<dyn Channel>> {
         let device = Self { identity: self.identity.clone(), nic: self.nic.clone(), ..*self };
         Ok(Arc::new(Model::new(device)?))
+    }
+
+    fn over(&self, layer: &dyn Fn(Arc<dyn Device>) -> Arc<dyn Device>) -> Arc<dyn Modelled> {
+        Arc::new(Self { identity: self.identity.clone(), nic: layer(self.nic.clone()), ..*self })
     }
 }
 

@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 
 use adverb_nic::spawn_deaf;
 use adverb_verbs::provider::{
-    self, CompletionChannel, CompletionQueue, DeviceMemory, EventSource, QueuePair,
+    self, CompletionChannel, CompletionQueue, DeviceMemory, EventSource, Maker, QueuePair,
     SharedReceiveQueue,
 };
 use adverb_verbs::{
@@ -180,9 +180,17 @@ impl provider::Context for Context {
     }
 
     fn create_cq(&self, spec: &CqSpec) -> Result<Box<dyn CompletionQueue>> {
+        self.create_cq_by(spec, &|| self.device.create_cq(spec))
+    }
+
+    fn create_cq_by(
+        &self,
+        spec: &CqSpec,
+        verb: Maker<'_, dyn CompletionQueue>,
+    ) -> Result<Box<dyn CompletionQueue>> {
         let session = self.session.clone();
         session.plan.call(Verb::CreateCq)?;
-        let device = self.device.create_cq(spec)?;
+        let device = verb()?;
         let backlog = Backlog::new(spec, session.is_strict().then(|| session.plan.dice()));
         session.lock()?.backlogs.insert(device.id(), backlog);
         Ok(self.session.created(Kind::Cq, Box::new(Cq { session, device })))
@@ -195,9 +203,17 @@ impl provider::Context for Context {
     }
 
     fn create_qp(&self, spec: &QpSpec) -> Result<Box<dyn QueuePair>> {
+        self.create_qp_by(spec, &|| self.device.create_qp(spec))
+    }
+
+    fn create_qp_by(
+        &self,
+        spec: &QpSpec,
+        verb: Maker<'_, dyn QueuePair>,
+    ) -> Result<Box<dyn QueuePair>> {
         let session = self.session.clone();
         session.plan.call(Verb::CreateQp)?;
-        let device = self.device.create_qp(spec)?;
+        let device = verb()?;
         if spec.kind == QpType::XrcRecv {
             // It has no queues, and several processes hold it.
             return Ok(device);
@@ -232,6 +248,10 @@ impl provider::Context for Context {
 
     fn wall_clock(&self, timestamp: u64) -> Result<u64> {
         self.device.wall_clock(timestamp)
+    }
+
+    fn beneath(&self) -> Option<&dyn provider::Context> {
+        Some(&*self.device)
     }
 }
 

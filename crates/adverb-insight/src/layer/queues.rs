@@ -198,6 +198,10 @@ impl CompletionQueue for Cq {
         Ok(())
     }
 
+    fn beneath(&self) -> Option<&dyn CompletionQueue> {
+        Some(&*self.device)
+    }
+
     fn destroy(&self) -> Result<EventsDelivered> {
         self.session.plan.call(Verb::DestroyCq)?;
         let forget = |state: &mut State| drop(state.backlogs.remove(&self.id()));

@@ -90,7 +90,7 @@ impl Request {
         let mut request = SendRequest { id, operation, flags, sges: &self.sges, destination };
         let entry;
         if let Fate::Fails(status) = self.fate {
-            entry = [Sge { address: 0, length: 1, key: Key::doomed(status) }];
+            entry = [Sge::doomed(status)];
             (request.operation, request.sges) = (Operation::Send, &entry);
             request.flags.remove(SendFlags::INLINE);
         } else if let Some(bytes) = &self.inline {

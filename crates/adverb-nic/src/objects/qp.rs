@@ -3,7 +3,7 @@
 use adverb_verbs::{
     Access, Batch, Completion, CompletionOpcode, CqId, Destination, Error, EventKind, Failure,
     PdId, PostError, QpAttributes, QpCapacities, QpNumber, QpState, QpType, RecvRequest, Refusal,
-    Result, SendFlags, SendRequest, SrqId, Status,
+    Result, SendFlags, SendRequest, Sge, SrqId, Status,
 };
 
 use super::Objects;
@@ -218,8 +218,7 @@ impl Qp {
     #[cold]
     pub fn fail_send(&mut self, objects: &mut Objects, mut failure: Failure) {
         let mut what = self.sq.request(self.sq.completed).operation.kind().to_string();
-        if let Some(status) = self.sq.sges(self.sq.completed).first().and_then(|sge| sge.key.doom())
-        {
+        if let Some(status) = self.sq.sges(self.sq.completed).first().and_then(Sge::doom) {
             (what, failure) =
                 ("a request".into(), Failure { status, reason: "--fault made it fail".into() });
         }
