@@ -81,6 +81,8 @@ setting! {
         Ib = "ib",
         /// RoCE v2: every path needs a GID.
         Roce = "roce",
+        /// iWARP: only RC, and only through the connection manager.
+        Iwarp = "iwarp",
     }
 }
 

@@ -7,13 +7,13 @@ use adverb_verbs::{
     Transport, cm, ensure, provider,
 };
 
-use crate::Config;
 use crate::context::Context;
 use crate::fabric::board::Board;
 use crate::fabric::{Directory, Fabric};
 use crate::host::Published;
 use crate::node::Node;
 use crate::profile::{self, Profile, check_port};
+use crate::{Config, Link};
 
 /// The physical state of a port that has been taken down.
 const DISABLED: u8 = 3;
@@ -59,13 +59,10 @@ impl SoftDevice {
 
     /// The device with these settings.
     pub fn new(config: Config) -> Self {
+        let transport = if config.link == Link::Iwarp { Transport::Iwarp } else { Transport::Ib };
         Self {
             config,
-            identity: Identity {
-                name: profile::NAME.into(),
-                guid: profile::GUID,
-                transport: Transport::Ib,
-            },
+            identity: Identity { name: profile::NAME.into(), guid: profile::GUID, transport },
         }
     }
 
@@ -80,7 +77,7 @@ impl provider::Device for SoftDevice {
     }
 
     fn attributes(&self) -> Result<DeviceAttributes> {
-        Ok(profile::attributes())
+        Ok(self.config.link.attributes())
     }
 
     fn port(&self, port: u8) -> Result<PortAttributes> {

@@ -15,6 +15,7 @@ use rustix::event::epoll::EventFlags;
 use crate::engine::Engine;
 use crate::fabric::{Claim, Directory, Fabric, NodeId};
 use crate::host::{Published, Pulse, Source};
+use crate::net::{News, StreamId};
 use crate::sys::fork::{Generation, without_forks};
 use crate::sys::lock::{Backoff, Guard, Lock};
 use crate::sys::thread::{at_exit, spawn_deaf};
@@ -48,6 +49,9 @@ pub trait Recipient: Any + Send + Sync {
 
     /// A message has come from another host, which `back` leads to.
     fn receive_mad(&self, back: Flow, mad: Mad);
+
+    /// Something has happened to an iWARP connection.
+    fn receive_news(&self, id: StreamId, news: News);
 }
 
 /// The engine, locked.

@@ -3,8 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use adverb_verbs::{
-    AddressVector, AtomicScope, DeviceAttributes, DeviceCapabilities, Gid, GidEntry, GidType, Lid,
-    LinkLayer, Mtu, OnDemandOperations, OnDemandPaging, PortAttributes, PortState, Result, ensure,
+    AddressVector, AtomicScope, DeviceAttributes, DeviceCapabilities, Error, Gid, GidEntry,
+    GidType, Lid, LinkLayer, Mtu, OnDemandOperations, OnDemandPaging, PortAttributes, PortState,
+    QpType, Result, ensure,
 };
 
 use crate::net::Interface;
@@ -116,12 +117,33 @@ impl From<Link> for Profile {
     }
 }
 
+impl Link {
+    /// What the device can do with this kind of port.
+    pub(crate) fn attributes(self) -> DeviceAttributes {
+        let mut all = attributes();
+        if self == Self::Iwarp {
+            all.capabilities -= DeviceCapabilities::XRC | DeviceCapabilities::RC_RNR_NAK_GEN;
+            (all.atomics, all.max_ah) = (AtomicScope::None, 0);
+            (all.max_multicast_groups, all.max_multicast_members) = (0, 0);
+        }
+        all
+    }
+
+    /// Checks that this kind of port has that kind of queue pair.
+    pub(crate) fn check_offers(self, kind: QpType) -> Result<()> {
+        match (self, kind) {
+            (Self::Ib | Self::Roce, _) | (_, QpType::Rc) => Ok(()),
+            _ => Err(Error::unsupported(&format!("{kind} on iWARP"))),
+        }
+    }
+}
+
 impl Profile {
     pub fn of(config: &Config) -> Result<Self> {
         let link = config.link;
         ensure!(
             config.net.is_none() || link != Link::Ib,
-            "InfiniBand cannot cross an IP network: with --net, use --link roce"
+            "InfiniBand cannot cross an IP network: with --net, use --link roce or iwarp"
         );
         Ok(Self { link, interface: config.net.as_deref().map(Interface::find).transpose()? })
     }
@@ -135,6 +157,7 @@ impl Profile {
         const IP_BASED_GIDS: u32 = 1 << 26;
         let (link_layer, lid, capabilities) = match self.link {
             Link::Ib => (LinkLayer::InfiniBand, LID, CM_SUPPORTED),
+            Link::Iwarp => (LinkLayer::Ethernet, Lid(0), CM_SUPPORTED),
             Link::Roce => (LinkLayer::Ethernet, Lid(0), CM_SUPPORTED | IP_BASED_GIDS),
         };
         PortAttributes {
@@ -159,10 +182,11 @@ impl Profile {
 
     pub fn gids(self) -> impl Iterator<Item = GidEntry> {
         let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
-        let (count, kind, interface) = match (self.link, self.interface) {
-            (Link::Ib, _) => (1, GidType::Ib, 0),
-            (_, None) => (3, GidType::RoceV2, LOOPBACK_INTERFACE),
-            (_, Some(interface)) => (0, GidType::RoceV2, interface.index),
+        let kind = if self.link == Link::Roce { GidType::RoceV2 } else { GidType::Ib };
+        let (count, interface) = match (self.link, self.interface) {
+            (Link::Ib, _) => (1, 0),
+            (_, None) => (3, LOOPBACK_INTERFACE),
+            (_, Some(interface)) => (0, interface.index),
         };
         let inner = [Gid::link_local(GUID), loopback[0].into(), loopback[1].into()];
         let outer = self.interface.into_iter().flat_map(|interface| interface.gids.iter().copied());
@@ -177,8 +201,9 @@ impl Profile {
             Link::Ib if path.lid != LID => {
                 Err(format!("no port has LID {}; the peer's is {}", path.lid.0, LID.0))
             }
-            Link::Roce if self.interface.is_some_and(|interface| interface.is_own(gid)) => Ok(()),
-            Link::Roce if !self.gids().any(|entry| entry.gid == gid) => {
+            Link::Ib => Ok(()),
+            _ if self.interface.is_some_and(|interface| interface.is_own(gid)) => Ok(()),
+            _ if !self.gids().any(|entry| entry.gid == gid) => {
                 Err(format!("no port has GID {gid}"))
             }
             _ => Ok(()),

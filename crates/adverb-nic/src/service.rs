@@ -63,6 +63,7 @@ impl Service<'_> {
             match notice {
                 Notice::Mail(from, bytes) => recipient.receive(from, &bytes),
                 Notice::Mad(back, mad) => recipient.receive_mad(back, *mad),
+                Notice::Stream(id, news) => recipient.receive_news(id, *news),
                 Notice::Departed(node) => recipient.departed(node),
             }
         }

@@ -31,7 +31,9 @@ fn failures_to_start_have_their_own_statuses() {
     assert_eq!(sandbox.run("/etc/passwd").finish().status.code(), Some(126));
     let misconfigured = sandbox.run("true").env("ADVERB_LINK", "token-ring").finish();
     assert_eq!(misconfigured.status.code(), Some(125));
-    assert!(misconfigured.stderr.contains(r#"ADVERB_LINK: "token-ring" is not one of ib, roce"#));
+    assert!(
+        misconfigured.stderr.contains(r#"ADVERB_LINK: "token-ring" is not one of ib, roce, iwarp"#)
+    );
 }
 
 #[test]

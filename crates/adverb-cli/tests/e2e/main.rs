@@ -19,6 +19,8 @@ mod interface;
 mod isolation;
 mod loader;
 mod middleware;
+mod mistakes;
+mod network;
 mod perftest;
 mod pyverbs;
 mod rdmacm;

@@ -21,7 +21,7 @@ pub struct Endpoint<Peer> {
     pub call: Option<Call<Peer>>,
     pub traffic_class: u8,
     pub reuse_address: bool,
-    ipv6_only: bool,
+    pub ipv6_only: bool,
     ack_timeout: Option<u8>,
     /// The MTU that a client asked for.
     mtu: Option<Mtu>,

@@ -124,7 +124,7 @@ impl Exchanges {
         if exchange.service.kind == QpType::Ud || !matches!(body, Body::Response(_) | Body::Ready) {
             self.end(id, now);
         }
-        Some((id, message(client, body)))
+        Some((id, Message::from_peer(client, body)))
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -201,7 +201,7 @@ impl Exchanges {
             self.send(id, &Body::Reject(RejectReason::MTU, Vec::new()), now);
             return None;
         }
-        Some((id, message(None, Body::Request(service, offer))))
+        Some((id, Message::from_peer(None, Body::Request(service, offer))))
     }
 
     fn insert(&mut self, exchange: Exchange, now: Instant) -> u32 {
@@ -344,11 +344,6 @@ impl Exchange {
             _ => (None, None),
         }
     }
-}
-
-/// A message from the peer. An exchange has one client, so the server's end need not tell them apart.
-fn message(client: Option<Id>, body: Body) -> Message {
-    Message { client: client.unwrap_or(Id(0)), from_client: client.is_none(), body }
 }
 
 #[cfg(test)]

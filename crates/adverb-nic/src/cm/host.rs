@@ -13,11 +13,13 @@ use adverb_wire::roce::Flow;
 
 use super::delivery::Delivery;
 use super::exchanges::Exchanges;
+use super::greetings::{Greetings, Heard};
 use super::manager::{Manager, Network, Port};
 use super::message::{Message, Service};
 use super::path;
+use crate::Link;
 use crate::fabric::{Claim, NodeId, random};
-use crate::net::{Lane, Net};
+use crate::net::{Interface, Lane, Net, News, StreamId};
 use crate::node::{Node, Recipient};
 use crate::profile::Profile;
 use crate::sys::thread::spawn_deaf;
@@ -39,13 +41,18 @@ pub struct Fabric {
     node: Weak<Node>,
     profile: Profile,
     exchanges: RefCell<Exchanges>,
+    greetings: RefCell<Greetings>,
+    /// Messages that are taken as said, and have yet to be heard.
+    implied: RefCell<Vec<(Peer, Message)>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Peer {
     Process(NodeId),
-    /// One connection with another host.
+    /// One connection with another host, over RoCE.
     Exchange(u32),
+    /// The same over iWARP.
+    Stream(StreamId),
 }
 
 impl Host {
@@ -54,8 +61,10 @@ impl Host {
             node.engine().map(|engine| (engine.profile, engine.net.as_deref().map(Net::lane)))?;
         Ok(node.recipient(|| {
             let exchanges = Exchanges::new(lane.unwrap_or(Lane(0)), profile.mtu()).into();
-            let manager =
-                Manager::new(Fabric { node: Arc::downgrade(node), profile, exchanges }, profile);
+            let (greetings, implied) = Default::default();
+            let fabric =
+                Fabric { node: Arc::downgrade(node), profile, exchanges, greetings, implied };
+            let manager = Manager::new(fabric, profile);
             let state = Mutex::new(State { manager, delivery: Delivery::default(), timer: None });
             Arc::new_cyclic(|this| Self { this: this.clone(), state })
         }))
@@ -65,6 +74,9 @@ impl Host {
     pub fn with<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state();
         let result = action(&mut state);
+        for (peer, message) in state.manager.network.implied.take() {
+            state.manager.receive(peer, message);
+        }
         while let Some(notice) = state.manager.next_notice() {
             state.delivery.post(notice);
         }
@@ -124,6 +136,16 @@ impl Recipient for Host {
         self.with(|state| state.manager.departed(Peer::Process(node)));
     }
 
+    fn receive_news(&self, id: StreamId, news: News) {
+        self.with(|State { manager, .. }| {
+            let Fabric { greetings, profile, .. } = &mut manager.network;
+            match greetings.get_mut().receive(id, news, profile.mtu()) {
+                Heard::Message(message) => manager.receive(Peer::Stream(id), message),
+                Heard::Silence => manager.time_out(Peer::Stream(id)),
+            }
+        });
+    }
+
     fn receive_mad(&self, back: Flow, mad: Mad) {
         self.with(|state| {
             if let Some((exchange, message)) = state.exchanges().receive(back, mad, Instant::now())
@@ -164,10 +186,34 @@ impl Network for Fabric {
         }
     }
 
+    fn listen(&self, address: SocketAddr, ipv6_only: bool) -> Result<()> {
+        let is_outward = |interface: &Interface| {
+            address.ip().is_unspecified() || interface.gids.contains(&address.ip().into())
+        };
+        match (self.profile.link, self.profile.interface.is_some_and(is_outward)) {
+            (Link::Iwarp, true) => self.node()?.engine()?.streams().listen(address, ipv6_only),
+            _ => Ok(()),
+        }
+    }
+
+    fn stop_listening(&self, address: SocketAddr) {
+        if let Ok(node) = self.node()
+            && let Ok(mut engine) = node.engine()
+            && let Some(streams) = &mut engine.streams
+        {
+            streams.stop_listening(address);
+        }
+    }
+
     fn locate(&self, client: Id, service: &Service) -> Result<Option<Peer>> {
-        if path::is_remote(self.profile, service.server) {
-            let exchange = self.exchanges.borrow_mut().open(client, service, self.now());
-            return Ok(Some(Peer::Exchange(exchange)));
+        if let (Address::Ip(from), Address::Ip(to)) = (service.client, service.server)
+            && path::is_remote(self.profile, service.server)
+        {
+            self.profile.link.check_offers(service.kind)?;
+            return Ok(Some(match self.profile.link {
+                Link::Iwarp => Peer::Stream(self.node()?.engine()?.streams().connect(from, to)?),
+                _ => Peer::Exchange(self.exchanges.borrow_mut().open(client, service, self.now())),
+            }));
         }
         Ok(self.node()?.owner(claim((service.space, service.server.port())))?.map(Peer::Process))
     }
@@ -175,6 +221,11 @@ impl Network for Fabric {
     fn send(&self, to: Peer, message: &Message) -> Result<()> {
         match to {
             Peer::Process(node) => self.node()?.mail(node, &message.encode())?,
+            Peer::Stream(id) => {
+                let implied =
+                    self.greetings.borrow_mut().send(&mut *self.node()?.engine()?, id, message);
+                self.implied.borrow_mut().extend(implied.map(|message| (to, message)));
+            }
             Peer::Exchange(id) => self.exchanges.borrow_mut().send(id, &message.body, self.now()),
         }
         Ok(())

@@ -53,6 +53,12 @@ pub struct Offer {
 }
 
 impl Message {
+    /// One from another host, to this end's `client` or else to a server. Each connection there is a
+    /// peer of its own, so a server has no clients to tell apart.
+    pub fn from_peer(client: Option<Id>, body: Body) -> Self {
+        Self { client: client.unwrap_or(Id(0)), from_client: client.is_none(), body }
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let mut head = Head::new_zeroed();
         (head.client, head.from_client) = (self.client.0, self.from_client.into());

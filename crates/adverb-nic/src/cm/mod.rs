@@ -4,13 +4,15 @@
 //! queue pair numbers and attributes. The [`manager`] gives connections addresses and ports, and
 //! reaches the world through one trait. Neither has a socket or a clock. The [`host`] runs a
 //! manager on a fabric, [`delivery`] queues its events, and a [`channel`] is the program's way in.
-//! Its [`exchanges`] with other hosts travel as management datagrams.
+//! Its [`exchanges`] with other hosts travel as management datagrams, or on iWARP as
+//! [`greetings`].
 
 mod channel;
 mod connection;
 mod delivery;
 mod endpoint;
 mod exchanges;
+mod greetings;
 mod host;
 mod manager;
 mod message;

@@ -57,7 +57,7 @@ pub fn record(profile: Profile, mtu: Mtu, traffic_class: u8) -> Path {
         destination: lid,
         mtu,
         traffic_class,
-        hop_limit: if profile.link == Link::Roce { HOP_LIMIT } else { 0 },
+        hop_limit: if profile.link != Link::Ib { HOP_LIMIT } else { 0 },
         rate: RATE,
         packet_lifetime: PACKET_LIFETIME,
         ..Path::default()
@@ -72,7 +72,7 @@ pub fn vector(
     traffic_class: u8,
 ) -> AddressVector {
     let Attachment { source, destination, .. } = attachment(profile, source, peer.or(Some(source)));
-    let global = (profile.link == Link::Roce)
+    let global = (profile.link != Link::Ib)
         .then(|| global_route(profile, source, destination, traffic_class));
     AddressVector { port: PORT, lid: profile.port().lid, global, ..AddressVector::default() }
 }
@@ -92,7 +92,7 @@ pub fn group(
     random: u64,
 ) -> Result<Destination> {
     let (gid, lid) = match profile.link {
-        Link::Roce => (group.host(), Lid(0)),
+        Link::Roce | Link::Iwarp => (group.host(), Lid(0)),
         Link::Ib => {
             let gid = ib_group(space, group, random);
             // Members filter by GID, so groups may share a LID.

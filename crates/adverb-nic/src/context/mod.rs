@@ -126,6 +126,7 @@ impl provider::Context for Context {
     }
 
     fn create_qp(&self, spec: &QpSpec) -> Result<Box<dyn QueuePair>> {
+        self.node.engine()?.profile.link.check_offers(spec.kind)?;
         if spec.kind == QpType::XrcRecv {
             let (id, number) =
                 self.node.engine()?.create_target(&self.creator, spec.xrcd, spec.token)?;

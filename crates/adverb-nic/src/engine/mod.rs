@@ -14,17 +14,17 @@ use adverb_verbs::{AsyncEvent, DeviceAttributes, EventKind, Failure, QpState, Qp
 pub use self::memory::Registration;
 use self::numbers::Qps;
 use self::xrc::Xrc;
-use crate::Config;
 use crate::events::EventQueue;
 use crate::fabric::Fabric;
 use crate::host::{Attention, Multicast, Peers, Published, Pulse, Requester, Responder, Retries};
 use crate::inspect::Inspection;
-use crate::net::{Net, Remote};
+use crate::net::{Net, Streams, Tie, Watch};
 use crate::objects::Objects;
 use crate::objects::delivery::Breach;
 use crate::objects::qp::{Qp, QpIndex};
 use crate::objects::table::Owner;
 use crate::profile::{self, Profile};
+use crate::{Config, Link};
 
 pub struct Engine {
     pub fabric: Arc<Fabric>,
@@ -35,8 +35,11 @@ pub struct Engine {
     pub qps: Qps,
     pub xrc: Xrc,
     pub peers: Peers,
-    /// The way to other hosts, if there is one.
+    /// The way to other hosts, if it is RoCE.
     pub net: Option<Box<Net>>,
+    /// The same, if it is iWARP.
+    pub streams: Option<Box<Streams>>,
+    pub watch: Watch,
     pub retries: Retries,
     pub multicast: Multicast,
     pub attention: Attention,
@@ -54,7 +57,7 @@ pub struct Endpoint {
     /// Why its path leads nowhere, if it does.
     pub astray: Option<Box<str>>,
     /// Its connection, if that is with another host. To this one it is then astray.
-    pub remote: Option<Box<Remote>>,
+    pub tie: Option<Tie>,
 }
 
 /// The context that creates an object.
@@ -71,7 +74,11 @@ impl Engine {
         published: Option<Published>,
     ) -> Result<Self> {
         let profile = Profile::of(config)?;
-        let net = profile.interface.map(|interface| Net::join(&fabric, interface)).transpose()?;
+        let (net, streams) = match (profile.interface, profile.link) {
+            (None, _) => (None, None),
+            (Some(interface), Link::Iwarp) => (None, Some(Box::new(Streams::new(interface)?))),
+            (Some(interface), _) => (Some(Net::join(&fabric, interface)?), None),
+        };
         Ok(Self {
             inspection: Inspection::new(&fabric),
             fabric,
@@ -81,6 +88,8 @@ impl Engine {
             objects: Objects::new(),
             qps: Qps::new(config.narrow_numbers, net.as_ref().map(Net::lane)),
             net: net.map(Box::new),
+            streams,
+            watch: Watch::default(),
             xrc: Xrc::new(),
             peers: Peers::new(),
             retries: Retries::default(),
@@ -142,6 +151,7 @@ impl Engine {
 
     /// Catches the transport up with a queue pair whose send queue has been flushed.
     pub fn halt(&mut self, index: QpIndex) {
+        self.hang_up(index);
         self.qps[index].requester.abandon();
         self.note_failure(index);
         self.publish_qp(index);

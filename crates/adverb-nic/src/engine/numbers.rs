@@ -73,7 +73,7 @@ impl Qps {
         let (owner, requester) =
             (qp.parts.owner, Requester::after(self.epochs[qp.parts.index.0 as usize]));
         let endpoint =
-            Endpoint { qp, requester, responder: Responder::default(), astray: None, remote: None };
+            Endpoint { qp, requester, responder: Responder::default(), astray: None, tie: None };
         self.table.insert(owner, endpoint).expect("there was a vacancy");
     }
 

@@ -7,8 +7,9 @@ use adverb_verbs::{
 use adverb_wire::roce::Flow;
 
 use super::{Creator, Endpoint, Engine};
+use crate::Link;
 use crate::host::{Pace, Requester, Responder};
-use crate::net::Remote;
+use crate::net::{Remote, Tie};
 use crate::objects::notifier::Notifier;
 use crate::objects::qp::{Parts, Qp, QpIndex};
 use crate::objects::receive_queue::ReceiveQueue;
@@ -77,6 +78,9 @@ impl Engine {
     pub fn modify_qp(&mut self, index: QpIndex, new: &QpAttributes, mask: QpMask) -> Result<()> {
         let qp = &self.qps[index].qp;
         let (kind, from) = (qp.parts.kind, qp.state());
+        // On iWARP, SQD stands for closing the connection.
+        let closes = self.profile.link == Link::Iwarp && new.state == QpState::Sqd;
+        let new = &QpAttributes { state: if closes { QpState::Error } else { new.state }, ..*new };
         match self.check_modification(kind, from, new, mask)? {
             QpState::Reset => self.reset(index),
             QpState::Error => {
@@ -153,11 +157,12 @@ impl Engine {
     }
 
     fn reset(&mut self, index: QpIndex) {
+        self.hang_up(index);
         self.cancel_answers(index, QpState::Reset);
         self.keep_promises(self.qps[index].qp.parts.receive_queue);
-        let Endpoint { qp, requester, responder, astray, remote } = &mut self.qps[index];
+        let Endpoint { qp, requester, responder, astray, tie } = &mut self.qps[index];
         qp.reset(&mut self.objects);
-        *remote = None;
+        *tie = None;
         (*requester, *responder, *astray) =
             (Requester::after(requester.epoch), Responder::default(), None);
         self.publish_qp(index);
@@ -175,13 +180,15 @@ impl Endpoint {
         let (from, qp) = (self.qp.state(), &mut self.qp);
         if mask.contains(QpMask::AV)
             && from != QpState::Init
-            && flow.is_some() != self.remote.is_some()
+            && flow.is_some() != self.tie.is_some()
         {
             return Err(Error::unsupported("moving a connection between this host and another"));
         }
         qp.attributes.update(new, mask);
-        if let Some(flow) = flow {
-            self.remote.get_or_insert_with(|| Box::new(Remote::new(qp, flow))).flow = flow;
+        match (flow, &mut self.tie) {
+            (Some(flow), Some(Tie::Packets(remote))) => remote.flow = flow,
+            (Some(flow), tie) => *tie = Some(Tie::Packets(Box::new(Remote::new(qp, flow)))),
+            (None, _) => {}
         }
         if mask.contains(QpMask::AV) {
             self.astray = astray.map(String::into_boxed_str);
@@ -191,7 +198,8 @@ impl Endpoint {
         }
         match (from, qp.state()) {
             (QpState::Rts, QpState::Sqd) => {
-                let remotely = self.remote.as_ref().is_some_and(|remote| remote.is_midway());
+                let remotely =
+                    matches!(&self.tie, Some(Tie::Packets(remote)) if remote.is_midway());
                 qp.drain_at =
                     qp.sq.sent.wrapping_add((self.requester.is_midway() || remotely).into());
                 qp.check_drained();

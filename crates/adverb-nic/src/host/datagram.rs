@@ -1,6 +1,6 @@
 //! Unreliable datagrams.
 
-use adverb_verbs::{AddressVector, Completion, Failure, QKey, QpNumber, RouteHeader, SendFlags};
+use adverb_verbs::{Completion, Failure, QKey, QpNumber, RouteHeader, SendFlags};
 
 use super::frame::{Flags, Frame, Op};
 use super::peer::PeerId;
@@ -8,6 +8,7 @@ use super::requester::Stop;
 use super::responder::{Refused, completion};
 use crate::Link;
 use crate::engine::Engine;
+use crate::objects::delivery::roce_level;
 use crate::objects::qp::{Qp, QpIndex};
 use crate::profile::{LID, Profile};
 use crate::sys::span::Span;
@@ -166,6 +167,10 @@ impl Datagram {
                 .unwrap_or_default();
             RouteHeader::new(source, &route).to_bytes(total as usize, profile.link == Link::Roce)
         });
+        let level = match (profile.link, path.global) {
+            (Link::Roce, Some(route)) => roce_level(route.destination),
+            _ => path.service_level,
+        };
         let mut frame = Frame {
             op: Op::Datagram,
             len: (total as usize + header.map_or(0, |header| header.len())) as u16,
@@ -173,24 +178,11 @@ impl Datagram {
             source: qp.parts.number,
             total,
             key: qkey.or_own(qp.attributes.qkey).0,
-            address: reported_level(path, profile.link).into(),
+            address: level.into(),
             ..Frame::describe(&request.operation).0
         };
         frame.flags.set(Flags::ROUTED, header.is_some());
         frame.flags.set(Flags::SOLICITED, request.flags.contains(SendFlags::SOLICITED));
         Ok(Self { frame, header })
-    }
-}
-
-/// The service level in the receiver's completion. RoCE carries none, so NVIDIA's NICs give the
-/// kind of IP header there, and UCX 1.13 drops every IPv4 datagram from a device that does not.
-#[inline(always)]
-fn reported_level(path: &AddressVector, link: Link) -> u8 {
-    const IPV6: u8 = 1;
-    const IPV4: u8 = 2;
-    match (link, path.global) {
-        (Link::Roce, Some(route)) if route.destination.to_ip().is_ipv4() => IPV4,
-        (Link::Roce, _) => IPV6,
-        (Link::Ib, _) => path.service_level,
     }
 }

@@ -19,6 +19,7 @@ use crate::engine::Engine;
 use crate::engine::numbers::block_of;
 use crate::fabric::socket::{self, Received};
 use crate::fabric::{Claim, NodeId};
+use crate::net::{News, StreamId};
 use crate::objects::cq::clock;
 use crate::sys::conduit::{Beacon, Conduit};
 use crate::sys::fork::PrivateFd;
@@ -32,6 +33,7 @@ pub enum Notice {
     Departed(NodeId),
     /// A message from another host, and the way back there.
     Mad(Flow, Box<Mad>),
+    Stream(StreamId, Box<News>),
 }
 
 impl Engine {

@@ -27,8 +27,8 @@ impl Engine {
         if pace == Pace::Polling {
             self.attention.count_poll();
         }
-        if self.net.is_some() {
-            self.exchange_packets(pace);
+        if self.profile.interface.is_some() {
+            self.exchange_remotely(pace);
         }
         let mut n = 0;
         while let Some(id) = self.peers.nth(n) {

@@ -115,7 +115,7 @@ impl Engine {
     /// Starts all of a queue pair's requests that can start.
     #[inline(always)]
     pub fn transmit(&mut self, index: QpIndex) {
-        if self.qps[index].remote.is_some() {
+        if self.qps[index].tie.is_some() {
             return self.transmit_remotely(index);
         }
         while self.qps[index].can_transmit() {

@@ -16,9 +16,6 @@ use crate::objects::qp::QpIndex;
 use crate::sys::span::Span;
 use crate::sys::udp::Inbox;
 
-/// A program that waits for a write by watching its memory polls too, now and then. So after a
-/// write that it did not see, packets wake the service thread this many times regardless.
-const VIGILANCE: u8 = 16;
 /// The most messages that may wait for the connection manager.
 const MAX_NOTICES: usize = 4096;
 
@@ -110,18 +107,16 @@ impl Engine {
     fn note_traffic(&mut self, index: QpIndex, packet: &Packet, pace: Pace) {
         self.list(index);
         let endpoint = &mut self.qps[index];
-        let Some(remote) = &mut endpoint.remote else { return };
+        let is_idle = endpoint.qp.sq.is_idle();
+        let Some(remote) = endpoint.remote() else { return };
         if packet.op.is_response() {
-            self.attention.streaming |= !endpoint.qp.sq.is_idle();
+            self.attention.streaming |= !is_idle;
         } else if packet.place.is_last()
             && (packet.op == Op::Send || packet.rider != Default::default())
         {
             remote.addressed = true;
         } else {
-            self.attention.streaming = true;
-            if pace == Pace::Thorough {
-                self.net().vigilance = VIGILANCE;
-            }
+            self.note_one_sided(pace);
         }
     }
 

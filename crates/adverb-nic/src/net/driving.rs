@@ -5,13 +5,12 @@ use std::cmp::Reverse;
 use adverb_verbs::{AddressVector, Error, Failure, Gid, QpState, Result};
 use adverb_wire::cm::Mad;
 use adverb_wire::roce::Flow;
-use rustix::event::epoll::EventFlags;
 
-use super::Net;
 use super::outbox::Outbox;
 use super::roce::{Connection, Turn, Wire, datagram};
+use super::{Net, Tie};
 use crate::engine::{Endpoint, Engine};
-use crate::host::{Pace, Presence, Source};
+use crate::host::Pace;
 use crate::objects::cq::clock;
 use crate::objects::qp::{Qp, QpIndex};
 
@@ -49,18 +48,14 @@ impl Remote {
 }
 
 impl Engine {
-    /// The way along `path`, if that leads to another host.
+    /// The way along `path`, if that leads to another host by RoCE.
     pub fn flow(&self, path: &AddressVector) -> Option<Flow> {
-        self.profile.interface?.flow(path)
+        self.net.as_ref()?.interface.flow(path)
     }
 
-    /// Readies a new engine. It meets the others on the port, so that each learns when another goes.
-    pub fn enter_network(&mut self) -> Result<()> {
+    /// Meets the other processes on the port, so that each learns when another goes.
+    pub(super) fn meet_neighbours(&mut self) -> Result<()> {
         let Some(net) = &mut self.net else { return Ok(()) };
-        self.objects.keys.obscure();
-        let watched =
-            self.attention.pulse.watch(&net.port.socket, Source::Network, EventFlags::ONESHOT);
-        watched.map_err(|error| Error::system("watching the network", error))?;
         let others = net.port.others();
         if !others.is_empty() {
             net.port.probe(&mut net.outbox, clock());
@@ -77,9 +72,8 @@ impl Engine {
     }
 
     /// Starts the requests of a queue pair that has a [`Remote`].
-    #[inline(never)]
-    pub fn transmit_remotely(&mut self, index: QpIndex) {
-        if let Some(remote) = &mut self.qps[index].remote {
+    pub(super) fn transmit_packets(&mut self, index: QpIndex) {
+        if let Some(remote) = self.qps[index].remote() {
             remote.conversing |= remote.addressed;
         }
         self.speak(index, clock(), true);
@@ -138,8 +132,7 @@ impl Engine {
     }
 
     /// Takes the packets that have come, and sends what follows from them.
-    #[inline(never)]
-    pub fn exchange_packets(&mut self, pace: Pace) {
+    pub(super) fn exchange_packets(&mut self, pace: Pace) {
         // The program did not answer, so no acknowledgement waits for it any longer.
         self.speak_all(false);
         for _ in 0..if pace == Pace::Polling { 1 } else { 16 } {
@@ -152,7 +145,7 @@ impl Engine {
     }
 
     /// Does what has fallen due by `now`, and sets the alarm for the rest.
-    pub fn expire_remotes(&mut self, now: u64) {
+    pub(super) fn expire_packets(&mut self, now: u64) {
         let Some(net) = &mut self.net else { return };
         if let Some(again) = net.port.follow_move(&mut net.outbox, now) {
             self.attention.alarm(again);
@@ -165,7 +158,7 @@ impl Engine {
                 break;
             }
             self.net().timers.pop();
-            let remote = self.qps.find_mut(index).and_then(|endpoint| endpoint.remote.as_mut());
+            let remote = self.qps.find_mut(index).and_then(Endpoint::remote);
             if let Some(remote) = remote.filter(|remote| remote.alarm == due) {
                 remote.alarm = u64::MAX;
                 self.drive(index, clock(), |connection, turn| {
@@ -177,23 +170,6 @@ impl Engine {
         self.net().outbox.flush();
     }
 
-    /// Has the next packet wake the service thread, unless the program will see it first.
-    pub fn watch_network(&mut self, presence: Presence) {
-        if let Some(net) = &mut self.net
-            && (presence == Presence::Asleep
-                || presence == Presence::Watching && net.vigilance != 0)
-            && !std::mem::replace(&mut net.armed, true)
-        {
-            self.attention.pulse.watch_once(&net.port.socket, Source::Network);
-        }
-    }
-
-    /// A packet has woken the service thread.
-    pub fn heed_network(&mut self) {
-        let net = self.net();
-        (net.armed, net.vigilance) = (false, net.vigilance.saturating_sub(1));
-    }
-
     /// Runs a step of the protocol of a queue pair, if it has a [`Remote`].
     pub(super) fn drive<T>(
         &mut self,
@@ -201,9 +177,11 @@ impl Engine {
         now: u64,
         step: impl FnOnce(&mut Connection, &mut Turn<'_, Outbox>) -> T,
     ) -> Option<T> {
-        let (net, Endpoint { qp, remote, .. }) =
-            (self.net.as_deref_mut()?, self.qps.find_mut(index)?);
-        let (remote, state) = (remote.as_deref_mut()?, qp.state());
+        let net = self.net.as_deref_mut()?;
+        let Endpoint { qp, tie: Some(Tie::Packets(remote)), .. } = self.qps.find_mut(index)? else {
+            return None;
+        };
+        let state = qp.state();
         let (objects, wire, changed_keys) =
             (&mut self.objects, &mut net.outbox, &mut net.changed_keys);
         let result = step(
@@ -226,7 +204,7 @@ impl Engine {
 
     /// Notes that a queue pair may have something to send.
     pub(super) fn list(&mut self, index: QpIndex) {
-        if let (Some(net), Some(remote)) = (&mut self.net, &mut self.qps[index].remote)
+        if let (Some(net), Some(remote)) = (&mut self.net, self.qps[index].remote())
             && !std::mem::replace(&mut remote.listed, true)
         {
             net.due.push(index);
@@ -253,9 +231,7 @@ impl Engine {
         let (now, count) = (clock(), self.net().due.len());
         for at in 0..count {
             let index = self.net().due[at];
-            let Some(remote) =
-                self.qps.find_mut(index).and_then(|endpoint| endpoint.remote.as_mut())
-            else {
+            let Some(remote) = self.qps.find_mut(index).and_then(Endpoint::remote) else {
                 continue;
             };
             remote.listed = false;
@@ -265,7 +241,7 @@ impl Engine {
             let (addressed, waits) = (remote.addressed, remote.addressed && remote.conversing);
             self.speak(index, now, !waits);
             if addressed {
-                self.qps[index].remote.as_mut().expect("it was found").addressed = true;
+                self.qps[index].remote().expect("it was found").addressed = true;
                 self.list(index);
             }
         }
@@ -281,7 +257,7 @@ impl Engine {
             }
             replying && connection.responder.owes()
         });
-        self.qps[index].remote.as_mut().expect("it has one").addressed = false;
+        self.qps[index].remote().expect("it has one").addressed = false;
         if unfinished == Some(true) {
             self.list(index);
             self.attention.streaming = true;

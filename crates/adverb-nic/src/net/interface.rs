@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::{Mutex, PoisonError};
 
 use adverb_verbs::{AddressVector, Error, Gid, Mtu, Result, ensure};
+use adverb_wire::iwarp::Segment;
 use adverb_wire::roce::{Flow, OVERHEAD};
 
 use crate::sys::fork::without_forks;
@@ -17,7 +18,9 @@ const MAX_GIDS: usize = 1 << 8;
 pub struct Interface {
     pub name: String,
     pub index: u32,
-    /// The largest that fits its own.
+    /// Its own MTU.
+    packet_len: usize,
+    /// The largest of RoCE's that fits that.
     pub mtu: Mtu,
     pub gids: Vec<Gid>,
     /// The addresses of all this host's interfaces.
@@ -81,6 +84,12 @@ impl Interface {
         Ok(())
     }
 
+    /// The most payload for which an iWARP frame fits one TCP segment.
+    pub fn frame_payload(&self) -> usize {
+        const IPV6_AND_TCP: usize = 40 + 32;
+        (self.packet_len.min(1 << 15) - IPV6_AND_TCP - Segment::OVERHEAD) & !3
+    }
+
     pub fn check_mtu(&self, mtu: Mtu) -> Result<()> {
         ensure!(
             mtu.bytes() <= self.mtu.bytes(),
@@ -117,6 +126,7 @@ impl Interface {
         Ok(Self {
             name: name.into(),
             index,
+            packet_len: mtu,
             mtu: *fitting.ok_or_else(small)?,
             gids: arrange(own),
             host,

@@ -1,16 +1,23 @@
 //! The network transport: how requests travel between hosts.
 //!
-//! [`roce`] is the protocol, and has no socket or clock. [`driving`] gives it both, and
-//! [`arrivals`] hands it the packets that come to the [`port`]. A queue pair whose peer is on this
-//! host uses none of this.
+//! [`roce`] and [`iwarp`] are the protocols, and have no socket or clock. For RoCE, [`driving`]
+//! gives it both, and [`arrivals`] hands it the packets that come to the [`port`]. For iWARP,
+//! [`streams`] has the sockets, and [`pumping`] moves their bytes. The engine calls either through
+//! [`attending`]. A queue pair whose peer is on this host uses none of this.
 
 mod arrivals;
+mod attending;
 mod driving;
 mod interface;
+mod iwarp;
 mod outbox;
 mod port;
+mod pumping;
+#[cfg(test)]
+mod rig;
 mod roce;
 mod steering;
+mod streams;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
@@ -18,18 +25,20 @@ use std::sync::Arc;
 
 use adverb_verbs::{Error, QpNumber, Result};
 
+pub use self::attending::{Tie, Watch};
 pub use self::driving::Remote;
 pub use self::interface::Interface;
 use self::outbox::Outbox;
 use self::port::Port;
 use self::roce::Responder;
 pub use self::steering::Lane;
+pub use self::streams::{News, StreamId, Streams};
 use crate::fabric::Fabric;
 use crate::objects::keys::KeyIndex;
 use crate::objects::qp::QpIndex;
 use crate::sys::udp::Inbox;
 
-/// A process's place on the network.
+/// A process's place on a RoCE network.
 pub struct Net {
     interface: &'static Interface,
     port: Port,
@@ -42,10 +51,6 @@ pub struct Net {
     /// This process's part in each XRC target that it has served.
     targets: HashMap<QpNumber, Responder>,
     changed_keys: Vec<KeyIndex>,
-    /// Whether the next packet wakes the service thread.
-    armed: bool,
-    /// How many more times that may wake in vain for a program that seems to be polling.
-    vigilance: u8,
 }
 
 impl Net {
@@ -62,8 +67,6 @@ impl Net {
             timers: BinaryHeap::new(),
             targets: HashMap::new(),
             changed_keys: Vec::new(),
-            armed: false,
-            vigilance: 0,
         })
     }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 use adverb_verbs::{
-    Access, EventKind, Failure, Key, QKey, QpState, QpType, RemoteAddress, RouteHeader, Status,
+    Access, EventKind, Failure, Gid, Key, QKey, QpState, QpType, RemoteAddress, RouteHeader, Status,
 };
 
 use super::Objects;
@@ -185,4 +185,14 @@ impl Qp {
         let pd = objects.receive_queues[self.parts.receive_queue].pd;
         objects.keys.scatter(pd, self.receive.sges(), offset, bytes)
     }
+}
+
+/// The service level in the completion of a datagram to `destination`. RoCE carries none, so NVIDIA's
+/// NICs give the kind of IP header there, and UCX 1.13 drops every IPv4 datagram from a device that
+/// does not.
+#[inline(always)]
+pub fn roce_level(destination: Gid) -> u8 {
+    const IPV6: u8 = 1;
+    const IPV4: u8 = 2;
+    if destination.to_ip().is_ipv4() { IPV4 } else { IPV6 }
 }

@@ -9,5 +9,6 @@ pub mod mapping;
 pub mod protection;
 pub mod range_lock;
 pub mod span;
+pub mod tcp;
 pub mod thread;
 pub mod udp;

@@ -88,6 +88,8 @@ impl Udp {
         sockopt::set_socket_reuseport(&socket, shared)?;
         sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
         socket.set(SOL_UDP, libc::UDP_GRO, &1)?;
+        // RoCE's UDP checksum is usually zero, which IPv6 does not otherwise allow.
+        socket.set(SOL_UDP, libc::UDP_NO_CHECK6_RX, &1)?;
         socket.set_both(libc::IP_PKTINFO, libc::IPV6_RECVPKTINFO, 1)?;
         socket.set_both(libc::IP_RECVTOS, libc::IPV6_RECVTCLASS, 1)?;
         socket.set_both(libc::IP_RECVTTL, libc::IPV6_RECVHOPLIMIT, 1)?;

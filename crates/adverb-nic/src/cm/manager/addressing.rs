@@ -40,6 +40,15 @@ impl<N: Network> Manager<N> {
         };
         self.endpoint(id)?.expect(&[Phase::Bound], "listen")?;
         self.check_free(id, address, false)?;
+        if let Endpoint {
+            space: PortSpace::Tcp,
+            source: Some(Address::Ip(address)),
+            ipv6_only,
+            ..
+        } = *self.endpoint(id)?
+        {
+            self.network.listen(address, ipv6_only)?;
+        }
         let endpoint = self.endpoint(id)?;
         (endpoint.phase, endpoint.reuse_address) = (Phase::Listening, false);
         Ok(())
@@ -108,9 +117,13 @@ impl<N: Network> Manager<N> {
     }
 
     pub(super) fn unbind(&mut self, id: Id) {
-        let Some(Endpoint { space, source: Some(source), .. }) = self.endpoints.get(&id) else {
+        let Some(Endpoint { space, source: Some(source), phase, .. }) = self.endpoints.get(&id)
+        else {
             return;
         };
+        if let (PortSpace::Tcp, Phase::Listening, Address::Ip(address)) = (space, phase, source) {
+            self.network.stop_listening(*address);
+        }
         let port = (*space, source.port());
         let Some(users) = self.ports.get_mut(&port) else { return };
         users.retain(|&user| user != id);

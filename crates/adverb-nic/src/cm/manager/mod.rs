@@ -28,6 +28,13 @@ pub trait Network {
 
     fn release(&self, port: Port);
 
+    /// Lets in other hosts' requests for connections, where a port alone does not.
+    fn listen(&self, _address: SocketAddr, _ipv6_only: bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn stop_listening(&self, _address: SocketAddr) {}
+
     /// Where a request of `client` should go, if anything there may have its port.
     fn locate(&self, client: Id, service: &Service) -> Result<Option<Self::Peer>>;
 

@@ -5,6 +5,7 @@ use adverb_wire::roce::{Flow, Op, Packet, Service};
 
 use super::{Dropped, Wire, completion, rider};
 use crate::objects::Objects;
+use crate::objects::delivery::roce_level;
 use crate::objects::qp::Qp;
 use crate::sys::span::Span;
 
@@ -50,8 +51,8 @@ pub fn deliver(
     });
     Ok(placed.map(|length| {
         let plain = completion(Op::Send, packet.rider, length);
-        let flags = plain.flags | CompletionFlags::GRH;
-        let completion = Completion { source_qp: packet.source, flags, ..plain };
+        let (flags, service_level) = (plain.flags | CompletionFlags::GRH, roce_level(destination));
+        let completion = Completion { source_qp: packet.source, flags, service_level, ..plain };
         qp.complete_receive(objects, completion, packet.solicited);
     }))
 }

@@ -6,10 +6,6 @@ use super::*;
 const SLOT: usize = 25 << 10;
 const REQUESTS: usize = 39;
 
-fn pattern(id: usize, len: usize) -> Vec<u8> {
-    (0..len).map(|at| (at * 7 + at / 251 + id * 31) as u8).collect()
-}
-
 fn reliable(weather: Weather, adjust: impl Fn(&mut QpAttributes)) -> World {
     World::new(QpType::Rc, 0, weather, adjust)
 }

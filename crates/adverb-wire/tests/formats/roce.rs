@@ -5,26 +5,8 @@ use std::net::IpAddr;
 use adverb_wire::Malformed;
 use adverb_wire::roce::{Flow, Op, Packet, Rider};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
-/// The flow, identification and UDP payload of each RoCE packet in a capture of Ethernet.
-fn captured(name: &str) -> Vec<(Flow, u16, Vec<u8>)> {
-    let file = std::fs::read(format!("{}/tests/captures/{name}.pcap", env!("CARGO_MANIFEST_DIR")));
-    let (file, mut packets) = (file.unwrap(), Vec::new());
-    let mut rest = &file[24..];
-    while let Some((record, after)) = rest.split_first_chunk::<16>() {
-        let frame;
-        (frame, rest) = after.split_at(u32::from_le_bytes(record.as_chunks().0[2]) as usize);
-        let ip = &frame[14..];
-        let word = |at: usize| u16::from_be_bytes([ip[at], ip[at + 1]]);
-        let address = |at: usize| IpAddr::from(*ip[at..].first_chunk::<4>().unwrap());
-        if ip[0] == 0x45 && ip[9] == 17 && word(22) == 4791 {
-            let flow = Flow::new(address(12), word(20), address(16));
-            packets.push((flow, word(4), ip[28..word(2).into()].to_vec()));
-        }
-    }
-    packets
-}
+use crate::{captured, seeded};
 
 fn encode(packet: &Packet, payload: &[u8]) -> Vec<u8> {
     let mut bytes = vec![0xee; packet.len(payload.len())];
@@ -61,7 +43,7 @@ fn a_captured_packet_has_the_headers_that_its_crc_covers() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 2048, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(seeded())]
 
     #[test]
     fn whatever_parses_round_trips(opcode: u8, flags in 0..16u8, words in prop::collection::vec(any::<[u8; 4]>(), 0..14)) {

@@ -1,0 +1,289 @@
+//! `--net`, between two network namespaces that stand for two hosts.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::harness::{Job, Output, Process, Sandbox, compile};
+
+const SERVER: usize = 1;
+const CLIENT: usize = 0;
+const ADDRESS: &str = "192.0.2.2";
+
+/// Two hosts with a fabric each, joined by their interfaces `eth0`.
+struct Hosts<'a> {
+    sandbox: &'a Sandbox,
+    /// Each keeps a namespace alive.
+    keepers: [Process<'a>; 2],
+    link: &'static str,
+}
+
+impl<'a> Hosts<'a> {
+    fn new(sandbox: &'a Sandbox, link: &'static str, mtu: u32) -> Self {
+        let keep = |prefix: &str| {
+            let mut keeper =
+                sandbox.plain(&format!("{prefix} sh -c")).arg("echo ready; exec sleep 600").spawn();
+            keeper.wait_for_output("ready");
+            keeper
+        };
+        let first = keep("unshare --map-root-user --net --uts");
+        let second = keep(&format!("{} unshare --net --uts", enter(&first)));
+        let other = second.id().as_raw_nonzero();
+        let hosts = Self { sandbox, keepers: [first, second], link };
+        hosts.shell(CLIENT, &format!("ip link add eth0 type veth peer name eth0 netns {other}"));
+        for (host, number) in [(CLIENT, 1), (SERVER, 2)] {
+            hosts.shell(host, &format!(
+                "hostname host{host}; ip link set lo up; ip link set eth0 mtu {mtu} addrgenmode none up
+                 ip address add 192.0.2.{number}/24 dev eth0
+                 ip address add fe80::{number}/64 dev eth0 nodad
+                 ip address add 2001:db8::{number}/64 dev eth0 nodad"
+            ));
+        }
+        hosts
+    }
+
+    fn plain(&self, host: usize, command: &str) -> Job<'a> {
+        let job = self.sandbox.plain(&format!("{} {command}", enter(&self.keepers[host])));
+        job.env("ADVERB_FABRIC", self.sandbox.path(&format!("fabric{host}")))
+    }
+
+    fn shell(&self, host: usize, script: &str) -> Output {
+        self.plain(host, "sh -ec").arg(script).succeeds()
+    }
+
+    fn run(&self, host: usize, command: &str) -> Job<'a> {
+        self.plain(
+            host,
+            &format!("adverb run --net eth0 --link {} -- stdbuf -oL {command}", self.link),
+        )
+    }
+
+    /// Starts a server that meets its client on a TCP port.
+    fn serve(&self, command: &str, port: u16) -> Process<'a> {
+        let mut server = self.run(SERVER, &format!("{command} -p {port}")).spawn();
+        server.wait_until("listening socket", |_| self.listens(port));
+        server
+    }
+
+    fn call(&self, command: &str, port: u16) -> Process<'a> {
+        self.run(CLIENT, &format!("{command} -p {port} {ADDRESS}")).spawn()
+    }
+
+    fn start(&self, command: &str) -> [Process<'a>; 2] {
+        [self.serve(command, 18515), self.call(command, 18515)]
+    }
+
+    fn pair(&self, command: &str) {
+        for process in self.start(command) {
+            assert!(!process.succeeds().assert_unremarked().stdout.contains("invalid data"));
+        }
+    }
+
+    /// Runs a server that says `ready` as it listens through the connection manager, and its client.
+    fn managed(&self, server: &str, ready: &str, client: &str) {
+        let mut server = self.run(SERVER, server).spawn();
+        server.wait_for_output(ready);
+        self.run(CLIENT, client).succeeds();
+        server.succeeds();
+    }
+
+    fn rping(&self, any: &str, address: &str) {
+        let rping = "rping -d -V -C 10 -S 30000";
+        self.managed(
+            &format!("{rping} -s -a {any}"),
+            "rdma_listen",
+            &format!("{rping} -c -a {address}"),
+        );
+    }
+
+    fn listens(&self, port: u16) -> bool {
+        let table = |name| fs::read_to_string(format!("{}/net/{name}", self.proc(SERVER))).unwrap();
+        let (tables, port) = (table("tcp") + &table("tcp6"), format!(":{port:04X} "));
+        tables.lines().any(|line| line.contains(&port) && line.contains(":0000 0A "))
+    }
+
+    fn proc(&self, host: usize) -> String {
+        format!("/proc/{}", self.keepers[host].id().as_raw_nonzero())
+    }
+
+    fn counter(&self, host: usize, name: &str) -> u64 {
+        let read = format!("cat /sys/class/infiniband/adverb0/ports/1/{name}");
+        self.run(host, &read).succeeds().stdout.trim().parse().unwrap()
+    }
+
+    /// Makes each host drop this share of the RoCE packets that come, one by one.
+    fn lose(&self, percent: u32) {
+        for host in [CLIENT, SERVER] {
+            self.shell(
+                host,
+                &format!(
+                    "ip link set eth0 gso_max_segs 1; nft 'flush ruleset; table inet loss {{
+                    chain input {{ type filter hook input priority 0;
+                        udp dport 4791 numgen random mod 100 <= {} drop; }}; }}'",
+                    percent - 1
+                ),
+            );
+        }
+    }
+}
+
+fn enter(keeper: &Process<'_>) -> String {
+    format!(
+        "nsenter --target {} --user --net --uts --preserve-credentials",
+        keeper.id().as_raw_nonzero()
+    )
+}
+
+#[test]
+fn perftest_crosses_on_every_transport() {
+    let sandbox = Sandbox::new();
+    let hosts = Hosts::new(&sandbox, "roce", 9000);
+    for test in [
+        "send_bw -s 100000",
+        "write_bw -s 100000 -x 2",
+        "read_bw -s 1000000 -x 0",
+        "atomic_bw",
+        "send_lat -c UC",
+        "send_lat -c UD",
+        "send_lat -e",
+    ] {
+        hosts.pair(&format!("ib_{test} -F -n 20"));
+    }
+    assert!(4 * hosts.counter(SERVER, "counters/port_rcv_data") > 4_000_000);
+}
+
+#[test]
+fn the_connection_manager_crosses() {
+    let sandbox = Sandbox::new();
+    let hosts = Hosts::new(&sandbox, "roce", 1500);
+    hosts.rping("0.0.0.0", ADDRESS);
+    hosts.rping("::", "2001:db8::2");
+    hosts.managed("udaddy", "starting server", &format!("udaddy -s {ADDRESS}"));
+    let mckey = "mckey -m 239.1.2.3 -b 192.0.2.";
+    hosts.managed(&format!("{mckey}2"), "receiving data", &format!("{mckey}1 -s"));
+    // Only a host that runs adverb can refuse.
+    let mut other = hosts.run(SERVER, "rping -s -d -p 1").spawn();
+    other.wait_for_output("rdma_listen");
+    let refused = hosts.run(CLIENT, &format!("rping -c -a {ADDRESS}")).finish();
+    assert!(refused.stderr.contains("RDMA_CM_EVENT_REJECTED, error 8"));
+}
+
+#[test]
+fn the_rules_of_verbs_hold_between_hosts() {
+    let sandbox = Sandbox::new();
+    let hosts = Hosts::new(sandbox.install(compile("conformance")), "roce", 9000);
+    // An XRC domain belongs to one host.
+    let job = hosts
+        .run(CLIENT, "conformance --skip xrc/domain_opens*")
+        .env("OTHER_FABRIC", sandbox.path("fabric1"));
+    job.env("OTHER_HOST", hosts.proc(SERVER) + "/ns/net").succeeds();
+}
+
+#[test]
+fn loss_is_repaired_and_a_partition_is_reported() {
+    let sandbox = Sandbox::new();
+    let hosts = Hosts::new(&sandbox, "roce", 1500);
+    hosts.lose(5);
+    hosts.rping("0.0.0.0", ADDRESS);
+    hosts.pair("ibv_rc_pingpong -g 1 -c -s 20000 -n 50");
+    assert!(hosts.counter(SERVER, "hw_counters/discarded") > 0);
+    hosts.lose(100);
+    let [_server, client] = hosts.start("ibv_rc_pingpong -g 1");
+    assert!(client.finish().stderr.contains("IBV_WC_RETRY_EXC_ERR"));
+}
+
+#[test]
+fn a_killed_and_a_stopped_process_hold_up_no_other() {
+    let sandbox = Sandbox::new();
+    let hosts = Hosts::new(&sandbox, "roce", 1500);
+    let command = "ibv_rc_pingpong -g 1 -e -c -n 3000";
+    let [killed, stopped, others @ ..] =
+        [1, 2, 3, 4].map(|number| hosts.serve(command, 18515 + number));
+    let mut clients = [3, 4].map(|number| hosts.call(command, 18515 + number));
+    clients.iter_mut().for_each(|client| client.wait_for_output("remote address"));
+    // The kernel moves the last socket into the place of the first.
+    stopped.signal(Signal::STOP);
+    killed.signal(Signal::KILL);
+    clients.into_iter().chain(others).for_each(|process| drop(process.succeeds()));
+    hosts.rping("0.0.0.0", ADDRESS);
+}
+
+#[test]
+fn open_mpi_runs_two_ranks_on_each_host() {
+    let sandbox = Sandbox::new();
+    let hosts = Hosts::new(sandbox.install("crates/adverb-cli/tests/c/mpi/ranks.c"), "roce", 9000);
+    // It stands for ssh, whose first argument is the host.
+    let (keeper, fabric) = (hosts.keepers[SERVER].id().as_raw_nonzero(), sandbox.path("fabric1"));
+    let agent = format!(
+        "#!/bin/sh\nshift; ADVERB_FABRIC={} exec nsenter -t {keeper} -n -u sh -c \"$*\"",
+        fabric.display()
+    );
+    hosts
+        .plain(CLIENT, "sh -ec")
+        .arg("echo \"$0\" >agent; chmod +x agent; mpicc -o ranks ranks.c")
+        .arg(agent)
+        .succeeds();
+    let mpirun = format!(
+        "mpirun --allow-run-as-root --host 192.0.2.1:2,{ADDRESS}:2 --oversubscribe --bind-to none
+         --mca plm_rsh_agent ./agent --mca pml ucx --mca osc ucx --mca btl self --mca pml_ucx_devices any
+         --mca pml_ucx_tls any -x UCX_TLS=rc_verbs,ud_verbs,self adverb run --net eth0 -- ./ranks"
+    );
+    hosts.plain(CLIENT, &mpirun).succeeds();
+    assert!(hosts.counter(SERVER, "counters/port_rcv_data") > 100_000);
+}
+
+#[test]
+fn what_is_not_a_packet_is_counted_and_dropped() {
+    let sandbox = Sandbox::new();
+    let hosts = Hosts::new(&sandbox, "roce", 1500);
+    let mut server = hosts.run(SERVER, "rping -s -d -V -C 1").spawn();
+    server.wait_for_output("rdma_listen");
+    let send = format!(
+        r"for text in x '\4\0\377\377%012d' '\377%063d' '\376%099d'; do printf $text >/dev/udp/{ADDRESS}/4791; done"
+    );
+    hosts.plain(CLIENT, "bash -ec").arg(send).succeeds();
+    server.wait_until("count", |_| hosts.counter(SERVER, "hw_counters/discarded") == 4);
+    hosts.run(CLIENT, &format!("rping -c -V -C 1 -a {ADDRESS}")).succeeds();
+}
+
+#[test]
+fn only_the_interface_is_listened_on_and_mistakes_are_explained() {
+    let sandbox = Sandbox::new();
+    let hosts = Hosts::new(&sandbox, "roce", 1500);
+    let sockets = |command: &str| {
+        let mut server =
+            hosts.plain(SERVER, &format!("adverb run {command} -- stdbuf -oL rping -s -d")).spawn();
+        server.wait_for_output("rdma_listen");
+        (hosts.shell(SERVER, "ss -HOnltu").stdout, server)
+    };
+    assert_eq!(sockets("--link roce").0, "");
+    let (listed, _server) = sockets("--net eth0");
+    assert!(listed.contains(":4791") && listed.lines().all(|line| line.contains("%eth0:")));
+
+    let complaint = |host, options: &str| {
+        hosts.plain(host, &format!("adverb run {options} -- ibv_devinfo")).finish().stderr
+    };
+    assert!(
+        complaint(SERVER, "--net eth0 --fabric other").contains("UDP port 4791 on eth0 is taken")
+    );
+    assert!(complaint(CLIENT, "--net eth7").contains(r#"those that do: "eth0", "lo""#));
+    assert!(complaint(CLIENT, "--net eth0 --link ib").contains("use --link roce"));
+    let [server, _client] = hosts.start("ibv_rc_pingpong -g 1 -m 4096");
+    assert!(server.finish().stderr.contains("raise the MTU of eth0 to 4184"));
+    hosts.shell(CLIENT, "ip link set eth0 mtu 300");
+    assert!(complaint(CLIENT, "--net eth0").contains("raise it to at least 344"));
+}
+
+#[test]
+fn iwarp_crosses() {
+    let sandbox = Sandbox::new();
+    let hosts = Hosts::new(&sandbox, "iwarp", 1500);
+    hosts.rping("0.0.0.0", ADDRESS);
+    hosts.rping("::", "2001:db8::2");
+    for test in ["send_bw -s 100000", "write_bw -s 1000000", "read_bw -s 1000000", "write_lat"] {
+        hosts.pair(&format!("ib_{test} -R -F -n 20"));
+    }
+    assert!(4 * hosts.counter(SERVER, "counters/port_rcv_data") > 20_000_000);
+    let refused = hosts.run(CLIENT, &format!("rping -c -a {ADDRESS}")).finish();
+    assert!(refused.stderr.contains("RDMA_CM_EVENT_REJECTED"));
+}

@@ -1,0 +1,112 @@
+//! Where the engine calls the network, whichever protocol that speaks.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use adverb_verbs::{Error, Result};
+use rustix::event::epoll::EventFlags;
+
+use super::{Remote, StreamId};
+use crate::engine::{Endpoint, Engine};
+use crate::host::{Pace, Presence, Source};
+use crate::objects::qp::QpIndex;
+
+/// A program that waits for a write by watching its memory polls too, now and then. So after a
+/// write that it did not see, the network wakes the service thread this many times regardless.
+const VIGILANCE: u8 = 16;
+
+/// What connects a queue pair to another host.
+pub enum Tie {
+    Packets(Box<Remote>),
+    Stream(StreamId),
+}
+
+/// Whether the network wakes the service thread.
+#[derive(Default)]
+pub struct Watch {
+    armed: bool,
+    /// How many more times it may, for a program that seems to be polling.
+    vigilance: u8,
+}
+
+impl Endpoint {
+    /// Its RoCE connection, if it has one.
+    pub fn remote(&mut self) -> Option<&mut Remote> {
+        match &mut self.tie {
+            Some(Tie::Packets(remote)) => Some(remote),
+            _ => None,
+        }
+    }
+}
+
+impl Engine {
+    /// Readies a new engine.
+    pub fn enter_network(&mut self) -> Result<()> {
+        let Some(socket) = self.readiness() else { return Ok(()) };
+        let watched = self.attention.pulse.watch(socket, Source::Network, EventFlags::ONESHOT);
+        watched.map_err(|error| Error::system("watching the network", error))?;
+        self.objects.keys.obscure();
+        self.meet_neighbours()
+    }
+
+    /// Starts the requests of a queue pair that has a [`Tie`].
+    #[inline(never)]
+    pub fn transmit_remotely(&mut self, index: QpIndex) {
+        match self.qps[index].tie {
+            Some(Tie::Stream(id)) => self.pump(id),
+            _ => self.transmit_packets(index),
+        }
+    }
+
+    /// Takes what has come, and sends what follows from it.
+    #[inline(never)]
+    pub fn exchange_remotely(&mut self, pace: Pace) {
+        if self.net.is_some() { self.exchange_packets(pace) } else { self.exchange_bytes(pace) }
+    }
+
+    /// Does what has fallen due by `now`, and sets the alarm for the rest.
+    pub fn expire_remotes(&mut self, now: u64) {
+        if self.net.is_some() {
+            self.expire_packets(now);
+        } else if self.streams.is_some() {
+            self.expire_streams(now);
+        }
+    }
+
+    /// Closes the stream of a queue pair that has failed or is being reset, if it has one.
+    pub fn hang_up(&mut self, index: QpIndex) {
+        if let Some(Tie::Stream(id)) = self.qps[index].tie {
+            self.close_stream(id);
+        }
+    }
+
+    /// Has the network wake the service thread, unless the program will see what comes first.
+    pub fn watch_network(&mut self, presence: Presence) {
+        let Watch { armed, vigilance } = self.watch;
+        if let Some(socket) = self.readiness()
+            && !armed
+            && (presence == Presence::Asleep || presence == Presence::Watching && vigilance != 0)
+        {
+            self.attention.pulse.watch_once(socket, Source::Network);
+            self.watch.armed = true;
+        }
+    }
+
+    /// The network has woken the service thread.
+    pub fn heed_network(&mut self) {
+        self.watch = Watch { armed: false, vigilance: self.watch.vigilance.saturating_sub(1) };
+    }
+
+    /// Something has come that no completion will tell the program of.
+    pub(super) fn note_one_sided(&mut self, pace: Pace) {
+        self.attention.streaming = true;
+        if pace == Pace::Thorough {
+            self.watch.vigilance = VIGILANCE;
+        }
+    }
+
+    /// What is readable when the network has work.
+    fn readiness(&self) -> Option<BorrowedFd<'_>> {
+        let packets = self.net.as_ref().map(|net| net.port.socket.as_fd());
+        packets.or_else(|| self.streams.as_ref().map(|streams| streams.epoll.as_fd()))
+    }
+}

@@ -1,0 +1,118 @@
+//! Two queue pairs, and a stream between them that is cut at random.
+
+use adverb_verbs::*;
+
+use super::{Conversation, Output, Turn};
+use crate::net::rig::{MEMORY, Random, Rig, pattern};
+
+const SLOT: usize = MEMORY / 32;
+
+struct End {
+    rig: Rig,
+    conversation: Conversation,
+    out: Output,
+    input: Vec<u8>,
+}
+
+fn ends() -> [End; 2] {
+    let (state, access) = (QpState::Rts, Access::REMOTE);
+    let attributes = QpAttributes {
+        state,
+        access,
+        initiator_depth: 3,
+        responder_resources: 3,
+        ..Default::default()
+    };
+    [0, 1].map(|side| {
+        let (rig, conversation) =
+            (Rig::new(QpType::Rc, side, attributes), Conversation::new(1400, false));
+        End { rig, conversation, out: Output::default(), input: Vec::new() }
+    })
+}
+
+/// Runs both ends until nothing moves. `tamper` sees each piece of the first end's stream.
+fn settle(ends: &mut [End; 2], random: &mut Random, mut tamper: impl FnMut(&mut [u8])) {
+    let mut quiet_turns = 0;
+    for side in [0, 1].into_iter().cycle() {
+        let End { rig: Rig { qp, objects, .. }, conversation, out, input } = &mut ends[side];
+        let turn = &mut Turn { qp, objects, out, changed_keys: &mut Vec::new() };
+        let taken = conversation.consume(turn, input, false);
+        input.drain(..taken.len);
+        conversation.produce(turn);
+        let mut piece = turn.out.pending().to_vec();
+        piece.truncate(1 + random.below(5000) as usize);
+        turn.out.advance(piece.len());
+        conversation.complete(turn);
+        quiet_turns = if piece.is_empty() && taken.len == 0 { quiet_turns + 1 } else { 0 };
+        if quiet_turns == 3 {
+            return;
+        }
+        if side == 0 && !piece.is_empty() {
+            tamper(&mut piece);
+        }
+        ends[1 - side].input.extend(piece);
+    }
+}
+
+#[test]
+fn each_request_takes_effect_however_the_stream_is_cut() {
+    for seed in 0..20 {
+        let (mut ends, mut random, mut plan) = (ends(), Random(seed), Vec::new());
+        for id in 0..32 {
+            let ([a, b], side) = (&mut ends, id % 2);
+            let (own, peer) =
+                if side == 0 { (&mut a.rig, &mut b.rig) } else { (&mut b.rig, &mut a.rig) };
+            let (at, longest) =
+                (peer.at(id * SLOT), [1, 9, 3000, SLOT as u64][random.below(4) as usize]);
+            let kinds = [
+                Operation::Send,
+                Operation::WriteWithImmediate(at, Immediate([7; 4])),
+                Operation::Write(at),
+                Operation::Read(at),
+            ];
+            let (kind, len) = (random.below(4) as usize, random.below(longest) as usize);
+            if kind == 3 { &*peer } else { &*own }.store(id * SLOT, &pattern(id, len));
+            if kind < 2 {
+                peer.post_receive(id as u64, id * SLOT, SLOT);
+            }
+            own.post(id as u64, kinds[kind], id * SLOT, len);
+            plan.push((id, kind, len));
+        }
+        settle(&mut ends, &mut random, |_| ());
+        for (id, kind, len) in plan {
+            let sent = ends[id % 2].rig.poll(false).unwrap();
+            assert_eq!((sent.id, sent.status), (id as u64, Status::Success), "seed {seed}");
+            assert!(
+                ends.iter().all(|end| end.rig.load(id * SLOT, len) == pattern(id, len)),
+                "seed {seed}"
+            );
+            if kind < 2 {
+                let received = ends[1 - id % 2].rig.poll(true).unwrap();
+                assert_eq!(
+                    (received.id, received.length as usize, received.immediate().is_some()),
+                    (id as u64, len, kind == 1)
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_fault_terminates_the_connection_and_says_why() {
+    type Request = fn(&Rig) -> Operation;
+    let cases: [(Request, u8, &str); 4] = [
+        (|peer| Operation::Write(peer.at(MEMORY - 1)), 0, "the rkey does not allow"),
+        (|peer| Operation::Read(peer.at(MEMORY - 1)), 0, "the rkey does not allow"),
+        (|_| Operation::Send, 0, "no receive posted"),
+        (|peer| Operation::Write(peer.at(0)), 1, "corrupt"),
+    ];
+    for (operation, damage, reason) in cases {
+        let mut ends = ends();
+        let operation = operation(&ends[1].rig);
+        ends[0].rig.post(0, operation, 0, 8);
+        settle(&mut ends, &mut Random(0), |piece| piece[18] ^= damage);
+        assert!(ends.iter().all(|end| end.rig.qp.state() == QpState::Error));
+        assert!(ends[0].rig.qp.failure.as_ref().unwrap().reason.contains(reason));
+        assert_eq!(ends[1].rig.load(0, 8), [0; 8]);
+    }
+}

@@ -1,0 +1,256 @@
+//! Moving bytes between the sockets of iWARP and its protocol.
+
+use std::io;
+use std::mem::MaybeUninit;
+
+use adverb_verbs::{EventKind, Failure, QpState, Status};
+use adverb_wire::Malformed;
+use adverb_wire::iwarp::Greeting;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventFlags};
+
+use super::iwarp::{Conversation, Turn};
+use super::streams::{News, Stage, Stream, StreamId};
+use crate::engine::Engine;
+use crate::host::{Notice, Pace};
+use crate::objects::cq::clock;
+
+/// An input starts small, and doubles while reads fill it. Its limit holds the longest frame.
+const LEAST_INPUT: usize = 4 << 10;
+const MOST_INPUT: usize = 256 << 10;
+/// The most batches that one stream sends in a turn.
+const BURST: usize = 8;
+/// How long a send waits for a receive, in nanoseconds. The program may only want a processor.
+const STALL: u64 = 500_000_000;
+const STALL_CHECK: u64 = 1_000_000;
+
+impl Engine {
+    /// Serves the sockets that are ready.
+    pub(super) fn exchange_bytes(&mut self, pace: Pace) {
+        let streams = self.streams();
+        let (mut room, mut one_sided) = ([MaybeUninit::uninit(); 32], false);
+        let ready = epoll::wait(&streams.epoll, &mut room, Some(&Timespec::default()));
+        let events = ready.map(|(events, _)| events).unwrap_or_default().iter();
+        let stalled =
+            std::mem::take(&mut streams.stalled).into_iter().map(|id| (id, EventFlags::IN));
+        for (id, flags) in
+            stalled.chain(events.map(|event| (StreamId(event.data.u64()), event.flags)))
+        {
+            if self.streams().listeners.contains_key(&id) {
+                match self.streams().accept(id) {
+                    Ok(deadline) => self.attention.alarm(deadline),
+                    Err(error) => log::warn!("an iWARP client must wait: {error}"),
+                }
+                continue;
+            }
+            one_sided |= flags != EventFlags::OUT && self.read_stream(id);
+            self.pump(id);
+        }
+        if one_sided {
+            self.note_one_sided(pace);
+        }
+    }
+
+    pub(super) fn expire_streams(&mut self, now: u64) {
+        while let Some((_, id, stage)) =
+            self.streams().deadlines.pop_front_if(|(due, ..)| *due <= now)
+        {
+            if self.streams().all.get(&id).is_some_and(|stream| stream.stage == stage) {
+                self.end_stream(id, io::ErrorKind::TimedOut.into());
+            }
+        }
+        if let Some(&(due, ..)) = self.streams().deadlines.front() {
+            self.attention.alarm(due);
+        }
+    }
+
+    /// Sends what a stream has to send, as far as its socket has room.
+    pub(super) fn pump(&mut self, id: StreamId) {
+        let mut bursts = 0..BURST;
+        let has_more = loop {
+            self.converse(id, |conversation, turn, _| conversation.produce(turn));
+            let Some(Stream { socket, output, stage, .. }) = self.streams().all.get_mut(&id) else {
+                return;
+            };
+            let wanted = output.pending().len();
+            let sent = match if wanted == 0 { Ok(0) } else { socket.send(output.pending()) } {
+                Ok(sent) => sent,
+                Err(error) => return self.abort_stream(id, error),
+            };
+            output.advance(sent);
+            if *stage == Stage::Closing && sent == wanted {
+                socket.finish();
+            }
+            if sent == 0 {
+                break false;
+            }
+            self.fabric.counters().sent.add(sent);
+            self.converse(id, |conversation, turn, _| conversation.complete(turn));
+            if sent < wanted || bursts.next().is_none() {
+                self.attention.streaming = true;
+                break true;
+            }
+        };
+        let streams = self.streams();
+        if let Some(stream) = streams.all.get_mut(&id) {
+            stream.update_interest(&streams.epoll, id, has_more);
+        }
+    }
+
+    /// Takes what has come. Returns whether any of it was one-sided.
+    pub(super) fn read_stream(&mut self, id: StreamId) -> bool {
+        let Some(stream) = self.streams().all.get_mut(&id) else { return false };
+        let outcome = if stream.stalled_since.is_some() { Ok(0) } else { stream.fill() };
+        let stage = stream.stage;
+        match outcome {
+            Ok(0) => {}
+            Ok(len) => self.fabric.counters().received.add(len),
+            Err(error) => {
+                self.end_stream(id, error);
+                return false;
+            }
+        }
+        match stage {
+            Stage::Open => return self.take_frames(id),
+            Stage::Accepted | Stage::Calling => self.take_greeting(id),
+            Stage::Deciding => {}
+            Stage::Closing => self.stream(id).filled = 0,
+        }
+        false
+    }
+
+    fn take_greeting(&mut self, id: StreamId) {
+        let stream = self.stream(id);
+        let is_client = stream.stage == Stage::Calling;
+        let news = match Greeting::parse(&stream.input[..stream.filled]) {
+            Err(Malformed::Truncated) => return,
+            Ok((Greeting { markers: true, .. }, _)) => {
+                Err(io::Error::other("the peer wants MPA markers"))
+            }
+            Ok((greeting, len)) if greeting.reply == is_client => {
+                stream.discard(len);
+                (stream.stage, stream.heard) = (Stage::Deciding, greeting.clone());
+                match is_client {
+                    true => Ok(News::Answered(greeting)),
+                    false => stream.socket.ends().map(|ends| News::Requested(ends, greeting)),
+                }
+            }
+            _ => Err(io::Error::other("the peer does not speak iWARP")),
+        };
+        match news {
+            Ok(news) => self.tell(id, news),
+            Err(error) => {
+                self.fabric.counters().discarded.add(1);
+                self.end_stream(id, error);
+            }
+        }
+    }
+
+    fn take_frames(&mut self, id: StreamId) -> bool {
+        let since = self.stream(id).stalled_since;
+        let patient = since.is_none_or(|since| clock() < since + STALL);
+        let taken = self
+            .converse(id, |conversation, turn, input| conversation.consume(turn, input, patient));
+        let stream = self.streams().all.get_mut(&id).filter(|stream| stream.stage == Stage::Open);
+        let (Some(taken), Some(stream)) = (taken, stream) else { return false };
+        stream.discard(taken.len);
+        stream.stalled_since =
+            taken.stalled.then(|| since.filter(|_| taken.len == 0).unwrap_or_else(clock));
+        if taken.stalled && !self.streams().stalled.contains(&id) {
+            self.streams().stalled.push(id);
+            self.attention.alarm(clock() + STALL_CHECK);
+        }
+        taken.unannounced
+    }
+
+    /// Runs a step of the protocol, with the input, if the stream is open.
+    fn converse<T>(
+        &mut self,
+        id: StreamId,
+        step: impl FnOnce(&mut Conversation, &mut Turn<'_>, &mut [u8]) -> T,
+    ) -> Option<T> {
+        let streams = self.streams.as_deref_mut()?;
+        let Stream { open, output: out, input, filled, .. } = streams.all.get_mut(&id)?;
+        let (index, conversation) = open.as_mut()?;
+        let (qp, objects, changed_keys) =
+            (&mut self.qps[*index].qp, &mut self.objects, &mut streams.changed_keys);
+        let result =
+            step(conversation, &mut Turn { qp, objects, out, changed_keys }, &mut input[..*filled]);
+        if qp.state() == QpState::Error {
+            self.close_stream(id);
+        }
+        while let Some(key) = self.streams().changed_keys.pop() {
+            self.publish_key(key);
+        }
+        Some(result)
+    }
+
+    /// It cannot be written to. What the peer said before that may say why.
+    fn abort_stream(&mut self, id: StreamId, error: io::Error) {
+        let stream = self.stream(id);
+        stream.output.advance(stream.output.pending().len());
+        if stream.stage == Stage::Open {
+            self.read_stream(id);
+        }
+        self.end_stream(id, error);
+    }
+
+    /// Forgets a stream that has ended or failed.
+    fn end_stream(&mut self, id: StreamId, error: io::Error) {
+        let Some(Stream { stage, open, .. }) = self.streams().all.remove(&id) else { return };
+        let error = Some(error).filter(|error| error.kind() != io::ErrorKind::UnexpectedEof);
+        if let Some((index, _)) = open {
+            let (endpoint, objects) = (&mut self.qps[index], &mut self.objects);
+            let (qp, reason) = (
+                &mut endpoint.qp,
+                error.as_ref().map(|error| format!("its TCP connection failed: {error}")),
+            );
+            match reason {
+                None => qp.enter_error(objects),
+                Some(reason) if qp.sq.completed == qp.sq.posted => {
+                    qp.fail(objects, EventKind::QpFatal, reason);
+                }
+                Some(reason) => {
+                    qp.fail_send(objects, Failure { status: Status::RetryExceeded, reason });
+                }
+            }
+            endpoint.tie = None;
+            self.halt(index);
+        }
+        if stage != Stage::Accepted {
+            self.tell(id, News::Ended(error));
+        }
+    }
+
+    fn tell(&mut self, id: StreamId, news: News) {
+        self.peers.notices.push(Notice::Stream(id, Box::new(news)));
+        self.attention.pulse.ring();
+    }
+
+    fn stream(&mut self, id: StreamId) -> &mut Stream {
+        self.streams().all.get_mut(&id).expect("it was just found")
+    }
+}
+
+impl Stream {
+    /// Reads once, and returns how many bytes came.
+    fn fill(&mut self) -> io::Result<usize> {
+        if self.filled == MOST_INPUT {
+            return Err(io::Error::other("the peer sent much before the connection was made"));
+        }
+        if self.input.is_empty() {
+            self.input.resize(LEAST_INPUT, 0);
+        }
+        let len = self.socket.receive(&mut self.input[self.filled..])?;
+        self.filled += len;
+        if self.filled == self.input.len() {
+            self.input.resize(MOST_INPUT.min(2 * self.filled), 0);
+        }
+        Ok(len)
+    }
+
+    fn discard(&mut self, len: usize) {
+        self.input.copy_within(len..self.filled, 0);
+        self.filled -= len;
+    }
+}

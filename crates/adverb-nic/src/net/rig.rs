@@ -1,0 +1,128 @@
+//! A queue pair and its memory, with no engine around them, for the protocols' tests.
+
+use std::sync::Arc;
+
+use adverb_verbs::*;
+
+use crate::events::EventQueue;
+use crate::objects::Objects;
+use crate::objects::cq::{Cq, Slots};
+use crate::objects::grant::{Grant, Scope};
+use crate::objects::keys::Storage;
+use crate::objects::notifier::Notifier;
+use crate::objects::place::Backing;
+use crate::objects::qp::{Parts, Qp, QpIndex};
+use crate::objects::receive_queue::ReceiveQueue;
+use crate::objects::table::Owner;
+use crate::sys::mapping::{Mapping, memory_file};
+
+pub const MEMORY: usize = 1 << 20;
+const DEPTH: u32 = 64;
+
+pub struct Rig {
+    pub qp: Qp,
+    pub objects: Objects,
+    key: Key,
+    memory: Mapping,
+}
+
+/// SplitMix64.
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn below(&mut self, bound: u64) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (mixed ^ mixed >> 31) % bound
+    }
+
+    pub fn happens(&mut self, percent: u64) -> bool {
+        self.below(100) < percent
+    }
+}
+
+impl Rig {
+    pub fn new(kind: QpType, side: u8, attributes: QpAttributes) -> Self {
+        let (owner, mut objects) = (Owner(0), Objects::new());
+        let pd = objects.pds.insert(owner, ()).unwrap();
+        let events = Arc::new(EventQueue::new().unwrap());
+        let [send_cq, recv_cq] = [(); 2].map(|()| {
+            let spec = CqSpec { capacity: DEPTH, ..CqSpec::default() };
+            let cq = Cq::new(&spec, None, Notifier::new(&events, Subject::Cq(Token(0)))).unwrap();
+            objects.cqs.insert(owner, cq).unwrap()
+        });
+        let queue = ReceiveQueue::new(pd, DEPTH, 1, None);
+        let parts = Parts {
+            owner,
+            index: QpIndex(0),
+            number: QpNumber(side.into()),
+            kind,
+            pd,
+            send_cq,
+            recv_cq,
+            receive_queue: objects.receive_queues.insert(owner, queue).unwrap(),
+            shares_receives: false,
+            capacities: QpCapacities { max_send_wr: DEPTH, max_send_sge: 1, ..Default::default() },
+            signal_all: true,
+            block_own_multicast: false,
+        };
+        let memory = Mapping::new(memory_file("test", MEMORY).unwrap(), 0, MEMORY, true).unwrap();
+        let grant = Grant {
+            pd,
+            access: Access::LOCAL_WRITE | Access::REMOTE,
+            start: 0,
+            length: MEMORY as u64,
+            host: memory.address(),
+            backing: Backing::Mapped,
+            scope: Scope::Any,
+            segment: None,
+        };
+        // SAFETY: the memory outlives the table, and is reached only through spans.
+        let key = unsafe { objects.keys.insert_region(owner, grant, Storage::default()) }.unwrap();
+        let qp = Qp { attributes, ..Qp::new(parts, None) };
+        Self { qp, objects, key, memory }
+    }
+
+    pub fn at(&self, offset: usize) -> RemoteAddress {
+        RemoteAddress { address: offset as u64, key: self.key }
+    }
+
+    pub fn post(&mut self, id: u64, operation: Operation, offset: usize, len: usize) {
+        let sges = &[Sge { address: offset as u64, length: len as u32, key: self.key }];
+        let (flags, destination) = (SendFlags::empty(), Destination::Connected);
+        let request = SendRequest { id, operation, flags, sges, destination };
+        // SAFETY: it is not inline.
+        unsafe { self.qp.post_send(&mut self.objects, &[request], Batch::Whole) }.unwrap();
+    }
+
+    pub fn post_receive(&mut self, id: u64, offset: usize, len: usize) {
+        let sges = &[Sge { address: offset as u64, length: len as u32, key: self.key }];
+        self.qp.post_recv(&mut self.objects, &[RecvRequest { id, sges }], Batch::Whole).unwrap();
+    }
+
+    pub fn poll(&mut self, receives: bool) -> Option<Completion> {
+        let Parts { send_cq, recv_cq, .. } = self.qp.parts;
+        let cq = &mut self.objects.cqs[if receives { recv_cq } else { send_cq }];
+        let entry = *cq.pop()?;
+        match entry.frees {
+            Slots::Send(_, position) => self.qp.sq.retired = position,
+            Slots::Receive(queue) => self.objects.receive_queues[queue].free_slot(),
+        }
+        Some(entry.completion)
+    }
+
+    pub fn store(&self, offset: usize, bytes: &[u8]) {
+        self.memory.span(offset, bytes.len()).unwrap().write(bytes);
+    }
+
+    pub fn load(&self, offset: usize, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.memory.span(offset, len).unwrap().read(&mut bytes);
+        bytes
+    }
+}
+
+pub fn pattern(id: usize, len: usize) -> Vec<u8> {
+    (0..len).map(|at| (at * 7 + at / 251 + id * 31) as u8).collect()
+}

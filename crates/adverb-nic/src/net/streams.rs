@@ -1,0 +1,216 @@
+//! The TCP connections of iWARP, from their greetings to their ends.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::net::SocketAddr;
+
+use adverb_verbs::{Error, QpNumber, RemoteAddress, Result};
+use adverb_wire::iwarp::{Greeting, Message, Opener};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+
+use super::Interface;
+use super::iwarp::{Conversation, Output};
+use crate::engine::Engine;
+use crate::net::Tie;
+use crate::objects::cq::clock;
+use crate::objects::keys::KeyIndex;
+use crate::objects::qp::QpIndex;
+use crate::sys::fork::PrivateFd;
+use crate::sys::tcp::Tcp;
+
+/// How long a client may take to greet, or a peer to close. In nanoseconds.
+const PATIENCE: u64 = 10_000_000_000;
+
+/// A connection or a listener. No other ever has its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StreamId(pub(super) u64);
+
+/// What the connection manager is told of a stream.
+pub enum News {
+    /// A client has greeted a server. The client's address comes first.
+    Requested([SocketAddr; 2], Greeting),
+    Answered(Greeting),
+    /// With the error that ended it, if one did.
+    Ended(Option<io::Error>),
+}
+
+pub struct Streams {
+    pub(super) interface: &'static Interface,
+    /// It holds every socket here, and so is ready when any of them is.
+    pub(super) epoll: PrivateFd,
+    pub(super) all: HashMap<StreamId, Stream>,
+    pub(super) listeners: HashMap<StreamId, (SocketAddr, Tcp)>,
+    last_id: u64,
+    /// When each stream that awaits a greeting or an end has waited long enough, soonest first.
+    pub(super) deadlines: VecDeque<(u64, StreamId, Stage)>,
+    /// Those whose next frame waits for a receive.
+    pub(super) stalled: Vec<StreamId>,
+    pub(super) changed_keys: Vec<KeyIndex>,
+}
+
+pub(super) struct Stream {
+    pub socket: Tcp,
+    pub stage: Stage,
+    /// What the peer's greeting said.
+    pub heard: Greeting,
+    pub open: Option<(QpIndex, Conversation)>,
+    pub output: Output,
+    /// Its first `filled` bytes have come, and have not been dealt with.
+    pub input: Vec<u8>,
+    pub filled: usize,
+    pub stalled_since: Option<u64>,
+    interest: EventFlags,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// A client has connected, and has yet to greet.
+    Accepted,
+    /// It is a client, and awaits the reply.
+    Calling,
+    /// The program has been told of the peer's greeting.
+    Deciding,
+    Open,
+    /// Its own stream ends once its output has gone, and all that comes is dropped.
+    Closing,
+}
+
+impl Streams {
+    pub fn new(interface: &'static Interface) -> Result<Self> {
+        let epoll = PrivateFd::open(|| epoll::create(CreateFlags::CLOEXEC));
+        let epoll = epoll.map_err(|error| Error::system("watching the network", error))?;
+        let (all, listeners, deadlines, stalled, changed_keys) = Default::default();
+        Ok(Self { interface, epoll, all, listeners, last_id: 0, deadlines, stalled, changed_keys })
+    }
+
+    pub fn listen(&mut self, address: SocketAddr, ipv6_only: bool) -> Result<()> {
+        let listening = Tcp::listen(address, self.interface.index, ipv6_only).and_then(|socket| {
+            // If there is no descriptor to accept with, the next client tries again for both.
+            Ok((self.watch(&socket, EventFlags::IN | EventFlags::ET)?, socket))
+        });
+        let (id, socket) = listening
+            .map_err(|error| Error::system(format_args!("listening on TCP {address}"), error))?;
+        self.listeners.insert(id, (address, socket));
+        Ok(())
+    }
+
+    pub fn stop_listening(&mut self, address: SocketAddr) {
+        self.listeners.retain(|_, (own, _)| *own != address);
+    }
+
+    /// Starts a client's connection.
+    pub fn connect(&mut self, from: SocketAddr, to: SocketAddr) -> Result<StreamId> {
+        let connected = Tcp::connect(from.ip(), to, self.interface.index)
+            .and_then(|socket| self.add(socket, Stage::Calling));
+        connected.map_err(|error| Error::system(format_args!("connecting to {to}"), error))
+    }
+
+    /// Takes the clients that are waiting at a listener. Returns when the last must have greeted.
+    pub(super) fn accept(&mut self, listener: StreamId) -> io::Result<u64> {
+        let deadline = clock() + PATIENCE;
+        while let Some(socket) = self.listeners[&listener].1.accept()? {
+            let id = self.add(socket, Stage::Accepted)?;
+            self.deadlines.push_back((deadline, id, Stage::Accepted));
+        }
+        Ok(deadline)
+    }
+
+    fn add(&mut self, socket: Tcp, stage: Stage) -> io::Result<StreamId> {
+        let id = self.watch(&socket, EventFlags::IN)?;
+        let (heard, open, output, input, filled, stalled_since) = Default::default();
+        let interest = EventFlags::IN;
+        self.all.insert(
+            id,
+            Stream { socket, stage, heard, open, output, input, filled, stalled_since, interest },
+        );
+        Ok(id)
+    }
+
+    fn watch(&mut self, socket: &Tcp, interest: EventFlags) -> io::Result<StreamId> {
+        self.last_id += 1;
+        epoll::add(&self.epoll, socket, EventData::new_u64(self.last_id), interest)?;
+        Ok(StreamId(self.last_id))
+    }
+}
+
+impl Stream {
+    /// Asks to hear of what it can now use: bytes, room for its own, or both.
+    pub fn update_interest(&mut self, epoll: &PrivateFd, id: StreamId, has_more: bool) {
+        let mut interest = EventFlags::empty();
+        interest.set(EventFlags::IN, self.stalled_since.is_none());
+        interest.set(EventFlags::OUT, has_more || !self.output.pending().is_empty());
+        if std::mem::replace(&mut self.interest, interest) != interest {
+            // It allocates nothing, and so does not fail.
+            let _ = epoll::modify(epoll, &self.socket, EventData::new_u64(id.0), interest);
+        }
+    }
+}
+
+impl Engine {
+    pub fn streams(&mut self) -> &mut Streams {
+        self.streams.as_mut().expect("only iWARP has streams")
+    }
+
+    /// Sends this end's greeting, with the openers that suit the peer's.
+    pub fn greet_stream(&mut self, id: StreamId, mut greeting: Greeting) {
+        let Some(stream) = self.streams().all.get_mut(&id) else { return };
+        let Greeting { limits, opener: Opener { write, read }, .. } = stream.heard;
+        match greeting.reply {
+            false => greeting.opener.write = true,
+            true => {
+                (greeting.limits, greeting.opener) =
+                    (limits.and(greeting.limits), Opener { write, read: read && !write });
+            }
+        }
+        stream.output.push(&greeting.encode());
+        self.pump(id);
+    }
+
+    /// Gives a stream whose greetings are done to a queue pair of this process.
+    pub fn open_stream(&mut self, id: StreamId, qp: QpNumber) {
+        let is_free = |&index: &QpIndex| {
+            self.qps[index].tie.is_none() && self.qps[index].qp.state().receives()
+        };
+        let Some(index) = self.qps.index_of(qp).filter(is_free) else {
+            log::warn!(
+                "an iWARP connection was closed: this process has no QP {qp} that is ready for it"
+            );
+            return self.close_stream(id);
+        };
+        let piece = self.streams().interface.frame_payload();
+        let Some(stream) =
+            self.streams().all.get_mut(&id).filter(|stream| stream.stage == Stage::Deciding)
+        else {
+            // The connection manager has been told that it ended.
+            self.qps[index].qp.enter_error(&mut self.objects);
+            return self.halt(index);
+        };
+        let (is_client, opener) = (stream.heard.reply, stream.heard.opener);
+        if is_client && opener.write {
+            stream.output.say(Message::Write(RemoteAddress::default()));
+        }
+        let conversation = Conversation::new(piece, !is_client && opener != Opener::default());
+        (stream.stage, stream.open) = (Stage::Open, Some((index, conversation)));
+        self.qps[index].tie = Some(Tie::Stream(id));
+        self.read_stream(id);
+        self.pump(id);
+    }
+
+    /// Ends this side of a stream. Its queue pair is flushed, as on any iWARP device.
+    pub fn close_stream(&mut self, id: StreamId) {
+        let (streams, deadline) = (self.streams(), clock() + PATIENCE);
+        let Some(stream) = streams.all.get_mut(&id).filter(|stream| stream.stage != Stage::Closing)
+        else {
+            return;
+        };
+        (stream.stage, stream.stalled_since, stream.filled) = (Stage::Closing, None, 0);
+        streams.deadlines.push_back((deadline, id, Stage::Closing));
+        if let Some((index, _)) = stream.open.take() {
+            self.qps[index].tie = None;
+            self.qps[index].qp.enter_error(&mut self.objects);
+            self.halt(index);
+        }
+        self.attention.alarm(deadline);
+        self.pump(id);
+    }
+}

@@ -1,0 +1,99 @@
+//! TCP sockets on one interface. Nothing here blocks.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt,
+};
+
+use super::fork::PrivateFd;
+use super::udp::confine;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// How long a host may leave bytes, or a request to connect, unacknowledged.
+const PATIENCE: Duration = Duration::from_secs(16);
+
+pub struct Tcp(PrivateFd);
+
+impl Tcp {
+    pub fn listen(address: SocketAddr, interface: u32, ipv6_only: bool) -> io::Result<Self> {
+        let socket = Self::open(address, interface)?;
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+        if address.is_ipv6() {
+            sockopt::set_ipv6_v6only(&socket, ipv6_only)?;
+        }
+        net::bind(&socket, &address)?;
+        net::listen(&socket, libc::SOMAXCONN)?;
+        Ok(socket)
+    }
+
+    /// Starts to connect. A failure shows when it is read or written.
+    pub fn connect(from: IpAddr, to: SocketAddr, interface: u32) -> io::Result<Self> {
+        let socket = Self::open(to, interface)?;
+        net::bind(&socket, &SocketAddr::new(from, 0))?;
+        match net::connect(&socket, &to) {
+            Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// The next connection that is waiting, which has the listener's options.
+    pub fn accept(&self) -> io::Result<Option<Self>> {
+        ready(PrivateFd::open(|| net::accept_with(self, FLAGS))).map(|socket| socket.map(Self))
+    }
+
+    /// The peer's address and its own.
+    pub fn ends(&self) -> io::Result<[SocketAddr; 2]> {
+        let ends = [net::getpeername(self)?.ok_or(Errno::NOTCONN)?, net::getsockname(self)?];
+        let [peer, own] = ends.map(|end| {
+            SocketAddr::try_from(end).map(|end| (end.ip().to_canonical(), end.port()).into())
+        });
+        Ok([peer?, own?])
+    }
+
+    /// Returns how many bytes it took.
+    pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(ready(net::send(self, bytes, SendFlags::NOSIGNAL))?.unwrap_or(0))
+    }
+
+    /// Returns how many bytes came. The end of the stream is an error.
+    pub fn receive(&self, bytes: &mut [u8]) -> io::Result<usize> {
+        match ready(net::recv(self, bytes, RecvFlags::empty()))? {
+            Some((0, _)) => Err(io::ErrorKind::UnexpectedEof.into()),
+            received => Ok(received.map_or(0, |(len, _)| len)),
+        }
+    }
+
+    /// Ends its own stream.
+    pub fn finish(&self) {
+        // If the connection has failed, the next read says so.
+        let _ = net::shutdown(self, Shutdown::Write);
+    }
+
+    fn open(address: SocketAddr, interface: u32) -> io::Result<Self> {
+        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let socket =
+            Self(PrivateFd::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?);
+        confine(&socket, interface)?;
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        sockopt::set_tcp_user_timeout(&socket, PATIENCE.as_millis() as u32)?;
+        Ok(socket)
+    }
+}
+
+impl AsFd for Tcp {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn ready<T>(result: rustix::io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(Errno::AGAIN) => Ok(None),
+        result => Ok(Some(result?)),
+    }
+}

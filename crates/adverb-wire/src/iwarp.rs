@@ -1,0 +1,378 @@
+//! iWARP: RDMA in a TCP stream. MPA frames it (RFC 5044 and 6581), DDP places it (RFC 5041), and
+//! RDMAP says what it means (RFC 5040 and 7306).
+//!
+//! Markers are not implemented, and every frame has a CRC. Either end may insist on both of those.
+//! A parser's [`Malformed::Truncated`] means that more of the stream is needed.
+
+use std::fmt;
+
+use adverb_verbs::cm::ReadLimits;
+use adverb_verbs::{Key, RemoteAddress};
+use crc_fast::CrcAlgorithm;
+
+use crate::Malformed;
+use crate::cursor::{Reader, Writer};
+
+/// The bytes that say whether a [`Greeting`] is a request or a reply.
+const KEYS: [&[u8; 16]; 2] = [b"MPA ID Req Frame", b"MPA ID Rep Frame"];
+const MARKERS: u8 = 0x80;
+const CRC: u8 = 0x40;
+const REJECTED: u8 = 0x20;
+const ENHANCED: u8 = 0x10;
+const MAX_PRIVATE_DATA: usize = 512;
+
+const TAGGED: u8 = 0x80;
+const LAST: u8 = 0x40;
+const DDP_VERSION: u8 = 1;
+const RDMAP_VERSION: u8 = 1 << 6;
+const CRC_LEN: usize = 4;
+
+/// What each end sends first: MPA's request or reply.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Greeting {
+    /// Whether it is the server's.
+    pub reply: bool,
+    /// Whether the server refuses the connection.
+    pub rejected: bool,
+    /// Whether its sender wants markers.
+    pub markers: bool,
+    /// Its sender's limits. Only the second revision has them, or an opener.
+    pub limits: Option<ReadLimits>,
+    /// The empty messages with which the client can tell the server that it may speak, or in a
+    /// reply, the one that it must.
+    pub opener: Opener,
+    /// Bytes for the peer's program.
+    pub private_data: Vec<u8>,
+}
+
+/// Kinds of ready-to-receive message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Opener {
+    /// An RDMA write.
+    pub write: bool,
+    /// An RDMA read.
+    pub read: bool,
+}
+
+/// The headers of one frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    /// What it is part of.
+    pub message: Message,
+    /// Whether it ends that.
+    pub last: bool,
+    /// The message's number in its [queue](Message::queue), counted from 1. Zero if it has none.
+    pub msn: u32,
+}
+
+/// An RDMAP message, with what its segments say besides their payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Message {
+    /// The payload goes to this place.
+    Write(RemoteAddress),
+    /// A request for an RDMA read.
+    Read {
+        /// Where its data should go.
+        sink: RemoteAddress,
+        /// Where that is.
+        source: RemoteAddress,
+        /// How many bytes.
+        length: u32,
+    },
+    /// The payload is a read's, for this place.
+    ReadResponse(RemoteAddress),
+    /// The payload goes to the next receive.
+    Send {
+        /// Where in that.
+        offset: u32,
+        /// A key to invalidate.
+        invalidate: Option<Key>,
+        /// Whether it wakes a receiver that waits for solicited completions.
+        solicited: bool,
+    },
+    /// Eight bytes for the completion of the next receive.
+    Immediate {
+        /// Those bytes.
+        data: [u8; 8],
+        /// As for a send.
+        solicited: bool,
+    },
+    /// The connection has failed. Its payload may quote the headers that were at fault.
+    Terminate(Cause),
+}
+
+/// Why a connection is terminated: the layer, the type of error and its code (RFC 5040, section 4.8).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cause(pub u16);
+
+impl Cause {
+    /// The sender has failed by itself.
+    pub const LOCAL: Self = Self(0x0000);
+    /// A key does not allow a read or a write.
+    pub const ACCESS: Self = Self(0x0102);
+    /// A message is not one that could come now.
+    pub const UNEXPECTED: Self = Self(0x0206);
+    /// A send could not be carried out.
+    pub const OPERATION: Self = Self(0x02ff);
+    /// No receive is posted.
+    pub const NO_RECEIVE: Self = Self(0x1202);
+    /// A frame's CRC is wrong.
+    pub const CRC: Self = Self(0x2002);
+
+    /// Whether a key is at fault, as RDMAP or DDP sees it.
+    pub fn is_protection(self) -> bool {
+        matches!(self.0 >> 8, 0x01 | 0x11)
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let meaning = match *self {
+            Self::LOCAL => "it has failed",
+            Self::NO_RECEIVE => "it has no receive posted",
+            Self::CRC => "a frame was corrupt",
+            _ if self.is_protection() => "the rkey does not allow that access to that range",
+            _ => "it could not carry out a request",
+        };
+        write!(
+            f,
+            "{meaning} (layer {}, type {}, code {})",
+            self.0 >> 12,
+            self.0 >> 8 & 0xf,
+            self.0 & 0xff
+        )
+    }
+}
+
+impl Greeting {
+    /// Its bytes.
+    pub fn encode(&self) -> Vec<u8> {
+        let bit = |set, bit| if set { bit } else { 0 };
+        let flags = CRC
+            | bit(self.markers, MARKERS)
+            | bit(self.rejected, REJECTED)
+            | bit(self.limits.is_some(), ENHANCED);
+        let Opener { write, read } = self.opener;
+        let limits = Vec::from_iter(self.limits.iter().flat_map(|limits| {
+            [
+                bit(write || read, 0x80),
+                limits.responder_resources,
+                bit(write, 0x80) | bit(read, 0x40),
+                limits.initiator_depth,
+            ]
+        }));
+        let revision = if self.limits.is_some() { 2 } else { 1 };
+        let len = (limits.len() + self.private_data.len()) as u16;
+        [
+            &KEYS[usize::from(self.reply)][..],
+            &[flags, revision],
+            &len.to_be_bytes(),
+            &limits,
+            &self.private_data,
+        ]
+        .concat()
+    }
+
+    /// Reads the start of a stream, and returns how many bytes that took.
+    pub fn parse(bytes: &[u8]) -> Result<(Self, usize), Malformed> {
+        let mut input = Reader(bytes);
+        let key = input.array()?;
+        let reply =
+            KEYS.iter().position(|known| **known == key).ok_or(Malformed::Field("key"))? == 1;
+        let [flags, revision, len @ ..] = input.array::<4>()?;
+        let (len, enhanced) =
+            (usize::from(u16::from_be_bytes(len)), revision == 2 && flags & ENHANCED != 0);
+        if !matches!(revision, 1 | 2) {
+            return Err(Malformed::Field("revision"));
+        }
+        if len > MAX_PRIVATE_DATA || enhanced && len < 4 {
+            return Err(Malformed::Field("length"));
+        }
+        let (end, mut input) = (
+            bytes.len() - input.0.len() + len,
+            Reader(input.0.get(..len).ok_or(Malformed::Truncated)?),
+        );
+        let mut greeting = Self {
+            reply,
+            rejected: flags & REJECTED != 0,
+            markers: flags & MARKERS != 0,
+            ..Self::default()
+        };
+        if enhanced {
+            let word = input.u32()?;
+            let offers = |bit: u32| word >> 31 != 0 && word >> bit & 1 != 0;
+            greeting.limits = Some(ReadLimits::saturating(word >> 16 & 0x3fff, word & 0x3fff));
+            greeting.opener = Opener { write: offers(15), read: offers(14) };
+        }
+        Ok((Self { private_data: input.0.to_vec(), ..greeting }, end))
+    }
+}
+
+impl Message {
+    /// The queue that it is numbered in. Those that name their own place have none.
+    #[inline]
+    pub fn queue(&self) -> Option<usize> {
+        match self {
+            Self::Write(_) | Self::ReadResponse(_) => None,
+            Self::Send { .. } | Self::Immediate { .. } => Some(0),
+            Self::Read { .. } => Some(1),
+            Self::Terminate(_) => Some(2),
+        }
+    }
+
+    #[inline]
+    fn opcode(&self) -> u8 {
+        match *self {
+            Self::Write(_) => 0,
+            Self::Read { .. } => 1,
+            Self::ReadResponse(_) => 2,
+            Self::Send { invalidate, solicited, .. } => {
+                3 + u8::from(invalidate.is_some()) + 2 * u8::from(solicited)
+            }
+            Self::Terminate(_) => 7,
+            Self::Immediate { solicited, .. } => 8 + u8::from(solicited),
+        }
+    }
+}
+
+impl Segment {
+    /// The most that a frame adds to a payload, if that is a multiple of four bytes.
+    pub const OVERHEAD: usize = 20 + CRC_LEN;
+
+    /// The bytes of the whole frame, for a payload of `payload` bytes.
+    #[inline]
+    pub fn len(&self, payload: usize) -> usize {
+        self.payload_offset() + payload.next_multiple_of(4) + CRC_LEN
+    }
+
+    /// Where its payload starts.
+    #[inline]
+    pub fn payload_offset(&self) -> usize {
+        match self.message {
+            Message::Write(_) | Message::ReadResponse(_) => 16,
+            Message::Send { .. } => 20,
+            Message::Terminate(_) => 24,
+            Message::Immediate { .. } => 28,
+            Message::Read { .. } => 48,
+        }
+    }
+
+    /// Writes its headers and padding to `bytes`, and returns the room for the payload.
+    /// [`seal`](Self::seal) finishes it.
+    ///
+    /// # Panics
+    ///
+    /// If `bytes` is shorter than [`len`](Self::len), or the frame would exceed 64 KiB.
+    #[inline]
+    pub fn write<'a>(&self, payload: usize, bytes: &'a mut [u8]) -> &'a mut [u8] {
+        let (mut out, queue) = (Writer(bytes), self.message.queue());
+        out.u16((self.payload_offset() - 2 + payload).try_into().expect("a frame is under 64 KiB"));
+        let flags = if queue.is_none() { TAGGED } else { 0 } | if self.last { LAST } else { 0 };
+        out.bytes(&[flags | DDP_VERSION, RDMAP_VERSION | self.message.opcode()]);
+        if let Some(queue) = queue {
+            let (key, offset) = match self.message {
+                Message::Send { invalidate, offset, .. } => {
+                    (invalidate.unwrap_or_default().0, offset)
+                }
+                _ => (0, 0),
+            };
+            [key, queue as u32, self.msn, offset].into_iter().for_each(|word| out.u32(word));
+        }
+        match self.message {
+            Message::Write(at) | Message::ReadResponse(at) => out.place(at),
+            Message::Read { sink, source, length } => {
+                out.place(sink);
+                out.u32(length);
+                out.place(source);
+            }
+            Message::Send { .. } => {}
+            Message::Immediate { data, .. } => out.bytes(&data),
+            Message::Terminate(cause) => out.u32(u32::from(cause.0) << 16),
+        }
+        let (room, rest) = out.0.split_at_mut(payload);
+        rest[..payload.wrapping_neg() % 4].fill(0);
+        room
+    }
+
+    /// Writes the CRC of a frame into its last bytes.
+    ///
+    /// # Panics
+    ///
+    /// If it is too short to be a frame.
+    #[inline]
+    pub fn seal(frame: &mut [u8]) {
+        let (body, crc) = frame.split_last_chunk_mut().expect("it is a frame");
+        *crc = crc32c(body);
+    }
+
+    /// Reads and checks the frame at the start of a stream, and returns its payload.
+    #[inline]
+    pub fn parse(bytes: &[u8]) -> Result<(Self, &[u8]), Malformed> {
+        let end = 2 + usize::from(u16::from_be_bytes(Reader(bytes).array()?));
+        let (body, rest) =
+            bytes.split_at_checked(end.next_multiple_of(4)).ok_or(Malformed::Truncated)?;
+        if Reader(rest).array()? != crc32c(body) {
+            return Err(Malformed::Checksum);
+        }
+        let mut input = Reader(&body[2..end]);
+        match Self::read(&mut input) {
+            Ok(segment) => Ok((segment, input.0)),
+            Err(Malformed::Truncated) => Err(Malformed::Field("length")),
+            Err(problem) => Err(problem),
+        }
+    }
+
+    #[inline]
+    fn read(input: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let [ddp, rdmap] = input.array()?;
+        if (ddp & 3, rdmap & 0xc0) != (DDP_VERSION, RDMAP_VERSION) {
+            return Err(Malformed::Field("version"));
+        }
+        let tagged = ddp & TAGGED != 0;
+        let [key, queue, msn, offset] = match tagged {
+            true => [0; 4],
+            false => [input.u32()?, input.u32()?, input.u32()?, input.u32()?],
+        };
+        let message = match (rdmap & 0xf, offset) {
+            (0, _) => Message::Write(input.place()?),
+            (1, 0) => {
+                Message::Read { sink: input.place()?, length: input.u32()?, source: input.place()? }
+            }
+            (2, _) => Message::ReadResponse(input.place()?),
+            (opcode @ 3..=6, _) => Message::Send {
+                offset,
+                invalidate: (opcode % 2 == 0).then_some(Key(key)),
+                solicited: opcode > 4,
+            },
+            (7, 0) => Message::Terminate(Cause((input.u32()? >> 16) as u16)),
+            (opcode @ 8..=9, 0) => {
+                Message::Immediate { data: input.array()?, solicited: opcode == 9 }
+            }
+            _ => return Err(Malformed::Field("opcode")),
+        };
+        match message.queue() == (!tagged).then_some(queue as usize) {
+            true => Ok(Self { message, last: ddp & LAST != 0, msn }),
+            false => Err(Malformed::Field("queue")),
+        }
+    }
+}
+
+impl Reader<'_> {
+    #[inline]
+    fn place(&mut self) -> Result<RemoteAddress, Malformed> {
+        Ok(RemoteAddress { key: Key(self.u32()?), address: self.u64()? })
+    }
+}
+
+impl Writer<'_> {
+    #[inline]
+    fn place(&mut self, at: RemoteAddress) {
+        self.u32(at.key.0);
+        self.u64(at.address);
+    }
+}
+
+#[inline]
+fn crc32c(bytes: &[u8]) -> [u8; CRC_LEN] {
+    (crc_fast::checksum(CrcAlgorithm::Crc32Iscsi, bytes) as u32).to_le_bytes()
+}
