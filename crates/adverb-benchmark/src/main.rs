@@ -8,6 +8,7 @@ mod api;
 mod busy;
 mod case;
 mod floors;
+mod hosts;
 mod measure;
 mod perftest;
 mod process;

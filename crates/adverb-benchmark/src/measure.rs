@@ -131,16 +131,22 @@ impl Bench {
 
     fn entrants(&self, row: &Row, subject: Option<Subject>) -> Vec<Entrant<'_>> {
         let size = row.size;
+        let mtu = match subject {
+            Some(Subject::PerftestBetween(_, mtu) | Subject::UcxBetween(_, mtu)) => Some(mtu),
+            _ => None,
+        };
         match subject {
             None => Vec::new(),
-            Some(Subject::Perftest(test)) => {
-                let time = self.paced(size, move |load| test.time(self, load));
+            Some(Subject::Perftest(test) | Subject::PerftestBetween(test, _)) => {
+                let time = self.paced(size, move |load| test.time(self, mtu, load));
                 vec![Entrant::new(format!("`{}`", test.command), time)]
             }
-            Some(Subject::Ucx(test)) => Vec::from_iter(self.ucx.iter().map(|ucx| {
-                let time = self.paced(size, move |load| ucx.time(self, test, load));
-                Entrant::new(format!("{} `{test}`", ucx.label), time)
-            })),
+            Some(Subject::Ucx(test) | Subject::UcxBetween(test, _)) => {
+                Vec::from_iter(self.ucx.iter().map(|ucx| {
+                    let time = self.paced(size, move |load| ucx.time(self, test, mtu, load));
+                    Entrant::new(format!("{} `{test}`", ucx.label), time)
+                }))
+            }
             Some(Subject::Floor(floor)) => {
                 let time = self.paced(size, move |load| floor.time(self.cores, load));
                 vec![Entrant::new(floor.label().into(), time)]

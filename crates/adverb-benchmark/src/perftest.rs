@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 
+use crate::hosts::Hosts;
 use crate::measure::{Bench, Load};
 use crate::process;
 
@@ -19,17 +20,17 @@ pub struct Perftest {
 }
 
 impl Perftest {
-    /// The mean seconds that one operation takes.
-    pub fn time(&self, bench: &Bench, load: Load) -> Result<f64> {
-        let port = process::free_port()?;
+    /// The mean seconds that one operation takes: between hosts with this `mtu`, or else on one.
+    pub fn time(&self, bench: &Bench, mtu: Option<u32>, load: Load) -> Result<f64> {
+        let (hosts, port) = (Hosts::new(bench, mtu)?, process::free_port()?);
         let side = || {
-            let mut command = bench.adverb_run(&["--link", self.link]);
+            let mut command = bench.adverb_run(&[&["--link", self.link], hosts.options()].concat());
             command.args(self.arguments(load)).arg(format!("--port={port}"));
             command
         };
         let mut client = side();
-        client.arg("127.0.0.1");
-        let outputs = process::serve(bench, side(), port, client)?;
+        client.arg(hosts.address());
+        let outputs = hosts.serve(bench, side(), port, client)?;
         // A datagram's sender finishes before its receiver, so the slower side's figure counts.
         let times = outputs.iter().filter_map(|output| self.seconds(output, load.size));
         times.reduce(f64::max).with_context(|| format!("no figure in {outputs:?}"))

@@ -76,6 +76,11 @@ impl Running {
         Ok(Self { name, child, exit, output })
     }
 
+    /// Its process id.
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     /// All that it has printed.
     pub fn output(&mut self) -> Result<String> {
         let mut bytes = Vec::new();
@@ -85,7 +90,7 @@ impl Running {
     }
 
     /// Whether it has exited. It is an error if it has failed.
-    fn has_succeeded(&mut self) -> Result<bool> {
+    pub fn has_succeeded(&mut self) -> Result<bool> {
         let Some(status) = self.child.try_wait()? else { return Ok(false) };
         let output = self.output()?;
         ensure!(status.success(), "{}: {status}\n{}", self.name, output.trim_end());
@@ -104,7 +109,7 @@ impl Drop for Running {
 pub fn serve(bench: &Bench, server: Command, port: u16, client: Command) -> Result<[String; 2]> {
     let mut server = Running::start(bench, server, Some(bench.cores.server))?;
     let deadline = Instant::now() + PATIENCE;
-    while !is_listening(port) {
+    while !is_listening(server.id(), port) {
         let is_starting = !server.has_succeeded()? && Instant::now() < deadline;
         ensure!(is_starting, "{} did not listen", server.name);
         thread::sleep(Duration::from_millis(2));
@@ -149,10 +154,11 @@ pub fn die_with_parent() -> io::Result<()> {
 }
 
 /// Connecting to find out would use up the one connection that these servers accept.
-fn is_listening(port: u16) -> bool {
+fn is_listening(server: u32, port: u16) -> bool {
     const LISTEN: &str = "0A";
     let suffix = format!(":{port:04X}");
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
+    let tables =
+        ["tcp", "tcp6"].map(|table| fs::read_to_string(format!("/proc/{server}/net/{table}")));
     tables.iter().flatten().flat_map(|table| table.lines()).any(|line| {
         let fields: Vec<_> = line.split_whitespace().collect();
         matches!(fields[..], [_, local, _, LISTEN, ..] if local.ends_with(&suffix))

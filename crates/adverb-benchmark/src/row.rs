@@ -39,6 +39,10 @@ pub enum Subject {
     Perftest(Perftest),
     /// The `ucx_perftest` test of this name, over shared memory.
     Ucx(&'static str),
+    /// A perftest program between two hosts, whose network has this MTU.
+    PerftestBetween(Perftest, u32),
+    /// The same for UCX, over TCP.
+    UcxBetween(&'static str, u32),
     /// A bare mechanism.
     Floor(Floor),
     /// A C case, and what to call it when it is a peer.

@@ -15,6 +15,7 @@ const BULK: &[u64] = &[64 * KIB, 256 * KIB, MIB, 8 * MIB];
 const HEAP: Table = Table("One host, heap memory");
 const SHAREABLE: Table = Table("Rust API, shareable memory");
 const SERVICES: Table = Table("Other services, heap memory");
+const HOSTS: Table = Table("Between network namespaces, heap memory");
 const COST: Table = Table("Cost and scale");
 const FLOORS: Table = Table("Floors");
 
@@ -28,6 +29,7 @@ pub fn all() -> Vec<Row> {
         services(),
         extended(),
         connecting(),
+        between_hosts(),
         cost(),
         floors(),
     ]
@@ -162,6 +164,32 @@ fn connecting() -> Vec<Row> {
         row("connect-qp", "Connect by `ibv_modify_qp`, send, destroy", "connect/by_hand"),
         row("connect-cm", "Connect by librdmacm, send, disconnect", "connect/by_manager"),
     ]
+}
+
+fn between_hosts() -> Vec<Row> {
+    let row = |stem, title, link, command: &'static str, mtu| {
+        let (unit, peer) = if command.contains("_lat") {
+            (Seconds, "tag_lat")
+        } else {
+            (BytesPerSecond, "tag_bw")
+        };
+        let subject = Subject::PerftestBetween(Perftest { command, link }, mtu);
+        HOSTS.row(stem, title, unit, subject).beside(Subject::UcxBetween(peer, mtu))
+    };
+    let bulk = |row: Row| row.must(Ratio(1.0)).goal(Ratio(3.0)).at(&[64 * KIB, MIB]);
+    let latency = row("net-roce-lat", "RoCEv2 send latency", "roce", "ib_send_lat", 9000);
+    [
+        bulk(row("net-roce-send-bw", "RoCEv2 send, MTU 9000", "roce", "ib_send_bw", 9000)),
+        bulk(row("net-roce-write-bw", "RoCEv2 write, MTU 9000", "roce", "ib_write_bw", 9000)),
+        bulk(row("net-roce-read-bw", "RoCEv2 read, MTU 9000", "roce", "ib_read_bw", 9000)),
+        bulk(row("net-iwarp-write-bw", "iWARP write, MTU 9000", "iwarp", "ib_write_bw -R", 9000)),
+        row("net-roce-1500-bw", "RoCEv2 write, MTU 1500", "roce", "ib_write_bw", 1500).at(&[MIB]),
+        row("net-iwarp-1500-bw", "iWARP write, MTU 1500", "iwarp", "ib_write_bw -R", 1500)
+            .at(&[MIB]),
+        latency.must(Ratio(1.3)).goal(Ratio(0.7)).at(&[8]),
+        row("net-iwarp-lat", "iWARP send latency", "iwarp", "ib_send_lat -R", 9000).at(&[8]),
+    ]
+    .concat()
 }
 
 fn cost() -> Vec<Row> {

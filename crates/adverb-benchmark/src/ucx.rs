@@ -1,10 +1,11 @@
-//! Runs UCX's own benchmark over shared memory.
+//! Runs UCX's own benchmark, over shared memory or between hosts over TCP.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::hosts::Hosts;
 use crate::measure::{Bench, Load};
 use crate::process;
 
@@ -27,18 +28,26 @@ impl Ucx {
         Ok(Self { label: format!("UCX {version}"), program: prefix.join("bin/ucx_perftest") })
     }
 
-    /// The mean seconds that one operation of `test` takes.
-    pub fn time(&self, bench: &Bench, test: &str, Load { size, count }: Load) -> Result<f64> {
-        let port = process::free_port()?;
+    /// The mean seconds that one operation of `test` takes: between hosts with this `mtu`, or else on one.
+    pub fn time(
+        &self,
+        bench: &Bench,
+        test: &str,
+        mtu: Option<u32>,
+        Load { size, count }: Load,
+    ) -> Result<f64> {
+        let (hosts, port) = (Hosts::new(bench, mtu)?, process::free_port()?);
+        let transports = if mtu.is_some() { "tcp" } else { "sm,self" };
         let side = || {
             let mut command = Command::new(&self.program);
-            command.env("UCX_TLS", "sm,self").args(["-p", &port.to_string()]);
+            command.env("UCX_TLS", transports).args(["-p", &port.to_string()]);
             command
         };
         let mut client = side();
-        let options = format!("127.0.0.1 -f -v -t {test} -s {size} -n {count} -w {}", count / 10);
+        let options =
+            format!("{} -f -v -t {test} -s {size} -n {count} -w {}", hosts.address(), count / 10);
         client.args(options.split(' '));
-        let [_, output] = process::serve(bench, side(), port, client)?;
+        let [_, output] = hosts.serve(bench, side(), port, client)?;
         seconds(&output).with_context(|| format!("no figure in {output:?}"))
     }
 }
