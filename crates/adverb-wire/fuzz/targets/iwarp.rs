@@ -1,0 +1,24 @@
+//! No stream makes a parser panic, and whatever parses is written back the same.
+
+#![no_main]
+
+use adverb_wire::iwarp::{Greeting, Segment};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Ok((greeting, len)) = Greeting::parse(bytes) {
+        assert_eq!(Greeting::parse(&greeting.encode()), Ok((greeting, len)));
+    }
+    let _ = Segment::parse(bytes);
+
+    // Chance would never find a frame's CRC.
+    let Ok(len) = u16::try_from(bytes.len()) else { return };
+    let mut frame = [&len.to_be_bytes(), bytes].concat();
+    frame.resize(frame.len().next_multiple_of(4) + 4, 0);
+    Segment::seal(&mut frame);
+    if let Ok((segment, payload)) = Segment::parse(&frame) {
+        let mut again = vec![0; segment.len(payload.len())];
+        segment.write(payload.len(), &mut again).copy_from_slice(payload);
+        Segment::seal(&mut again);
+        assert_eq!((again.len(), Segment::parse(&again)), (frame.len(), Ok((segment, payload))));
+    }
+});
