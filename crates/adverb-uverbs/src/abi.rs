@@ -63,6 +63,7 @@ commands! {
     CreateCq = 18, "creating a CQ" -> CqCreated;
     ResizeCq = 19, "resizing a CQ" -> CqResized;
     DestroyCq = 20, "destroying a CQ" -> CqDestroyed;
+    PollCq = 21, "polling a CQ" -> [u32; 2];
     ArmCq = 23, "arming a CQ" -> ();
     CreateQp = 24, "creating a QP" -> QpCreated;
     QueryQp = 25, "querying a QP" -> Qp;
@@ -158,6 +159,8 @@ layouts! {
     ResizeCq[8] { handle: u32, capacity: u32 }
     /// The answer to [`ResizeCq`].
     CqResized[8] { capacity: u32, reserved: u32 }
+    /// Polls a completion queue through the kernel, and is answered with a count, then entries.
+    PollCq[8] { handle: u32, limit: u32 }
     /// Arms a completion queue that has no doorbell.
     ArmCq[8] { handle: u32, solicited_only: u32 }
     /// Destroys a completion queue.

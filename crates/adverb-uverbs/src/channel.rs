@@ -42,6 +42,8 @@ pub enum Queue {
     SharedRecv(u32),
     /// A completion queue.
     Completion(u32),
+    /// Whichever a doorbell that all queues share has named.
+    Any,
 }
 
 impl dyn Channel + '_ {

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use adverb_verbs::{Error, Result};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -200,6 +200,25 @@ impl Area {
     pub fn fill(&self, offset: usize, length: usize, byte: u8) {
         // SAFETY: `bytes` checks.
         unsafe { self.bytes(offset, length).write_bytes(byte, length) }
+    }
+
+    /// Stores the word at `offset` if that is zero, and returns whether it was.
+    #[inline]
+    pub fn offer(&self, offset: usize, value: u64) -> bool {
+        self.atomic(offset).compare_exchange(0, value, Ordering::Release, Ordering::Relaxed).is_ok()
+    }
+
+    /// Zeroes the word at `offset`, losing no store of the other side's, and returns what it held.
+    #[inline]
+    pub fn take(&self, offset: usize) -> u64 {
+        let word = self.atomic(offset);
+        if word.load(Ordering::Relaxed) == 0 { 0 } else { word.swap(0, Ordering::Acquire) }
+    }
+
+    #[inline(always)]
+    fn atomic(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: `words` checks, and the mapping lives as long as `self`.
+        unsafe { AtomicU64::from_ptr(self.words::<u64>(offset)) }
     }
 
     #[inline(always)]

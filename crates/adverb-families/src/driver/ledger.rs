@@ -28,6 +28,8 @@ pub struct Ledger {
 struct Ends {
     head: AtomicU32,
     tail: AtomicU32,
+    /// How many requests [`Ledger::retire_until`] has retired, by the device's modulus.
+    counted: AtomicU32,
 }
 
 #[derive(Default)]
@@ -38,6 +40,8 @@ struct Slot {
 }
 
 const PADDING: u8 = u8::MAX;
+/// Beside an opcode: the request gives no completion when it succeeds.
+const QUIET: u8 = 1 << 6;
 
 impl Recorder {
     /// Tracks a ring of `slots` units, rounded up to a power of two, of which `capacity` may be in use.
@@ -71,6 +75,21 @@ impl Recorder {
         self.advance(units, u64::from(length) << 32 | opcode as u64);
     }
 
+    /// The same, for a send that an entry may retire without naming it.
+    #[inline(always)]
+    pub fn record_send(
+        &mut self,
+        units: u32,
+        id: u64,
+        length: u32,
+        opcode: CompletionOpcode,
+        signaled: bool,
+    ) {
+        self.ledger.slot(self.head).id.store(id, Relaxed);
+        let quiet = if signaled { 0 } else { QUIET };
+        self.advance(units, u64::from(length) << 32 | u64::from(opcode as u8 | quiet));
+    }
+
     /// Takes `units` that hold no request.
     #[inline]
     pub fn pad(&mut self, units: u32) {
@@ -81,6 +100,7 @@ impl Recorder {
     /// polling side.
     pub fn restart(&mut self, position: u32) {
         self.head = position;
+        self.ledger.ends.counted.store(0, Relaxed);
         self.ledger.ends.head.store(position, Release);
         self.ledger.ends.tail.store(position, Release);
     }
@@ -112,6 +132,23 @@ impl Ledger {
         self.retire(tail.wrapping_add(ahead))
     }
 
+    /// Works through an entry which says that `count` requests have succeeded so far, modulo
+    /// `modulus`. Gives the next signaled one of those, and whether the entry is used up.
+    #[inline(always)]
+    pub fn retire_until(&self, count: u32, modulus: u32) -> (Option<Completion>, bool) {
+        let (head, mut counted) = (self.ends.head.load(Acquire), self.ends.counted.load(Relaxed));
+        while counted != count && self.tail() != head {
+            let quiet = self.slot(self.tail()).rest.load(Relaxed) as u8 & QUIET != 0;
+            let Some(completion) = self.retire(self.tail()) else { continue };
+            counted = if counted + 1 == modulus { 0 } else { counted + 1 };
+            self.ends.counted.store(counted, Relaxed);
+            if !quiet {
+                return (Some(completion), counted == count);
+            }
+        }
+        (None, true)
+    }
+
     /// Retires the oldest request, if there is one.
     #[inline]
     pub fn retire_oldest(&self) -> Option<Completion> {
@@ -128,7 +165,7 @@ impl Ledger {
         let slot = self.slot(position);
         let (id, rest) = (slot.id.load(Relaxed), slot.rest.load(Relaxed));
         self.ends.tail.store(position.wrapping_add(rest as u32 >> 8), Release);
-        let opcode = CompletionOpcode::from_raw((rest as u8).into())?;
+        let opcode = CompletionOpcode::from_raw((rest as u8 & !QUIET).into())?;
         Some(Completion { id, opcode, length: (rest >> 32) as u32, ..Completion::default() })
     }
 
@@ -180,6 +217,25 @@ mod tests {
     use proptest::sample::Index;
 
     use super::*;
+
+    #[test]
+    fn one_entry_retires_many_and_reports_the_signaled() {
+        let mut recorder = Recorder::new(16, 16);
+        let ledger = recorder.ledger();
+        for (ids, count) in [(0..4, 4), (4..9, 3)] {
+            for id in ids.clone() {
+                recorder.record_send(3, id, 0, CompletionOpcode::Send, id % 2 == 1);
+            }
+            let (mut reported, mut used_up) = (Vec::new(), false);
+            while !used_up {
+                let completion;
+                (completion, used_up) = ledger.retire_until(count, 6);
+                reported.extend(completion.map(|completion| completion.id));
+            }
+            assert_eq!(reported, Vec::from_iter(ids.filter(|id| id % 2 == 1)));
+            assert_eq!(recorder.room(), 16);
+        }
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig {

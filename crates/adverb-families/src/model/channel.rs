@@ -59,6 +59,7 @@ impl<H: Hardware> Model<H> {
             hardware,
             qps: Slab::new(),
             cqs: Slab::new(),
+            srqs: Slab::new(),
             numbers: Directory::new(),
             regions: HashMap::new(),
             limits,

@@ -4,7 +4,7 @@ use std::os::fd::IntoRawFd;
 
 use adverb_uverbs::abi::{self, Command};
 
-use adverb_uverbs::{Call, copy_prefix};
+use adverb_uverbs::{Call, Queue, copy_prefix};
 use adverb_verbs::{
     AddressVector, AhId, CqSpec, Error, Gid, Lid, Operations, PdId, QpAttributes, QpMask, QpSpec,
     QpState, QpType, RegionId, Result, Token, WindowId,
@@ -45,8 +45,10 @@ impl<H: Hardware> Machine<H> {
                 }
             };
         }
+        // A doorbell is for the queue as it was when it rang.
+        self.turn(Queue::Any);
         commands! {
-            AllocPd(_, _) => self.nic.alloc_pd().map(|pd| pd.0),
+            AllocPd(_, call) => self.nic.alloc_pd().inspect(|&pd| self.hardware.add_pd(pd, call)).map(|pd| pd.0),
             DeallocPd(request, _) => self.nic.dealloc_pd(PdId(request.handle)),
             // SAFETY: the caller's promise.
             RegisterRegion(request, call) => unsafe { self.register(&request, call) },
@@ -61,6 +63,11 @@ impl<H: Hardware> Machine<H> {
             CreateCq(request, call) => self.create_cq(&request, call),
             ResizeCq(request, call) => self.resize_cq(&request, call),
             DestroyCq(request, _) => self.destroy_cq(request.handle),
+            PollCq(request, _) => find(&mut self.cqs, request.handle, "CQ")?.ring.polled().map(|()| [0; 2]),
+            CreateSrq(request, call) => self.create_srq(&request, call),
+            ModifySrq(request, _) => self.modify_srq(&request),
+            QuerySrq(request, _) => self.query_srq(request.handle),
+            DestroySrq(request, _) => self.destroy_srq(request.handle),
             CreateQp(request, call) => self.create_qp(&request, call),
             QueryQp(request, _) => self.query_qp(&request),
             ModifyQp(request, call) => self.modify_qp(&request, call),
@@ -129,9 +136,8 @@ impl<H: Hardware> Machine<H> {
     ) -> Result<abi::QpCreated> {
         let kind = QpType::from_raw(request.kind.into())
             .ok_or_else(|| Error::unsupported("this type of QP"))?;
-        if request.has_srq != 0 {
-            return Err(Error::unsupported("shared receive queues"));
-        }
+        let srq = (request.has_srq != 0).then(|| find(&mut self.srqs, request.srq, "SRQ"));
+        let srq = srq.transpose()?.map(|srq| srq.nic.id());
         let handle = self.qps.vacant_key();
         let mut spec = QpSpec {
             token: Token(handle as u64),
@@ -140,7 +146,7 @@ impl<H: Hardware> Machine<H> {
             xrcd: None,
             send_cq: Some(find(&mut self.cqs, request.send_cq, "CQ")?.nic.id()),
             recv_cq: Some(find(&mut self.cqs, request.recv_cq, "CQ")?.nic.id()),
-            srq: None,
+            srq,
             capacities: request.capacities.into(),
             signal_all: request.signal_all != 0,
             required: Operations::empty(),
@@ -192,6 +198,7 @@ impl<H: Hardware> Machine<H> {
     }
 
     fn modify_qp(&mut self, request: &abi::ModifyQp, call: &mut Call<'_>) -> Result<()> {
+        self.settle_shared(request.handle);
         let qp = find(&mut self.qps, request.handle, "QP")?;
         let (mut attributes, mut mask) =
             (QpAttributes::try_from(request)?, QpMask::from_bits_retain(request.mask));
@@ -217,6 +224,7 @@ impl<H: Hardware> Machine<H> {
     }
 
     fn destroy_qp(&mut self, handle: u32) -> Result<u32> {
+        self.settle_shared(handle);
         find(&mut self.qps, handle, "QP")?.nic.destroy()?;
         let qp = self.qps.remove(handle as usize);
         self.numbers.remove(qp.nic.number());
@@ -224,6 +232,6 @@ impl<H: Hardware> Machine<H> {
     }
 }
 
-fn find<'a, T>(table: &'a mut Slab<T>, handle: u32, noun: &str) -> Result<&'a mut T> {
+pub(super) fn find<'a, T>(table: &'a mut Slab<T>, handle: u32, noun: &str) -> Result<&'a mut T> {
     table.get_mut(handle as usize).ok_or_else(|| foreign(noun))
 }

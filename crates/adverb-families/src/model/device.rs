@@ -12,13 +12,16 @@ use adverb_verbs::{
 };
 
 use super::channel::Model;
-use super::{Hardware, Nameplate};
+use super::{Hardware, Nameplate, Quirks};
 use crate::driver::DriverContext;
 
 /// A modelled device of any family.
 pub trait Modelled: Device {
     /// Who it is.
     fn nameplate(&self) -> Nameplate;
+
+    /// What special care it needs.
+    fn quirks(&self) -> Quirks;
 
     /// Opens its device file, for any driver.
     fn open_channel(&self) -> Result<Arc<dyn Channel>>;
@@ -54,6 +57,10 @@ impl<H: Hardware> ModelDevice<H> {
 impl<H: Hardware> Modelled for ModelDevice<H> {
     fn nameplate(&self) -> Nameplate {
         H::NAMEPLATE
+    }
+
+    fn quirks(&self) -> Quirks {
+        H::QUIRKS
     }
 
     fn open_channel(&self) -> Result<Arc<dyn Channel>> {

@@ -12,14 +12,15 @@ mod memory;
 mod pipe;
 mod queues;
 mod regions;
+mod shared;
 mod trace;
 
 use adverb_nic::Config;
 use adverb_uverbs::{Call, abi};
 use adverb_verbs::{
-    AddressVector, AhId, Completion, CqSpec, DeviceAttributes, Error, Gid, Notify, PortAttributes,
-    QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, RecvRequest, Region,
-    RegionId, RegionSpec, Result, SendRequest, Transport,
+    AddressVector, AhId, Completion, CqSpec, DeviceAttributes, Error, Gid, Notify, PdId,
+    PortAttributes, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType,
+    RecvRequest, Region, RegionId, RegionSpec, Result, SendRequest, SrqSpec, Transport,
 };
 pub use device::{ModelDevice, Modelled};
 pub use memory::{Block, DeviceMemory};
@@ -49,6 +50,29 @@ pub struct Nameplate {
     pub stock_extended_qps: bool,
 }
 
+/// The ways in which a family needs special care under its stock driver.
+#[derive(Clone, Copy, Debug)]
+pub struct Quirks {
+    /// One register rings every queue, so it is [read](Hardware::take_doorbell) at each turn, and
+    /// no two calls may ring it at once.
+    pub one_doorbell: bool,
+    /// Only the releases that modify by the extended command have extended queue pairs.
+    pub late_extended_qps: bool,
+}
+
+/// The queue that a doorbell names. Those other than queue pairs go by their spec's token.
+#[derive(Clone, Copy, Debug)]
+pub enum Rung {
+    /// A queue pair's send queue.
+    Send(QpNumber),
+    /// A queue pair's receive queue.
+    Recv(QpNumber),
+    /// A shared receive queue.
+    SharedRecv(u32),
+    /// A completion queue.
+    Completion(u32),
+}
+
 /// A NIC together with its kernel driver, as one context sees them.
 ///
 /// A method that takes a [`Call`] reads the driver's part of the request, and answers it.
@@ -67,6 +91,8 @@ pub trait Hardware: Sized + Send + 'static {
     const REREGISTERS: bool = false;
     /// Whether requests complete in order, so that a malformed one ends its queue pair.
     const ORDERED: bool = true;
+    /// What special care it needs.
+    const QUIRKS: Quirks = Quirks { one_doorbell: false, late_extended_qps: false };
 
     /// The settings that the software NIC needs under it, given the user's.
     fn configure(config: Config) -> Config;
@@ -82,6 +108,14 @@ pub trait Hardware: Sized + Send + 'static {
 
     /// Completes the answer to a query of the device, whose common part is `device`.
     fn describe(device: &mut abi::DeviceEx, call: &mut Call<'_>) {}
+
+    /// Empties the register that all queues share. Its value goes to the `hear` of the one named.
+    fn take_doorbell(&mut self) -> Option<(Rung, u64)> {
+        None
+    }
+
+    /// Answers the driver's part of allocating a protection domain.
+    fn add_pd(&mut self, pd: PdId, call: &mut Call<'_>) {}
 
     /// Checks a region that is about to be registered.
     fn check_region(&self, spec: &RegionSpec) -> Result<()>;
@@ -112,6 +146,16 @@ pub trait Hardware: Sized + Send + 'static {
         spec: &mut CqSpec,
         call: &mut Call<'_>,
     ) -> Result<Self::Cq>;
+
+    /// Sets up a shared receive queue, and makes `spec` say what it is granted.
+    fn create_srq(
+        &mut self,
+        memory: &mut DeviceMemory,
+        spec: &mut SrqSpec,
+        call: &mut Call<'_>,
+    ) -> Result<Box<dyn SharedDescriptors>> {
+        Err(Error::unsupported("shared receive queues"))
+    }
 
     /// Checks a queue pair that is about to be created, and makes `spec` say what it is granted.
     fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()>;
@@ -154,6 +198,18 @@ pub trait Descriptors<H>: Send {
 
     /// Takes note of a modification that has left the queue pair in `state`, and answers the driver.
     fn changed(&mut self, _state: QpState, _call: &mut Call<'_>) {}
+
+    /// Takes note of a [shared doorbell](Hardware::take_doorbell).
+    fn hear(&mut self, _doorbell: u64) {}
+}
+
+/// The consuming end of a shared receive queue's ring. It trusts nothing that it reads there.
+pub trait SharedDescriptors: Send {
+    /// Decodes the next receive that the driver has announced. A malformed one fails when it is used.
+    fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>>;
+
+    /// Takes note of a [shared doorbell](Hardware::take_doorbell).
+    fn hear(&mut self, _doorbell: u64) {}
 }
 
 /// A descriptor that is no request.
@@ -181,6 +237,14 @@ pub trait Reporter<H: Hardware>: Send {
     fn resize(&mut self, _hardware: &mut H, _capacity: u32, _call: &mut Call<'_>) -> Result<u32> {
         Err(Error::unsupported("resizing a CQ"))
     }
+
+    /// Answers the command that polls the queue through the kernel, and so returns no entries.
+    fn polled(&mut self) -> Result<()> {
+        Err(Error::unsupported("polling through the kernel"))
+    }
+
+    /// Takes note of a [shared doorbell](Hardware::take_doorbell).
+    fn hear(&mut self, _doorbell: u64) {}
 
     /// The driver's request for an event, if it has made one since the last look.
     fn take_arming(&mut self) -> Option<Arming>;

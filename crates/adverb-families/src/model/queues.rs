@@ -12,7 +12,8 @@ use adverb_verbs::{
 use slab::Slab;
 
 use super::interrupts::{Next, Outlets, Source};
-use super::{Descriptors, DeviceMemory, Hardware, Malformed, Reporter};
+use super::shared::Srq;
+use super::{Descriptors, DeviceMemory, Hardware, Malformed, Reporter, Rung};
 use crate::driver::Directory;
 
 /// An open context. The software NIC knows each queue by its handle here, as its token.
@@ -20,6 +21,7 @@ pub(super) struct Machine<H: Hardware> {
     pub(super) hardware: H,
     pub(super) qps: Slab<Qp<H>>,
     pub(super) cqs: Slab<Cq<H>>,
+    pub(super) srqs: Slab<Srq>,
     /// The handles of the queue pairs.
     pub(super) numbers: Directory<usize>,
     pub(super) regions: HashMap<RegionId, abi::RegisterRegion>,
@@ -52,12 +54,43 @@ pub(super) struct Cq<H: Hardware> {
 impl<H: Hardware> Machine<H> {
     #[inline]
     pub(super) fn turn(&mut self, queue: Queue) {
+        if let Some(rung) = self.hear().filter(|&rung| rung != queue) {
+            self.run(rung);
+        }
+        self.run(queue);
+    }
+
+    /// Hands a shared doorbell to its queue, and returns which that is.
+    #[inline]
+    fn hear(&mut self) -> Option<Queue> {
+        let (rung, value) = self.hardware.take_doorbell()?;
+        let mut qp = |number| {
+            let handle = *self.numbers.get(number)?;
+            self.qps[handle].rings.hear(value);
+            Some(handle as u32)
+        };
+        match rung {
+            Rung::Send(number) => qp(number).map(Queue::Send),
+            Rung::Recv(number) => qp(number).map(Queue::Recv),
+            Rung::SharedRecv(srq) => {
+                self.srqs.get_mut(srq as usize)?.ring.hear(value);
+                Some(Queue::SharedRecv(srq))
+            }
+            Rung::Completion(cq) => {
+                self.cqs.get_mut(cq as usize)?.ring.hear(value);
+                Some(Queue::Completion(cq))
+            }
+        }
+    }
+
+    #[inline]
+    fn run(&mut self, queue: Queue) {
         match queue {
             Queue::Send(qp) => self.fetch_sends(qp as usize),
             Queue::Recv(qp) => self.fetch_receives(qp as usize),
             Queue::Completion(cq) => self.report(cq as usize),
-            // No model has shared receive queues.
-            Queue::SharedRecv(_) => {}
+            Queue::SharedRecv(srq) => self.fetch_shared(srq as usize),
+            Queue::Any => {}
         }
     }
 
@@ -167,6 +200,9 @@ impl<H: Hardware> Machine<H> {
             }
             Subject::Qp(Token(qp)) => {
                 (self.qps.get_mut(qp as usize).map(|qp| &mut qp.source), Subject::Qp)
+            }
+            Subject::Srq(Token(srq)) => {
+                (self.srqs.get_mut(srq as usize).map(|srq| &mut srq.source), Subject::Srq)
             }
             _ => return self.outlets.raise(event, None),
         };

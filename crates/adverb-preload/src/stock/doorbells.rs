@@ -11,7 +11,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use adverb_abi::verbs::*;
-use adverb_families::model::Nameplate;
+use adverb_families::model::{Nameplate, Quirks};
 use adverb_nic::Lock;
 use adverb_uverbs::abi::{self, Command};
 use adverb_uverbs::{Call, Layout, Queue};
@@ -25,6 +25,9 @@ type Complete = unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int;
 /// The driver's own functions.
 pub(super) struct Doorbells {
     nameplate: Nameplate,
+    quirks: Quirks,
+    /// Held from before a call until the model has seen its doorbell, if there is only one.
+    gate: Option<Lock<()>>,
     table: OnceLock<ibv_context_ops>,
     cqs: Lock<BTreeMap<u32, Patch<StartPoll>>>,
     qps: Lock<BTreeMap<u32, Patch<Complete>>>,
@@ -37,8 +40,16 @@ struct Patch<F> {
 }
 
 impl Doorbells {
-    pub(super) fn new(nameplate: Nameplate) -> Self {
-        Self { nameplate, table: OnceLock::new(), cqs: Lock::default(), qps: Lock::default() }
+    pub(super) fn new(nameplate: Nameplate, quirks: Quirks) -> Self {
+        let gate = quirks.one_doorbell.then(Lock::default);
+        Self {
+            nameplate,
+            quirks,
+            gate,
+            table: OnceLock::new(),
+            cqs: Lock::default(),
+            qps: Lock::default(),
+        }
     }
 
     /// Patches what a command that has succeeded makes usable.
@@ -56,13 +67,19 @@ impl Doorbells {
                     self.table.get_or_init(|| patch_context((*at::<ibv_cq>(address)).context));
                     self.cqs.lock().insert(created, Patch { address, original: None });
                 }
-                abi::CreateQp::NUMBER if self.nameplate.stock_extended_cqs => {
+                abi::CreateSrq::NUMBER => {
+                    let address = abi::CreateSrq::from_prefix(call.request).token;
+                    self.table.get_or_init(|| patch_context((*at::<ibv_srq>(address)).context));
+                }
+                abi::CreateQp::NUMBER => {
                     let abi::CreateQp { token, send_cq, recv_cq, .. } =
                         Layout::from_prefix(call.request);
                     if self.nameplate.stock_extended_qps {
                         self.qps.lock().insert(created, Patch { address: token, original: None });
                     }
-                    for cq in [send_cq, recv_cq] {
+                    for cq in
+                        [send_cq, recv_cq].into_iter().filter(|_| self.nameplate.stock_extended_cqs)
+                    {
                         patch(
                             &self.cqs,
                             cq,
@@ -71,6 +88,7 @@ impl Doorbells {
                         );
                     }
                 }
+                abi::ModifyQp::NUMBER if self.quirks.late_extended_qps => {}
                 abi::ModifyQp::NUMBER | abi::ModifyQpEx::NUMBER => {
                     let qp = abi::ModifyQp::from_prefix(call.request).handle;
                     patch(&self.qps, qp, |qp: *mut ibv_qp_ex| &raw mut (*qp).wr_complete, complete);
@@ -118,6 +136,7 @@ unsafe fn patch_context(context: *mut ibv_context) -> ibv_context_ops {
         (*context).ops = ibv_context_ops {
             post_send: Some(post_send),
             post_recv: Some(post_recv),
+            post_srq_recv: Some(post_srq_recv),
             poll_cq: Some(poll_cq),
             req_notify_cq: Some(req_notify_cq),
             ..original
@@ -140,9 +159,13 @@ macro_rules! wrappers {
                 let Some(session) = session else { return libc::EBADF };
                 let ($doorbells, $handle) = (&session.doorbells, handle);
                 let Some(original) = $original else { return libc::EOPNOTSUPP };
+                let gate = session.doorbells.gate.as_ref().map(Lock::lock);
                 $(turn(session, Queue::$before(handle));)?
                 let result = original($queue $(, $rest)*);
                 $(turn(session, Queue::$after(handle));)?
+                if gate.is_some() {
+                    turn(session, Queue::Any);
+                }
                 result
             }
         }
@@ -153,6 +176,8 @@ wrappers! {
         after Send, |own, _| own.table.get().and_then(|table| table.post_send);
     post_recv(qp: ibv_qp as ibv_qp, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr):
         after Recv, |own, _| own.table.get().and_then(|table| table.post_recv);
+    post_srq_recv(srq: ibv_srq as ibv_srq, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr):
+        after SharedRecv, |own, _| own.table.get().and_then(|table| table.post_srq_recv);
     poll_cq(cq: ibv_cq as ibv_cq, count: c_int, wc: *mut ibv_wc):
         before Completion, |own, _| own.table.get().and_then(|table| table.poll_cq);
     req_notify_cq(cq: ibv_cq as ibv_cq, solicited_only: c_int):

@@ -40,7 +40,7 @@ impl Session {
             .ok_or_else(|| Error::new(libc::ENODEV, "a stock driver needs a model to run on"))?;
         let session = Self {
             model: device.open_channel()?,
-            doorbells: Doorbells::new(device.nameplate()),
+            doorbells: Doorbells::new(device.nameplate(), device.quirks()),
             fd,
             process: process::id(),
             generation: Generation::current(),
