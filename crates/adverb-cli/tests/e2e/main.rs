@@ -19,7 +19,6 @@ mod interface;
 mod isolation;
 mod loader;
 mod middleware;
-mod mistakes;
 mod network;
 mod perftest;
 mod pyverbs;
