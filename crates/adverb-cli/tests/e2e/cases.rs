@@ -30,16 +30,24 @@ macro_rules! path {
     };
 }
 
-path!(direct, "--direct on", "", but "");
+path!(direct, "--direct on", "", but "*/both_sides_start_undumpable");
 path!(served_by_the_thread, "--direct off --link roce", "", but "");
 path!(served_by_polling, "--direct off", "--polling", but "process/idle_*");
-path!(within_one_process, "--link roce", "--threads", but "peers/* process/*");
+path!(within_one_process, "--link roce", "--threads", but "peers/* process/* */with_pauses");
 
 #[test]
 fn gigabytes() {
     pass("--direct on", "behaviour", HUGE);
     pass("--direct off", "behaviour", "*/gigabyte_heap");
     pass("", "behaviour", "--threads */gigabyte_heap");
+}
+
+#[test]
+fn direct_access_is_required_only_when_asked_for() {
+    let (sandbox, case) = (Sandbox::new(), "behaviour */both_sides_start_undumpable");
+    sandbox.install(compile("behaviour")).run(case).succeeds().assert_unremarked();
+    let refused = sandbox.run(case).env("ADVERB_DIRECT", "on").finish();
+    refused.assert_prints("ibv_open_device: Permission denied");
 }
 
 #[test]

@@ -8,9 +8,9 @@ fn ucx_perftest(transports: &str, tests: &[(&str, u64)]) {
     for link in LINKS {
         for (test, size) in tests {
             let (sandbox, port) = (Sandbox::with(&format!("--link {link}")), Port::free());
-            let server = format!("env UCX_TLS={transports} ucx_perftest -p {port}");
-            let client = format!("{server} localhost -t {test} -s {size} -n {ITERATIONS} -w 1");
-            let outputs = sandbox.pair(&server, &client, &port);
+            let options = format!("-p {port} -t {test} -s {size} -n {ITERATIONS} -w 1");
+            let server = format!("env UCX_TLS={transports} ucx_perftest {options}");
+            let outputs = sandbox.pair(&server, &format!("{server} localhost"), &port);
             outputs[1].assert_prints("Final:");
             for output in outputs {
                 assert!(!output.stdout.contains("UCX  "), "UCX logged a warning or an error");

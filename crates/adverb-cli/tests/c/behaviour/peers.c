@@ -125,6 +125,30 @@ MEMORY_CASE(killed_writer_does_not_block_deregistration) {
     OK(ibv_destroy_qp(e->qp));
 }
 
+// Whatever is reported as received is whole, and nothing is left waiting for the dead.
+PAIR_CASE(killed_sender_leaves_no_half_message) {
+    enum { SIZE = 2 * MIB };
+    struct end *e = connected_with(HEAP, SIZE);
+    int peer = watch_peer();
+    fill(e->buffer, SIZE, side);
+    if (side == REQUESTER) {
+        die_in(5 * MOMENT);
+        for (post(e, .length = SIZE);; sent(e, 0))
+            post(e, .length = SIZE);
+    }
+    receive(e, .length = SIZE);
+    for (bool alive = true; alive;) {
+        alive = !is_readable(peer, 0);
+        for (struct ibv_wc wc; poll_for(e->recv_cq, MOMENT, &wc); receive(e, .length = SIZE)) {
+            OK(wc.status);
+            expect_filled(e->buffer, SIZE, REQUESTER);
+            fill(e->buffer, SIZE, RESPONDER);
+        }
+    }
+    OK(ibv_dereg_mr(e->mr));
+    OK(ibv_destroy_qp(e->qp));
+}
+
 PAIR_CASE(completed_send_survives_its_sender) {
     struct end *e = connected();
     int peer = watch_peer();

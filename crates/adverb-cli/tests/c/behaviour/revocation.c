@@ -2,6 +2,7 @@
 #include <sched.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "memory.h"
 
@@ -114,6 +115,65 @@ static void close_window(struct end *e) {
 
 PAIR_CASE(write_after_its_window_closes) {
     race(HEAP, writes_through_a_window, close_window, IBV_WC_REM_ACCESS_ERR);
+}
+
+static void fail_qp(struct end *e) {
+    move(e, IBV_QPS_ERR);
+}
+
+// A side takes back the buffer that its own reads or receives are filling.
+static void reclaim(enum ibv_wr_opcode opcode) {
+    void (*ways[])(struct end *) = {reset, destroy, fail_qp, deregister};
+    int sink = opcode == IBV_WR_RDMA_READ ? REQUESTER : RESPONDER;
+    for (size_t round = 0; round < ROUNDS * COUNT(ways); round++) {
+        struct end *e = connected_with(HEAP, SIZE);
+        if (side != sink)
+            fill(e->buffer, SIZE, round);
+        for (int i = 0; i < 2 * IN_FLIGHT; i++)
+            receive(e, .length = SIZE);
+        meet();
+        for (int i = 0; side == REQUESTER && i < 2 * IN_FLIGHT; i++)
+            post(e, .opcode = opcode, .length = SIZE);
+        if (side == sink) {
+            await_a_byte(e->buffer);
+            ways[round % COUNT(ways)](e);
+            memset(e->buffer, 0, SIZE);
+        } else {
+            // Polling lets this side do its share of any copy that is still open.
+            poll_for(e->recv_cq, MOMENT, &(struct ibv_wc){0});
+        }
+        meet();
+        ON(sink)
+            expect_zeros(e->buffer, SIZE);
+    }
+}
+
+PAIR_CASE(reader_takes_its_buffer_back) {
+    reclaim(IBV_WR_RDMA_READ);
+}
+
+PAIR_CASE(receiver_takes_its_buffer_back) {
+    reclaim(IBV_WR_SEND);
+}
+
+// What the owner puts there afterwards is secret: no read that succeeds may return any of it.
+MEMORY_CASE(read_after_deregistration) {
+    for (size_t round = 0; round < ROUNDS * COUNT(LENGTHS); round++) {
+        uint32_t length = LENGTHS[round % COUNT(LENGTHS)];
+        struct end *e = connected_with(memory, SIZE);
+        ON(RESPONDER)
+            fill(e->buffer, length, round);
+        if (side == RESPONDER) {
+            usleep(2000);
+            deregister(e);
+            memset(e->buffer, 0, length);
+            continue;
+        }
+        struct ibv_wc wc;
+        while (post(e, READ, .length = length), !(wc = next_completion(e->send_cq)).status)
+            expect_filled(e->buffer, length, round);
+        CHECK_EQ(wc.status, IBV_WC_REM_ACCESS_ERR);
+    }
 }
 
 // From here on, a late access by the NIC would crash the process.

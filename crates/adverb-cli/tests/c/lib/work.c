@@ -45,7 +45,7 @@ int post_receive(struct end *e, struct request request) {
     return error;
 }
 
-static bool poll_for(struct ibv_cq *cq, double seconds, struct ibv_wc *wc) {
+bool poll_for(struct ibv_cq *cq, double seconds, struct ibv_wc *wc) {
     double deadline = now() + seconds;
     for (bool late = false; !late; sched_yield()) {
         late = now() > deadline;

@@ -73,6 +73,8 @@ struct ibv_send_wr work_request(const struct end *e, struct request request, str
 int post_request(struct end *e, struct request request);
 // Posts to the end's shared receive queue, if it has one.
 int post_receive(struct end *e, struct request request);
+// Returns whether a completion came in time.
+bool poll_for(struct ibv_cq *cq, double seconds, struct ibv_wc *wc);
 struct ibv_wc next_completion(struct ibv_cq *cq);
 struct ibv_wc await_completion(struct ibv_cq *cq, uint64_t id, enum ibv_wc_status status);
 struct ibv_wc perform_request(struct end *e, struct request request);

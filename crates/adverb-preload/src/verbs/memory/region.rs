@@ -63,7 +63,9 @@ entry! {
         fd: c_int,
         access: u32,
     ) -> Handle<Mr> {
-        register(pd, file(fd, offset)?, length, iova, access)
+        // UCX passes -1 to learn, from the errno, whether the call is supported.
+        let file = file(fd, offset).map_err(|error| if fd == -1 { error.routine() } else { error });
+        register(pd, file?, length, iova, access)
     }
 
     fn ibv_reg_buf_mr(
