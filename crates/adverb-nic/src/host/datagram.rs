@@ -9,7 +9,7 @@ use super::responder::{Refused, completion};
 use crate::Link;
 use crate::engine::Engine;
 use crate::objects::delivery::roce_level;
-use crate::objects::qp::{Qp, QpIndex};
+use crate::objects::qp::{Parts, Qp, QpIndex};
 use crate::profile::{LID, Profile};
 use crate::sys::span::Span;
 
@@ -33,7 +33,7 @@ impl Engine {
                     self.peers[id].outbound.reserve(datagram.frame.len.into()).is_none()
                 });
                 full.map_or(Ok(()), |&id| Err(Stop::Full(id)))?;
-                members.into_iter().try_for_each(|id| self.write_datagram(index, id, &datagram))?;
+                members.iter().try_for_each(|&id| self.write_datagram(index, id, &datagram))?;
             }
             _ if flow.is_some() => {}
             _ => {
@@ -75,13 +75,9 @@ impl Engine {
             Some(index) => self.deliver(&[index], id, frame, payload),
             None if frame.destination == QpNumber::MULTICAST && frame.has(Flags::ROUTED) => {
                 let header = RouteHeader::parse(&payload.part(0, RouteHeader::LEN).to_array());
-                let mut attached = header
+                let attached = header
                     .map(|header| self.multicast.attached(header.destination))
                     .unwrap_or_default();
-                attached.retain(|&index| {
-                    let parts = &self.qps[index].qp.parts;
-                    !(parts.block_own_multicast && parts.number == frame.source)
-                });
                 self.deliver(&attached, id, frame, payload)
             }
             None => true,
@@ -97,9 +93,15 @@ impl Engine {
         frame: &Frame,
         payload: Span<'_>,
     ) -> bool {
+        let is_spared = |qp: &Qp| {
+            let Parts { block_own_multicast, number, .. } = qp.parts;
+            block_own_multicast
+                && (frame.source, frame.destination) == (number, QpNumber::MULTICAST)
+        };
         for &index in recipients {
             let qp = &mut self.qps[index].qp;
             if qp.accepts(QKey(frame.key))
+                && !is_spared(qp)
                 && let Err(shortage) = qp.take_receive(&mut self.objects)
                 && let Refused::Stalled = self.lack_receive(index, id, frame, shortage)
             {
@@ -111,6 +113,7 @@ impl Engine {
             if !qp.accepts(QKey(frame.key)) {
                 self.turn_away(index, QKey(frame.key));
             } else if qp.receive.id.is_some()
+                && !is_spared(qp)
                 && let Err(failure) = self.place_datagram(index, frame, payload)
             {
                 self.fail_receive(index, failure);

@@ -1,6 +1,7 @@
 //! Multicast groups: which queue pairs here are in each, and which processes have any.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use adverb_verbs::{Error, Gid, Lid, QpType, Result, ensure};
@@ -8,20 +9,20 @@ use adverb_verbs::{Error, Gid, Lid, QpType, Result, ensure};
 use super::peer::PeerId;
 use crate::Link;
 use crate::engine::Engine;
-use crate::fabric::{Group, NodeId};
+use crate::fabric::Group;
 use crate::objects::qp::QpIndex;
 use crate::profile::{MAX_GROUP_MEMBERS, MAX_GROUPS};
 
 #[derive(Default)]
 pub struct Multicast {
-    attached: HashMap<Gid, Vec<QpIndex>>,
+    attached: BTreeMap<Gid, Arc<[QpIndex]>>,
     /// The members of groups that this process has sent to, as of `changes`.
-    members: HashMap<Gid, Vec<NodeId>>,
+    members: BTreeMap<Gid, Arc<[PeerId]>>,
     changes: u64,
 }
 
 impl Multicast {
-    pub fn attached(&self, group: Gid) -> Vec<QpIndex> {
+    pub fn attached(&self, group: Gid) -> Arc<[QpIndex]> {
         self.attached.get(&group).cloned().unwrap_or_default()
     }
 
@@ -45,13 +46,15 @@ impl Engine {
         let groups = self.multicast.attached.len();
         match self.multicast.attached.get_mut(&group) {
             Some(qps) if qps.contains(&index) => {}
-            Some(qps) if qps.len() < MAX_GROUP_MEMBERS as usize => qps.push(index),
+            Some(qps) if qps.len() < MAX_GROUP_MEMBERS as usize => {
+                *qps = qps.iter().copied().chain([index]).collect()
+            }
             None if groups < MAX_GROUPS as usize => {
                 self.set_membership(group, true)?;
                 let joined = self.fabric.claims.join(Group::Multicast(group));
                 joined.inspect_err(|_| drop(self.set_membership(group, false)))?;
                 self.fabric.board.multicast_changes().fetch_add(1, Ordering::Release);
-                self.multicast.attached.insert(group, vec![index]);
+                self.multicast.attached.insert(group, [index].into());
             }
             _ => {
                 let limits = format!(
@@ -67,7 +70,7 @@ impl Engine {
         let qps = self.multicast.attached.get_mut(&group).filter(|qps| qps.contains(&index));
         let qps =
             qps.ok_or_else(|| Error::invalid(format!("the QP is not attached to {group}")))?;
-        qps.retain(|&other| other != index);
+        *qps = qps.iter().copied().filter(|&other| other != index).collect();
         if qps.is_empty() {
             self.multicast.attached.remove(&group);
             self.fabric.claims.leave(Group::Multicast(group));
@@ -78,7 +81,7 @@ impl Engine {
     }
 
     /// The peers that may have a queue pair in `group`.
-    pub(super) fn members(&mut self, group: Gid) -> Result<Vec<PeerId>> {
+    pub(super) fn members(&mut self, group: Gid) -> Result<Arc<[PeerId]>> {
         self.check_port_is_up()?;
         let changes = self.fabric.board.multicast_changes().load(Ordering::Acquire);
         let known = &mut self.multicast.members;
@@ -87,18 +90,13 @@ impl Engine {
         {
             known.clear();
         }
-        let nodes = match known.remove(&group) {
-            Some(nodes) => nodes,
-            None => self.fabric.claims.members(Group::Multicast(group))?,
-        };
-        let (mut living, mut peers) = (Vec::new(), Vec::new());
-        for node in nodes {
-            if let Some(id) = self.link(node)? {
-                living.push(node);
-                peers.push(id);
-            }
+        if let Some(peers) = known.get(&group) {
+            return Ok(peers.clone());
         }
-        self.multicast.members.insert(group, living);
+        let nodes = self.fabric.claims.members(Group::Multicast(group))?;
+        let peers = nodes.into_iter().filter_map(|node| self.link(node).transpose());
+        let peers: Arc<[_]> = peers.collect::<Result<_>>()?;
+        self.multicast.members.insert(group, peers.clone());
         Ok(peers)
     }
 

@@ -153,9 +153,9 @@ impl Engine {
         payload: Span<'_>,
     ) -> Result<(), Dropped> {
         self.fabric.counters().received.add(payload.len());
-        let attached = self.multicast.attached(flow.destination).into_iter();
+        let attached = self.multicast.attached(flow.destination);
         let outcomes =
-            attached.map(|index| self.take_remote_datagram(index, flow, packet, payload));
+            attached.iter().map(|&index| self.take_remote_datagram(index, flow, packet, payload));
         outcomes.reduce(Result::and).unwrap_or(Err(Dropped::Unexpected))
     }
 
