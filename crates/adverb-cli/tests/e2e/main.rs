@@ -24,5 +24,6 @@ mod perftest;
 mod pyverbs;
 mod rdmacm;
 mod recipes;
+mod rust;
 mod strict;
 mod sysfs;
