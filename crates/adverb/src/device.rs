@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use adverb_families::Nic;
 use adverb_insight::Settings;
-use adverb_nic::{Config, SoftDevice};
+use adverb_nic::Config;
 use adverb_verbs::{AsyncEvent, DeviceAttributes, GidEntry, PortAttributes, Token, provider};
 
 use crate::cm::Watcher;
@@ -37,22 +37,32 @@ impl Device {
     pub fn open() -> Result<Self> {
         let settings = Settings::from_env()?;
         let config = settings.configure(Config::from_env()?);
-        Self::new(settings.wrap(first_of(Nic::from_env()?, config)?))
+        Self::built_in(settings.wrap(first_of(Nic::from_env()?, config)?))
     }
 
-    /// Opens the first of the devices of `nic`. [`Nic::devices`] lists them all, for
-    /// [`new`](Self::new).
+    /// Opens the first of the devices of `nic`.
     pub fn first(nic: Nic, config: Config) -> Result<Self> {
-        Self::new(first_of(nic, config)?)
+        Self::built_in(first_of(nic, config)?)
+    }
+
+    /// Opens all the devices of `nic`, to choose from by [`name`](Self::name) or by port.
+    pub fn all(nic: Nic, config: Config) -> Result<Vec<Self>> {
+        nic.devices(config)?.into_iter().map(Self::built_in).collect()
     }
 
     /// Opens the software NIC with these settings.
     pub fn software(config: Config) -> Result<Self> {
-        Self::new(Arc::new(SoftDevice::new(config)))
+        Self::first(Nic::Soft, config)
     }
 
-    /// Opens any device that implements the [`provider`] traits.
-    pub fn new(provider: Arc<dyn provider::Device>) -> Result<Self> {
+    /// Opens a device from elsewhere that implements the [`provider`] traits.
+    ///
+    /// # Safety
+    ///
+    /// It must keep the traits' promises, on which the ownership of buffers rests. Above all, it
+    /// must have finished with a request's memory before it reports the request complete, or its
+    /// queue destroyed.
+    pub unsafe fn from_provider(provider: Arc<dyn provider::Device>) -> Result<Self> {
         Ok(Self(Arc::new(Opened {
             watcher: Mutex::default(),
             directory: Arc::default(),
@@ -118,6 +128,11 @@ impl Device {
     #[cfg(feature = "tokio")]
     pub async fn next_event_async(&self) -> Result<AsyncEvent> {
         crate::wait::Registration::default().wait(&mut Events(self)).await
+    }
+
+    fn built_in(provider: Arc<dyn provider::Device>) -> Result<Self> {
+        // SAFETY: adverb's own devices keep the traits' promises.
+        unsafe { Self::from_provider(provider) }
     }
 
     pub(crate) fn context(&self) -> &dyn provider::Context {

@@ -128,8 +128,8 @@
 //! - Each object keeps alive what it was made from. Anything may be dropped, forgotten or cancelled
 //!   in any order; nothing rests on a destructor running.
 //!
-//! The only `unsafe` functions are for memory from elsewhere: [`Domain::register`],
-//! [`Request::raw`] and [`Receive::raw`].
+//! The only `unsafe` functions are for memory from elsewhere ([`Domain::register`],
+//! [`Request::raw`], [`Receive::raw`]) and for a device from elsewhere ([`Device::from_provider`]).
 
 mod cm;
 mod completion;

@@ -28,6 +28,8 @@ pub struct CqOptions {
     pub capacity: u32,
     /// How long a blocking wait polls before it sleeps. Waking takes some tens of microseconds.
     pub spin: Duration,
+    /// Which completions wake a sleeping wait. The rest are found when it next polls.
+    pub wake_on: Notify,
     /// Whether completions carry a [`timestamp`](Completion::timestamp).
     pub timestamps: bool,
     /// Its completion vector.
@@ -36,7 +38,13 @@ pub struct CqOptions {
 
 impl Default for CqOptions {
     fn default() -> Self {
-        Self { capacity: 256, spin: Duration::from_micros(50), timestamps: false, vector: 0 }
+        Self {
+            capacity: 256,
+            spin: Duration::from_micros(50),
+            wake_on: Notify::Next,
+            timestamps: false,
+            vector: 0,
+        }
     }
 }
 
@@ -58,6 +66,7 @@ struct Reader {
     /// Entries taken from the device, of which those from `cursor` on are still to be returned.
     entries: Vec<adverb_verbs::Completion>,
     cursor: usize,
+    wake_on: Notify,
 }
 
 /// The device's queue, which lasts as long as its reader or any of its lanes.
@@ -92,7 +101,7 @@ struct Berth {
 
 impl CompletionQueue {
     pub(crate) fn new(device: &Device, options: CqOptions) -> Result<Self> {
-        let CqOptions { capacity, spin, timestamps, vector } = options;
+        let CqOptions { capacity, spin, wake_on, timestamps, vector } = options;
         let (channel, token) = (Channel(device.context().create_channel()?), device.new_token());
         let spec = CqSpec {
             token,
@@ -116,6 +125,7 @@ impl CompletionQueue {
                 lanes: Vec::new(),
                 entries: Vec::with_capacity(BURST),
                 cursor: 0,
+                wake_on,
             },
             spin,
             #[cfg(feature = "tokio")]
@@ -237,7 +247,7 @@ impl Awaited for Reader {
             return Ok(Some(completion));
         }
         while self.handle.channel.0.try_next()?.is_some() {}
-        self.handle.raw.arm(Notify::Next)?;
+        self.handle.raw.arm(self.wake_on)?;
         // One that came before the queue was armed raised no event.
         self.poll()
     }

@@ -68,7 +68,7 @@ impl<'a, T: Transport> Request<'a, T> {
         self
     }
 
-    /// Wakes a receiver that waits only for solicited completions.
+    /// Wakes a receiver that [waits](crate::CqOptions::wake_on) only for solicited completions.
     #[inline]
     pub fn solicited(mut self) -> Self {
         self.work.plain.flags.insert(SendFlags::SOLICITED);

@@ -68,9 +68,10 @@ fn a_copied_file_is_the_same() -> Outcome {
 }
 
 #[test]
-fn a_new_crate_runs_the_first_example_from_a_git_url() -> Outcome {
+fn a_new_crate_runs_the_readme_example_from_a_git_url() -> Outcome {
     let hello = include_str!("../../examples/hello.rs");
     assert!(hello.lines().count() <= 30);
+    assert!(fs::read_to_string(repository().join("README.md"))?.contains(hello));
 
     // A repository of the working tree. Its path is fixed so that cargo keeps one copy of it.
     let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join("dependent");

@@ -3,12 +3,17 @@
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use adverb::verbs::{EventKind, Subject};
-use adverb::{CqOptions, Rc, Receive};
+use adverb::verbs::{EventKind, Notify, Subject};
+use adverb::{CompletionQueue, CqOptions, Rc, Receive, Request};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::time::timeout;
 
 use crate::fixture::{Expect, Fixture, MOMENT, Outcome, PATIENCE, connect};
+
+fn is_readable(cq: &CompletionQueue, within: Duration) -> bool {
+    let mut descriptors = [PollFd::new(cq, PollFlags::IN)];
+    poll(&mut descriptors, Timespec::try_from(within).ok().as_ref()).unwrap() == 1
+}
 
 #[test]
 fn a_sleeper_is_woken_for_every_completion() -> Outcome {
@@ -37,10 +42,6 @@ fn a_sleeper_is_woken_for_every_completion() -> Outcome {
 fn the_descriptor_turns_readable_only_for_a_completion() -> Outcome {
     let on = Fixture::new();
     let (mut a, mut b) = on.pair();
-    let is_readable = |cq: &_, within: Duration| {
-        let mut descriptors = [PollFd::new(cq, PollFlags::IN)];
-        poll(&mut descriptors, Timespec::try_from(within).ok().as_ref()).unwrap() == 1
-    };
     for id in 0..3 {
         b.qp.receive(Receive::empty().id(id))?;
         assert!(b.cq.poll_or_arm()?.is_none() && !is_readable(&b.cq, MOMENT));
@@ -48,6 +49,25 @@ fn the_descriptor_turns_readable_only_for_a_completion() -> Outcome {
         assert!(is_readable(&b.cq, PATIENCE));
         assert_eq!(b.cq.poll_or_arm()?.unwrap().id(), id);
     }
+    Ok(())
+}
+
+#[test]
+fn a_queue_can_sleep_through_all_but_solicited_messages() -> Outcome {
+    let on = Fixture::new();
+    let mut cq = on
+        .device
+        .completion_queue_with(CqOptions { wake_on: Notify::Solicited, ..Default::default() })?;
+    let (mut a, mut b) = (on.end::<Rc>(|qp| qp), on.domain.qp::<Rc>(&cq)?);
+    connect(&mut a.qp, &mut b);
+    b.receive_all([0, 1].map(|id| Receive::empty().id(id)))?;
+    assert!(cq.poll_or_arm()?.is_none());
+    a.qp.send(b"")?;
+    a.cq.success();
+    assert!(!is_readable(&cq, MOMENT));
+    a.qp.post(Request::send(b"").solicited())?;
+    assert!(is_readable(&cq, PATIENCE));
+    assert_eq!([cq.success().id(), cq.success().id()], [0, 1]);
     Ok(())
 }
 
