@@ -1,7 +1,8 @@
 //! What a process holds under `--strict`: its objects, and the memory that a NIC would pin.
 
-use std::process;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::{process, ptr};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -26,12 +27,10 @@ static LIVE: [AtomicU64; NAMES.len()] = [const { AtomicU64::new(0) }; NAMES.len(
 static LASTING: AtomicU64 = AtomicU64::new(0);
 static PINNED: AtomicU64 = AtomicU64::new(0);
 
-/// Unlike a handler given to `atexit`, this runs after those of the program and of the libraries
-/// that use this one, which may still clean up.
 #[used]
 // SAFETY: the section holds functions of this type, which the loader calls at exit.
 #[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = report_leaks;
+static AT_EXIT: extern "C" fn() = unload;
 
 /// Starts to count for this process, if that has not begun.
 pub fn begin() {
@@ -83,15 +82,26 @@ impl Drop for Pinned {
     }
 }
 
-extern "C" fn report_leaks() {
-    if OWNER.load(Relaxed) != process::id() {
-        return;
+/// The destructors of other libraries may still clean up. They run within one of the handlers of
+/// `exit`, so a handler that is added now runs after them all.
+extern "C" fn unload() {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
+    extern "C" fn report(_status: c_int, _: *mut c_void) {
+        if let leaks @ [_, ..] = &leaks()[..] {
+            log::warn!("strict: at exit, these were never destroyed: {}", leaks.join(", "));
+        }
+    }
+    if OWNER.load(Relaxed) == process::id() && !leaks().is_empty() {
+        // SAFETY: a library with queues still open has threads too, and so is not being unmapped.
+        unsafe { on_exit(report, ptr::null_mut()) };
+    }
+}
+
+fn leaks() -> Vec<String> {
     let mut counts = LIVE.each_ref().map(|count| count.load(Relaxed));
     counts[Kind::Pd as usize] = counts[Kind::Pd as usize].saturating_sub(LASTING.load(Relaxed));
-    let leaks = counts.into_iter().zip(NAMES).filter(|&(count, _)| count != 0);
-    let leaks: Vec<_> = leaks.map(|(count, name)| format!("{count} {name}")).collect();
-    if !leaks.is_empty() {
-        log::warn!("strict: at exit, these were never destroyed: {}", leaks.join(", "));
-    }
+    let live = counts.into_iter().zip(NAMES).filter(|&(count, _)| count != 0);
+    live.map(|(count, name)| format!("{count} {name}")).collect()
 }

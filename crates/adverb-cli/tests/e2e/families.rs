@@ -30,6 +30,14 @@ fn a_request_fails_and_the_others_are_captured() {
     }
 }
 
+/// Under the stock driver nothing orders its destructor before adverb's.
+#[test]
+fn what_libfabric_frees_as_it_unloads_is_no_leak() {
+    for sandbox in on_efa("--strict") {
+        sandbox.run("fi_info -p efa").succeeds().assert_unremarked();
+    }
+}
+
 #[test]
 fn its_queue_pairs_are_listed_and_can_be_failed() {
     for sandbox in on_efa("") {
