@@ -329,6 +329,54 @@ impl<T: Layout> Ring<T> {
     }
 }
 
+/// A reader's place in a ring whose entries say in their first word which lap they belong to.
+#[derive(Debug)]
+pub struct Cursor<T> {
+    entry: usize,
+    /// All ones on even laps, and zero on odd ones.
+    lap: u64,
+    end: usize,
+    ring: Ring<T>,
+}
+
+impl<T: Layout> Cursor<T> {
+    /// Starts at the first entry.
+    pub fn new(ring: Ring<T>) -> Self {
+        let end = ring.address + ring.stride * ring.entries() as usize;
+        Self { entry: ring.address, lap: !0, end, ring }
+    }
+
+    /// Whether the entry belongs to this lap, by a `phase` bit that is set on the first.
+    #[inline(always)]
+    pub fn is_written(&self, phase: u64) -> bool {
+        // SAFETY: it is an entry of the ring, and so at least one word.
+        (unsafe { load::<u64>(ptr::with_exposed_provenance(self.entry)) } ^ self.lap) & phase == 0
+    }
+
+    /// Copies out an entry that has been seen to be written.
+    #[inline(always)]
+    pub fn read(&self) -> T {
+        barrier::from_device();
+        // SAFETY: it is an entry of the ring.
+        unsafe { load(ptr::with_exposed_provenance(self.entry)) }
+    }
+
+    /// Copies out what lies `offset` bytes into the entry, which must hold it.
+    #[inline(always)]
+    pub fn read_at<U: Layout>(&self, offset: usize) -> U {
+        self.ring.read_at(((self.entry - self.ring.address) / self.ring.stride) as u32, offset)
+    }
+
+    /// Moves to the next entry.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.entry += self.ring.stride;
+        if self.entry == self.end {
+            (self.entry, self.lap) = (self.ring.address, !self.lap);
+        }
+    }
+}
+
 /// # Safety
 ///
 /// `from` must be aligned, and readable for a `T`.

@@ -37,15 +37,20 @@ pub(super) type Cqs<D> = Lock<HashMap<CqId, Arc<Lock<Reader<<D as Driver>::Compl
 #[derive(Clone)]
 pub(super) struct Line {
     pub(super) channel: Arc<dyn Channel>,
-    takes_turns: bool,
+    /// A model's turn is behind a pointer, which keeps it out of the code that runs on hardware.
+    give_turn: Option<fn(&Self, Queue)>,
 }
 
 impl Line {
     #[inline(always)]
     pub(super) fn turn(&self, queue: Queue) {
-        if self.takes_turns {
-            self.channel.turn(queue);
+        if let Some(give_turn) = self.give_turn {
+            give_turn(self, queue);
         }
+    }
+
+    fn give_turn(&self, queue: Queue) {
+        self.channel.turn(queue);
     }
 }
 
@@ -62,7 +67,7 @@ impl<D: Driver> DriverContext<D> {
         let (driver, created) = D::open(&*channel)?;
         Ok(Self {
             driver,
-            line: Line { takes_turns: channel.takes_turns(), channel },
+            line: Line { give_turn: channel.takes_turns().then_some(Line::give_turn), channel },
             listeners: Arc::default(),
             cqs: Arc::default(),
             // SAFETY: the command made the descriptor for its caller.

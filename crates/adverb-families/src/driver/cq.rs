@@ -48,19 +48,20 @@ impl<C: Completions> Reader<C> {
     }
 
     #[cold]
-    fn poll_backlog(&mut self, limit: usize, sink: &mut dyn FnMut(&Completion)) -> usize {
+    #[inline(never)]
+    fn poll_backlog(&mut self, limit: usize, mut sink: impl FnMut(usize, &Completion)) -> usize {
         let count = limit.min(self.backlog.len());
-        self.backlog.drain(..count).for_each(|completion| sink(&completion));
-        count + self.poll_ring(limit - count, sink)
+        self.backlog.drain(..count).enumerate().for_each(|(at, completion)| sink(at, &completion));
+        count + self.poll_ring(limit - count, |at, completion| sink(count + at, completion))
     }
 
     #[inline(always)]
-    fn poll_ring(&mut self, limit: usize, sink: &mut dyn FnMut(&Completion)) -> usize {
+    fn poll_ring(&mut self, limit: usize, mut sink: impl FnMut(usize, &Completion)) -> usize {
         let mut count = 0;
         while count < limit
             && let Some(completion) = self.ring.next(&self.qps)
         {
-            sink(&completion);
+            sink(count, &completion);
             count += 1;
         }
         if count != 0 {
@@ -71,6 +72,17 @@ impl<C: Completions> Reader<C> {
 }
 
 impl<D: Driver> DriverCq<D> {
+    /// Polls, and tells `sink` each completion's place among those of this call.
+    #[inline(always)]
+    pub fn poll_into(&self, limit: usize, sink: impl FnMut(usize, &Completion)) -> usize {
+        self.line.turn(Queue::Completion(self.id.0));
+        let mut reader = self.reader.lock();
+        if !reader.backlog.is_empty() {
+            return reader.poll_backlog(limit, sink);
+        }
+        reader.poll_ring(limit, sink)
+    }
+
     /// Looks at the family's own part.
     pub fn inspect<T>(&self, look: impl FnOnce(&D::Completions) -> T) -> T {
         look(&self.reader.lock().ring)
@@ -128,12 +140,7 @@ impl<D: Driver> CompletionQueue for DriverCq<D> {
     }
 
     fn poll(&self, limit: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize> {
-        self.line.turn(Queue::Completion(self.id.0));
-        let mut reader = self.reader.lock();
-        if !reader.backlog.is_empty() {
-            return Ok(reader.poll_backlog(limit, sink));
-        }
-        Ok(reader.poll_ring(limit, sink))
+        Ok(self.poll_into(limit, |_, completion| sink(completion)))
     }
 
     fn arm(&self, notify: Notify) -> Result<()> {

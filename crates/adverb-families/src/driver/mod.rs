@@ -30,6 +30,7 @@ pub use directory::Directory;
 pub use events::EventCount;
 pub use keys::{Keys, KnownRegion, KnownWindow};
 pub use posting::inline_pieces;
+pub use qp::DriverQp;
 
 /// The user-space half of a family's driver, with what it learnt when it opened the device.
 #[allow(unused_variables, reason = "the optional parts name their arguments for the reader")]

@@ -35,13 +35,10 @@ impl<Q: WorkQueue> Poster<Q> {
             // SAFETY: the caller's promise.
             return unsafe { self.post_list(queue, *state, line, requests, batch) };
         };
-        let admitted = admit(queue, request, *state, 0, queue.room());
-        let post = |_| {
-            // SAFETY: it was just admitted, and the rest is the caller's promise.
-            unsafe { queue.write(request) };
-            self.ring(queue, line)
-        };
-        admitted.and_then(post).map_err(|error| PostError { index: 0, error })
+        admit(queue, request, *state, 0, queue.room())?;
+        // SAFETY: it was just admitted, and the rest is the caller's promise.
+        unsafe { queue.write(request) };
+        Ok(self.ring(queue, line)?)
     }
 
     #[inline(never)]

@@ -17,8 +17,10 @@ use super::lifetime::Lifetime;
 use super::posting::Poster;
 use super::{Creation, Driver, DriverContext, Queues, WorkQueue, foreign};
 
+/// A queue pair of the family `D`.
+///
 /// Its locks are taken in this order: the table of completion queues, send, receive, a completion queue.
-pub(super) struct DriverQp<D: Driver> {
+pub struct DriverQp<D: Driver> {
     send: Poster<D::SendQueue>,
     recv: Option<Poster<D::RecvQueue>>,
     line: Line,
@@ -137,6 +139,7 @@ impl<D: Driver> QueuePair for DriverQp<D> {
         })
     }
 
+    #[inline(always)]
     unsafe fn post_send(
         &self,
         requests: &[SendRequest<'_>],
@@ -146,6 +149,7 @@ impl<D: Driver> QueuePair for DriverQp<D> {
         unsafe { self.send.post(&self.line, requests, batch) }
     }
 
+    #[inline(always)]
     unsafe fn post_recv(
         &self,
         requests: &[RecvRequest<'_>],

@@ -59,18 +59,12 @@ impl RecvDescriptor {
 }
 
 impl Entry {
-    /// Set on the first lap.
-    pub const PHASE: u8 = 1 << 0;
+    /// The lowest of its flags, within its first word. It is set on the first lap.
+    pub const PHASE_BIT: u64 = 1 << 24;
     pub const FROM_SEND_QUEUE: u8 = 1 << 1;
     pub const FROM_RECV_QUEUE: u8 = 2 << 1;
     pub const HAS_IMMEDIATE: u8 = 1 << 3;
     pub const OPERATION_SHIFT: u32 = 4;
-
-    /// The phase bit of the entry that starts with `word`.
-    #[inline(always)]
-    pub fn phase(word: u64) -> bool {
-        word.to_ne_bytes()[std::mem::offset_of!(Self, flags)] & Self::PHASE != 0
-    }
 
     #[inline(always)]
     pub fn operation(&self) -> u8 {
@@ -139,7 +133,12 @@ const STATUSES: [Status; 19] = [
 
 #[inline(always)]
 pub fn to_status(code: u8) -> Status {
-    STATUSES.get(usize::from(code)).copied().unwrap_or(Status::General)
+    const ALL: [Status; 256] = {
+        let mut all = [Status::General; 256];
+        all.split_at_mut(STATUSES.len()).0.copy_from_slice(&STATUSES);
+        all
+    };
+    ALL[usize::from(code)]
 }
 
 /// The code that comes nearest to a status of the software NIC.

@@ -73,7 +73,7 @@ entry! {
         let inner = device.inner.open()?;
         let context = ibv_context {
             device: device.as_ptr(),
-            ops: classic_table(),
+            ops: inlined::specialise(&*inner, classic_table()),
             cmd_fd: commands.as_raw_fd(),
             async_fd: inner.events().as_fd().as_raw_fd(),
             num_comp_vectors: saturated(vectors),

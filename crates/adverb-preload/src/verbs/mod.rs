@@ -23,6 +23,7 @@ mod completion;
 mod context;
 mod device;
 mod events;
+mod inlined;
 mod memory;
 mod names;
 mod queue;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use adverb_uverbs::Channel;
-use adverb_uverbs::dma::{Register, Ring, barrier};
+use adverb_uverbs::dma::{Cursor, Register, Ring};
 use adverb_verbs::{
     Completion, CompletionFlags, CompletionOpcode, Error, Gid, Lid, Notify, QpNumber, Result,
 };
@@ -15,20 +15,18 @@ use crate::efa::layouts::{
     Entry, EntryTail, UNKNOWN_SENDER, cq_doorbell, operation, to_immediate, to_status,
 };
 
+/// The most entries in one ring's turn.
+const TURN: u16 = 16;
+
 /// A completion queue: several rings, which take turns so that none is starved.
 pub struct EfaCompletions {
-    rings: Box<[SubQueue]>,
-    /// The ring to look at first.
-    turn: usize,
+    current: Cursor<Entry>,
+    /// In the order of their turns.
+    others: Box<[Cursor<Entry>]>,
     consumed: u16,
     doorbell: Option<Register>,
     events: EventCount,
     strangers: Option<Strangers>,
-}
-
-struct SubQueue {
-    ring: Ring<Entry>,
-    consumed: u32,
 }
 
 /// The senders that had no address handle. A completion's `detail` is a place here, plus one.
@@ -56,14 +54,32 @@ impl EfaCompletions {
         events: EventCount,
         options: CqOptions,
     ) -> Self {
-        let rings = rings.into_iter().map(|ring| SubQueue { ring, consumed: 0 }).collect();
+        let mut rings = rings.into_iter().map(Cursor::new);
         Self {
-            rings,
-            turn: 0,
+            current: rings.next().expect("a CQ has a sub-CQ"),
+            others: rings.collect(),
             consumed: 0,
             doorbell,
             events,
             strangers: options.source_gids.then(Strangers::default),
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        self.current.advance();
+        self.consumed = self.consumed.wrapping_add(1);
+        if self.consumed.is_multiple_of(TURN) && !self.others.is_empty() {
+            self.switch(0);
+        }
+    }
+
+    /// Gives one of the others its turn, and sends the current ring to the back.
+    #[inline(never)]
+    fn switch(&mut self, other: usize) {
+        std::mem::swap(&mut self.current, &mut self.others[other]);
+        if other + 1 < self.others.len() {
+            self.others[other..].rotate_left(1);
         }
     }
 
@@ -84,32 +100,21 @@ impl Completions for EfaCompletions {
 
     #[inline(always)]
     fn next(&mut self, qps: &Directory<Tracker>) -> Option<Completion> {
-        let first = self.turn;
         loop {
-            let at = self.turn;
-            self.turn = if at + 1 == self.rings.len() { 0 } else { at + 1 };
-            let queue = &mut self.rings[at];
-            if Entry::phase(queue.ring.first_word(queue.consumed))
-                != queue.ring.is_even_lap(queue.consumed)
-            {
-                if self.turn == first {
-                    return None;
-                }
+            if !self.current.is_written(Entry::PHASE_BIT) {
+                let ready =
+                    self.others.iter().position(|ring| ring.is_written(Entry::PHASE_BIT))?;
+                self.switch(ready);
+            }
+            let entry = self.current.read();
+            let Some(tracker) = qps.get(QpNumber(entry.qp.into())) else {
+                self.advance();
                 continue;
-            }
-            barrier::from_device();
-            let index = queue.consumed;
-            let entry = queue.ring.read(index);
-            queue.consumed = index.wrapping_add(1);
-            self.consumed = self.consumed.wrapping_add(1);
-            match qps.get(QpNumber(entry.qp.into())) {
-                Some(tracker) => {
-                    let tail = || queue.ring.read_at(index, size_of::<Entry>());
-                    return Some(decode(&entry, tail, tracker, &mut self.strangers));
-                }
-                // This ring may have more, so it is looked at again.
-                None => self.turn = at,
-            }
+            };
+            let tail = || self.current.read_at(size_of::<Entry>());
+            let completion = decode(&entry, tail, tracker, &mut self.strangers);
+            self.advance();
+            return Some(completion);
         }
     }
 

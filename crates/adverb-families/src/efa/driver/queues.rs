@@ -24,7 +24,6 @@ pub struct SendQueue {
     /// The count at which the device can take no more without a doorbell.
     batch_end: u32,
     max_batch: u32,
-    kind: QpType,
     operations: Operations,
     capacities: QpCapacities,
     /// `SIGNALED` if every send is.
@@ -46,7 +45,6 @@ impl SendQueue {
             written: 0,
             batch_end: max_batch,
             max_batch,
-            kind: spec.kind,
             operations: spec.required,
             capacities: spec.capacities,
             implied: if spec.signal_all { SendFlags::SIGNALED } else { SendFlags::empty() },
@@ -76,7 +74,8 @@ impl WorkQueue for SendQueue {
         if (request.flags | self.implied) - SendFlags::INLINE != SendFlags::SIGNALED {
             return Err(bad_flags(request.flags));
         }
-        request.check(self.kind, self.operations, &self.capacities)?;
+        // SRD is addressed as UD is.
+        request.check(QpType::Ud, self.operations, &self.capacities)?;
         if !matches!(request.operation, Operation::Send | Operation::SendWithImmediate(_)) {
             check_entries(request.sges, 1)?;
             if request.is_inline() {
@@ -105,15 +104,13 @@ impl WorkQueue for SendQueue {
             }
             _ => (operation::SEND, None, None),
         };
+        let phase = if self.ring.is_even_lap(self.written) { 0 } else { SendDescriptor::PHASE };
         let mut descriptor = SendDescriptor {
             tag: self.tags.issue(request.id),
-            control: SendDescriptor::REQUIRED | u16::from(code),
+            control: SendDescriptor::REQUIRED | phase | u16::from(code),
             count: request.sges.len() as u16,
             ..Default::default()
         };
-        if !self.ring.is_even_lap(self.written) {
-            descriptor.control |= SendDescriptor::PHASE;
-        }
         if let Some(immediate) = immediate {
             descriptor.control |= SendDescriptor::HAS_IMMEDIATE;
             descriptor.immediate = from_immediate(immediate);

@@ -116,7 +116,7 @@ unsafe fn advance(cq: &Cq) -> Result<bool> {
 }
 
 #[inline(always)]
-fn to_c(completion: &Completion) -> ibv_wc {
+pub(crate) fn to_c(completion: &Completion) -> ibv_wc {
     ibv_wc {
         wr_id: completion.id,
         status: completion.status as u32,

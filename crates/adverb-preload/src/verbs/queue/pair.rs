@@ -123,7 +123,7 @@ pub(crate) fn extended_qp_attr(pd: *mut ibv_pd, attr: &ibv_qp_init_attr) -> ibv_
 impl Qp {
     /// Names it in the explanation of a refusal.
     #[cold]
-    pub(super) fn blame(&self, error: Error) -> Error {
+    pub(crate) fn blame(&self, error: Error) -> Error {
         error.about(format_args!("QP {}", self.inner.number()))
     }
 

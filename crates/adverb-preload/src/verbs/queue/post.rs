@@ -49,7 +49,7 @@ entry! {
 }
 
 /// A request as C has it: one link of a list.
-trait Linked: Sized + 'static {
+pub(crate) trait Linked: Sized + 'static {
     /// What the device takes.
     type Request<'a>;
     /// What its meaning depends on.

@@ -1,0 +1,78 @@
+// Makes each call of the data path CALLS times, from a function whose name starts with `count_`.
+// scripts/count-instructions runs it under callgrind. TYPE is the queue pair's type.
+#include <stdlib.h>
+
+#include "work.h"
+
+enum { CALLS = 1024, SIZE = 8 };
+
+#define COUNTED __attribute__((noipa)) static int
+
+COUNTED count_send(struct ibv_qp *qp, struct ibv_send_wr *wr) {
+    return ibv_post_send(qp, wr, &wr);
+}
+
+COUNTED count_inline_send(struct ibv_qp *qp, struct ibv_send_wr *wr) {
+    return ibv_post_send(qp, wr, &wr);
+}
+
+COUNTED count_built_send(struct ibv_qp_ex *qp, struct ibv_send_wr *wr) {
+    ibv_wr_start(qp);
+    qp->wr_flags = IBV_SEND_SIGNALED;
+    ibv_wr_send(qp);
+    if (is_datagram(qp->qp_base.qp_type))
+        ibv_wr_set_ud_addr(qp, wr->wr.ud.ah, wr->wr.ud.remote_qpn, QKEY);
+    ibv_wr_set_sge(qp, wr->sg_list->lkey, wr->sg_list->addr, SIZE);
+    return ibv_wr_complete(qp);
+}
+
+COUNTED count_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr) {
+    return ibv_post_recv(qp, wr, &wr);
+}
+
+COUNTED count_poll_of_one_send(struct ibv_cq *cq, struct ibv_wc *wc) {
+    return ibv_poll_cq(cq, 1, wc);
+}
+
+COUNTED count_poll_of_one_receive(struct ibv_cq *cq, struct ibv_wc *wc) {
+    return ibv_poll_cq(cq, 1, wc);
+}
+
+COUNTED count_empty_poll(struct ibv_cq *cq, struct ibv_wc *wc) {
+    return ibv_poll_cq(cq, 1, wc);
+}
+
+static void await_entry(struct end *e, struct ibv_cq *cq) {
+    OK(ibv_req_notify_cq(cq, 0));
+    OK(ibv_get_cq_event(e->channel, &cq, &(void *){NULL}));
+    ibv_ack_cq_events(cq, 1);
+}
+
+CASE(data_path) {
+    struct end *e = connected(.type = strtoul(MADE(getenv("TYPE")), NULL, 0), .depth = 64,
+                              .sges = 1, .inline_size = 32, .builder = IBV_QP_EX_WITH_SEND,
+                              .region_access = IBV_ACCESS_LOCAL_WRITE);
+    struct ibv_sge sge, room = entry(e, 0, LENGTH);
+    struct ibv_send_wr plain = work_request(e, REQUEST(e, .length = SIZE), &sge), inlined = plain;
+    struct ibv_recv_wr recv = {.sg_list = &room, .num_sge = 1};
+    struct ibv_wc wc;
+    inlined.send_flags |= IBV_SEND_INLINE;
+    for (int call = 0; call < CALLS; call++) {
+        OK(count_receive(e->qp, &recv));
+        receive(e);
+        receive(e);
+        OK(count_send(e->qp, &plain));
+        OK(count_inline_send(e->qp, &inlined));
+        OK(count_built_send(ibv_qp_to_qp_ex(e->qp), &plain));
+        // Each counted poll must find its entry waiting. An event says that one send is, and
+        // the last send's completion that every receive is.
+        await_entry(e, e->send_cq);
+        CHECK_EQ(count_poll_of_one_send(e->send_cq, &wc), 1);
+        sent(e, 0);
+        sent(e, 0);
+        received(e, 0);
+        received(e, 0);
+        CHECK_EQ(count_poll_of_one_receive(e->recv_cq, &wc), 1);
+        CHECK_EQ(count_empty_poll(e->recv_cq, &wc), 0);
+    }
+}
