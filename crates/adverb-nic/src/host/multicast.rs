@@ -47,7 +47,7 @@ impl Engine {
         match self.multicast.attached.get_mut(&group) {
             Some(qps) if qps.contains(&index) => {}
             Some(qps) if qps.len() < MAX_GROUP_MEMBERS as usize => {
-                *qps = qps.iter().copied().chain([index]).collect()
+                *qps = qps.iter().copied().chain([index]).collect();
             }
             None if groups < MAX_GROUPS as usize => {
                 self.set_membership(group, true)?;
