@@ -3,13 +3,15 @@
 use crate::harness::{LINKS, Port, Sandbox};
 
 const ITERATIONS: u64 = 200;
+/// UCX 1.22 needs this here and on Soft-RoCE, as `docs/recipes.md` explains. 1.13 lacks it.
+const WEAK_FENCE: &str = "UCX_FENCE_MODE=weak UCX_WARN_UNUSED_ENV_VARS=n";
 
 fn ucx_perftest(transports: &str, tests: &[(&str, u64)]) {
     for link in LINKS {
         for (test, size) in tests {
             let (sandbox, port) = (Sandbox::with(&format!("--link {link}")), Port::free());
             let options = format!("-p {port} -t {test} -s {size} -n {ITERATIONS} -w 1");
-            let server = format!("env UCX_TLS={transports} ucx_perftest {options}");
+            let server = format!("env {WEAK_FENCE} UCX_TLS={transports} ucx_perftest {options}");
             let outputs = sandbox.pair(&server, &format!("{server} localhost"), &port);
             outputs[1].assert_prints("Final:");
             for output in outputs {
@@ -27,6 +29,7 @@ fn ucx_rc_verbs() {
         ("tag_lat", 8),
         ("tag_bw", 1 << 20),
         ("ucp_put_lat", 8),
+        ("ucp_put_bw", 1 << 16),
         ("ucp_get", 1 << 16),
         ("ucp_fadd", 8),
         ("am_lat -d adverb0:1 -x rc_verbs", 8),
