@@ -4,8 +4,8 @@ use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 
-use adverb_verbs::{Error, QpNumber, RemoteAddress, Result};
-use adverb_wire::iwarp::{Greeting, Message, Opener};
+use adverb_verbs::{Error, QpNumber, Result};
+use adverb_wire::iwarp::{Greeting, Opener};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::Interface;
@@ -151,16 +151,14 @@ impl Engine {
         self.streams.as_mut().expect("only iWARP has streams")
     }
 
-    /// Sends this end's greeting, with the openers that suit the peer's.
+    /// Sends this end's greeting. A server takes up an opener, but a client offers none: siw in
+    /// Linux 6.1 can miss one, and its kernel then fails.
     pub fn greet_stream(&mut self, id: StreamId, mut greeting: Greeting) {
         let Some(stream) = self.streams().all.get_mut(&id) else { return };
         let Greeting { limits, opener: Opener { write, read }, .. } = stream.heard;
-        match greeting.reply {
-            false => greeting.opener.write = true,
-            true => {
-                (greeting.limits, greeting.opener) =
-                    (limits.and(greeting.limits), Opener { write, read: read && !write });
-            }
+        if greeting.reply {
+            greeting.limits = limits.and(greeting.limits);
+            greeting.opener = Opener { write, read: read && !write };
         }
         stream.output.push(&greeting.encode());
         self.pump(id);
@@ -185,11 +183,7 @@ impl Engine {
             self.qps[index].qp.enter_error(&mut self.objects);
             return self.halt(index);
         };
-        let (is_client, opener) = (stream.heard.reply, stream.heard.opener);
-        if is_client && opener.write {
-            stream.output.say(Message::Write(RemoteAddress::default()));
-        }
-        let conversation = Conversation::new(piece, !is_client && opener != Opener::default());
+        let conversation = Conversation::new(piece, !stream.heard.reply && stream.heard.opener != Opener::default());
         (stream.stage, stream.open) = (Stage::Open, Some((index, conversation)));
         self.qps[index].tie = Some(Tie::Stream(id));
         self.read_stream(id);

@@ -112,7 +112,7 @@ impl Output {
     }
 
     /// Adds a message that has no payload.
-    pub fn say(&mut self, message: Message) {
+    fn say(&mut self, message: Message) {
         self.frame(message, true, 0, |_| Ok(())).expect("no key is involved");
     }
 
