@@ -183,7 +183,10 @@ impl Engine {
             self.qps[index].qp.enter_error(&mut self.objects);
             return self.halt(index);
         };
-        let conversation = Conversation::new(piece, !stream.heard.reply && stream.heard.opener != Opener::default());
+        let conversation = Conversation::new(
+            piece,
+            !stream.heard.reply && stream.heard.opener != Opener::default(),
+        );
         (stream.stage, stream.open) = (Stage::Open, Some((index, conversation)));
         self.qps[index].tie = Some(Tie::Stream(id));
         self.read_stream(id);

@@ -3,8 +3,6 @@
 //! A CRC is linear. Changing some bytes changes it by those changes, as a polynomial, times x⁸ for
 //! each byte from them to the end. Dividing by that factor gives the changes back.
 
-use crc_fast::{CrcAlgorithm, Digest};
-
 /// Polynomials are reflected: the top bit is the constant term.
 const ONE: u32 = 1 << 31;
 const POLYNOMIAL: u32 = 0xedb8_8320;
@@ -22,10 +20,10 @@ static FACTORS: [[u32; 256]; 2] = {
 
 #[inline]
 pub fn crc32(head: &[u8], rest: &[u8]) -> u32 {
-    let mut digest = Digest::new(CrcAlgorithm::Crc32IsoHdlc);
+    let mut digest = crc32fast::Hasher::new();
     digest.update(head);
     digest.update(rest);
-    digest.finalize() as u32
+    digest.finalize()
 }
 
 /// Whether a change to the two bytes that start `distance` from the end could make this
