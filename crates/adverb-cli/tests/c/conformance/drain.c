@@ -68,6 +68,7 @@ CASE(drained_queue_takes_new_attributes) {
     expect_event(e, IBV_EVENT_SQ_DRAINED);
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_SQD, .timeout = 20};
     OK(ibv_modify_qp(e->qp, &attr, IBV_QP_STATE | IBV_QP_TIMEOUT));
+    await_drain(e);
     move(e, IBV_QPS_RTS);
     CHECK_EQ(query(e).timeout, 20);
     perform(e, WRITE, AT(e, LENGTH));

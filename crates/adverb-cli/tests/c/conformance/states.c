@@ -9,8 +9,7 @@ static struct end *qp_in(struct end *e, enum ibv_qp_type type, enum ibv_qp_state
     advance(e, state == IBV_QPS_ERR ? IBV_QPS_RTS : state);
     if (state == IBV_QPS_ERR)
         move(e, state);
-    for (double deadline = now() + PATIENCE; query(e).sq_draining;)
-        CHECK(now() < deadline);
+    await_drain(e);
     return e;
 }
 

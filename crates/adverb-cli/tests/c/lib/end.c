@@ -171,6 +171,11 @@ struct ibv_qp_attr query(const struct end *e) {
     return attr;
 }
 
+void await_drain(const struct end *e) {
+    for (double deadline = now() + PATIENCE; query(e).sq_draining;)
+        require(now() < deadline, "the send queue drains");
+}
+
 struct ibv_ah_attr path_to(const struct end *e, const struct address *peer) {
     return (struct ibv_ah_attr){
         .port_num = PORT,

@@ -104,6 +104,8 @@ struct ibv_qp_attr attributes(const struct end *e, enum ibv_qp_state state);
 // The attributes that the manual requires for a transition.
 int required_mask(enum ibv_qp_type type, enum ibv_qp_state from, enum ibv_qp_state to);
 struct ibv_qp_attr query(const struct end *e);
+// Waits until the send queue is not draining, as a change out of SQD needs.
+void await_drain(const struct end *e);
 struct ibv_ah_attr path_to(const struct end *e, const struct address *peer);
 bool is_roce(const struct end *e);
 // UD, or EFA's SRD, which is IBV_QPT_DRIVER.
