@@ -41,6 +41,16 @@ impl Directory {
         Err(Error::new(libc::EACCES, format!("the fabric {path:?} {problem}")))
     }
 
+    /// Those who have it open keep their links, but can make no more.
+    pub fn check_present(&self) -> Result<()> {
+        if fs::fstat(self).is_ok_and(|status| status.st_nlink == 0) {
+            let reason =
+                format!("{self} has been removed; restart the programs that were using it");
+            return Err(Error::new(libc::ENOENT, reason));
+        }
+        Ok(())
+    }
+
     /// Opens a file in it for reading and writing, creating it if need be.
     pub fn file(&self, name: &str) -> rustix::io::Result<OwnedFd> {
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::CLOEXEC | OFlags::NOFOLLOW;

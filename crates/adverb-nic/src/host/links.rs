@@ -82,6 +82,7 @@ impl Engine {
     #[cold]
     fn find_route(&mut self, number: QpNumber) -> Result<Option<PeerId>> {
         self.check_port_is_up()?;
+        self.fabric.directory.check_present()?;
         let Some(node) = self.fabric.claims.owner(Claim::Numbers(block_of(number)))? else {
             return Ok(None);
         };

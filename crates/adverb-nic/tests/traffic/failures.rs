@@ -1,5 +1,6 @@
 //! Each failure has its status, and a reason that names the cause.
 
+use adverb_nic::Config;
 use adverb_verbs::*;
 
 use crate::rig::*;
@@ -123,6 +124,20 @@ fn a_peer_that_has_left_fails_the_oldest_and_flushes_the_rest() {
     drop(b);
     let statuses = [(); 3].map(|()| next(&*a.sends).status);
     assert_eq!(statuses, [Status::RetryExceeded, Status::Flushed, Status::Flushed]);
+}
+
+#[test]
+fn a_fabric_that_was_removed_is_named() {
+    let fabric = tempfile::tempdir().unwrap();
+    let a = End::new(
+        Config { fabric: fabric.path().join("fabric"), ..Config::default() },
+        QpType::Rc,
+        Path::Called,
+    );
+    drop(fabric);
+    a.connect(QpType::Rc, &End::attributes_toward(QpNumber(0xfe_0000)));
+    assert_eq!(a.run(Operation::Send, &[]), Status::RetryExceeded);
+    assert!(a.reason().contains("has been removed"), "{}", a.reason());
 }
 
 #[test]

@@ -4,3 +4,4 @@ mod failures;
 mod ordering;
 mod rig;
 mod scalable;
+mod steps;

@@ -32,7 +32,7 @@ pub struct End {
     pub qp: Box<dyn QueuePair>,
     pub region: Region,
     memory: Memory,
-    _fabric: Arc<TempDir>,
+    _fabric: Option<Arc<TempDir>>,
 }
 
 /// Dropped after the context that has it registered.
@@ -53,7 +53,7 @@ pub fn ends(kind: QpType, path: Path) -> (End, End) {
             direct,
             ..Config::default()
         };
-        End::new(config, kind, path, fabric.clone())
+        End { _fabric: Some(fabric.clone()), ..End::new(config, kind, path) }
     };
     (end("fabric"), end("fabric/../fabric"))
 }
@@ -66,7 +66,7 @@ pub fn connected(kind: QpType, path: Path) -> (End, End) {
 }
 
 impl End {
-    fn new(config: Config, kind: QpType, path: Path, fabric: Arc<TempDir>) -> Self {
+    pub fn new(config: Config, kind: QpType, path: Path) -> Self {
         let context = SoftDevice::new(config).open().unwrap();
         let pd = context.alloc_pd().unwrap();
         let [sends, receives] = [(); 2]
@@ -118,17 +118,21 @@ impl End {
             qp,
             region,
             memory: Memory(start.cast()),
-            _fabric: fabric,
+            _fabric: None,
         }
     }
 
     pub fn attributes(&self, peer: &Self) -> QpAttributes {
+        Self::attributes_toward(peer.qp.number())
+    }
+
+    pub fn attributes_toward(peer: QpNumber) -> QpAttributes {
         QpAttributes {
             access: Access::REMOTE,
             port: 1,
             qkey: QKey(7),
             path: AddressVector { port: 1, lid: Lid(1), ..AddressVector::default() },
-            peer: peer.qp.number(),
+            peer,
             // Sequence numbers wrap early in each test.
             send_psn: Psn(0xff_fffd),
             recv_psn: Psn(0xff_fffd),
