@@ -3,6 +3,7 @@
 mod allocation;
 mod connections;
 mod datagrams;
+mod families;
 mod fixture;
 mod memory;
 mod ownership;

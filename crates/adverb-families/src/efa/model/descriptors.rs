@@ -180,7 +180,8 @@ impl WorkRings {
             _ => return unsupported("counts more than it can hold"),
         };
         let length = Sge::total(sges);
-        if length > limit.into() {
+        // The software NIC has a lower limit for UD, and keeps such a failure in order.
+        if length > limit.into() && self.kind == QpType::Srd {
             return Err((
                 from_status(Status::LocalLength),
                 format!("it has {length} bytes, but EFA allows {limit}"),

@@ -1,0 +1,24 @@
+//! A driver on its model.
+
+use adverb::{Config, Device, Nic, Rc, Request, Status, Ud};
+
+use crate::fixture::{Expect, Fixture, Outcome, assert_says, scratch};
+
+#[test]
+fn efa_carries_datagrams_and_has_no_connections() -> Outcome {
+    let fabric = scratch();
+    let config = Config { fabric: fabric.path().join("fabric"), ..Config::default() };
+    let device = Device::first(Nic::Efa, config)?;
+    assert_eq!(device.name(), "efa_0");
+    let on = Fixture { domain: device.domain()?, device, fabric };
+    let [mut a, mut b] = [(); 2].map(|()| on.end::<Ud>(|qp| qp));
+    b.qp.receive(on.domain.buffer(Ud::HEADER + 4)?)?;
+    let route = a.qp.route(&b.qp.endpoint())?;
+    a.qp.post(Request::datagram(b"ping", &route))?;
+    a.qp.post(Request::datagram(on.domain.buffer_from([0; 10_000])?, &route))?;
+    a.cq.success();
+    assert_eq!(a.cq.failure().request().unwrap().status, Status::LocalLength);
+    assert_eq!(&b.cq.success().into_buffer().unwrap()[..], b"ping");
+    assert_says(&on.domain.qp::<Rc>(&a.cq).unwrap_err(), "EFA has UD and SRD QPs, but no RC");
+    Ok(())
+}
