@@ -39,6 +39,7 @@ impl Engine {
         let Some(mut inbox) = net.inbox.take() else { return false };
         let count = net.port.socket.receive(&mut inbox);
         for slot in 0..count {
+            self.watch.quiet_polls = 0;
             let ((flow, packets), now) = (inbox.batch(slot), clock());
             for (bytes, place) in packets.zip(0..=u16::MAX) {
                 match self.take_arrival(Arrival { flow, bytes, place, forwarded: false, pace, now })

@@ -14,15 +14,23 @@ use crate::objects::qp::QpIndex;
 /// write that it did not see, the network wakes the service thread this many times regardless.
 const VIGILANCE: u8 = 16;
 
+/// A look at the network is a system call, which would slow a program whose peers are all on this
+/// host. So after this many polls without traffic, only one in [`GLANCE`] looks.
+const LULL: u32 = 256;
+const GLANCE: u32 = 16;
+
 /// What connects a queue pair to another host.
 pub enum Tie {
     Packets(Box<Remote>),
     Stream(StreamId),
 }
 
-/// Whether the network wakes the service thread.
+/// Who looks at the network, and how often.
 #[derive(Default)]
 pub struct Watch {
+    /// The polls since there was traffic.
+    pub(super) quiet_polls: u32,
+    /// Whether it wakes the service thread.
     armed: bool,
     /// How many more times it may, for a program that seems to be polling.
     vigilance: u8,
@@ -51,6 +59,7 @@ impl Engine {
     /// Starts the requests of a queue pair that has a [`Tie`].
     #[inline(never)]
     pub fn transmit_remotely(&mut self, index: QpIndex) {
+        self.watch.quiet_polls = 0;
         match self.qps[index].tie {
             Some(Tie::Stream(id)) => self.pump(id),
             _ => self.transmit_packets(index),
@@ -60,6 +69,11 @@ impl Engine {
     /// Takes what has come, and sends what follows from it.
     #[inline(never)]
     pub fn exchange_remotely(&mut self, pace: Pace) {
+        let polls = self.watch.quiet_polls;
+        self.watch.quiet_polls = polls.wrapping_add(1);
+        if pace == Pace::Polling && polls > LULL && !polls.is_multiple_of(GLANCE) {
+            return;
+        }
         if self.net.is_some() { self.exchange_packets(pace) } else { self.exchange_bytes(pace) }
     }
 
@@ -81,7 +95,7 @@ impl Engine {
 
     /// Has the network wake the service thread, unless the program will see what comes first.
     pub fn watch_network(&mut self, presence: Presence) {
-        let Watch { armed, vigilance } = self.watch;
+        let Watch { armed, vigilance, .. } = self.watch;
         if let Some(socket) = self.readiness()
             && !armed
             && (presence == Presence::Asleep || presence == Presence::Watching && vigilance != 0)
@@ -93,7 +107,7 @@ impl Engine {
 
     /// The network has woken the service thread.
     pub fn heed_network(&mut self) {
-        self.watch = Watch { armed: false, vigilance: self.watch.vigilance.saturating_sub(1) };
+        (self.watch.armed, self.watch.vigilance) = (false, self.watch.vigilance.saturating_sub(1));
     }
 
     /// Something has come that no completion will tell the program of.

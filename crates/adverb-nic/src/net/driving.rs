@@ -88,6 +88,7 @@ impl Engine {
         flow: &Flow,
     ) -> Result<(), Box<Failure>> {
         let (net, qp) = (self.net.as_mut().expect("it has a flow"), &mut self.qps[index].qp);
+        self.watch.quiet_polls = 0;
         let sent = datagram::send(qp, &self.objects, &mut net.outbox, flow, net.interface.mtu);
         // A list of datagrams along one path goes as a batch.
         let next = qp.sq.sent.wrapping_add(1);

@@ -36,6 +36,7 @@ impl Engine {
         for (id, flags) in
             stalled.chain(events.map(|event| (StreamId(event.data.u64()), event.flags)))
         {
+            self.watch.quiet_polls = 0;
             if self.streams().listeners.contains_key(&id) {
                 match self.streams().accept(id) {
                     Ok(deadline) => self.attention.alarm(deadline),
