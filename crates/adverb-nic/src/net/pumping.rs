@@ -10,7 +10,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventFlags};
 
 use super::iwarp::{Conversation, Turn};
-use super::streams::{News, Stage, Stream, StreamId};
+use super::streams::{News, Stage, Stream, StreamId, Streams};
 use crate::engine::Engine;
 use crate::host::{Notice, Pace};
 use crate::objects::cq::clock;
@@ -60,9 +60,13 @@ impl Engine {
                 self.end_stream(id, io::ErrorKind::TimedOut.into());
             }
         }
-        if let Some(&(due, ..)) = self.streams().deadlines.front() {
-            self.attention.alarm(due);
+        while let Some((_, id)) = self.streams().nudges.pop_front_if(|(due, _)| *due <= now) {
+            self.converse(id, |conversation, turn, _| conversation.nudge(turn.out));
+            self.pump(id);
         }
+        let Streams { deadlines, nudges, .. } = self.streams();
+        let next = [deadlines.front().map(|first| first.0), nudges.front().map(|first| first.0)];
+        next.into_iter().flatten().for_each(|due| self.attention.alarm(due));
     }
 
     /// Sends what a stream has to send, as far as its socket has room.

@@ -21,6 +21,10 @@ use crate::sys::tcp::Tcp;
 /// How long a client may take to greet, or a peer to close. In nanoseconds.
 const PATIENCE: u64 = 10_000_000_000;
 
+/// How long a client leaves a silent server before it nudges that. A strict one may be waiting for
+/// the client to speak first, and siw overlooks frames that come just after its reply until more do.
+const SILENCE: u64 = 1_000_000_000;
+
 /// A connection or a listener. No other ever has its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StreamId(pub(super) u64);
@@ -43,6 +47,8 @@ pub struct Streams {
     last_id: u64,
     /// When each stream that awaits a greeting or an end has waited long enough, soonest first.
     pub(super) deadlines: VecDeque<(u64, StreamId, Stage)>,
+    /// When each client that has just opened may nudge its server, soonest first.
+    pub(super) nudges: VecDeque<(u64, StreamId)>,
     /// Those whose next frame waits for a receive.
     pub(super) stalled: Vec<StreamId>,
     pub(super) changed_keys: Vec<KeyIndex>,
@@ -79,8 +85,18 @@ impl Streams {
     pub fn new(interface: &'static Interface) -> Result<Self> {
         let epoll = PrivateFd::open(|| epoll::create(CreateFlags::CLOEXEC));
         let epoll = epoll.map_err(|error| Error::system("watching the network", error))?;
-        let (all, listeners, deadlines, stalled, changed_keys) = Default::default();
-        Ok(Self { interface, epoll, all, listeners, last_id: 0, deadlines, stalled, changed_keys })
+        let (all, listeners, deadlines, nudges, stalled, changed_keys) = Default::default();
+        Ok(Self {
+            interface,
+            epoll,
+            all,
+            listeners,
+            last_id: 0,
+            deadlines,
+            nudges,
+            stalled,
+            changed_keys,
+        })
     }
 
     pub fn listen(&mut self, address: SocketAddr, ipv6_only: bool) -> Result<()> {
@@ -188,6 +204,11 @@ impl Engine {
             !stream.heard.reply && stream.heard.opener != Opener::default(),
         );
         (stream.stage, stream.open) = (Stage::Open, Some((index, conversation)));
+        if stream.heard.reply {
+            let due = clock() + SILENCE;
+            self.streams().nudges.push_back((due, id));
+            self.attention.alarm(due);
+        }
         self.qps[index].tie = Some(Tie::Stream(id));
         self.read_stream(id);
         self.pump(id);

@@ -33,6 +33,7 @@ pub struct Conversation {
     piece: usize,
     /// Whether it must hear from its peer before it speaks.
     muted: bool,
+    heard: bool,
     /// The bytes of the next request that have been framed.
     framed: u32,
     /// Where each request that is framed and unfinished ends in the stream, unless it is a read.
@@ -75,6 +76,7 @@ impl Conversation {
         Self {
             piece,
             muted,
+            heard: false,
             framed: 0,
             ends: VecDeque::new(),
             reading: 0,
@@ -84,6 +86,13 @@ impl Conversation {
             written: 0,
             last_write: 0,
             expected: [1; 3],
+        }
+    }
+
+    /// Sends a write of no bytes, unless the peer has spoken or a message is on its way.
+    pub fn nudge(&self, out: &mut Output) {
+        if !self.heard && !self.is_midway() {
+            out.say(Message::Write(RemoteAddress::default()));
         }
     }
 

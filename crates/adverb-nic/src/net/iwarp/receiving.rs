@@ -79,7 +79,7 @@ impl Conversation {
         payload: Span<'_>,
     ) -> Result<(), Refusal> {
         let Segment { message, last, msn } = *segment;
-        self.muted = false;
+        self.heard = true;
         if message.queue().is_some_and(|queue| msn != self.expected[queue]) {
             return Err(unexpected("a message is out of sequence"));
         }

@@ -14,7 +14,7 @@ const BATCH: usize = 120 << 10;
 impl Conversation {
     /// Adds frames to the output until it is full, or nothing more may go.
     pub fn produce(&mut self, turn: &mut Turn<'_>) {
-        while turn.out.end < BATCH && !self.muted && turn.qp.state().receives() {
+        while turn.out.end < BATCH && (self.heard || !self.muted) && turn.qp.state().receives() {
             // The frames of two messages are never mixed.
             if !self.answers.is_empty() && !self.is_midway() {
                 if let Err(denial) = self.frame_answer(turn) {
