@@ -36,7 +36,8 @@ CASE(read_completes_as_a_read) {
 
 PAIR_CASE(write_reports_a_length_past_sixteen_bits) {
     struct end *e = connected(EFA, .builder = IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM);
-    ON(RESPONDER) receive(e);
+    ON(RESPONDER)
+        receive(e);
     ON(REQUESTER) {
         fill(e->buffer, BUFFER_SIZE, 9);
         OK(build(e, WRITE, .length = BUFFER_SIZE, .immediate = 4));
