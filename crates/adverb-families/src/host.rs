@@ -11,7 +11,7 @@ use adverb_verbs::{
 };
 
 use crate::driver::{Driver, DriverContext};
-use crate::{efa, rxe};
+use crate::{bnxt_re, efa, rxe};
 
 /// The devices under `sysfs` that have a driver here. Each of the others gets a warning.
 pub fn devices(sysfs: &Path) -> Result<Vec<Arc<dyn Device>>> {
@@ -25,6 +25,11 @@ fn drive(device: KernelDevice) -> Result<Arc<dyn Device>, String> {
         Some((efa::VENDOR, part)) if efa::PARTS.contains(&part) && abi == efa::DRIVER_ABI => {
             Ok(HostDevice::<efa::Efa>::shared(device))
         }
+        Some((bnxt_re::VENDOR, part))
+            if bnxt_re::PARTS.contains(&part) && abi == bnxt_re::DRIVER_ABI =>
+        {
+            Ok(HostDevice::<bnxt_re::BnxtRe>::shared(device))
+        }
         _ if device.is_rxe() && abi == rxe::DRIVER_ABI => {
             Ok(HostDevice::<rxe::Rxe>::shared(device))
         }
@@ -33,7 +38,7 @@ fn drive(device: KernelDevice) -> Result<Arc<dyn Device>, String> {
                 .map(|(vendor, part)| format!("PCI {vendor:04x}:{part:04x}, "))
                 .unwrap_or_default();
             Err(format!(
-                "the device {name:?} ({id}ABI {abi}) is left out: there are drivers for efa and rxe only"
+                "the device {name:?} ({id}ABI {abi}) is left out: there are drivers for bnxt_re, efa and rxe only"
             ))
         }
     }

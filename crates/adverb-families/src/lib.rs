@@ -12,6 +12,7 @@
 //! # Ok::<(), adverb_verbs::Error>(())
 //! ```
 
+pub mod bnxt_re;
 pub mod driver;
 pub mod efa;
 mod host;
@@ -34,6 +35,8 @@ setting! {
         Soft = "soft",
         /// A model of AWS's Elastic Fabric Adapter.
         Efa = "efa",
+        /// A model of Broadcom's BCM57508.
+        BnxtRe = "bnxt_re",
         /// The kernel's own.
         Host = "host",
     }
@@ -53,6 +56,9 @@ impl Nic {
     pub fn model(self, config: &Config) -> Option<Arc<dyn Modelled>> {
         match self {
             Self::Efa => Some(Arc::new(ModelDevice::<efa::EfaHardware>::new(config.clone()))),
+            Self::BnxtRe => {
+                Some(Arc::new(ModelDevice::<bnxt_re::BnxtReHardware>::new(config.clone())))
+            }
             Self::Soft | Self::Host => None,
         }
     }

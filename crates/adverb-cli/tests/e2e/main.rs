@@ -5,6 +5,7 @@
 pub mod harness;
 
 mod bench;
+mod bnxt_re;
 mod capture;
 mod cases;
 mod command_line;

@@ -9,6 +9,7 @@ use std::ffi::c_int;
 use std::{ptr, slice};
 
 use adverb_abi::verbs::*;
+use adverb_families::bnxt_re::BnxtRe;
 use adverb_families::driver::{Driver, DriverContext, DriverCq, DriverQp};
 use adverb_families::efa::Efa;
 use adverb_verbs::provider::{self, QueuePair};
@@ -22,7 +23,7 @@ pub(super) fn specialise(
     context: &dyn provider::Context,
     table: ibv_context_ops,
 ) -> ibv_context_ops {
-    let candidates = [of::<Efa>];
+    let candidates = [of::<Efa>, of::<BnxtRe>];
     candidates.iter().find_map(|of| of(context, table)).unwrap_or(table)
 }
 

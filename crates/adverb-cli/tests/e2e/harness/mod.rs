@@ -92,6 +92,17 @@ impl Sandbox {
         [server.succeeds(), client]
     }
 
+    /// Runs a pingpong or perftest between a server and a client that each have their own options.
+    pub fn exchange(&self, [server, client]: [&str; 2], command: &str) {
+        let port = Port::free();
+        let job = |options| format!("adverb run {options} -- {command} -n 200 -p {port}");
+        let mut server = self.plain(&job(server)).spawn();
+        server.wait_for_port(&port);
+        let client = self.plain(&job(client)).arg("localhost").succeeds();
+        client.assert_unremarked().assert_prints("200 ");
+        server.succeeds().assert_unremarked();
+    }
+
     /// One of the port's counters, which cover the whole fabric.
     pub fn counter(&self, name: &str) -> u64 {
         let read = format!("cat /sys/class/infiniband/adverb0/ports/1/counters/{name}");
@@ -111,6 +122,11 @@ impl Sandbox {
 /// The root of the repository.
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
+}
+
+/// The libraries of a newer rdma-core than the system's, if `scripts/test-conda` has provided them.
+pub fn newer_rdma_core() -> Option<PathBuf> {
+    std::env::var_os("NEWER_RDMA_CORE").map(PathBuf::from)
 }
 
 /// Whether the tests run as root, and so can act as several users.

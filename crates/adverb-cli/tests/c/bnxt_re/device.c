@@ -1,0 +1,105 @@
+// What the model of bnxt_re does under any driver.
+#include "work.h"
+
+// More than one lap of the smallest send ring, in either layout.
+enum { LAPS = 2000 };
+
+static struct ibv_qp *try_qp(struct end *e, enum ibv_qp_type type, struct ibv_qp_cap cap) {
+    struct ibv_qp_init_attr init = {
+        .send_cq = e->send_cq, .recv_cq = e->recv_cq, .cap = cap, .qp_type = type};
+    return ibv_create_qp(e->pd, &init);
+}
+
+static struct end *sharing(uint32_t max_wr) {
+    struct end *e = opened();
+    struct ibv_srq_init_attr init = {.attr = {.max_wr = max_wr, .max_sge = 1}};
+    return connect_end(sibling(e, .srq = MADE(ibv_create_srq(e->pd, &init))));
+}
+
+CASE(what_the_family_lacks_is_refused) {
+    struct end *e = opened();
+    struct ibv_device_attr limits;
+    OK(ibv_query_device(e->context, &limits));
+    CHECK(!try_qp(e, IBV_QPT_UC, (struct ibv_qp_cap){1, 1, 1, 1, 0}));
+    CHECK(!try_qp(e, IBV_QPT_RC, (struct ibv_qp_cap){1, 1, limits.max_sge + 1, 1, 0}));
+    CHECK(!try_qp(e, IBV_QPT_RC, (struct ibv_qp_cap){1, 1, 1, 1, 16 * limits.max_sge + 1}));
+    REFUSED(ibv_alloc_mw(e->pd, IBV_MW_TYPE_1), EOPNOTSUPP);
+    REFUSED(ibv_reg_mr(e->pd, e->buffer, 1, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
+}
+
+CASE(too_many_entries_look_like_a_full_queue) {
+    struct end *e = connected(.sges = 1);
+    struct ibv_sge list[] = {entry(e, 0, 1), entry(e, 1, 1)};
+    CHECK_EQ(try_post(e, .list = list, .entries = 2), ENOMEM);
+    CHECK_EQ(try_receive(e, .list = list, .entries = 2), ENOMEM);
+}
+
+CASE(one_entry_retires_the_unsignaled_across_laps) {
+    struct end *e = connected();
+    for (uint64_t id = 0; id < LAPS; id++) {
+        uint32_t length = 1 + id % 64;
+        bool signaled = id % 7 == 6;
+        fill(e->buffer, length, id);
+        post(e, WRITE, .id = id, .length = length, .remote = e->peer.buffer + LENGTH,
+             .flags = IBV_SEND_INLINE | (signaled ? IBV_SEND_SIGNALED : 0));
+        if (signaled) {
+            sent(e, id);
+            expect_filled(e->buffer + LENGTH, length, id);
+        }
+    }
+}
+
+PAIR_CASE(failure_is_blamed_on_its_own_request) {
+    struct end *e = connected();
+    ON(REQUESTER) {
+        receive(e, .id = 9);
+        struct ibv_sge sges[4];
+        struct ibv_send_wr wrs[4], *bad;
+        for (int id = 0; id < 4; id++) {
+            wrs[id] = work_request(e, REQUEST(e, WRITE, .id = id, .flags = 0), &sges[id]);
+            wrs[id].next = id < 3 ? &wrs[id + 1] : NULL;
+        }
+        wrs[2].wr.rdma.rkey++;
+        OK(ibv_post_send(e->qp, wrs, &bad));
+        expect(e->send_cq, 2, IBV_WC_REM_ACCESS_ERR);
+        expect(e->send_cq, 3, IBV_WC_WR_FLUSH_ERR);
+        expect(e->recv_cq, 9, IBV_WC_WR_FLUSH_ERR);
+        expect_nothing(e->send_cq);
+    }
+}
+
+CASE(shared_receives_survive_laps_and_rearming) {
+    struct end *e = sharing(7);
+    for (uint64_t lap = 0; lap < 10; lap++) {
+        OK(ibv_modify_srq(e->options.srq, &(struct ibv_srq_attr){.srq_limit = 2}, IBV_SRQ_LIMIT));
+        // The third rings twice, and its second doorbell does not hold the index.
+        for (uint64_t id = 0; id < 3; id++)
+            receive(e, .id = 3 * lap + id);
+        for (uint64_t id = 0; id < 3; id++) {
+            perform(e);
+            received(e, 3 * lap + id);
+        }
+        expect_event(e, IBV_EVENT_SRQ_LIMIT_REACHED);
+    }
+    CHECK_EQ(ibv_modify_srq(e->options.srq, &(struct ibv_srq_attr){.max_wr = 64}, IBV_SRQ_MAX_WR),
+             EINVAL);
+}
+
+CASE(qp_with_an_srq_is_flushed) {
+    struct end *e = sharing(4);
+    post(e, .id = 1);
+    post(e, .id = 2);
+    move(e, IBV_QPS_ERR);
+    expect(e->send_cq, 1, IBV_WC_WR_FLUSH_ERR);
+    expect(e->send_cq, 2, IBV_WC_WR_FLUSH_ERR);
+    expect_nothing(e->recv_cq);
+}
+
+CASE(arming_works_after_a_refused_destruction) {
+    struct end *e = connected();
+    CHECK_EQ(ibv_destroy_cq(e->send_cq), EBUSY);
+    OK(ibv_req_notify_cq(e->send_cq, 0));
+    post(e, WRITE);
+    CHECK(is_readable(e->channel->fd, PATIENCE));
+    sent(e, 0);
+}

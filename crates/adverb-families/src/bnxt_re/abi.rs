@@ -1,0 +1,40 @@
+//! The driver's parts of the commands, from `rdma/bnxt_re-abi.h`.
+
+use adverb_uverbs::layouts;
+
+/// In [`OpenContext::understood`]: the driver can pack sends of any size.
+pub const PACKS_SENDS: u64 = 1 << 1;
+/// In [`ContextOpened::features`].
+pub const HAS_CHIP: u64 = 1 << 0;
+/// In [`ContextOpened::features`].
+pub const HAS_MODE: u64 = 1 << 1;
+/// In [`ContextOpened::features`]: the device retransmits by itself, from a table of messages.
+pub const MSN_TABLE: u64 = 1 << 6;
+/// As [`ContextOpened::mode`].
+pub const VARIABLE: u32 = 1;
+/// In the `features` of a CQ or an SRQ: arming must echo a page that only an ioctl can find.
+pub const TOGGLE_PAGE: u64 = 1 << 0;
+/// Where the page with key zero holds the number of the latest address handle.
+pub const AH_NUMBER_AT: usize = 0x10;
+
+layouts! {
+    OpenContext[8] { understood: u64 }
+    ContextOpened[48] {
+        device: u32, max_qp: u32, page_size: u32, entry_size: u32, max_cqe: u32, reserved: u32,
+        features: u64, chip: u16, revision: [u8; 6], mode: u32, padding: u32,
+    }
+    PdAllocated[16] { number: u32, doorbell_index: u32, doorbell_key: u64 }
+
+    CreateCq[16] { ring: u64, handle: u64 }
+    CqCreated[24] { number: u32, tail: u32, phase: u32, reserved: u32, features: u64 }
+    ResizeCq[8] { ring: u64 }
+
+    /// The device puts `handle` in each of its entries.
+    CreateQp[40] {
+        send_ring: u64, recv_ring: u64, handle: u64, comp_mask: u64, send_slots: u32, reserved: u32,
+    }
+    QpCreated[8] { number: u32, reserved: u32 }
+
+    CreateSrq[16] { ring: u64, handle: u64 }
+    SrqCreated[16] { number: u32, reserved: u32, features: u64 }
+}

@@ -1,0 +1,264 @@
+//! The driver's control path.
+
+mod completions;
+mod doorbell;
+mod handles;
+mod receive;
+mod send;
+
+use std::sync::Arc;
+
+use adverb_nic::Lock;
+use adverb_uverbs::dma::{Direction, Mapping, Register, page_size};
+use adverb_uverbs::{Channel, abi as uverbs};
+use adverb_verbs::{
+    AtomicScope, DeviceAttributes, DeviceCapabilities, Error, Operations, QpCapacities, QpMask,
+    QpSpec, QpType, Refusal, Result, SrqId,
+};
+use completions::{BnxtReCompletions, CqMemory, Receives, Tracker};
+use doorbell::Doorbell;
+use handles::Handles;
+use receive::{RecvQueue, Tracking};
+use send::SendQueue;
+
+use super::abi;
+use super::geometry::{self, Format, STATIC_SLOTS, SendGeometry, Table};
+use super::layouts::{Entry, Knock, SLOT};
+use crate::driver::ledger::Recorder;
+use crate::driver::tags::{Issuer, SrqTags};
+use crate::driver::{Creation, Driver, EventCount, Queues};
+
+/// The chips of the fifth and seventh generations.
+const LATER_CHIPS: [u16; 5] = [0x1750, 0x1751, 0x1752, 0x1760, 0xd818];
+
+/// The bnxt_re driver.
+pub struct BnxtRe {
+    attributes: DeviceAttributes,
+    format: Format,
+    is_early_chip: bool,
+    ah_number: Register,
+    /// A device has few of these pages, so a context that only queries takes none.
+    doorbell: Lock<Option<Doorbell>>,
+    handles: Handles,
+    srqs: SrqTags,
+}
+
+impl BnxtRe {
+    fn doorbell(&self, channel: &dyn Channel) -> Result<Doorbell> {
+        match &mut *self.doorbell.lock() {
+            Some(doorbell) => Ok(doorbell.clone()),
+            unmapped => Ok(unmapped.insert(Doorbell::map(channel)?).clone()),
+        }
+    }
+
+    /// The capacities that fill the rings which `spec` needs anyway.
+    fn grant(&self, spec: &QpSpec) -> QpCapacities {
+        let fill = |asked: u32, reserved: u32| {
+            (geometry::entries(asked + reserved) - reserved - 1).min(self.attributes.max_qp_wr)
+        };
+        let asked = spec.capacities;
+        let (max_recv_wr, max_recv_sge) = match spec.srq {
+            // Even a receive with no buffers has room for one.
+            None => (fill(asked.max_recv_wr, 0), asked.max_recv_sge.max(1)),
+            Some(_) => (0, 0),
+        };
+        let max_send_wr = fill(asked.max_send_wr, geometry::RESERVED_SENDS);
+        QpCapacities { max_send_wr, max_recv_wr, max_recv_sge, ..asked }
+    }
+
+    fn operations(&self, spec: &QpSpec) -> Result<Operations> {
+        let mut operations = match geometry::check_kind(spec.kind)? {
+            QpType::Rc => Operations::CARRYING | Operations::FETCHING,
+            kind => kind.operations(),
+        };
+        if self.attributes.atomics == AtomicScope::None {
+            operations -= Operations::FETCHING_ATOMICS;
+        }
+        if !operations.contains(spec.required) {
+            let (kind, missing) = (spec.kind, spec.required - operations);
+            return Err(Error::new(
+                libc::EOPNOTSUPP,
+                format!("bnxt_re has no {missing} on {kind}"),
+            ));
+        }
+        Ok(operations)
+    }
+}
+
+impl Driver for BnxtRe {
+    type SendQueue = SendQueue;
+    type RecvQueue = RecvQueue;
+    type Completions = BnxtReCompletions;
+    type CqOptions = ();
+    type QpOptions = ();
+
+    const QUERY: QpMask = QpMask::from_bits_retain(u32::MAX);
+
+    fn open(channel: &dyn Channel) -> Result<(Self, uverbs::ContextCreated)> {
+        let request = abi::OpenContext { understood: abi::PACKS_SENDS };
+        let (created, context): (_, abi::ContextOpened) =
+            channel.call_with(&uverbs::GetContext {}, &request)?;
+        if context.entry_size as usize != size_of::<Entry>() {
+            return Err(Error::new(libc::EPROTO, "the device's CQEs are of an unknown size"));
+        }
+        let has = |feature| context.features & feature != 0;
+        let is_early_chip = !has(abi::HAS_CHIP) || !LATER_CHIPS.contains(&context.chip);
+        let format = Format {
+            variable: has(abi::HAS_MODE) && context.mode == abi::VARIABLE,
+            table: match (has(abi::MSN_TABLE), is_early_chip) {
+                (true, _) => Table::Msn,
+                (false, true) => Table::Psn,
+                (false, false) => Table::WidePsn,
+            },
+        };
+        let device = channel.call(&uverbs::QueryDeviceEx::default())?;
+        let ([a, b, c, d, ..], all) =
+            (device.base.firmware.to_le_bytes(), DeviceAttributes::from(&device));
+        // The kernel keeps its windows for itself.
+        let windows = DeviceCapabilities::MEM_WINDOW | DeviceCapabilities::MEM_WINDOW_TYPE_2B;
+        let attributes = DeviceAttributes {
+            firmware: format!("{a}.{b}.{c}.{d}"),
+            capabilities: all.capabilities - windows,
+            max_window: 0,
+            max_srq_wr: all.max_srq_wr.min(u16::MAX.into()),
+            ..all
+        };
+        let driver = Self {
+            ah_number: channel.map(0, page_size(), Direction::Both)?.register(abi::AH_NUMBER_AT)?,
+            handles: Handles::new(attributes.max_qp)?,
+            attributes,
+            format,
+            is_early_chip,
+            doorbell: Lock::default(),
+            srqs: SrqTags::default(),
+        };
+        Ok((driver, created))
+    }
+
+    fn attributes(&self) -> DeviceAttributes {
+        self.attributes.clone()
+    }
+
+    fn alloc_pd(channel: &dyn Channel) -> Result<u32> {
+        Ok(channel.call_with::<_, abi::PdAllocated>(&uverbs::AllocPd {}, &())?.0)
+    }
+
+    /// The context creates one at a time, so the page holds this one's number.
+    fn create_ah(&self, creation: &mut Creation<'_, uverbs::CreateAh>) -> Result<u16> {
+        creation.execute::<()>(&())?;
+        u16::try_from(self.ah_number.read())
+            .map_err(|_| Error::exhausted("the device has more than 65536 address handles"))
+    }
+
+    fn create_cq(
+        &self,
+        creation: &mut Creation<'_, uverbs::CreateCq>,
+        _: EventCount,
+        (): (),
+    ) -> Result<BnxtReCompletions> {
+        let most = self.attributes.max_cqe;
+        let memory = CqMemory::new(creation.request.capacity, most)?;
+        let doorbell = self.doorbell(creation.channel)?;
+        creation.request.capacity = memory.capacity;
+        let request = abi::CreateCq { ring: memory.address, handle: 0 };
+        // SAFETY: the context keeps the ring until the queue is destroyed.
+        let (uverbs::CqCreated { handle, .. }, created) = unsafe { creation.lend(&request) }?;
+        Ok(BnxtReCompletions::new(memory, doorbell, self.handles.clone(), handle, &created, most))
+    }
+
+    fn create_qp(
+        &self,
+        creation: &mut Creation<'_, uverbs::CreateQp>,
+        spec: &QpSpec,
+        (): (),
+    ) -> Result<Queues<Self>> {
+        let required = self.operations(spec)?;
+        let geometry = SendGeometry::check(self.format, spec, &self.attributes)?;
+        let capacities = self.grant(spec);
+        let spec = QpSpec { required, capacities, ..*spec };
+        let (doorbell, handle) = (self.doorbell(creation.channel)?, self.handles.take()?);
+        let shared = spec.srq.map(|srq| self.srqs.find(srq)).transpose()?;
+        let (entries, stride) = match shared {
+            None => geometry::recv_ring(self.format, &capacities),
+            Some(_) => (0, 0),
+        };
+        let recv_at = geometry.size().next_multiple_of(page_size());
+        let memory = Mapping::private(recv_at + entries as usize * stride)?;
+        let request = abi::CreateQp {
+            send_ring: memory.address(),
+            recv_ring: if shared.is_none() { memory.address() + recv_at as u64 } else { 0 },
+            handle: handle.value(),
+            send_slots: if self.format.variable { geometry.slots } else { 0 },
+            ..Default::default()
+        };
+        creation.request.capacities = capacities.into();
+        // SAFETY: the device reads the rings only when the queues that keep them have rung.
+        let (created, abi::QpCreated { number, .. }) = unsafe { creation.lend(&request) }?;
+        handle.assign(number);
+
+        let (recv, receives) = match shared {
+            Some(tags) => (None, Receives::Shared(tags)),
+            None => {
+                let (ring, knock) =
+                    (memory.ring(recv_at, entries, stride)?, Knock::new(Knock::RECV, number));
+                let recorder = Recorder::new(entries, entries - 1);
+                let receives = Receives::Own(recorder.ledger());
+                let (max_sge, tracking) = (capacities.max_recv_sge, Tracking::Own(recorder));
+                (Some(RecvQueue::new(ring, doorbell.clone(), knock, max_sge, tracking)), receives)
+            }
+        };
+        let (ring, stalls) =
+            (memory.area(0, recv_at)?, self.is_early_chip && spec.kind == QpType::Ud);
+        let send = SendQueue::new(ring, geometry, doorbell, &spec, &created, stalls);
+        let tracker = Tracker {
+            sends: send.ledger(),
+            modulus: geometry.indices,
+            receives,
+            cqs: [creation.request.send_cq, creation.request.recv_cq],
+            _handle: Arc::new(handle),
+        };
+        Ok(Queues { send, recv, tracker })
+    }
+
+    fn modify_qp(
+        channel: &dyn Channel,
+        request: &uverbs::ModifyQp,
+        queue: &mut SendQueue,
+    ) -> Result<()> {
+        channel.call(request).map(|()| queue.follow(request))
+    }
+
+    fn create_srq(&self, creation: &mut Creation<'_, uverbs::CreateSrq>) -> Result<RecvQueue> {
+        let uverbs::CreateSrq { max_wr, max_sge, .. } = creation.request;
+        let entries = geometry::check_srq(max_wr, max_sge, &self.attributes)?;
+        let (doorbell, stride) = (self.doorbell(creation.channel)?, STATIC_SLOTS as usize * SLOT);
+        let memory = Mapping::private(entries as usize * stride)?;
+        let request = abi::CreateSrq { ring: memory.address(), handle: 0 };
+        // SAFETY: the device reads the ring only when the queue that keeps it has rung.
+        let (uverbs::SrqCreated { handle, .. }, abi::SrqCreated { number, features, .. }) =
+            unsafe { creation.lend(&request) }?;
+        let issuer = Issuer::new(entries - 1);
+        let listed = self.srqs.add(SrqId(handle), &issuer);
+        let needs_toggle = features & abi::TOGGLE_PAGE != 0;
+        let tracking = Tracking::Shared { issuer, _listed: listed, unarmed: None, needs_toggle };
+        let (ring, knock) = (memory.ring(0, entries, stride)?, Knock::new(Knock::SRQ, number));
+        Ok(RecvQueue::new(ring, doorbell, knock, max_sge, tracking))
+    }
+
+    fn modify_srq(
+        channel: &dyn Channel,
+        request: &uverbs::ModifySrq,
+        queue: &mut RecvQueue,
+    ) -> Result<()> {
+        queue.modify(channel, request)
+    }
+}
+
+/// This family reports a request that is too large as it does a full queue.
+#[cold]
+fn refuse(refusal: Refusal) -> Error {
+    match refusal {
+        Refusal::Entries { .. } | Refusal::Inline { .. } => refusal.with_errno(libc::ENOMEM),
+        _ => refusal.into(),
+    }
+}

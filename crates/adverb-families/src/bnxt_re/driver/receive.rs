@@ -1,0 +1,124 @@
+//! Encoding receives.
+
+use adverb_uverbs::Channel;
+use adverb_uverbs::abi::ModifySrq;
+use adverb_uverbs::dma::Ring;
+use adverb_verbs::{CompletionOpcode, Error, QpState, RecvRequest, Refusal, Result, check_entries};
+
+use super::doorbell::Doorbell;
+use super::refuse;
+use crate::bnxt_re::layouts::{Buffer, HEAD_SLOTS, Header, Knock, SLOT, kind};
+use crate::driver::WorkQueue;
+use crate::driver::ledger::Recorder;
+use crate::driver::tags::{Issuer, SharedTags};
+
+/// A receive queue, shared or not.
+pub struct RecvQueue {
+    ring: Ring<Header>,
+    doorbell: Doorbell,
+    knock: Knock,
+    index: u32,
+    max_sge: u32,
+    tracking: Tracking,
+}
+
+pub(super) enum Tracking {
+    /// A queue pair's own receives complete in order.
+    Own(Recorder),
+    /// Shared ones complete by their tags.
+    Shared {
+        issuer: Issuer,
+        _listed: SharedTags,
+        /// The limit, until more than that are posted and the device is told to watch for it.
+        unarmed: Option<u32>,
+        needs_toggle: bool,
+    },
+}
+
+impl RecvQueue {
+    pub(super) fn new(
+        ring: Ring<Header>,
+        doorbell: Doorbell,
+        knock: Knock,
+        max_sge: u32,
+        tracking: Tracking,
+    ) -> Self {
+        Self { ring, doorbell, knock, index: 0, max_sge, tracking }
+    }
+
+    /// Sets a shared queue's limit.
+    pub(super) fn modify(&mut self, channel: &dyn Channel, request: &ModifySrq) -> Result<()> {
+        let Tracking::Shared { unarmed, needs_toggle: false, .. } = &mut self.tracking else {
+            return Err(Error::unsupported("the limit of an SRQ that has a toggle page"));
+        };
+        channel.call(request).map(|()| *unarmed = Some(request.limit))
+    }
+}
+
+impl WorkQueue for RecvQueue {
+    type Request<'a> = RecvRequest<'a>;
+
+    #[inline(always)]
+    fn check(&self, request: &RecvRequest<'_>, state: QpState) -> Result<u32> {
+        if state == QpState::Reset {
+            return Err(Refusal::State(state).into());
+        }
+        check_entries(request.sges, self.max_sge).map_err(refuse)?;
+        Ok(1)
+    }
+
+    #[inline(always)]
+    fn room(&self) -> u32 {
+        match &self.tracking {
+            Tracking::Own(recorder) => recorder.room(),
+            Tracking::Shared { issuer, .. } => issuer.room(),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write(&mut self, request: &RecvRequest<'_>) {
+        let (payload, mut count) = (SLOT * HEAD_SLOTS as usize, request.sges.len() as u32);
+        for (at, sge) in request.sges.iter().enumerate() {
+            self.ring.write_at(self.index, payload + SLOT * at, &Buffer::from(sge));
+        }
+        let tag = match &mut self.tracking {
+            Tracking::Own(recorder) => {
+                recorder.record(1, request.id, 0, CompletionOpcode::Recv);
+                // The device wants a buffer even where the request has none.
+                if count == 0 {
+                    self.ring.write_at(self.index, payload, &Buffer::default());
+                    count = 1;
+                }
+                self.index
+            }
+            Tracking::Shared { issuer, .. } => issuer.issue(request.id).into(),
+        };
+        let (slots, operand) = ((HEAD_SLOTS + count) as u8, tag.into());
+        let header = Header { kind: kind::RECEIVE, slots, operand, ..Header::default() };
+        self.ring.write(self.index, &header);
+        self.index += 1;
+        if self.index == self.ring.entries() {
+            self.index = 0;
+            self.knock.flip();
+        }
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, channel: &dyn Channel) -> Result<()> {
+        self.doorbell.ring(channel, self.knock.at(self.index));
+        if let Tracking::Shared { issuer, unarmed, .. } = &mut self.tracking
+            && let Some(limit) =
+                unarmed.take_if(|limit| self.ring.entries() - 1 - issuer.room() > *limit)
+        {
+            self.doorbell.ring(channel, Knock::new(Knock::ARM_SRQ, self.knock.queue()).at(limit));
+        }
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        if let Tracking::Own(recorder) = &mut self.tracking {
+            recorder.restart(0);
+            self.index = 0;
+        }
+    }
+}

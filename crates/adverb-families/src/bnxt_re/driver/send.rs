@@ -1,0 +1,218 @@
+//! Encoding sends.
+
+use adverb_uverbs::dma::Area;
+use adverb_uverbs::{Channel, Layout, abi as uverbs};
+use adverb_verbs::{
+    Error, Mtu, Operations, QpCapacities, QpMask, QpSpec, QpState, QpType, Refusal, Result,
+    SendFlags, SendRequest, Sge, check_entries,
+};
+use zerocopy::IntoBytes;
+
+use super::doorbell::Doorbell;
+use super::refuse;
+use crate::bnxt_re::geometry::{SendGeometry, Table};
+use crate::bnxt_re::layouts::{Buffer, HEAD_SLOTS, Knock, MAX_PAYLOAD_SLOTS, SLOT, SendHead, join};
+use crate::driver::ledger::{Ledger, Recorder};
+use crate::driver::{WorkQueue, inline_pieces};
+
+const PSN: u32 = 0xff_ffff;
+/// Before the fifth generation, a UD queue pair stalls after this many sends unless it is modified.
+const SENDS_TO_STALL: u32 = 1 << 22;
+
+/// A send queue, with the table of sequence numbers behind it.
+pub struct SendQueue {
+    memory: Area,
+    geometry: SendGeometry,
+    doorbell: Doorbell,
+    knock: Knock,
+    recorder: Recorder,
+    index: u32,
+    message: u32,
+    psn: u32,
+    mtu_shift: u32,
+    kind: QpType,
+    operations: Operations,
+    capacities: QpCapacities,
+    /// `SIGNALED` if every send is.
+    implied: SendFlags,
+    /// If it can stall: its handle, and the recorder's position when it was last modified.
+    stall: Option<(u32, u32)>,
+}
+
+impl SendQueue {
+    /// A queue with the capacities of `spec`, and the operations that it requires.
+    pub(super) fn new(
+        memory: Area,
+        geometry: SendGeometry,
+        doorbell: Doorbell,
+        spec: &QpSpec,
+        created: &uverbs::QpCreated,
+        stalls: bool,
+    ) -> Self {
+        Self {
+            memory,
+            geometry,
+            doorbell,
+            knock: Knock::new(Knock::SEND, created.number),
+            recorder: Recorder::new(geometry.indices, geometry.capacity),
+            index: 0,
+            message: 0,
+            psn: 0,
+            mtu_shift: Mtu::default().bytes().ilog2(),
+            kind: spec.kind,
+            operations: spec.required,
+            capacities: spec.capacities,
+            implied: if spec.signal_all { SendFlags::SIGNALED } else { SendFlags::empty() },
+            stall: stalls.then_some((created.handle, 0)),
+        }
+    }
+
+    pub(super) fn ledger(&self) -> Ledger {
+        self.recorder.ledger()
+    }
+
+    /// Takes note of a modification that has succeeded.
+    pub(super) fn follow(&mut self, request: &uverbs::ModifyQp) {
+        let mask = QpMask::from_bits_retain(request.mask);
+        if mask.contains(QpMask::SQ_PSN) {
+            self.psn = request.attributes.send_psn & PSN;
+        }
+        let mtu = Mtu::from_raw(request.attributes.path_mtu.into());
+        if let Some(mtu) = mtu.filter(|_| mask.contains(QpMask::PATH_MTU)) {
+            self.mtu_shift = mtu.bytes().ilog2();
+        }
+    }
+
+    /// Writes the slot `ahead` of a descriptor that starts at `first`.
+    #[inline(always)]
+    fn put(&self, first: u32, ahead: usize, value: &impl Layout) {
+        let (slot, slots) = (first as usize + ahead, self.geometry.slots as usize);
+        self.memory.write(SLOT * if slot < slots { slot } else { slot - slots }, value);
+    }
+
+    /// # Safety
+    ///
+    /// The entries must be readable memory.
+    #[inline(always)]
+    unsafe fn put_inline(&self, first: u32, sges: &[Sge]) {
+        let (mut slots, mut length) = ([[0u64; 2]; MAX_PAYLOAD_SLOTS], 0);
+        // SAFETY: the caller's promise.
+        for piece in unsafe { inline_pieces(sges) } {
+            slots.as_mut_bytes()[length..][..piece.len()].copy_from_slice(piece);
+            length += piece.len();
+        }
+        for (at, slot) in slots[..length.div_ceil(SLOT)].iter().enumerate() {
+            self.put(first, HEAD_SLOTS as usize + at, slot);
+        }
+    }
+
+    /// Tells the device which packets the next request, of `length` bytes, will be.
+    #[inline(always)]
+    fn number_packets(&mut self, length: u32) {
+        let first = self.psn;
+        self.psn = (first + (length.saturating_sub(1) >> self.mtu_shift) + 1) & PSN;
+        let (numbers, index) = (join(first, self.psn), u64::from(self.index));
+        let at = |index| self.geometry.table_entry(index);
+        match self.geometry.format.table {
+            Table::Psn => self.memory.write(at(self.index), &numbers),
+            Table::WidePsn => self.memory.write(at(self.index), &[numbers, index]),
+            Table::Msn => {
+                let entry = index << 48 | u64::from(self.psn) << 24 | u64::from(first);
+                self.memory.write(at(self.message), &entry);
+                self.message = (self.message + 1) & (self.geometry.messages - 1);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn units(&self, slots: u32) -> u32 {
+        if self.geometry.format.variable { slots } else { 1 }
+    }
+}
+
+#[inline(always)]
+fn slots(request: &SendRequest<'_>, length: u32) -> u32 {
+    HEAD_SLOTS
+        + if request.is_inline() { length.div_ceil(SLOT as u32) } else { request.sges.len() as u32 }
+}
+
+impl WorkQueue for SendQueue {
+    type Request<'a> = SendRequest<'a>;
+
+    #[inline(always)]
+    fn check(&self, request: &SendRequest<'_>, state: QpState) -> Result<u32> {
+        if matches!(state, QpState::Reset | QpState::Init | QpState::Rtr) {
+            return Err(Refusal::State(state).into());
+        }
+        let length = request.check(self.kind, self.operations, &self.capacities).map_err(refuse)?;
+        if request.sges.len() > 1 {
+            check_entries(request.sges, self.capacities.max_send_sge).map_err(refuse)?;
+            if Operations::FETCHING_ATOMICS.contains(request.operation.kind()) {
+                return Err(Error::invalid("an atomic on bnxt_re takes one SGE"));
+            }
+        }
+        Ok(self.units(slots(request, length as u32)))
+    }
+
+    #[inline(always)]
+    fn room(&self) -> u32 {
+        self.recorder.room()
+    }
+
+    #[inline(always)]
+    unsafe fn write(&mut self, request: &SendRequest<'_>) {
+        let SendRequest { id, ref operation, sges, destination, .. } = *request;
+        let length = Sge::total(sges).min(u32::MAX.into()) as u32;
+        let (first, slots) = (self.index * self.geometry.step(), slots(request, length));
+        let mut flags = request.flags | self.implied;
+        if request.is_inline() {
+            // SAFETY: the caller's promise.
+            unsafe { self.put_inline(first, sges) };
+        } else {
+            flags -= SendFlags::INLINE;
+            for (at, sge) in sges.iter().enumerate() {
+                self.put(first, HEAD_SLOTS as usize + at, &Buffer::from(sge));
+            }
+        }
+        let head = SendHead::encode(operation, destination, flags, length, slots);
+        self.put(first, 0, &head.header);
+        self.put(first, 1, &head.operands);
+        if self.kind == QpType::Rc {
+            self.number_packets(length);
+        }
+        let (units, signaled) = (self.units(slots), flags.contains(SendFlags::SIGNALED));
+        self.recorder.record_send(units, id, length, operation.completion_opcode(), signaled);
+        self.index += units;
+        if self.index >= self.geometry.indices {
+            self.index -= self.geometry.indices;
+            self.knock.flip();
+        }
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, channel: &dyn Channel) -> Result<()> {
+        if let Some((handle, since)) = &mut self.stall
+            && self.recorder.position().wrapping_sub(*since) >= SENDS_TO_STALL
+        {
+            *since = self.recorder.position();
+            avert_stall(channel, *handle);
+        }
+        self.doorbell.ring(channel, self.knock.at(self.index));
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        self.recorder.restart(self.recorder.position());
+        self.index = 0;
+    }
+}
+
+#[cold]
+fn avert_stall(channel: &dyn Channel, handle: u32) {
+    let ready = QpState::Rts as u8;
+    let attributes =
+        uverbs::Attributes { state: ready, current_state: ready, ..Default::default() };
+    let mask = (QpMask::STATE | QpMask::CUR_STATE).bits();
+    // It is refused if the queue pair has failed, and then there is nothing to avert.
+    let _ = channel.call(&uverbs::ModifyQp { handle, mask, attributes, ..Default::default() });
+}

@@ -1,0 +1,236 @@
+//! Encoding completions.
+
+use std::collections::VecDeque;
+
+use adverb_uverbs::Call;
+use adverb_uverbs::dma::{Mapping, Ring, barrier};
+use adverb_verbs::{
+    Completion, CompletionOpcode, Error, Notify, QpSpec, QpType, Result, Status, ensure,
+};
+
+use super::descriptors::ignore;
+use super::{BnxtReHardware, MAX_CQE, WorkRings};
+use crate::bnxt_re::layouts::{
+    Entry, Knock, RECV_CODES, SEND_CODES, Trailer, entry, from_immediate, join,
+};
+use crate::bnxt_re::{abi, geometry};
+use crate::model::{Arming, Reporter, trace};
+
+/// What a queue pair's driver has been told.
+pub(super) struct Progress {
+    handle: u64,
+    /// Where counts of sends wrap.
+    modulus: u32,
+    kind: QpType,
+    has_srq: bool,
+    /// The count of sends that entries have covered.
+    covered: u32,
+    /// Whether an entry has left the rest of a queue for the driver to flush.
+    left_sends: bool,
+    left_receives: bool,
+}
+
+impl Progress {
+    pub(super) fn new(handle: u64, modulus: u32, spec: &QpSpec) -> Self {
+        let (kind, has_srq) = (spec.kind, spec.srq.is_some());
+        Self { handle, modulus, kind, has_srq, covered: 0, left_sends: false, left_receives: false }
+    }
+
+    pub(super) fn has_left_sends(&self) -> bool {
+        self.left_sends
+    }
+
+    pub(super) fn has_left_receives(&self) -> bool {
+        self.left_receives
+    }
+
+    pub(super) fn reset(&mut self) {
+        (self.covered, self.left_sends, self.left_receives) = (0, false, false);
+    }
+
+    #[inline]
+    fn cover(&mut self, count: u32, status: Status) -> Entry {
+        self.covered = if count == self.modulus { 0 } else { count };
+        Entry::new(entry::SEND, SEND_CODES.code(status), [self.handle, self.covered.into(), 0])
+    }
+
+    fn terminal(&self) -> Entry {
+        Entry::new(entry::TERMINAL, 0, [self.handle, 0, 0])
+    }
+
+    #[inline]
+    fn receipt(&self, completion: &Completion) -> Entry {
+        let (mut flags, word) = match (completion.immediate(), completion.invalidated()) {
+            (Some(immediate), _) => (Trailer::IMMEDIATE, from_immediate(immediate)),
+            (_, Some(key)) => (Trailer::INVALIDATED, key.0),
+            _ => (0, 0),
+        };
+        if completion.opcode == CompletionOpcode::RecvWriteImmediate {
+            flags |= Trailer::WRITE;
+        }
+        if self.has_srq {
+            flags |= Trailer::FROM_SRQ;
+        }
+        let kind = if self.kind == QpType::Ud { entry::RECV_UD } else { entry::RECV_RC };
+        let body = [join(completion.length, word), self.handle, 0];
+        let mut entry = Entry::new(kind, RECV_CODES.code(completion.status), body);
+        (entry.trailer.flags, entry.trailer.tag) = (flags, completion.id as u32);
+        if self.kind == QpType::Ud {
+            entry.set_source_qp(completion.source_qp);
+        }
+        entry
+    }
+}
+
+/// A completion queue's ring.
+pub struct CompletionRing {
+    ring: Ring<Entry>,
+    written: u32,
+    /// The index in the latest doorbell.
+    consumed: u32,
+    /// Entries that have no room yet. A failure can take two.
+    waiting: VecDeque<Entry>,
+    arming: Option<Notify>,
+    /// Whether the driver is still reading a ring that has been cut off.
+    is_moving: bool,
+}
+
+impl CompletionRing {
+    pub(super) fn new(address: u64, capacity: u32) -> Result<Self> {
+        Ok(Self {
+            ring: borrow(address, capacity)?,
+            written: 0,
+            consumed: 0,
+            waiting: VecDeque::new(),
+            arming: None,
+            is_moving: false,
+        })
+    }
+
+    #[inline]
+    fn unread(&self) -> u32 {
+        self.written.wrapping_sub(self.consumed) & (self.ring.entries() - 1)
+    }
+
+    /// The entry that stays empty can always take a cut-off.
+    #[inline]
+    fn free(&self) -> u32 {
+        if self.is_moving { 0 } else { self.ring.entries() - 1 - self.unread() }
+    }
+
+    #[inline]
+    fn push(&mut self, entry: Entry) {
+        if self.room() == 0 { self.waiting.push_back(entry) } else { self.publish(entry) }
+    }
+
+    #[inline]
+    fn publish(&mut self, Entry { body, mut trailer }: Entry) {
+        trailer.control |= u8::from(self.ring.is_even_lap(self.written));
+        self.ring.write_at(self.written, 0, &body);
+        barrier::to_device();
+        self.ring.write_at(self.written, Trailer::AT, &trailer);
+        self.written = self.written.wrapping_add(1);
+    }
+
+    /// A driver blames the oldest send for a failure, and then flushes the rest by itself.
+    #[cold]
+    fn fail_send(&mut self, qp: &mut Progress, completion: &Completion) {
+        let count = completion.id as u32;
+        qp.left_sends = true;
+        // On a terminal entry stock 44 would flush a receive queue that is not there.
+        if completion.status == Status::Flushed && !qp.has_srq {
+            return self.push(qp.terminal());
+        }
+        if completion.status != Status::Flushed && qp.covered != count {
+            self.push(qp.cover(count, Status::Success));
+        }
+        self.push(qp.cover(count + 1, completion.status));
+    }
+}
+
+impl Reporter<BnxtReHardware> for CompletionRing {
+    fn capacity(&self) -> u32 {
+        self.ring.entries()
+    }
+
+    #[inline]
+    fn room(&self) -> u32 {
+        if self.waiting.is_empty() { self.free() } else { 0 }
+    }
+
+    #[inline]
+    fn write(&mut self, _: &BnxtReHardware, qp: &mut WorkRings, completion: &Completion) {
+        let qp = &mut qp.progress;
+        match (completion.opcode.is_receive(), completion.status) {
+            (false, _) if qp.left_sends => {}
+            (false, Status::Success) => {
+                self.push(qp.cover(completion.id as u32 + 1, Status::Success));
+            }
+            (false, _) => self.fail_send(qp, completion),
+            (true, _) if qp.left_receives => {}
+            (true, status) => {
+                qp.left_receives = status != Status::Success && !qp.has_srq;
+                let ends = qp.left_receives && status == Status::Flushed;
+                self.push(if ends { qp.terminal() } else { qp.receipt(completion) });
+            }
+        }
+    }
+
+    fn resize(
+        &mut self,
+        _: &mut BnxtReHardware,
+        capacity: u32,
+        call: &mut Call<'_>,
+    ) -> Result<u32> {
+        if self.is_moving {
+            return Err(Error::busy("the CQ is being resized already"));
+        }
+        let successor = borrow(call.driver_request::<abi::ResizeCq>()?.ring, capacity)?;
+        self.publish(Entry::new(entry::CUT_OFF, 0, [0; 3]));
+        (self.ring, self.written, self.consumed, self.is_moving) = (successor, 0, 0, true);
+        Ok(self.ring.entries() - 1)
+    }
+
+    /// This is how a driver says that it has reached the cut-off.
+    fn polled(&mut self) -> Result<()> {
+        self.is_moving = false;
+        Ok(())
+    }
+
+    #[inline]
+    fn hear(&mut self, doorbell: u64) {
+        let knock = Knock(doorbell);
+        trace("completion", knock.kind() << 28 | doorbell as u32, &[]);
+        match knock.index() {
+            _ if self.is_moving => {}
+            index if index < self.ring.entries() => self.consumed = index,
+            index => ignore(index, self.ring.entries()),
+        }
+        self.arming = self.arming.max(match knock.kind() {
+            Knock::ARM_NEXT => Some(Notify::Next),
+            Knock::ARM_SOLICITED => Some(Notify::Solicited),
+            _ => None,
+        });
+    }
+
+    #[inline]
+    fn take_arming(&mut self) -> Option<Arming> {
+        while self.free() != 0
+            && let Some(entry) = self.waiting.pop_front()
+        {
+            self.publish(entry);
+        }
+        let notify = self.arming.take()?;
+        Some(Arming { notify, due: notify == Notify::Next && self.unread() != 0 })
+    }
+}
+
+fn borrow(address: u64, capacity: u32) -> Result<Ring<Entry>> {
+    ensure!(
+        (1..=MAX_CQE).contains(&capacity),
+        "cqe is {capacity}, but must be from 1 to {MAX_CQE}"
+    );
+    let (entries, stride) = (geometry::entries(capacity), size_of::<Entry>());
+    // SAFETY: the command that names the ring lends it until the queue is destroyed or resized.
+    unsafe { Mapping::borrowed(address, entries as usize * stride) }?.ring(0, entries, stride)
+}

@@ -1,0 +1,206 @@
+//! Decoding sends.
+
+use adverb_uverbs::Layout;
+use adverb_uverbs::dma::{Area, Mapping};
+use adverb_verbs::{
+    AhId, Completion, Destination, Key, QpSpec, QpType, RecvRequest, Result, SendFlags,
+    SendRequest, Sge, Status,
+};
+use zerocopy::IntoBytes;
+
+use super::BnxtReHardware;
+use super::completions::Progress;
+use super::receives::RecvRing;
+use crate::bnxt_re::abi;
+use crate::bnxt_re::geometry::{self, Format, STATIC_SLOTS, SendGeometry, Table};
+use crate::bnxt_re::layouts::{
+    Buffer, HEAD_SLOTS, Header, Knock, MAX_PAYLOAD_SLOTS, SLOT, SendHead,
+};
+use crate::model::{Descriptors, Malformed, SharedDescriptors, trace};
+
+/// A queue pair's rings. A send's id is the count of those before it, as entries wrap that.
+pub struct WorkRings {
+    memory: Area,
+    geometry: SendGeometry,
+    fetched: u32,
+    announced: u32,
+    /// The doorbell that announced it, for traces.
+    rung: u32,
+    count: u32,
+    /// How many messages it has sent in all its lives.
+    messages: u32,
+    kind: QpType,
+    /// What the latest request refers to.
+    payload: [Buffer; MAX_PAYLOAD_SLOTS],
+    sges: [Sge; MAX_PAYLOAD_SLOTS],
+    recv: Option<RecvRing>,
+    pub(super) progress: Progress,
+}
+
+impl WorkRings {
+    pub(super) fn new(format: Format, spec: &QpSpec, request: &abi::CreateQp) -> Result<Self> {
+        let geometry = SendGeometry::new(format, &spec.capacities);
+        // SAFETY: the command that names the ring lends it until the queue pair is destroyed.
+        let memory = unsafe { Mapping::borrowed(request.send_ring, geometry.size()) }?;
+        let recv = spec.srq.is_none().then(|| {
+            let (entries, stride) = geometry::recv_ring(format, &spec.capacities);
+            RecvRing::new(request.recv_ring, entries, stride)
+        });
+        Ok(Self {
+            memory: memory.area(0, geometry.size())?,
+            geometry,
+            fetched: 0,
+            announced: 0,
+            rung: 0,
+            count: 0,
+            messages: 0,
+            kind: spec.kind,
+            payload: Default::default(),
+            sges: Default::default(),
+            recv: recv.transpose()?,
+            progress: Progress::new(request.handle, geometry.indices, spec),
+        })
+    }
+
+    /// Reads the slot `ahead` of the descriptor at `index`.
+    #[inline]
+    fn slot<T: Layout>(&self, index: u32, ahead: usize) -> T {
+        let slot = (index * self.geometry.step()) as usize + ahead;
+        let slots = self.geometry.slots as usize;
+        self.memory.read(SLOT * if slot < slots { slot } else { slot - slots })
+    }
+
+    /// Steps over the next descriptor, and returns the slots of its payload if it is whole.
+    #[inline]
+    fn advance(&mut self, header: &Header) -> Option<usize> {
+        let (indices, slots) = (self.geometry.indices, u32::from(header.slots));
+        let wrap = |index| if index < indices { index } else { index - indices };
+        let (most, step) = match self.geometry.format.variable {
+            false => (STATIC_SLOTS, 1),
+            true => {
+                let waiting = wrap(self.announced + indices - self.fetched);
+                (waiting.min(HEAD_SLOTS + MAX_PAYLOAD_SLOTS as u32), slots)
+            }
+        };
+        let whole = (HEAD_SLOTS..=most).contains(&slots);
+        // Nothing says where the descriptor after a broken one starts.
+        self.fetched = if whole { wrap(self.fetched + step) } else { self.announced };
+        self.count = wrap(self.count + 1);
+        whole.then(|| (slots - HEAD_SLOTS) as usize)
+    }
+
+    #[inline]
+    fn decode(&mut self, hardware: &BnxtReHardware, id: u64) -> Result<SendRequest<'_>, String> {
+        let index = self.fetched;
+        let head = SendHead { header: self.slot(index, 0), operands: self.slot(index, 1) };
+        let Header { kind, slots, .. } = head.header;
+        let count = self.advance(&head.header).ok_or_else(|| format!("it has {slots} slots"))?;
+        let operation = head.operation().ok_or_else(|| format!("its type is {kind:#x}"))?;
+        for at in 0..count {
+            self.payload[at] = self.slot(index, HEAD_SLOTS as usize + at);
+        }
+        let mut request = SendRequest {
+            id,
+            operation,
+            flags: head.flags(),
+            sges: &[],
+            destination: Destination::Connected,
+        };
+        if self.kind == QpType::Ud {
+            let number = head.ah_number();
+            let ah = hardware.ahs.get(number as usize);
+            let &ah = ah.ok_or_else(|| format!("no address handle has the number {number}"))?;
+            request.destination = head.destination(ah);
+        }
+        let (mut bytes, mut sges) = (count * SLOT, count);
+        if request.flags.contains(SendFlags::INLINE) {
+            let length = head.length();
+            if !request.is_inline() || length as usize > bytes {
+                return Err(format!("it cannot have {length} inline bytes"));
+            }
+            let address = (&raw const self.payload).expose_provenance() as u64;
+            self.sges[0] = Sge { address, length, key: Key(0) };
+            (bytes, sges) = (length as usize, 1);
+        } else {
+            for (sge, buffer) in self.sges.iter_mut().zip(&self.payload[..count]) {
+                *sge = (*buffer).into();
+            }
+        }
+        if log::log_enabled!(log::Level::Trace) {
+            self.trace(index, &head, &request, bytes);
+        }
+        self.messages = self.messages.wrapping_add(1);
+        Ok(SendRequest { sges: &self.sges[..sges], ..request })
+    }
+
+    /// Logs a descriptor, then its entry in the table. Bytes that mean nothing for its type are
+    /// left from an earlier lap, so they are shown as zeros.
+    #[cold]
+    fn trace(&self, index: u32, head: &SendHead, request: &SendRequest<'_>, payload: usize) {
+        let destination = match self.kind {
+            QpType::Ud => head.destination(AhId(head.ah_number())),
+            _ => Destination::Connected,
+        };
+        let slots = head.header.slots.into();
+        let clean =
+            SendHead::encode(&request.operation, destination, request.flags, head.length(), slots);
+        let at = |index| self.geometry.table_entry(index);
+        let numbers = match self.geometry.format.table {
+            _ if self.kind != QpType::Rc => 0,
+            Table::Msn => self.memory.read(at(self.messages % self.geometry.messages)),
+            _ => self.memory.read::<u64>(at(index)) & 0x00ff_ffff_00ff_ffff,
+        };
+        let payload = &self.payload.as_bytes()[..payload];
+        let parts =
+            [clean.header.as_bytes(), clean.operands.as_bytes(), payload, numbers.as_bytes()];
+        trace("send", self.rung, &parts.concat());
+    }
+}
+
+impl Descriptors<BnxtReHardware> for WorkRings {
+    #[inline]
+    fn next_send(
+        &mut self,
+        hardware: &BnxtReHardware,
+    ) -> Option<Result<SendRequest<'_>, Malformed>> {
+        if self.fetched == self.announced || self.progress.has_left_sends() {
+            return None;
+        }
+        let id = self.count.into();
+        Some(self.decode(hardware, id).map_err(|fault| Malformed {
+            completion: Completion {
+                id,
+                status: Status::LocalQpOperation,
+                ..Completion::default()
+            },
+            reason: format!("its descriptor is malformed: {fault}"),
+        }))
+    }
+
+    #[inline]
+    fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>> {
+        self.recv.as_mut().filter(|_| !self.progress.has_left_receives())?.next_recv()
+    }
+
+    fn reset(&mut self) {
+        (self.fetched, self.announced, self.count) = (0, 0, 0);
+        self.recv.iter_mut().for_each(RecvRing::reset);
+        self.progress.reset();
+    }
+
+    #[inline]
+    fn hear(&mut self, doorbell: u64) {
+        match (Knock(doorbell).kind(), Knock(doorbell).index()) {
+            (Knock::RECV, _) => self.recv.iter_mut().for_each(|recv| recv.hear(doorbell)),
+            (_, index) if index < self.geometry.indices => {
+                (self.announced, self.rung) = (index, doorbell as u32);
+            }
+            (_, index) => ignore(index, self.geometry.indices),
+        }
+    }
+}
+
+#[cold]
+pub(super) fn ignore(index: u32, entries: u32) {
+    log::warn!("a doorbell rang for index {index} in a ring of {entries}; it is ignored");
+}

@@ -1,0 +1,270 @@
+//! The model's control path: a BCM57508, of the fifth generation.
+
+mod completions;
+mod descriptors;
+mod receives;
+
+use adverb_nic::{Config, Link, setting};
+use adverb_uverbs::dma::{Area, Register, page_size};
+use adverb_uverbs::{Call, abi as uverbs};
+use adverb_verbs::{
+    Access, AddressVector, AhId, CqSpec, DeviceAttributes, DeviceCapabilities, Error, Gid, PdId,
+    PortAttributes, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType,
+    RegionSpec, Result, SrqSpec, Transport, ensure,
+};
+use completions::CompletionRing;
+use descriptors::WorkRings;
+use receives::RecvRing;
+use slab::Slab;
+
+use super::geometry::{self, Format, STATIC_PAYLOAD, STATIC_SLOTS, SendGeometry, Table};
+use super::layouts::{Entry, HEAD_SLOTS, Knock, MAX_PAYLOAD_SLOTS, SLOT};
+use super::{BnxtRe, DRIVER_ABI, VENDOR, abi};
+use crate::model::{Block, DeviceMemory, Hardware, Nameplate, Quirks, Rung, SharedDescriptors};
+
+const CHIP: u16 = 0x1750;
+const FIRMWARE: [u8; 4] = [226, 0, 0, 0];
+const MAX_QP: u32 = 1 << 16;
+const MAX_CQE: u32 = (1 << 20) - 1;
+/// So that a ring holds no more requests than a queue of the software NIC.
+const MAX_QP_WR: u32 = (1 << 15) - geometry::RESERVED_SENDS - 1;
+const MAX_AH: u32 = 1 << 16;
+const MAX_READS: u32 = 126;
+
+setting! {
+    /// How the model wants sends laid out.
+    WqeMode in "ADVERB_BNXT_RE_WQE" {
+        /// In 128 bytes each, with a table of packet sequence numbers.
+        #[default]
+        Static = "static",
+        /// In as few slots as they need, with a table of messages, if the driver can.
+        Variable = "variable",
+    }
+}
+
+/// The model of a bnxt_re device.
+pub struct BnxtReHardware {
+    format: Format,
+    doorbell: Area,
+    doorbell_key: u64,
+    /// The address handles, by the numbers that descriptors name them by.
+    ahs: Slab<AhId>,
+    latest_ah: Register,
+    limits: DeviceAttributes,
+    _pages: Block,
+}
+
+impl Hardware for BnxtReHardware {
+    type Driver = BnxtRe;
+    type Qp = WorkRings;
+    type Cq = CompletionRing;
+
+    const NAMEPLATE: Nameplate = Nameplate {
+        name: "bnxt_re0",
+        driver: "bnxt_re",
+        driver_abi: DRIVER_ABI,
+        pci_id: (VENDOR, CHIP),
+        transport: Transport::Ib,
+        // Its own file is named after the release.
+        stock_library: "libibverbs.so.1",
+        stock_extended_cqs: false,
+        stock_extended_qps: true,
+    };
+    const QUIRKS: Quirks = Quirks { one_doorbell: true, late_extended_qps: true };
+
+    /// A doorbell has 20 bits for a QP's number, and stock drivers report 16 of a sender's.
+    fn configure(config: Config) -> Config {
+        Config { link: Link::Roce, narrow_numbers: true, ..config }
+    }
+
+    fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
+        // Opening the device is what refuses a bad setting.
+        let max_sge = match WqeMode::from_env().unwrap_or_default() {
+            WqeMode::Static => STATIC_PAYLOAD,
+            WqeMode::Variable => MAX_PAYLOAD_SLOTS as u32,
+        };
+        DeviceAttributes {
+            firmware: FIRMWARE.map(|part| part.to_string()).join("."),
+            capabilities: DeviceCapabilities::CURR_QP_STATE_MOD
+                | DeviceCapabilities::RC_RNR_NAK_GEN
+                | DeviceCapabilities::SYS_IMAGE_GUID
+                | DeviceCapabilities::MEM_MGT_EXTENSIONS,
+            on_demand: None,
+            clock_khz: 0,
+            timestamp_mask: 0,
+            max_device_memory: 0,
+            max_window: 0,
+            max_ah: MAX_AH,
+            max_cqe: MAX_CQE,
+            max_qp: MAX_QP,
+            max_qp_wr: MAX_QP_WR,
+            max_sge,
+            max_read_sge: max_sge,
+            max_initiator_depth: MAX_READS,
+            max_responder_resources: MAX_READS,
+            max_total_responder_resources: 0,
+            max_srq_wr: u16::MAX.into(),
+            max_srq_sge: STATIC_PAYLOAD,
+            max_multicast_groups: 0,
+            max_multicast_members: 0,
+            ..nic
+        }
+    }
+
+    fn port(nic: PortAttributes) -> PortAttributes {
+        nic
+    }
+
+    fn open(_: Gid, memory: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self> {
+        let packs = call.driver_request::<abi::OpenContext>()?.understood & abi::PACKS_SENDS != 0;
+        let variable = WqeMode::from_env()? == WqeMode::Variable && packs;
+        let format = Format { variable, table: if variable { Table::Msn } else { Table::WidePsn } };
+        // Being the first, these have the key zero.
+        let (page, pages) = (page_size(), memory.allocate(2 * page_size())?);
+        call.answer_driver(&abi::ContextOpened {
+            max_qp: MAX_QP,
+            page_size: page as u32,
+            entry_size: size_of::<Entry>() as u32,
+            max_cqe: MAX_CQE,
+            features: abi::HAS_CHIP | abi::HAS_MODE | if variable { abi::MSN_TABLE } else { 0 },
+            chip: CHIP,
+            mode: if variable { abi::VARIABLE } else { 0 },
+            ..Default::default()
+        });
+        Ok(Self {
+            format,
+            doorbell: pages.mapping.area(page, 8)?,
+            doorbell_key: pages.key + page as u64,
+            ahs: Slab::new(),
+            latest_ah: pages.mapping.register(abi::AH_NUMBER_AT)?,
+            limits: Self::attributes(DeviceAttributes::default()),
+            _pages: pages,
+        })
+    }
+
+    fn describe(device: &mut uverbs::DeviceEx, _: &mut Call<'_>) {
+        device.base.firmware = u32::from_le_bytes(FIRMWARE).into();
+    }
+
+    #[inline]
+    fn take_doorbell(&mut self) -> Option<(Rung, u64)> {
+        let knock = Some(Knock(self.doorbell.take(0))).filter(|knock| knock.0 != 0)?;
+        let rung = match knock.kind() {
+            Knock::SEND => Rung::Send(QpNumber(knock.queue())),
+            Knock::RECV => Rung::Recv(QpNumber(knock.queue())),
+            Knock::SRQ | Knock::ARM_SRQ => Rung::SharedRecv(knock.queue()),
+            Knock::CQ | Knock::ARM_SOLICITED | Knock::ARM_NEXT => Rung::Completion(knock.queue()),
+            _ => return None,
+        };
+        Some((rung, knock.0))
+    }
+
+    fn add_pd(&mut self, pd: PdId, call: &mut Call<'_>) {
+        let doorbell_key = self.doorbell_key;
+        call.answer_driver(&abi::PdAllocated { number: pd.0, doorbell_index: 0, doorbell_key });
+    }
+
+    fn check_region(&self, spec: &RegionSpec) -> Result<()> {
+        if spec.access.contains(Access::ON_DEMAND) {
+            return Err(Error::unsupported("on-demand paging"));
+        }
+        Ok(())
+    }
+
+    fn add_ah(&mut self, ah: AhId, _: &AddressVector, _: &mut Call<'_>) -> Result<()> {
+        if self.ahs.len() == MAX_AH as usize {
+            return Err(Error::exhausted(format!("bnxt_re allows {MAX_AH} address handles")));
+        }
+        self.latest_ah.write(self.ahs.insert(ah) as u32);
+        Ok(())
+    }
+
+    fn remove_ah(&mut self, ah: AhId) {
+        self.ahs.retain(|_, known| *known != ah);
+    }
+
+    fn create_cq(
+        &mut self,
+        _: &mut DeviceMemory,
+        spec: &mut CqSpec,
+        call: &mut Call<'_>,
+    ) -> Result<CompletionRing> {
+        let address = call.driver_request::<abi::CreateCq>()?.ring;
+        let ring = CompletionRing::new(address, spec.capacity)?;
+        call.answer_driver(&abi::CqCreated {
+            number: spec.token.0 as u32,
+            phase: 1,
+            ..Default::default()
+        });
+        spec.capacity = geometry::entries(spec.capacity) - 1;
+        Ok(ring)
+    }
+
+    fn create_srq(
+        &mut self,
+        _: &mut DeviceMemory,
+        spec: &mut SrqSpec,
+        call: &mut Call<'_>,
+    ) -> Result<Box<dyn SharedDescriptors>> {
+        let entries = geometry::check_srq(spec.max_wr, spec.max_sge, &self.limits)?;
+        let address = call.driver_request::<abi::CreateSrq>()?.ring;
+        let ring = RecvRing::new(address, entries, STATIC_SLOTS as usize * SLOT)?;
+        call.answer_driver(&abi::SrqCreated { number: spec.token.0 as u32, ..Default::default() });
+        (spec.max_wr, spec.max_sge) = ((entries - 1).max(1), spec.max_sge.max(1));
+        Ok(Box::new(ring))
+    }
+
+    fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()> {
+        geometry::check_kind(spec.kind)?;
+        let geometry = SendGeometry::check(self.format, spec, &self.limits)?;
+        let slots = call.driver_request::<abi::CreateQp>()?.send_slots;
+        ensure!(
+            !self.format.variable || slots == geometry.slots,
+            "the driver's send ring has {slots} slots, but should have {}",
+            geometry.slots
+        );
+        Ok(())
+    }
+
+    fn backing(&self, spec: &QpSpec) -> QpCapacities {
+        let geometry = SendGeometry::new(self.format, &spec.capacities);
+        let asked = spec.capacities;
+        QpCapacities {
+            max_send_wr: geometry.capacity / if self.format.variable { HEAD_SLOTS } else { 1 },
+            max_recv_wr: if spec.srq.is_none() { geometry::entries(asked.max_recv_wr) } else { 0 },
+            max_recv_sge: if spec.srq.is_none() { asked.max_recv_sge.max(1) } else { 0 },
+            ..asked
+        }
+    }
+
+    fn create_qp(
+        &mut self,
+        _: &mut DeviceMemory,
+        spec: &QpSpec,
+        number: QpNumber,
+        call: &mut Call<'_>,
+    ) -> Result<WorkRings> {
+        let rings = WorkRings::new(self.format, spec, &call.driver_request()?)?;
+        call.answer_driver(&abi::QpCreated { number: number.0, reserved: 0 });
+        Ok(rings)
+    }
+
+    fn plan_change(
+        kind: QpType,
+        _: QpState,
+        attributes: &mut QpAttributes,
+        mask: &mut QpMask,
+    ) -> Result<()> {
+        let reads = u32::from(attributes.responder_resources);
+        ensure!(
+            !mask.contains(QpMask::MAX_DEST_RD_ATOMIC) || reads <= MAX_READS,
+            "max_dest_rd_atomic is {reads}, but bnxt_re allows {MAX_READS}"
+        );
+        attributes.initiator_depth = attributes.initiator_depth.min(MAX_READS as u8);
+        // Linux grants these whatever is asked, so only a region's access holds them back.
+        if kind == QpType::Rc {
+            attributes.access |= Access::REMOTE_READ | Access::REMOTE_WRITE;
+        }
+        Ok(())
+    }
+}
