@@ -145,7 +145,7 @@ impl Frame {
     pub fn is_well_formed(&self) -> bool {
         let len = usize::from(self.len);
         match self.op {
-            _ if self.has(Flags::LENT) => len == size_of::<Terms>() && !self.has(Flags::SCALABLE),
+            _ if self.has(Flags::LENT) => len == size_of::<Terms>(),
             Op::Datagram => {
                 len == self.total as usize
                     + if self.has(Flags::ROUTED) { RouteHeader::LEN } else { 0 }

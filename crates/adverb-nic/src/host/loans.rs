@@ -266,7 +266,9 @@ impl Peer {
 
 /// The memory of a request, if it is in one piece that is plainly mapped.
 fn lendable<'a>(qp: &Qp, position: u32, keys: &'a Keys) -> Option<(Key, Span<'a>)> {
-    let ([only], QpType::Rc) = (qp.sq.sges(position), qp.parts.kind) else { return None };
+    let ([only], QpType::Rc | QpType::Srd) = (qp.sq.sges(position), qp.parts.kind) else {
+        return None;
+    };
     let need =
         if qp.sq.request(position).fetches() { Access::LOCAL_WRITE } else { Access::empty() };
     Some((only.key, keys.local(qp.parts.pd, only, need).ok()?.span()?))
@@ -281,7 +283,7 @@ fn destination<'a>(
     len: u64,
 ) -> Option<(Key, Span<'a>)> {
     let (key, place) = match (frame.op, qp.receive.sges()) {
-        (Op::Send, [first, ..]) if first.length >= frame.total => {
+        (Op::Send, [first, ..]) if qp.receive.id.is_some() && first.length >= frame.total => {
             let pd = objects.receive_queues[qp.parts.receive_queue].pd;
             (first.key, objects.keys.local(pd, first, Access::LOCAL_WRITE))
         }

@@ -90,10 +90,7 @@ impl Engine {
         if receives && let Err(shortage) = self.qps[index].qp.take_receive(&mut self.objects) {
             return Err(self.lack_receive(index, id, &{ *frame }, shortage));
         }
-        let len = match frame.has(Flags::LENT) {
-            true => self.borrow(index, id, *frame, offset, payload)?,
-            false => self.apply(index, id, frame, offset, payload).map(|()| frame.len.into())?,
-        };
+        let len = self.apply(index, id, frame, offset, payload)?;
         let Endpoint { qp, responder, .. } = &mut self.qps[index];
         if !frame.has(Flags::LAST) {
             responder.arriving = Some((frame.source, offset.saturating_add(len)));
@@ -112,7 +109,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Does what an admitted frame asks of memory.
+    /// Does what an admitted frame asks of memory, and returns how many bytes it stood for.
     #[inline(always)]
     pub(super) fn apply(
         &mut self,
@@ -121,8 +118,9 @@ impl Engine {
         frame: &Frame,
         offset: u32,
         payload: Span<'_>,
-    ) -> Result<(), Refused> {
+    ) -> Result<u32, Refused> {
         let done = match frame.op {
+            _ if frame.has(Flags::LENT) => return self.borrow(index, id, *frame, offset, payload),
             Op::Send | Op::Write
                 if u64::from(offset) + u64::from(frame.len) > frame.total.into() =>
             {
@@ -131,7 +129,7 @@ impl Engine {
             Op::Send => self.place_send(index, frame, offset, payload),
             _ => self.access_memory(index, id, frame, offset, payload),
         };
-        done.map_err(|breach| self.spoil(index, breach))
+        done.map(|()| frame.len.into()).map_err(|breach| self.spoil(index, breach))
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@
 use adverb_verbs::{QKey, QpNumber, QpType, Status};
 
 use super::frame::{Flags, Frame, Op};
+use super::loans::LONG;
 use super::peer::PeerId;
 use super::rejection::Rejection;
 use super::replies::Content;
@@ -56,6 +57,9 @@ impl Engine {
         if !qp.sq.is_idle() && (id != requester.peer || requester.fetching >= most_reads) {
             return Err(Stop::Busy);
         }
+        if frame.total >= LONG {
+            return self.send_long(index, id, frame, operands);
+        }
         self.send_piece(index, id, frame, operands)
     }
 
@@ -70,8 +74,8 @@ impl Engine {
             _ => 0,
         };
         let after = match self.carry_out(id, frame, offset, payload) {
-            Ok(()) if frame.has(Flags::LAST) => None,
-            Ok(()) => Some(Flow::Arriving(offset.saturating_add(frame.len.into()))),
+            Ok(_) if frame.has(Flags::LAST) => None,
+            Ok(len) => Some(Flow::Arriving(offset.saturating_add(len))),
             Err(Refused::Stalled) => return false,
             Err(Refused::Rejected(rejection)) => {
                 self.reply(id, frame.reply(Op::Nak), Content::Nak(rejection));
@@ -86,6 +90,7 @@ impl Engine {
         true
     }
 
+    /// Returns how many of its message's bytes the frame stood for.
     #[inline(always)]
     fn carry_out(
         &mut self,
@@ -93,7 +98,7 @@ impl Engine {
         frame: &Frame,
         offset: u32,
         payload: Span<'_>,
-    ) -> Result<(), Refused> {
+    ) -> Result<u32, Refused> {
         let refuse = |reason| Err(Rejection::fatal(Status::RemoteInvalidRdRequest, reason).into());
         let Some(index) = self.qps.index_of(frame.destination) else {
             return refuse("it does not exist".into());
@@ -115,7 +120,7 @@ impl Engine {
                 Refused::Rejected(_) => Rejection::NotReady(RNR_TIMER).into(),
             });
         }
-        self.apply(index, id, frame, offset, payload)?;
+        let len = self.apply(index, id, frame, offset, payload)?;
         if receives {
             self.qps[index].qp.complete_receive(
                 &mut self.objects,
@@ -125,6 +130,6 @@ impl Engine {
         } else {
             self.attention.streaming = true;
         }
-        Ok(())
+        Ok(len)
     }
 }
