@@ -93,13 +93,12 @@ impl Options {
     /// Which devices a program gets.
     pub fn nic(&self) -> Result<Nic> {
         let nic = self.nic.map_or_else(Nic::from_env, Ok)?;
+        if let Some(link) = self.link {
+            ensure!(nic.links().contains(&link), "--nic {nic} does not take --link {link}");
+        }
         ensure!(
-            nic == Nic::Soft || self.link.is_none(),
-            "--link is for --nic soft; {nic} has its own"
-        );
-        ensure!(
-            nic != Nic::Efa || self.net.is_none(),
-            "--nic efa stays on one host, so it takes no --net"
+            !matches!(nic, Nic::Efa | Nic::Qedr) || self.net.is_none(),
+            "--nic {nic} stays on one host, so it takes no --net"
         );
         Ok(nic)
     }

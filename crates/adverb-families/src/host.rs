@@ -11,7 +11,7 @@ use adverb_verbs::{
 };
 
 use crate::driver::{Driver, DriverContext};
-use crate::{bnxt_re, efa, rxe};
+use crate::{bnxt_re, efa, qedr, rxe};
 
 /// The devices under `sysfs` that have a driver here. Each of the others gets a warning.
 pub fn devices(sysfs: &Path) -> Result<Vec<Arc<dyn Device>>> {
@@ -30,6 +30,9 @@ fn drive(device: KernelDevice) -> Result<Arc<dyn Device>, String> {
         {
             Ok(HostDevice::<bnxt_re::BnxtRe>::shared(device))
         }
+        Some((qedr::VENDOR, part)) if qedr::PARTS.contains(&part) && abi == qedr::DRIVER_ABI => {
+            Ok(HostDevice::<qedr::Qedr>::shared(device))
+        }
         _ if device.is_rxe() && abi == rxe::DRIVER_ABI => {
             Ok(HostDevice::<rxe::Rxe>::shared(device))
         }
@@ -38,7 +41,7 @@ fn drive(device: KernelDevice) -> Result<Arc<dyn Device>, String> {
                 .map(|(vendor, part)| format!("PCI {vendor:04x}:{part:04x}, "))
                 .unwrap_or_default();
             Err(format!(
-                "the device {name:?} ({id}ABI {abi}) is left out: there are drivers for bnxt_re, efa and rxe only"
+                "the device {name:?} ({id}ABI {abi}) is left out: there are drivers for bnxt_re, efa, qedr and rxe only"
             ))
         }
     }

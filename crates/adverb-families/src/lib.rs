@@ -13,16 +13,18 @@
 //! ```
 
 pub mod bnxt_re;
+mod codes;
 pub mod driver;
 pub mod efa;
 mod host;
 pub mod model;
+pub mod qedr;
 mod rxe;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use adverb_nic::{Config, SoftDevice, setting};
+use adverb_nic::{Config, Link, SoftDevice, setting};
 use adverb_verbs::Result;
 use adverb_verbs::provider::Device;
 use model::{ModelDevice, Modelled};
@@ -37,6 +39,8 @@ setting! {
         Efa = "efa",
         /// A model of Broadcom's BCM57508.
         BnxtRe = "bnxt_re",
+        /// A model of QLogic's FastLinQ QL41000.
+        Qedr = "qedr",
         /// The kernel's own.
         Host = "host",
     }
@@ -52,6 +56,15 @@ impl Nic {
         })
     }
 
+    /// The links that may be chosen for it.
+    pub fn links(self) -> &'static [Link] {
+        match self {
+            Self::Soft => &[Link::Ib, Link::Roce, Link::Iwarp],
+            Self::Qedr => &[Link::Roce, Link::Iwarp],
+            _ => &[],
+        }
+    }
+
     /// Its device, if that is a model.
     pub fn model(self, config: &Config) -> Option<Arc<dyn Modelled>> {
         match self {
@@ -59,6 +72,7 @@ impl Nic {
             Self::BnxtRe => {
                 Some(Arc::new(ModelDevice::<bnxt_re::BnxtReHardware>::new(config.clone())))
             }
+            Self::Qedr => Some(qedr::model(config.clone())),
             Self::Soft | Self::Host => None,
         }
     }

@@ -57,6 +57,20 @@ pub struct RemoteAddress {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Immediate(pub [u8; 4]);
 
+impl Immediate {
+    /// The one whose bytes are `value` in network order.
+    #[inline(always)]
+    pub fn from_value(value: u32) -> Self {
+        Self(value.to_be_bytes())
+    }
+
+    /// The number that its bytes are in network order.
+    #[inline(always)]
+    pub fn value(self) -> u32 {
+        u32::from_be_bytes(self.0)
+    }
+}
+
 /// What a request on a send queue does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {

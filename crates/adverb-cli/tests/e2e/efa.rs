@@ -84,7 +84,7 @@ fn options_that_do_not_go_together_are_refused() {
     for (options, reason) in [
         ("--driver stock", "--driver stock needs a model to run on"),
         ("--nic host --driver stock", "--driver stock needs a model to run on"),
-        ("--nic efa --link ib", "--link is for --nic soft"),
+        ("--nic efa --link ib", "does not take --link ib"),
     ] {
         let output = sandbox.plain(&format!("adverb run {options} -- true")).finish();
         assert!(!output.status.success() && output.stderr.contains(reason));

@@ -23,6 +23,7 @@ mod middleware;
 mod network;
 mod perftest;
 mod pyverbs;
+mod qedr;
 mod rdmacm;
 mod recipes;
 mod rust;

@@ -6,6 +6,8 @@ use adverb_verbs::{
     Status,
 };
 
+use crate::codes::Codes;
+
 /// The bytes in the unit that descriptors are made of.
 pub const SLOT: usize = 16;
 /// The slots before a descriptor's buffers or inline bytes.
@@ -83,12 +85,12 @@ impl SendHead {
         let place = |remote: RemoteAddress| [remote.address, remote.key.0.into()];
         let (kind, word, operand, operands) = match *operation {
             Operation::SendWithImmediate(immediate) => {
-                (kind::SEND_IMMEDIATE, from_immediate(immediate), length, address)
+                (kind::SEND_IMMEDIATE, immediate.value(), length, address)
             }
             Operation::SendWithInvalidate(key) => (kind::SEND_INVALIDATE, key.0, length, address),
             Operation::Write(remote) => (kind::WRITE, 0, length, place(remote)),
             Operation::WriteWithImmediate(remote, immediate) => {
-                (kind::WRITE_IMMEDIATE, from_immediate(immediate), length, place(remote))
+                (kind::WRITE_IMMEDIATE, immediate.value(), length, place(remote))
             }
             Operation::Read(remote) => (kind::READ, 0, length, place(remote)),
             Operation::CompareSwap { target, compare, swap } => {
@@ -113,10 +115,12 @@ impl SendHead {
         let target = RemoteAddress { address: operand, key: Key(word) };
         Some(match kind {
             kind::SEND => Operation::Send,
-            kind::SEND_IMMEDIATE => Operation::SendWithImmediate(to_immediate(word)),
+            kind::SEND_IMMEDIATE => Operation::SendWithImmediate(Immediate::from_value(word)),
             kind::SEND_INVALIDATE => Operation::SendWithInvalidate(Key(word)),
             kind::WRITE => Operation::Write(remote),
-            kind::WRITE_IMMEDIATE => Operation::WriteWithImmediate(remote, to_immediate(word)),
+            kind::WRITE_IMMEDIATE => {
+                Operation::WriteWithImmediate(remote, Immediate::from_value(word))
+            }
             kind::READ => Operation::Read(remote),
             kind::COMPARE_SWAP => Operation::CompareSwap { target, compare: second, swap: first },
             kind::FETCH_ADD => Operation::FetchAdd { target, add: first },
@@ -212,9 +216,6 @@ impl Entry {
     }
 }
 
-/// The statuses of one side of a queue pair, each at the place of its code.
-pub struct Codes(&'static [Status]);
-
 pub const SEND_CODES: Codes = Codes(&[
     Status::Success,
     Status::BadResponse,
@@ -241,17 +242,6 @@ pub const RECV_CODES: Codes = Codes(&[
     Status::Flushed,
     Status::Flushed,
 ]);
-
-impl Codes {
-    pub fn status(&self, code: u8) -> Status {
-        self.0.get(usize::from(code)).copied().unwrap_or(Status::General)
-    }
-
-    #[inline]
-    pub fn code(&self, status: Status) -> u8 {
-        self.0.iter().position(|&known| known == status).map_or(u8::MAX, |code| code as u8)
-    }
-}
 
 /// A store to the doorbell.
 #[derive(Clone, Copy)]
@@ -316,15 +306,4 @@ impl Knock {
 #[inline(always)]
 pub fn join(low: u32, high: u32) -> u64 {
     u64::from(high) << 32 | u64::from(low)
-}
-
-/// The device holds an immediate as a number, whose highest byte is first on the wire.
-#[inline(always)]
-pub fn from_immediate(immediate: Immediate) -> u32 {
-    u32::from_be_bytes(immediate.0)
-}
-
-#[inline(always)]
-pub fn to_immediate(word: u32) -> Immediate {
-    Immediate(word.to_be_bytes())
 }

@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 use adverb_uverbs::dma::{Mapping, Ring, barrier};
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{
-    Completion, CompletionFlags, CompletionOpcode, Error, Notify, QpNumber, Result, ensure,
+    Completion, CompletionFlags, CompletionOpcode, Error, Immediate, Notify, QpNumber, Result,
+    ensure,
 };
 
 use super::doorbell::Doorbell;
-use super::handles::{Handle, Handles};
-use crate::bnxt_re::layouts::{Entry, Knock, RECV_CODES, SEND_CODES, Trailer, entry, to_immediate};
+use crate::bnxt_re::layouts::{Entry, Knock, RECV_CODES, SEND_CODES, Trailer, entry};
 use crate::bnxt_re::{abi, geometry};
 use crate::driver::ledger::{Flusher, Ledger};
 use crate::driver::tags::SharedTags;
-use crate::driver::{Completions, Directory};
+use crate::driver::{Completions, Directory, Handle, Handles};
 
 /// How long a device may take to cut off a ring.
 const CUT_OFF_PATIENCE: Duration = Duration::from_secs(2);
@@ -179,7 +179,7 @@ impl BnxtReCompletions {
         completion.length = entry.body[0] as u32;
         if flags & Trailer::IMMEDIATE != 0 {
             completion.flags = CompletionFlags::WITH_IMM;
-            completion.extra = u32::from_ne_bytes(to_immediate(word).0);
+            completion.extra = u32::from_ne_bytes(Immediate::from_value(word).0);
         }
         if entry.trailer.kind() == entry::RECV_UD {
             completion.length &= Entry::UD_LENGTH;

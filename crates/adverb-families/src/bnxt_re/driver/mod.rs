@@ -2,7 +2,6 @@
 
 mod completions;
 mod doorbell;
-mod handles;
 mod receive;
 mod send;
 
@@ -17,7 +16,6 @@ use adverb_verbs::{
 };
 use completions::{BnxtReCompletions, CqMemory, Receives, Tracker};
 use doorbell::Doorbell;
-use handles::Handles;
 use receive::{RecvQueue, Tracking};
 use send::SendQueue;
 
@@ -26,7 +24,7 @@ use super::geometry::{self, Format, STATIC_SLOTS, SendGeometry, Table};
 use super::layouts::{Entry, Knock, SLOT};
 use crate::driver::ledger::Recorder;
 use crate::driver::tags::{Issuer, SrqTags};
-use crate::driver::{Creation, Driver, EventCount, Queues};
+use crate::driver::{Creation, Driver, EventCount, Handles, Queues};
 
 /// The chips of the fifth and seventh generations.
 const LATER_CHIPS: [u16; 5] = [0x1750, 0x1751, 0x1752, 0x1760, 0xd818];

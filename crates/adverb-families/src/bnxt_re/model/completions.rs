@@ -10,9 +10,7 @@ use adverb_verbs::{
 
 use super::descriptors::ignore;
 use super::{BnxtReHardware, MAX_CQE, WorkRings};
-use crate::bnxt_re::layouts::{
-    Entry, Knock, RECV_CODES, SEND_CODES, Trailer, entry, from_immediate, join,
-};
+use crate::bnxt_re::layouts::{Entry, Knock, RECV_CODES, SEND_CODES, Trailer, entry, join};
 use crate::bnxt_re::{abi, geometry};
 use crate::model::{Arming, Reporter, trace};
 
@@ -61,7 +59,7 @@ impl Progress {
     #[inline]
     fn receipt(&self, completion: &Completion) -> Entry {
         let (mut flags, word) = match (completion.immediate(), completion.invalidated()) {
-            (Some(immediate), _) => (Trailer::IMMEDIATE, from_immediate(immediate)),
+            (Some(immediate), _) => (Trailer::IMMEDIATE, immediate.value()),
             (_, Some(key)) => (Trailer::INVALIDATED, key.0),
             _ => (0, 0),
         };

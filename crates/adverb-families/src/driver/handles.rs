@@ -22,11 +22,13 @@ pub struct Handle {
 }
 
 impl Handles {
+    /// Has room for `count` at once.
     pub fn new(count: u32) -> Result<Self> {
         let size = 8 * count as usize;
         Ok(Self { numbers: Mapping::private(size)?.area(0, size)?, taken: Arc::default() })
     }
 
+    /// A free handle.
     pub fn take(&self) -> Result<Handle> {
         let handle = Handle { place: self.taken.lock().insert(()), handles: self.clone() };
         if handle.place >= self.numbers.size() / 8 {
@@ -35,6 +37,7 @@ impl Handles {
         Ok(handle)
     }
 
+    /// The queue pair that was last given a handle.
     #[inline(always)]
     pub fn number(&self, handle: u64) -> Option<QpNumber> {
         let place = (handle as usize).wrapping_sub(1);
@@ -44,10 +47,12 @@ impl Handles {
 }
 
 impl Handle {
+    /// What the device is told.
     pub fn value(&self) -> u64 {
         self.place as u64 + 1
     }
 
+    /// Makes it lead to a queue pair.
     pub fn assign(&self, number: u32) {
         self.handles.numbers.write(8 * self.place, &u64::from(number));
     }

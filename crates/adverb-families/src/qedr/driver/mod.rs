@@ -1,0 +1,197 @@
+//! The driver's control path.
+
+mod completions;
+mod doorbell;
+mod receive;
+mod send;
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Weak};
+
+use adverb_nic::Lock;
+use adverb_uverbs::dma::{Direction, Mapping, page_size};
+use adverb_uverbs::{Channel, abi as uverbs};
+use adverb_verbs::{
+    AtomicScope, DeviceAttributes, DeviceCapabilities, Error, Operations, QpMask, QpSpec, Result,
+    SrqId,
+};
+use completions::{QedrCompletions, Receives, Tracker};
+use doorbell::{Pages, WorkBell, map_record};
+use receive::{Kind, RecvQueue};
+use send::{SendQueue, StateRules};
+
+use super::chain::Chain;
+use super::layouts::{
+    ELEMENT, MAX_SGE, Producers, RECEIVES_POSTED, SEND_ELEMENTS, SRQ_ELEMENTS, work_doorbell,
+};
+use super::{abi, rules};
+use crate::driver::ledger::Recorder;
+use crate::driver::{Creation, Driver, EventCount, Handles, Queues, foreign};
+
+/// The qedr driver.
+pub struct Qedr {
+    attributes: DeviceAttributes,
+    doorbells: Pages,
+    handles: Handles,
+    /// Each shared receive queue's count of completions.
+    srqs: Lock<HashMap<SrqId, Weak<AtomicU32>>>,
+}
+
+impl Qedr {
+    fn operations(&self, required: Operations) -> Result<Operations> {
+        let mut operations = Operations::CARRYING | Operations::FETCHING;
+        if self.attributes.atomics == AtomicScope::None {
+            operations -= Operations::FETCHING_ATOMICS;
+        }
+        if !operations.contains(required) {
+            let missing = required - operations;
+            return Err(Error::new(libc::EOPNOTSUPP, format!("this qedr device has no {missing}")));
+        }
+        Ok(operations)
+    }
+
+    fn find_srq(&self, srq: SrqId) -> Result<Arc<AtomicU32>> {
+        self.srqs.lock().get(&srq).and_then(Weak::upgrade).ok_or_else(|| foreign("SRQ"))
+    }
+
+    /// A queue pair's own receive queue, and a second way to its doorbell.
+    fn recv_queue(
+        &self,
+        channel: &dyn Channel,
+        chain: Chain<ELEMENT>,
+        recorder: Recorder,
+        created: &abi::QpCreated,
+    ) -> Result<(RecvQueue, WorkBell)> {
+        let record = map_record(channel, created.recv_record)?;
+        let bell = || self.doorbells.work(created.recv_doorbell, created.recv_id, &record);
+        let posted = work_doorbell(created.recv_id, RECEIVES_POSTED);
+        let iwarp = match created.recv_flags_doorbell {
+            0 => None,
+            offset => Some((self.doorbells.0.register(offset as usize)?, posted)),
+        };
+        Ok((RecvQueue { chain, kind: Kind::Own { recorder, bell: bell()?, iwarp } }, bell()?))
+    }
+}
+
+impl Driver for Qedr {
+    type SendQueue = SendQueue;
+    type RecvQueue = RecvQueue;
+    type Completions = QedrCompletions;
+    type CqOptions = ();
+    type QpOptions = ();
+
+    const QUERY: QpMask = QpMask::from_bits_retain(u32::MAX);
+
+    fn open(channel: &dyn Channel) -> Result<(Self, uverbs::ContextCreated)> {
+        let request = abi::OpenContext { understood: abi::KEEPS_RECORDS, reserved: 0 };
+        let (created, context): (_, abi::ContextOpened) =
+            channel.call_with(&uverbs::GetContext {}, &request)?;
+        let device = channel.call(&uverbs::QueryDeviceEx::default())?;
+        let ([.., a, b, c, d], all) =
+            (device.base.firmware.to_be_bytes(), DeviceAttributes::from(&device));
+        let attributes = DeviceAttributes {
+            firmware: format!("{a}.{b}.{c}.{d}"),
+            capabilities: all.capabilities - DeviceCapabilities::XRC,
+            max_qp_wr: context.max_send_wr.min(context.max_recv_wr).min(u16::MAX.into()),
+            max_srq_wr: context.max_srq_wr,
+            max_cqe: context.max_cqe,
+            max_window: 0,
+            max_ah: 0,
+            ..all
+        };
+        let size = context.doorbell_size as usize;
+        let driver = Self {
+            doorbells: Pages(channel.map(context.doorbell_key, size, Direction::Write)?),
+            handles: Handles::new(attributes.max_qp)?,
+            srqs: Lock::default(),
+            attributes,
+        };
+        Ok((driver, created))
+    }
+
+    fn attributes(&self) -> DeviceAttributes {
+        self.attributes.clone()
+    }
+
+    fn alloc_pd(channel: &dyn Channel) -> Result<u32> {
+        Ok(channel.call_with::<_, abi::PdAllocated>(&uverbs::AllocPd {}, &())?.0)
+    }
+
+    fn create_ah(&self, _: &mut Creation<'_, uverbs::CreateAh>) -> Result<u16> {
+        Err(Error::unsupported("address handles"))
+    }
+
+    fn create_cq(
+        &self,
+        creation: &mut Creation<'_, uverbs::CreateCq>,
+        events: EventCount,
+        (): (),
+    ) -> Result<QedrCompletions> {
+        let (chain, ring) =
+            Chain::allocate(rules::cq_entries(creation.request.capacity, &self.attributes)?)?;
+        // SAFETY: the context keeps the ring until the queue is destroyed.
+        let (_, abi::CqCreated { doorbell, id, record, .. }) = unsafe { creation.lend(&ring) }?;
+        let bell = self.doorbells.cq(doorbell, &map_record(creation.channel, record)?)?;
+        Ok(QedrCompletions::new(chain, bell, id, self.handles.clone(), events))
+    }
+
+    fn create_qp(
+        &self,
+        creation: &mut Creation<'_, uverbs::CreateQp>,
+        spec: &QpSpec,
+        (): (),
+    ) -> Result<Queues<Self>> {
+        let capacities = rules::grant(spec, &self.attributes)?;
+        let spec = QpSpec { capacities, required: self.operations(spec.required)?, ..*spec };
+        let (handle, depth) = (self.handles.take()?, capacities.max_recv_wr);
+        let (chain, send) = Chain::allocate(capacities.max_send_wr * SEND_ELEMENTS)?;
+        let (receives, own, recv) = match spec.srq {
+            Some(srq) => (Receives::Shared(self.find_srq(srq)?), None, abi::Lent::default()),
+            None => {
+                let (chain, lent) = Chain::allocate(depth * MAX_SGE)?;
+                let recorder = Recorder::new(depth, depth);
+                (Receives::Own(recorder.ledger()), Some((chain, recorder)), lent)
+            }
+        };
+        let (handle_high, handle_low) = ((handle.value() >> 32) as u32, handle.value() as u32);
+        creation.request.capacities = capacities.into();
+        // SAFETY: the device reads the rings only when the queues that keep them have rung.
+        let (_, created): (_, abi::QpCreated) =
+            unsafe { creation.lend(&abi::CreateQp { handle_high, handle_low, send, recv }) }?;
+        handle.assign(created.number);
+
+        let channel = creation.channel;
+        let own = own.map(|(chain, recorder)| self.recv_queue(channel, chain, recorder, &created));
+        let (recv, recv_bell) = own.transpose()?.unzip();
+        let is_iwarp = created.recv_flags_doorbell != 0;
+        let rules = if is_iwarp { StateRules::Iwarp } else { StateRules::Roce(recv_bell) };
+        let record = map_record(channel, created.send_record)?;
+        let bell = self.doorbells.work(created.send_doorbell, created.send_id, &record)?;
+        let send = SendQueue::new(chain, bell, &spec, rules);
+        let tracker = Tracker { sends: send.ledger(), receives, _handle: Arc::new(handle) };
+        Ok(Queues { send, recv, tracker })
+    }
+
+    fn modify_qp(
+        channel: &dyn Channel,
+        request: &uverbs::ModifyQp,
+        queue: &mut SendQueue,
+    ) -> Result<()> {
+        queue.modify(channel, request)
+    }
+
+    fn create_srq(&self, creation: &mut Creation<'_, uverbs::CreateSrq>) -> Result<RecvQueue> {
+        let uverbs::CreateSrq { max_wr: depth, max_sge, .. } = creation.request;
+        rules::check_srq(depth, max_sge, &self.attributes)?;
+        let (chain, ring) = Chain::allocate(depth * SRQ_ELEMENTS)?;
+        let page = Mapping::private(page_size())?;
+        let producers = page.area(0, size_of::<Producers>())?;
+        // SAFETY: the queue keeps both until it is destroyed, and the device only reads them.
+        let (created, abi::SrqCreated { .. }) =
+            unsafe { creation.lend(&abi::CreateSrq { producers: page.address(), ring }) }?;
+        let (posted, completed) = (Producers::default(), Arc::default());
+        self.srqs.lock().insert(SrqId(created.handle), Arc::downgrade(&completed));
+        Ok(RecvQueue { chain, kind: Kind::Shared { depth, posted, producers, completed } })
+    }
+}

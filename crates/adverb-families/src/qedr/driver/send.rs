@@ -1,0 +1,167 @@
+//! Encoding sends.
+
+use adverb_uverbs::{Channel, abi as uverbs};
+use adverb_verbs::{
+    Error, Operations, QpAttributes, QpCapacities, QpMask, QpSpec, QpState, QpType, Refusal,
+    Result, SendFlags, SendRequest, Sge,
+};
+use zerocopy::IntoBytes;
+
+use super::doorbell::WorkBell;
+use crate::driver::ledger::{Ledger, Recorder};
+use crate::driver::{WorkQueue, inline_pieces};
+use crate::qedr::chain::Chain;
+use crate::qedr::layouts::{ELEMENT, InlineBytes, MAX_INLINE, MAX_SGE, SendBuffer, SendHead};
+use crate::qedr::rules;
+
+/// The limits of one request, which are the same on every queue.
+const LIMITS: QpCapacities = QpCapacities {
+    max_send_sge: MAX_SGE,
+    max_inline_data: MAX_INLINE,
+    max_send_wr: 0,
+    max_recv_wr: 0,
+    max_recv_sge: 0,
+};
+
+/// A send queue. Its ring has room for the largest descriptors, so only requests are counted.
+pub struct SendQueue {
+    chain: Chain<ELEMENT>,
+    bell: WorkBell,
+    recorder: Recorder,
+    /// The elements of the latest descriptor.
+    previous: u8,
+    operations: Operations,
+    /// `SIGNALED` if every send is.
+    implied: SendFlags,
+    rules: StateRules,
+}
+
+/// What depends on the link.
+pub(super) enum StateRules {
+    /// The device hears no receive doorbell before RTR, so this one rings again then.
+    Roce(Option<WorkBell>),
+    /// The kernel moves the queue pair without the driver's knowledge.
+    Iwarp,
+}
+
+impl SendQueue {
+    /// A queue with the capacities of `spec`, and the operations that it requires.
+    pub(super) fn new(
+        chain: Chain<ELEMENT>,
+        bell: WorkBell,
+        spec: &QpSpec,
+        rules: StateRules,
+    ) -> Self {
+        let depth = spec.capacities.max_send_wr;
+        Self {
+            chain,
+            bell,
+            recorder: Recorder::new(depth, depth),
+            previous: 0,
+            operations: spec.required,
+            implied: if spec.signal_all { SendFlags::SIGNALED } else { SendFlags::empty() },
+            rules,
+        }
+    }
+
+    pub(super) fn ledger(&self) -> Ledger {
+        self.recorder.ledger()
+    }
+
+    /// Sets the attributes of its queue pair.
+    pub(super) fn modify(&self, channel: &dyn Channel, request: &uverbs::ModifyQp) -> Result<()> {
+        let StateRules::Roce(receives) = &self.rules else { return channel.call(request) };
+        let enters = |state| {
+            request.mask & QpMask::STATE.bits() != 0 && request.attributes.state == state as u8
+        };
+        if enters(QpState::Reset) {
+            // It may have failed since it was last modified.
+            let query = uverbs::QueryQp { handle: request.handle, mask: QpMask::STATE.bits() };
+            rules::check_reset(QpAttributes::from(&channel.call(&query)?).state)?;
+        }
+        channel.call(request)?;
+        if enters(QpState::Rtr) {
+            receives.iter().for_each(WorkBell::repeat);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The entries must be readable memory.
+    #[inline(always)]
+    unsafe fn push_inline(&mut self, sges: &[Sge]) {
+        let (mut elements, mut length) = (InlineBytes::default(), 0);
+        // SAFETY: the caller's promise.
+        for piece in unsafe { inline_pieces(sges) } {
+            elements.as_mut_bytes()[length..][..piece.len()].copy_from_slice(piece);
+            length += piece.len();
+        }
+        for [first, second] in &elements[..length.div_ceil(ELEMENT)] {
+            self.chain.push(&[first.swap_bytes(), second.swap_bytes()]);
+        }
+    }
+}
+
+impl WorkQueue for SendQueue {
+    type Request<'a> = SendRequest<'a>;
+
+    #[inline(always)]
+    fn check(&self, request: &SendRequest<'_>, state: QpState) -> Result<u32> {
+        if matches!(state, QpState::Reset | QpState::Init | QpState::Rtr)
+            && matches!(self.rules, StateRules::Roce(_))
+        {
+            return Err(Refusal::State(state).into());
+        }
+        request.check(QpType::Rc, self.operations, &LIMITS)?;
+        if request.sges.len() > 1 && Operations::FETCHING_ATOMICS.contains(request.operation.kind())
+        {
+            return Err(Error::invalid("an atomic on qedr takes one SGE"));
+        }
+        Ok(1)
+    }
+
+    #[inline(always)]
+    fn room(&self) -> u32 {
+        self.recorder.room()
+    }
+
+    #[inline(always)]
+    unsafe fn write(&mut self, request: &SendRequest<'_>) {
+        let SendRequest { id, ref operation, sges, .. } = *request;
+        let length = Sge::total(sges).min(u32::MAX.into()) as u32;
+        let (mut flags, is_inline) = (request.flags | self.implied, request.is_inline());
+        flags.set(SendFlags::INLINE, is_inline && length != 0);
+        let payload = if is_inline { (length as usize).div_ceil(ELEMENT) } else { sges.len() };
+        let head = SendHead::encode(operation, flags, length, payload as u8, self.previous);
+        self.previous = head.header.elements;
+        self.chain.push(&head.header);
+        self.chain.push(&head.target);
+        if head.header.is_atomic() {
+            self.chain.push(&head.operands);
+        }
+        if is_inline {
+            // SAFETY: the caller's promise.
+            unsafe { self.push_inline(sges) };
+        } else {
+            for sge in sges {
+                self.chain.push(&SendBuffer::from(sge));
+            }
+        }
+        let signaled = flags.contains(SendFlags::SIGNALED);
+        self.recorder.record_send(1, id, length, operation.completion_opcode(), signaled);
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, _: &dyn Channel) -> Result<()> {
+        self.bell.ring(self.recorder.position());
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        self.chain.rewind();
+        self.bell.reset();
+        self.recorder.restart(0);
+        self.previous = 0;
+    }
+}

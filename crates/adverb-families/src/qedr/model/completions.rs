@@ -1,0 +1,163 @@
+//! Encoding completions.
+
+use std::collections::VecDeque;
+
+use adverb_uverbs::dma::{Area, barrier};
+use adverb_verbs::{Completion, CompletionOpcode, Notify, Result, Status};
+use zerocopy::IntoBytes;
+
+use super::{MAX_CQE, QedrHardware, WorkRings};
+use crate::model::{Arming, Block, Reporter, trace};
+use crate::qedr::abi::Lent;
+use crate::qedr::chain::Chain;
+use crate::qedr::layouts::{Body, CqDoorbell, ENTRY, RECV_CODES, SEND_CODES, Trailer};
+use crate::qedr::rules::check_limit;
+
+type Entry = (Body, Trailer);
+
+/// What a queue pair's driver has been told.
+pub(super) struct Progress {
+    handle: u64,
+    /// The count of sends that entries have covered.
+    covered: u16,
+}
+
+impl Progress {
+    pub(super) fn new(handle: u64) -> Self {
+        Self { handle, covered: 0 }
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.covered = 0;
+    }
+
+    #[inline]
+    fn cover(&mut self, count: u16, status: Status) -> Entry {
+        self.covered = count;
+        let body = Body { subject: count.into(), handle: self.handle, ..Body::default() };
+        (
+            body,
+            Trailer { flags: Trailer::SEND, status: SEND_CODES.code(status), ..Trailer::default() },
+        )
+    }
+
+    #[inline]
+    fn receipt(&self, completion: &Completion, is_shared: bool) -> Entry {
+        let (mut flags, word) = match (completion.immediate(), completion.invalidated()) {
+            (Some(immediate), _) => (Trailer::IMMEDIATE, immediate.value()),
+            (_, Some(key)) => (Trailer::INVALIDATED, key.0),
+            _ => (0, 0),
+        };
+        if completion.opcode == CompletionOpcode::RecvWriteImmediate {
+            flags |= Trailer::WRITE;
+        }
+        let (kind, subject, receives) = match is_shared {
+            true => (Trailer::SHARED_RECV, completion.id, 0),
+            false => (Trailer::RECV, 0, completion.id as u16),
+        };
+        // The stock driver would take a code that it does not know for success.
+        let status = Some(RECV_CODES.code(completion.status)).filter(|&code| code != u8::MAX);
+        let status = status.unwrap_or_else(|| RECV_CODES.code(Status::LocalQpOperation));
+        let body = Body { subject, handle: self.handle, word, length: completion.length };
+        (body, Trailer { reserved: 0, receives, flags: flags | kind, status })
+    }
+}
+
+/// A completion queue's ring.
+pub struct CompletionRing {
+    chain: Chain<ENTRY>,
+    pub(super) capacity: u32,
+    written: u32,
+    consumed: u32,
+    /// Entries that have no room yet. A flush can take two.
+    waiting: VecDeque<Entry>,
+    record: Area,
+    _page: Block,
+}
+
+impl CompletionRing {
+    pub(super) fn new(ring: Lent, entries: u32, page: Block) -> Result<Self> {
+        // SAFETY: the command that names the ring lends it until the queue is destroyed.
+        let chain = unsafe { Chain::borrow(ring, entries) }?;
+        let capacity = u32::try_from(chain.elements() - 1).unwrap_or(u32::MAX);
+        check_limit("the capacity of the CQ's ring", capacity, MAX_CQE)?;
+        let (record, waiting) = (page.mapping.area(0, size_of::<CqDoorbell>())?, VecDeque::new());
+        Ok(Self { chain, capacity, written: 0, consumed: 0, waiting, record, _page: page })
+    }
+
+    #[inline]
+    fn unread(&self) -> u32 {
+        self.written.wrapping_sub(self.consumed)
+    }
+
+    #[inline]
+    fn free(&self) -> u32 {
+        self.capacity - self.unread()
+    }
+
+    #[inline]
+    fn push(&mut self, entry: Entry) {
+        if self.free() == 0 { self.waiting.push_back(entry) } else { self.publish(entry) }
+    }
+
+    #[inline]
+    fn publish(&mut self, (body, mut trailer): Entry) {
+        trailer.flags |= Trailer::TOGGLE * u8::from(self.chain.is_even_lap());
+        self.chain.write_at(0, &body);
+        barrier::to_device();
+        self.chain.write_at(Trailer::AT, &trailer);
+        self.chain.advance();
+        self.written = self.written.wrapping_add(1);
+    }
+
+    /// Frees what the driver has consumed, and gives that room to the entries that wait.
+    #[inline]
+    fn release(&mut self, consumed: u32) {
+        if consumed.wrapping_sub(self.consumed) > self.unread() {
+            return log::warn!(
+                "a CQ's doorbell counts entries that were never written; it is ignored"
+            );
+        }
+        self.consumed = consumed;
+        while self.free() != 0
+            && let Some(entry) = self.waiting.pop_front()
+        {
+            self.publish(entry);
+        }
+    }
+}
+
+impl<const IWARP: bool> Reporter<QedrHardware<IWARP>> for CompletionRing {
+    fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    #[inline]
+    fn room(&self) -> u32 {
+        self.free()
+    }
+
+    #[inline]
+    fn write(&mut self, _: &QedrHardware<IWARP>, qp: &mut WorkRings, completion: &Completion) {
+        if completion.opcode.is_receive() {
+            return self.push(qp.progress.receipt(completion, qp.recv.is_none()));
+        }
+        let (qp, count) = (&mut qp.progress, completion.id as u16);
+        // A flush is of all that it covers, so unsignaled sends that succeeded need their own entry.
+        if completion.status == Status::Flushed && qp.covered != count.wrapping_sub(1) {
+            self.push(qp.cover(count.wrapping_sub(1), Status::Success));
+        }
+        self.push(qp.cover(count, completion.status));
+    }
+
+    /// The record is emptied, since one arming can be the same as the last.
+    #[inline]
+    fn take_arming(&mut self) -> Option<Arming> {
+        let word = Some(self.record.take(0)).filter(|&word| word != 0)?;
+        let doorbell: CqDoorbell = zerocopy::transmute!(word);
+        trace("completion", doorbell.consumed, &doorbell.as_bytes()[..4]);
+        self.release(doorbell.consumed);
+        let notify = doorbell.notify()?;
+        Some(Arming { notify, due: notify == Notify::Next && self.unread() != 0 })
+    }
+}

@@ -1,0 +1,262 @@
+//! The model's control path: a FastLinQ QL41000.
+
+mod completions;
+mod queue;
+mod receives;
+mod sends;
+
+use adverb_nic::{Config, Link};
+use adverb_uverbs::dma::page_size;
+use adverb_uverbs::{Call, abi as uverbs};
+use adverb_verbs::{
+    Access, AddressVector, AhId, AtomicScope, CqSpec, DeviceAttributes, DeviceCapabilities, Error,
+    Gid, PdId, PortAttributes, QpAttributes, QpMask, QpNumber, QpSpec, QpState, QpType,
+    RecvRequest, Region, RegionSpec, Result, SendRequest, SrqSpec, Transport,
+};
+use completions::{CompletionRing, Progress};
+use receives::{RecvRing, SharedRing};
+use sends::SendRing;
+
+use super::layouts::{KEY_BITS, MAX_SGE, SEND_ELEMENTS, SRQ_ELEMENTS};
+use super::{DRIVER_ABI, Qedr, VENDOR, abi, rules};
+use crate::model::{
+    Block, Descriptors, DeviceMemory, Hardware, Malformed, Nameplate, SharedDescriptors,
+};
+
+const FIRMWARE: [u8; 4] = [8, 59, 1, 0];
+/// Doorbells and entries count requests in 16 bits.
+const MAX_WR: u32 = (1 << 15) - 1;
+const MAX_CQE: u32 = (1 << 22) - 1;
+const MAX_READS: u32 = 32;
+
+/// Where the registers lie in the doorbell page. All of a context's queues share them, so the
+/// model reads each queue's record instead.
+mod register {
+    pub const SEND: u32 = 0x210;
+    pub const CQ: u32 = 0x260;
+    pub const ROCE_RECV: u32 = 0x2c8;
+    pub const IWARP_RECV: u32 = 0x2d8;
+    pub const IWARP_FLAGS: u32 = 0x358;
+}
+
+/// The model of a qedr device, on iWARP or RoCE.
+pub struct QedrHardware<const IWARP: bool> {
+    limits: DeviceAttributes,
+    _doorbells: Block,
+}
+
+/// A queue pair's rings. A request's id is the 16-bit count of its queue, itself included.
+pub struct WorkRings {
+    send: SendRing,
+    recv: Option<RecvRing>,
+    progress: Progress,
+    _records: Block,
+}
+
+impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
+    type Driver = Qedr;
+    type Qp = WorkRings;
+    type Cq = CompletionRing;
+
+    const NAMEPLATE: Nameplate = Nameplate {
+        name: "qedr0",
+        driver: "qedr",
+        driver_abi: DRIVER_ABI,
+        pci_id: (VENDOR, 0x8070),
+        transport: if IWARP { Transport::Iwarp } else { Transport::Ib },
+        // Its own file is named after the release.
+        stock_library: "libibverbs.so.1",
+        stock_extended_cqs: false,
+        stock_extended_qps: false,
+    };
+
+    /// On a network keys have random high bits, which a receive has no room for.
+    fn configure(config: Config) -> Config {
+        Config { link: if IWARP { Link::Iwarp } else { Link::Roce }, net: None, ..config }
+    }
+
+    fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
+        DeviceAttributes {
+            firmware: FIRMWARE.map(|part| part.to_string()).join("."),
+            capabilities: DeviceCapabilities::CURR_QP_STATE_MOD
+                | DeviceCapabilities::RC_RNR_NAK_GEN
+                | DeviceCapabilities::MEM_MGT_EXTENSIONS,
+            atomics: if IWARP { AtomicScope::None } else { AtomicScope::Global },
+            max_region: nic.max_region.min((1 << (KEY_BITS - 8)) - 1),
+            max_cqe: MAX_CQE,
+            max_qp_wr: MAX_WR,
+            max_sge: MAX_SGE,
+            max_read_sge: MAX_SGE,
+            max_initiator_depth: MAX_READS,
+            max_responder_resources: MAX_READS,
+            max_total_responder_resources: 0,
+            max_srq_wr: MAX_WR,
+            max_srq_sge: MAX_SGE,
+
+            on_demand: None,
+            clock_khz: 0,
+            timestamp_mask: 0,
+            max_device_memory: 0,
+            max_window: 0,
+            max_ah: 0,
+            max_multicast_groups: 0,
+            max_multicast_members: 0,
+            ..nic
+        }
+    }
+
+    fn port(nic: PortAttributes) -> PortAttributes {
+        nic
+    }
+
+    /// It does not offer pushing, since a pushed send leaves no record.
+    fn open(_: Gid, memory: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self> {
+        if call.driver_request::<abi::OpenContext>()?.understood & abi::KEEPS_RECORDS == 0 {
+            return Err(Error::unsupported("a qedr driver that keeps no doorbell records"));
+        }
+        // Being the first, this takes the key zero, which would mean that a queue has no record.
+        let doorbells = memory.allocate(page_size())?;
+        call.answer_driver(&abi::ContextOpened {
+            doorbell_key: doorbells.key,
+            doorbell_size: page_size() as u32,
+            max_send_wr: MAX_WR,
+            max_recv_wr: MAX_WR,
+            max_srq_wr: MAX_WR,
+            send_elements: SEND_ELEMENTS,
+            recv_elements: MAX_SGE,
+            srq_elements: SRQ_ELEMENTS,
+            max_cqe: MAX_CQE,
+            ..Default::default()
+        });
+        Ok(Self { limits: Self::attributes(DeviceAttributes::default()), _doorbells: doorbells })
+    }
+
+    fn describe(device: &mut uverbs::DeviceEx, _: &mut Call<'_>) {
+        device.base.firmware = u32::from_be_bytes(FIRMWARE).into();
+    }
+
+    fn add_pd(&mut self, pd: PdId, call: &mut Call<'_>) {
+        call.answer_driver(&abi::PdAllocated { number: pd.0, reserved: 0 });
+    }
+
+    fn check_region(&self, spec: &RegionSpec) -> Result<()> {
+        if spec.access.contains(Access::ON_DEMAND) {
+            return Err(Error::unsupported("on-demand paging"));
+        }
+        Ok(())
+    }
+
+    fn add_region(&mut self, region: &Region, _: &RegionSpec, _: &Call<'_>) -> Result<()> {
+        if region.lkey.0 >> KEY_BITS != 0 {
+            return Err(Error::exhausted(format!("every key of {KEY_BITS} bits is in use")));
+        }
+        Ok(())
+    }
+
+    fn add_ah(&mut self, _: AhId, _: &AddressVector, _: &mut Call<'_>) -> Result<()> {
+        Err(Error::unsupported("address handles"))
+    }
+
+    fn remove_ah(&mut self, _: AhId) {}
+
+    fn create_cq(
+        &mut self,
+        memory: &mut DeviceMemory,
+        spec: &mut CqSpec,
+        call: &mut Call<'_>,
+    ) -> Result<CompletionRing> {
+        let entries = rules::cq_entries(spec.capacity, &self.limits)?;
+        let page = memory.allocate(page_size())?;
+        let (record, id) = (page.key, spec.token.0 as u16);
+        let ring = CompletionRing::new(call.driver_request()?, entries, page)?;
+        call.answer_driver(&abi::CqCreated { doorbell: register::CQ, id, reserved: 0, record });
+        spec.capacity = ring.capacity;
+        Ok(ring)
+    }
+
+    fn create_srq(
+        &mut self,
+        _: &mut DeviceMemory,
+        spec: &mut SrqSpec,
+        call: &mut Call<'_>,
+    ) -> Result<Box<dyn SharedDescriptors>> {
+        rules::check_srq(spec.max_wr, spec.max_sge, &self.limits)?;
+        let ring = SharedRing::new(&call.driver_request()?, spec.max_wr)?;
+        call.answer_driver(&abi::SrqCreated { id: spec.token.0 as u16, ..Default::default() });
+        spec.max_sge = MAX_SGE;
+        Ok(Box::new(ring))
+    }
+
+    fn plan_qp(&self, spec: &mut QpSpec, _: &Call<'_>) -> Result<()> {
+        rules::grant(spec, &self.limits).map(|granted| spec.capacities = granted)
+    }
+
+    fn create_qp(
+        &mut self,
+        memory: &mut DeviceMemory,
+        spec: &QpSpec,
+        number: QpNumber,
+        call: &mut Call<'_>,
+    ) -> Result<WorkRings> {
+        let request: abi::CreateQp = call.driver_request()?;
+        let (records, granted) = (memory.allocate(2 * page_size())?, spec.capacities);
+        let send = SendRing::new(request.send, granted.max_send_wr, records.mapping.register(0)?)?;
+        let recv = spec.srq.is_none().then(|| {
+            RecvRing::new(request.recv, granted.max_recv_wr, records.mapping.register(page_size())?)
+        });
+        let id = spec.token.0 as u16;
+        call.answer_driver(&abi::QpCreated {
+            number: number.0,
+            has_atomics: (!IWARP).into(),
+            send_doorbell: register::SEND,
+            send_id: id,
+            send_record: records.key,
+            recv_doorbell: if IWARP { register::IWARP_RECV } else { register::ROCE_RECV },
+            recv_id: id,
+            recv_record: records.key + page_size() as u64,
+            recv_flags_doorbell: if IWARP { register::IWARP_FLAGS } else { 0 },
+            ..Default::default()
+        });
+        let progress =
+            Progress::new(u64::from(request.handle_high) << 32 | u64::from(request.handle_low));
+        Ok(WorkRings { send, recv: recv.transpose()?, progress, _records: records })
+    }
+
+    fn plan_change(
+        _: QpType,
+        from: QpState,
+        attributes: &mut QpAttributes,
+        mask: &mut QpMask,
+    ) -> Result<()> {
+        for (bit, name, reads) in [
+            (QpMask::MAX_QP_RD_ATOMIC, "max_rd_atomic", attributes.initiator_depth),
+            (QpMask::MAX_DEST_RD_ATOMIC, "max_dest_rd_atomic", attributes.responder_resources),
+        ] {
+            if mask.contains(bit) {
+                rules::check_limit(name, reads.into(), MAX_READS)?;
+            }
+        }
+        if !IWARP && mask.contains(QpMask::STATE) && attributes.state == QpState::Reset {
+            rules::check_reset(from)?;
+        }
+        Ok(())
+    }
+}
+
+impl<H> Descriptors<H> for WorkRings {
+    #[inline]
+    fn next_send(&mut self, _: &H) -> Option<Result<SendRequest<'_>, Malformed>> {
+        self.send.next()
+    }
+
+    #[inline]
+    fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>> {
+        self.recv.as_mut()?.next()
+    }
+
+    fn reset(&mut self) {
+        self.send.queue.reset();
+        self.recv.iter_mut().for_each(|recv| recv.queue.reset());
+        self.progress.reset();
+    }
+}

@@ -1,0 +1,50 @@
+//! A queue pair's ring, with the record that says how many requests it has been given.
+
+use adverb_uverbs::dma::{Register, barrier};
+use adverb_verbs::{Completion, CompletionOpcode, Result, Status};
+
+use crate::model::Malformed;
+use crate::qedr::abi::Lent;
+use crate::qedr::chain::Chain;
+use crate::qedr::layouts::ELEMENT;
+
+pub(super) struct Queue {
+    pub(super) chain: Chain<ELEMENT>,
+    record: Register,
+    fetched: u16,
+}
+
+impl Queue {
+    pub(super) fn new(ring: Lent, elements: u32, record: Register) -> Result<Self> {
+        // SAFETY: the command that names the ring lends it until the queue pair is destroyed.
+        Ok(Self { chain: unsafe { Chain::borrow(ring, elements) }?, record, fetched: 0 })
+    }
+
+    /// If a request is waiting, counts it, and gives its id and the doorbell that announced it.
+    #[inline]
+    pub(super) fn claim(&mut self) -> Option<(u64, u32)> {
+        let doorbell = self.record.read();
+        if (doorbell >> 16) as u16 == self.fetched {
+            return None;
+        }
+        barrier::from_device();
+        self.fetched = self.fetched.wrapping_add(1);
+        Some((self.fetched.into(), doorbell))
+    }
+
+    /// The stock driver starts its count afresh, but leaves the old one in its record.
+    pub(super) fn reset(&mut self) {
+        self.chain.rewind();
+        self.record.write(0);
+        self.fetched = 0;
+    }
+}
+
+#[cold]
+pub(super) fn malformed(id: u64, opcode: CompletionOpcode, fault: String) -> Malformed {
+    let status = Status::LocalQpOperation;
+    Malformed {
+        completion: Completion { id, opcode, status, ..Completion::default() },
+        reason: format!("its descriptor is malformed: {fault}"),
+    }
+}
