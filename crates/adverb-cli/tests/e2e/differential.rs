@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::harness::{Output, Sandbox, compile};
+use crate::harness::{Output, Sandbox, compile, newer_rdma_core};
 
 /// What to ask of one type of queue pair of one family.
 struct Subject {
@@ -13,6 +13,23 @@ struct Subject {
     operations: u32,
     sges: u32,
     inline: u32,
+    /// Whether every release of the stock driver has the `ibv_wr_*` builder.
+    builder: bool,
+    /// Whether it resizes completion queues.
+    resizes: bool,
+    /// Whether requests complete in order, and a failure ends the connection.
+    ordered: bool,
+    /// Whether the queues hold more than any list.
+    deep: bool,
+    /// Whether the stock driver is bnxt_re's of release 44, which must be spared much. Its
+    /// doorbells have no epoch, and it rings for completions at other times.
+    frail: bool,
+    /// Whether the stock driver lets a receive queue overflow, and a send have too many SGEs.
+    unchecked: bool,
+    /// Whether the stock driver is to be a newer one than the system's.
+    newer: bool,
+    /// The variables that choose the model's mode.
+    mode: &'static [(&'static str, &'static str)],
     /// The listed differences: a queue, a byte of its descriptors, and the bits that may differ.
     differing: &'static [(&'static str, usize, u8)],
     /// Those that only follow a reset.
@@ -27,6 +44,14 @@ const EFA: Subject = Subject {
     operations: 0b1100,
     sges: 2,
     inline: 32,
+    builder: true,
+    resizes: false,
+    ordered: false,
+    deep: false,
+    frail: false,
+    unchecked: false,
+    newer: false,
+    mode: &[],
     // Each driver picks its own tags.
     differing: &[("send", 0, !0), ("send", 1, !0), ("recv", 8, !0), ("recv", 9, !0)],
     // The stock driver starts the ring afresh, but not its phase.
@@ -37,6 +62,52 @@ const EFA: Subject = Subject {
         ("status=10 vendor=7", "status=21 vendor=7"),
     ],
 };
+
+const BNXT_RE: Subject = Subject {
+    nic: "bnxt_re",
+    kind: 2,
+    operations: 0b1_1111,
+    sges: 6,
+    inline: 96,
+    builder: false,
+    resizes: true,
+    ordered: true,
+    deep: true,
+    differing: &[],
+    differing_after_reset: &[],
+    misreported: &[],
+    ..EFA
+};
+
+fn compare_releases(subject: &Subject) {
+    compare(&Subject { frail: true, resizes: false, ..*subject });
+    if newer_rdma_core().is_some() {
+        let mode = &[(crate::bnxt_re::MODE, "variable")];
+        compare(&Subject { newer: true, resizes: false, ..*subject });
+        compare(&Subject { newer: true, mode, sges: 13, inline: 208, ..*subject });
+    }
+}
+
+#[test]
+fn bnxt_re_rc() {
+    compare_releases(&BNXT_RE);
+}
+
+#[test]
+fn bnxt_re_ud() {
+    compare_releases(&Subject { kind: 4, operations: 0b1100, ..BNXT_RE });
+}
+
+#[test]
+fn qedr_rc() {
+    let misreported = &[("error=12", "error=-12"), ("error=22", "error=-22")];
+    let subject = Subject { nic: "qedr", sges: 4, inline: 256, misreported, ..BNXT_RE };
+    let subject = Subject { resizes: false, unchecked: true, ..subject };
+    compare(&subject);
+    if newer_rdma_core().is_some() {
+        compare(&Subject { newer: true, ..subject });
+    }
+}
 
 #[test]
 fn efa_ud() {
@@ -60,24 +131,37 @@ fn compare(subject: &Subject) {
         let chosen = BTreeSet::from_iter(ours.chosen.iter().zip(&stock.chosen));
         let alike = |a: &Written, b: &Written| {
             let mut bytes = a.descriptor.iter().zip(&b.descriptor);
-            (a.doorbell, a.descriptor.len()) == (b.doorbell, b.descriptor.len())
+            let epoch = u32::from(subject.frail) << 24;
+            (a.doorbell & !epoch, a.descriptor.len()) == (b.doorbell, b.descriptor.len())
                 && bytes.all(|(a, b)| a == b || chosen.contains(&(a, b)))
         };
-        for queue in ["send", "recv", "completion"] {
+        // bnxt_re's doorbells count from a resize, which an entry may come before or after.
+        let timeless = !(subject.frail || subject.deep && subject.resizes);
+        for queue in ["send", "recv"].into_iter().chain(timeless.then_some("completion")) {
             assert_same(queue, &ours.written[queue], &stock.written[queue], alike);
         }
     }
 }
 
 fn run(sandbox: &Sandbox, subject: &Subject, driver: &str, seed: u32) -> Output {
-    let Subject { nic, kind, operations, sges, inline, .. } = *subject;
+    let Subject { nic, kind, operations, sges, inline, builder, resizes, ordered, mode, .. } =
+        *subject;
     let job =
         sandbox.plain(&format!("adverb run --nic {nic} --driver {driver} --quiet -- differential"));
+    let job = mode.iter().fold(job, |job, (name, value)| job.env(name, value));
+    let libraries = newer_rdma_core().filter(|_| subject.newer && driver == "stock");
+    let job = libraries.iter().fold(job, |job, libraries| job.env("LD_LIBRARY_PATH", libraries));
     let settings = [
         ("TYPE", kind),
         ("OPERATIONS", operations),
         ("SGES", sges),
         ("INLINE", inline),
+        ("BUILDER", builder.into()),
+        ("RESIZES", resizes.into()),
+        ("ORDERED", ordered.into()),
+        ("DEEP", subject.deep.into()),
+        ("FRAIL", subject.frail.into()),
+        ("UNCHECKED", subject.unchecked.into()),
         ("SEED", seed),
         ("ADVERB_TRACE", 1),
     ];

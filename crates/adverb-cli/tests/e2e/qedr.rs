@@ -11,6 +11,7 @@ const LINKS: [&str; 2] = ["roce", "iwarp"];
 fn the_cases_pass() {
     let sandbox = Sandbox::with(RUST);
     sandbox.install(compile("qedr")).run("qedr").succeeds();
+    sandbox.install(compile("ordered")).run("ordered flush/* objects/*").succeeds();
 }
 
 #[test]

@@ -2,12 +2,17 @@
 //
 // Two drivers for one device must print the same, and write the same descriptors. TYPE is the
 // queue pair's type, OPERATIONS its send_ops_flags, SGES and INLINE its limits, and SEED the seed.
+// BUILDER and RESIZES say whether the stock driver has those, and ORDERED whether requests complete
+// in order, so that they may be unsignaled and a failure ends the connection. DEEP says that the
+// queues hold more than one list. FRAIL spares the stock bnxt_re driver of release 44 all that it
+// gets wrong, as docs/drivers.md lists it.
+// UNCHECKED says that the stock driver lets a receive queue overflow, and a send have too many SGEs.
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "work.h"
 
-enum { ROUNDS = 200, MOST_REQUESTS = 40, MOST_ENTRIES = 8, PIECE = 256, DEPTH = 32 };
+enum { ROUNDS = 200, MOST_REQUESTS = 40, MOST_ENTRIES = 16, PIECE = 256, DEPTH = 32 };
 // Requests name the buffer by this address, whatever its own is.
 static const uint64_t IOVA = 0x123400000000;
 
@@ -22,7 +27,12 @@ static const struct {
     {IBV_WR_RDMA_WRITE_WITH_IMM, IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM},
 };
 
-static uint64_t next_id;
+static uint64_t next_id, operations;
+static bool ordered, resizes, deep, frail, unchecked;
+// Receives whose completions have not been reported.
+static int waiting;
+// Whether the latest send was signaled.
+static bool settled;
 
 static uint32_t setting(const char *name) {
     return strtoul(MADE(getenv(name)), NULL, 0);
@@ -34,6 +44,11 @@ static uint32_t below(uint32_t limit) {
 
 static bool seldom(void) {
     return below(60) == 0;
+}
+
+// The Rust library rings after every DEPTH requests of a list, which a deep queue would show.
+static int list_length(void) {
+    return 1 + below(below(2) ? 1 : deep ? DEPTH : MOST_REQUESTS);
 }
 
 static bool is_send(enum ibv_wr_opcode opcode) {
@@ -51,23 +66,30 @@ static struct ibv_send_wr random_send(const struct end *e, bool built, struct ib
     size_t choice;
     do
         choice = below(COUNT(OPERATIONS));
-    while (!(OPERATIONS[choice].flag & e->options.builder) ||
+    while (!(OPERATIONS[choice].flag & operations) ||
            (!built && is_datagram(e->options.type) && !is_send(OPERATIONS[choice].opcode)));
     wr.opcode = OPERATIONS[choice].opcode;
-    wr.send_flags = seldom() ? below(8) : IBV_SEND_SIGNALED;
-    wr.num_sge = is_send(wr.opcode) ? below(e->options.sges + 1) + seldom() : 1;
-    bool is_inline = is_send(wr.opcode) && below(3) == 0;
+    wr.send_flags = seldom() || (ordered && below(3) == 0) ? below(8) : IBV_SEND_SIGNALED;
+    wr.num_sge = is_send(wr.opcode) ? below(e->options.sges + 1) + (seldom() && !unchecked) : 1;
+    if (ordered && !is_send(wr.opcode))
+        wr.num_sge += below(e->options.sges);
+    bool is_inline = (ordered ? wr.opcode != IBV_WR_RDMA_READ : is_send(wr.opcode)) && !below(3);
+    if (is_inline && frail)
+        wr.num_sge = 1;
     for (int i = 0; i < wr.num_sge; i++) {
-        uint32_t most = is_inline ? e->options.inline_size / wr.num_sge + 9 * seldom() : PIECE;
+        uint32_t most =
+            is_inline ? e->options.inline_size / wr.num_sge + 9 * (!frail && seldom()) : PIECE;
         list[i] = piece(e, wr.opcode == IBV_WR_RDMA_READ, 1 + below(most));
         list[i].addr += is_inline ? (uintptr_t)e->buffer - IOVA : 0;
     }
     wr.send_flags |= is_inline ? IBV_SEND_INLINE : 0;
     if (!is_send(wr.opcode))
         wr.wr.rdma = (__typeof__(wr.wr.rdma)){piece(e, wr.opcode != IBV_WR_RDMA_READ, 0).addr,
-                                              seldom() ? 0 : e->mr->rkey};
+                                              !deep && seldom() ? 0 : e->mr->rkey};
     else if (is_datagram(e->options.type))
         wr.wr.ud = (__typeof__(wr.wr.ud)){e->ah, e->self.qp_number, QKEY};
+    if (ordered && !is_send(wr.opcode) && !wr.wr.rdma.rkey)
+        wr.send_flags |= IBV_SEND_SIGNALED;
     return wr;
 }
 
@@ -112,7 +134,7 @@ static int post_sends(const struct end *e, struct ibv_send_wr *wrs, int count, b
         for (int i = 1; i < count; i++)
             wrs[i - 1].next = &wrs[i];
         error = ibv_post_send(e->qp, wrs, &bad);
-        taken = bad - wrs;
+        taken = error ? bad - wrs : count;
     }
     // Which of a batch's several faults is reported is the driver's choice.
     printf("sends: built=%d count=%d taken=%d error=%d\n", built, count, taken,
@@ -122,10 +144,12 @@ static int post_sends(const struct end *e, struct ibv_send_wr *wrs, int count, b
 
 // Posts lists, some of them faulty, until the queue is full.
 static void post_receives(const struct end *e) {
-    for (int error = 0; error != ENOMEM;) {
+    for (bool full = false; !full;) {
         struct ibv_sge lists[MOST_REQUESTS][MOST_ENTRIES];
         struct ibv_recv_wr wrs[MOST_REQUESTS];
-        int count = 1 + below(below(2) ? 1 : MOST_REQUESTS);
+        int count = list_length();
+        if (unchecked && count > DEPTH - waiting && !(count = DEPTH - waiting))
+            return;
         for (int i = 0; i < count; i++) {
             int entries = 1 + below(e->options.sges) + seldom();
             wrs[i] = (struct ibv_recv_wr){next_id++, i + 1 < count ? &wrs[i + 1] : NULL, lists[i],
@@ -134,7 +158,10 @@ static void post_receives(const struct end *e) {
                 lists[i][j] = piece(e, true, MOST_ENTRIES * PIECE + below(PIECE));
         }
         struct ibv_recv_wr *bad = wrs + count;
-        error = ibv_post_recv(e->qp, wrs, &bad);
+        int error = ibv_post_recv(e->qp, wrs, &bad);
+        // Some families give this for too many entries as well.
+        full = abs(error) == ENOMEM && (uint32_t)bad->num_sge <= e->options.sges;
+        waiting += bad - wrs;
         printf("receives: count=%d taken=%td error=%d\n", count, bad - wrs, error);
     }
 }
@@ -145,7 +172,9 @@ static struct ibv_wc report(const struct end *e, struct ibv_cq *cq) {
     // This shows the model the doorbell at once.
     OK(ibv_poll_cq(cq, 0, &wc));
     CHECK_EQ(wc.qp_num, e->self.qp_number);
-    printf("completion: id=%lu status=%d vendor=%u", wc.wr_id, wc.status, wc.vendor_err);
+    waiting -= cq == e->recv_cq;
+    printf("completion: id=%lu status=%d vendor=%u", wc.wr_id, wc.status,
+           frail ? 0 : wc.vendor_err);
     if (!wc.status)
         printf(" opcode=%d flags=%u", wc.opcode, wc.wc_flags);
     if (!wc.status && wc.opcode & IBV_WC_RECV)
@@ -155,26 +184,76 @@ static struct ibv_wc report(const struct end *e, struct ibv_cq *cq) {
     return wc;
 }
 
+static bool takes_a_receive(enum ibv_wr_opcode opcode) {
+    return is_send(opcode) || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+}
+
+// Flushes the receives, and a send that comes late, then connects afresh.
+static void start_over(struct end *e) {
+    move(e, IBV_QPS_ERR);
+    while (waiting)
+        report(e, e->recv_cq);
+    if (frail) {
+        OK(ibv_destroy_qp(e->qp));
+        connect_end(add_qp(e));
+        return;
+    }
+    if (ordered) {
+        post(e, .id = next_id++, .address = IOVA);
+        while (report(e, e->send_cq).wr_id != next_id - 1) {
+        }
+    }
+    move(e, IBV_QPS_RESET);
+    advance(e, IBV_QPS_RTS);
+}
+
+// Reports the sends up to the last that is signaled, or after a failure all. Returns whether none
+// failed.
+static bool report_in_order(const struct end *e, const struct ibv_send_wr *wrs, int taken) {
+    int last = taken - 1;
+    while (last >= 0 && !(wrs[last].send_flags & IBV_SEND_SIGNALED))
+        last--;
+    bool failed = false;
+    for (bool done = last < 0; !done;) {
+        struct ibv_wc wc = report(e, e->send_cq);
+        failed |= wc.status;
+        done = wc.wr_id == wrs[failed ? taken - 1 : last].wr_id;
+    }
+    return !failed;
+}
+
 static void play_round(struct end *e) {
     struct ibv_sge lists[MOST_REQUESTS][MOST_ENTRIES];
     struct ibv_send_wr wrs[MOST_REQUESTS];
-    bool built = below(2), armed = below(4) == 0;
-    int count = 1 + below(below(2) ? 1 : MOST_REQUESTS), arrivals = 0;
+    bool built = below(2) && e->options.builder, armed = below(4) == 0 && !frail;
+    int count = list_length(), arrivals = 0;
     post_receives(e);
     // A request that meets a full queue has no other fault.
     for (int i = 0; i < count; i++)
         wrs[i] = i < DEPTH ? random_send(e, built, lists[i]) : wrs[0];
+    // With nothing on its way, a failure has the same outcome in every run.
+    if (deep && settled && is_send(wrs[0].opcode) && wrs[0].num_sge && below(4) == 0) {
+        lists[0][0].lkey = 0;
+        wrs[0].send_flags |= IBV_SEND_SIGNALED;
+    }
     int taken = post_sends(e, wrs, count, built);
-    if (taken && armed) {
+    settled = taken ? wrs[taken - 1].send_flags & IBV_SEND_SIGNALED : settled;
+    if (taken && armed && (!ordered || wrs[0].send_flags & IBV_SEND_SIGNALED)) {
         struct ibv_cq *cq;
         OK(ibv_req_notify_cq(e->send_cq, 0));
         OK(ibv_get_cq_event(e->channel, &cq, &(void *){NULL}));
         ibv_ack_cq_events(cq, 1);
     }
+    if (resizes && below(4) == 0) {
+        int error = ibv_resize_cq(below(2) ? e->send_cq : e->recv_cq, 4 * DEPTH + below(8 * DEPTH));
+        // That is how the stock bnxt_re driver says that its ring has the size already.
+        CHECK(!error || error == -ENOMEM);
+    }
+    if (ordered && !report_in_order(e, wrs, taken))
+        return start_over(e);
     for (int i = 0; i < taken; i++) {
-        struct ibv_wc wc = report(e, e->send_cq);
-        enum ibv_wr_opcode opcode = wrs[wc.wr_id - wrs[0].wr_id].opcode;
-        arrivals += !wc.status && (is_send(opcode) || opcode == IBV_WR_RDMA_WRITE_WITH_IMM);
+        struct ibv_wc wc = ordered ? (struct ibv_wc){.wr_id = wrs[i].wr_id} : report(e, e->send_cq);
+        arrivals += !wc.status && takes_a_receive(wrs[wc.wr_id - wrs[0].wr_id].opcode);
     }
     while (arrivals--)
         report(e, e->recv_cq);
@@ -182,9 +261,16 @@ static void play_round(struct end *e) {
 
 CASE(random_requests) {
     int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
-    struct end *e = connected(.type = setting("TYPE"), .builder = setting("OPERATIONS"),
-                              .depth = DEPTH, .cq_size = DEPTH, .sges = setting("SGES"),
-                              .inline_size = setting("INLINE"), .region_access = access);
+    operations = setting("OPERATIONS");
+    ordered = setting("ORDERED");
+    resizes = setting("RESIZES");
+    unchecked = setting("UNCHECKED");
+    deep = setting("DEEP");
+    frail = setting("FRAIL");
+    struct end *e =
+        connected(.type = setting("TYPE"), .builder = setting("BUILDER") * operations,
+                  .depth = DEPTH, .cq_size = ordered ? 4 * DEPTH : DEPTH, .sges = setting("SGES"),
+                  .inline_size = setting("INLINE"), .region_access = access);
     e->mr = MADE(ibv_reg_mr_iova(e->pd, e->buffer, BUFFER_SIZE, IOVA, access));
     fill(e->buffer, BUFFER_SIZE, 0);
     srandom(setting("SEED"));
@@ -193,10 +279,6 @@ CASE(random_requests) {
         for (int round = 0; round < ROUNDS; round++)
             play_round(e);
         post_receives(e);
-        move(e, IBV_QPS_ERR);
-        for (uint32_t i = 0; i < e->granted.max_recv_wr; i++)
-            report(e, e->recv_cq);
-        move(e, IBV_QPS_RESET);
-        advance(e, IBV_QPS_RTS);
+        start_over(e);
     }
 }

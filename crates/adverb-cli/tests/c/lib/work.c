@@ -58,7 +58,8 @@ bool poll_for(struct ibv_cq *cq, double seconds, struct ibv_wc *wc) {
 }
 
 struct ibv_wc next_completion(struct ibv_cq *cq) {
-    struct ibv_wc wc;
+    // Some drivers leave alone the fields that they have nothing for.
+    struct ibv_wc wc = {0};
     if (!poll_for(cq, PATIENCE, &wc))
         fail("no completion came");
     return wc;
