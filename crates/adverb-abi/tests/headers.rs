@@ -41,6 +41,8 @@ fn enumerations_of_the_vocabulary_match() {
     values!(Status: "", CompletionOpcode: "", EventKind: "", WindowType: "", AtomicScope: "IBV_");
     values!(QpType: "IBV_QPT_", QpState: "IBV_QPS_", Mtu: "IBV_MTU_", PortState: "IBV_PORT_");
     values!(LinkLayer: "IBV_LINK_LAYER_", GidType: "IBV_GID_TYPE_");
+    values!(FlowKind: "", Layer: "");
+    claims.retain(|claim| !claim.starts_with("IBV_QPT_WQ"));
     prove("infiniband/verbs.h", claims);
 }
 
@@ -55,7 +57,7 @@ fn flags_of_the_vocabulary_match() {
         )+};
     }
     flags!(Access: "IBV_ACCESS_", QpMask: "IBV_QP_", Operations: "IBV_QP_EX_WITH_");
-    flags!(SendFlags: "IBV_SEND_", CompletionFlags: "IBV_WC_");
+    flags!(SendFlags: "IBV_SEND_", CompletionFlags: "IBV_WC_", HashFields: "IBV_RX_HASH_");
     flags!(DeviceCapabilities: "IBV_DEVICE_", OnDemandOperations: "IBV_ODP_SUPPORT_");
     prove("infiniband/verbs.h", claims);
 }

@@ -9,7 +9,10 @@ use rustix::process::{Resource, getrlimit};
 /// A kind of object, in the order in which they are destroyed.
 #[derive(Clone, Copy)]
 pub enum Kind {
+    Flow,
     Qp,
+    Table,
+    Wq,
     Srq,
     Cq,
     Window,
@@ -18,7 +21,18 @@ pub enum Kind {
     Pd,
 }
 
-const NAMES: [&str; 7] = ["ibv_qp", "ibv_srq", "ibv_cq", "ibv_mw", "ibv_mr", "ibv_ah", "ibv_pd"];
+const NAMES: [&str; 10] = [
+    "ibv_flow",
+    "ibv_qp",
+    "ibv_rwq_ind_table",
+    "ibv_wq",
+    "ibv_srq",
+    "ibv_cq",
+    "ibv_mw",
+    "ibv_mr",
+    "ibv_ah",
+    "ibv_pd",
+];
 
 /// The process that the counts are of. A forked child starts its own.
 static OWNER: AtomicU32 = AtomicU32::new(0);

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use adverb_verbs::{
     AddressVector, AtomicScope, DeviceAttributes, DeviceCapabilities, Error, Gid, GidEntry,
     GidType, Lid, LinkLayer, Mtu, OnDemandOperations, OnDemandPaging, PortAttributes, PortState,
-    QpType, Result, ensure,
+    QpType, RawPackets, Result, ensure,
 };
 
 use crate::net::Interface;
@@ -33,7 +33,18 @@ pub const MAX_OBJECTS: u32 = 1 << 18;
 pub const MAX_DEVICE_MEMORY: u64 = 1 << 24;
 pub const MAX_GROUPS: u32 = 1024;
 pub const MAX_GROUP_MEMBERS: u32 = 256;
+/// A jumbo frame, with its headers.
+pub const MAX_FRAME: usize = 9216;
+pub const MAX_TSO: u32 = 256 << 10;
+pub const MAX_TSO_HEADER: u16 = 512;
+pub const MAX_TABLE_SIZE: u32 = 2048;
 
+const RAW_PACKETS: RawPackets = RawPackets {
+    max_tso: MAX_TSO,
+    max_wq: MAX_QP,
+    max_tables: MAX_OBJECTS,
+    max_table_size: MAX_TABLE_SIZE,
+};
 const LOOPBACK_INTERFACE: u32 = 1;
 
 pub fn attributes() -> DeviceAttributes {
@@ -56,6 +67,7 @@ pub fn attributes() -> DeviceAttributes {
             | DeviceCapabilities::XRC,
         atomics: AtomicScope::Global,
         on_demand: check_on_demand().ok().map(|()| on_demand()),
+        raw_packets: None,
         clock_khz: 1_000_000,
         timestamp_mask: u64::MAX,
         ack_delay: 15,
@@ -126,12 +138,20 @@ impl Link {
             (all.atomics, all.max_ah) = (AtomicScope::None, 0);
             (all.max_multicast_groups, all.max_multicast_members) = (0, 0);
         }
+        if self == Self::Roce {
+            all.capabilities |=
+                DeviceCapabilities::RAW_IP_CSUM | DeviceCapabilities::MANAGED_FLOW_STEERING;
+            all.raw_packets = Some(RAW_PACKETS);
+        }
         all
     }
 
     /// Checks that this kind of port has that kind of queue pair.
     pub(crate) fn check_offers(self, kind: QpType) -> Result<()> {
         match (self, kind) {
+            (Self::Ib, QpType::Raw | QpType::Wq) => {
+                Err(Error::unsupported(&format!("{kind} without --link roce")))
+            }
             (Self::Ib | Self::Roce, _) | (_, QpType::Rc) => Ok(()),
             _ => Err(Error::unsupported(&format!("{kind} on iWARP"))),
         }

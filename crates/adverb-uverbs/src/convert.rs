@@ -203,6 +203,7 @@ impl abi::Event {
         let subject = match kind {
             CqError => Subject::Cq(token),
             SrqError | SrqLimitReached => Subject::Srq(token),
+            WqFatal => Subject::Wq(token),
             QpFatal | QpRequestError | QpAccessError | Established | SqDrained | PathMigrated
             | PathMigrationError | LastRequestReached => Subject::Qp(token),
             PortActive | PortError | LidChange | PkeyChange | SmChange | ClientReregister
@@ -216,7 +217,9 @@ impl abi::Event {
 impl From<AsyncEvent> for abi::Event {
     fn from(event: AsyncEvent) -> Self {
         let subject = match event.subject {
-            Subject::Cq(token) | Subject::Qp(token) | Subject::Srq(token) => token.0,
+            Subject::Cq(token) | Subject::Qp(token) | Subject::Srq(token) | Subject::Wq(token) => {
+                token.0
+            }
             Subject::Port(port) => port.into(),
             Subject::Device => 0,
         };

@@ -69,6 +69,8 @@ abi_enum! {
         Bind = 5 => "IBV_WC_BIND_MW",
         /// A local invalidation.
         LocalInvalidate = 6 => "IBV_WC_LOCAL_INV",
+        /// A send that was cut into segments.
+        Tso = 7 => "IBV_WC_TSO",
         /// An atomic write.
         AtomicWrite = 9 => "IBV_WC_ATOMIC_WRITE",
         /// A receive that took a send.
@@ -94,6 +96,8 @@ bitflags! {
         const GRH = 1 << 0;
         /// It has an [immediate](Completion::immediate).
         const WITH_IMM = 1 << 1;
+        /// The frame is TCP or UDP over IPv4, and both its checksums are right.
+        const IP_CSUM_OK = 1 << 2;
         /// It [invalidated](Completion::invalidated) a key.
         const WITH_INV = 1 << 3;
     }
@@ -116,7 +120,7 @@ pub struct Completion {
     pub source_qp: QpNumber,
     /// The device's own code for a failure.
     pub vendor_error: u32,
-    /// A number that only the vendor's own verbs can read.
+    /// The tag of a frame's flow rule, or a number that only the vendor's own verbs can read.
     pub detail: u32,
     /// The port that sent the datagram.
     pub source_lid: Lid,

@@ -2,7 +2,7 @@
 
 use bitflags::bitflags;
 
-use crate::{AddressVector, Lid, Result, ensure};
+use crate::{AddressVector, Lid, RawPackets, Result, ensure};
 
 /// What is known of a device before it is opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,6 +49,10 @@ bitflags! {
         const MEM_MGT_EXTENSIONS = 1 << 21;
         /// Memory windows of type 2, tied to a queue pair and a protection domain.
         const MEM_WINDOW_TYPE_2B = 1 << 24;
+        /// Raw packet queue pairs fill in checksums, and check them.
+        const RAW_IP_CSUM = 1 << 26;
+        /// Flow rules.
+        const MANAGED_FLOW_STEERING = 1 << 29;
         // A device may report any other bit of the ABI.
         const _ = !0;
     }
@@ -125,6 +129,8 @@ pub struct DeviceAttributes {
     pub atomics: AtomicScope,
     /// Its support for on-demand paging.
     pub on_demand: Option<OnDemandPaging>,
+    /// Its support for Ethernet frames.
+    pub raw_packets: Option<RawPackets>,
     /// The rate of the clock that stamps completions, in kHz.
     pub clock_khz: u64,
     /// The valid bits of a completion's timestamp.

@@ -43,6 +43,8 @@ abi_enum! {
         ClientReregister = 17 => "IBV_EVENT_CLIENT_REREGISTER",
         /// A port's GID table changed.
         GidChange = 18 => "IBV_EVENT_GID_CHANGE",
+        /// A work queue failed in a way that no completion can report.
+        WqFatal = 19 => "IBV_EVENT_WQ_FATAL",
     }
 }
 
@@ -55,6 +57,8 @@ pub enum Subject {
     Qp(Token),
     /// A shared receive queue.
     Srq(Token),
+    /// A work queue.
+    Wq(Token),
     /// A port, counted from 1.
     Port(u8),
     /// The whole device.

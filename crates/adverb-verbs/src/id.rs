@@ -49,6 +49,10 @@ numbers! { "{}":
     SrqId,
     /// An XRC domain's handle.
     XrcdId,
+    /// A flow rule's handle.
+    FlowId,
+    /// An indirection table's handle.
+    TableId,
 }
 
 /// A value that the creator of a queue chooses, and that the queue's events carry back.

@@ -22,6 +22,7 @@ pub mod provider;
 mod qp;
 mod request;
 mod srq;
+mod steering;
 
 pub use address::*;
 pub use completion::*;
@@ -34,3 +35,4 @@ pub use memory::*;
 pub use qp::*;
 pub use request::*;
 pub use srq::*;
+pub use steering::*;

@@ -13,10 +13,11 @@ use std::sync::Arc;
 
 use crate::{
     AddressVector, AhId, AsyncEvent, Batch, ChannelId, Completion, CqId, CqSpec, DeviceAttributes,
-    DeviceMemoryId, Error, EventsDelivered, Failure, Gid, GidEntry, Identity, Lid, Notify, PdId,
-    PortAttributes, PortCounters, PostError, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec,
-    RecvRequest, Region, RegionId, RegionSpec, Result, SendRequest, Sge, SrqAttributes, SrqId,
-    SrqNumber, SrqSpec, Token, Window, WindowId, WindowType, XrcdId, XrcdSpec,
+    DeviceMemoryId, Error, EventsDelivered, Failure, FlowId, FlowRule, Gid, GidEntry, Identity,
+    Lid, Notify, PdId, PortAttributes, PortCounters, PostError, QpAttributes, QpCapacities, QpMask,
+    QpNumber, QpSpec, RecvRequest, Region, RegionId, RegionSpec, Result, RssSpec, SendRequest, Sge,
+    SrqAttributes, SrqId, SrqNumber, SrqSpec, TableId, Token, Window, WindowId, WindowType, XrcdId,
+    XrcdSpec,
 };
 
 /// An RDMA device. Describing it costs little, and needs no open context.
@@ -134,6 +135,26 @@ pub trait Context: Any + Send + Sync {
 
     /// Creates a queue pair.
     fn create_qp(&self, spec: &QpSpec) -> Result<Box<dyn QueuePair>>;
+
+    /// Creates an indirection table, whose entries are a power of two of its work queues.
+    fn create_table(&self, queues: &[QpNumber]) -> Result<TableId> {
+        Err(Error::unsupported("RSS"))
+    }
+
+    /// Destroys an indirection table that no queue pair uses.
+    fn destroy_table(&self, table: TableId) -> Result<()> {
+        Err(Error::unsupported("RSS"))
+    }
+
+    /// Creates an RSS queue pair. It takes flow rules, and has no queues, attributes or number.
+    fn create_rss_qp(&self, spec: &RssSpec) -> Result<Box<dyn QueuePair>> {
+        Err(Error::unsupported("RSS"))
+    }
+
+    /// Destroys a flow rule.
+    fn destroy_flow(&self, flow: FlowId) -> Result<()> {
+        Err(Error::unsupported("flow rules"))
+    }
 
     /// Opens an XRC domain.
     fn open_xrcd(&self, spec: &XrcdSpec<'_>) -> Result<XrcdId> {
@@ -283,9 +304,9 @@ pub trait QueuePair: Send + Sync {
     ///
     /// # Safety
     ///
-    /// The entries of an inline request must be readable memory of this process. The memory of
-    /// any other belongs to the device until the request, or a later one, completes, or the queue
-    /// pair is reset or destroyed.
+    /// The entries of an inline request, and a TSO header, must be readable memory of this process.
+    /// Any other memory belongs to the device until the request, or a later one, completes, or the
+    /// queue pair is reset or destroyed.
     unsafe fn post_send(&self, requests: &[SendRequest<'_>], batch: Batch)
     -> Result<(), PostError>;
 
@@ -308,11 +329,17 @@ pub trait QueuePair: Send + Sync {
         Err(Error::unsupported("multicast"))
     }
 
+    /// Steers frames to it.
+    fn create_flow(&self, _rule: &FlowRule) -> Result<FlowId> {
+        Err(Error::unsupported("flow rules"))
+    }
+
     /// The failure that began its flush, if the device knows why.
     fn failure(&self) -> Option<Failure> {
         None
     }
 
-    /// Destroys it, unless it is in a multicast group. Its unpolled completions go with it.
+    /// Destroys it, unless it is in a multicast group, a flow rule or an indirection table. Its
+    /// unpolled completions go with it.
     fn destroy(&self) -> Result<EventsDelivered>;
 }

@@ -71,6 +71,18 @@ impl Immediate {
     }
 }
 
+/// How a send on a raw packet queue pair is cut into frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segmentation {
+    /// The headers that each frame starts with. Like inline bytes, they are at a plain address in
+    /// this process, and are copied while the request is posted.
+    pub header: u64,
+    /// Their length in bytes.
+    pub header_length: u16,
+    /// The most bytes that follow them in a frame. With zero, there is one frame.
+    pub mss: u16,
+}
+
 /// What a request on a send queue does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -113,6 +125,8 @@ pub enum Operation {
     LocalInvalidate(Key),
     /// Binds a local window.
     Bind(Bind),
+    /// Sends its bytes as a series of TCP segments, or of UDP datagrams.
+    Tso(Segmentation),
 }
 
 bitflags! {
@@ -139,6 +153,8 @@ bitflags! {
         const BIND_MW = 1 << 8;
         /// [`Operation::SendWithInvalidate`].
         const SEND_WITH_INV = 1 << 9;
+        /// [`Operation::Tso`].
+        const TSO = 1 << 10;
         /// [`Operation::AtomicWrite`].
         const ATOMIC_WRITE = 1 << 12;
     }
@@ -155,6 +171,8 @@ bitflags! {
         /// Its bytes are copied while it is posted. The entries hold plain addresses in this
         /// process; their keys are ignored, and so is the limit on their number.
         const INLINE = 1 << 3;
+        /// On a raw packet queue pair, the device fills in the IPv4, TCP and UDP checksums.
+        const IP_CSUM = 1 << 4;
     }
 }
 display_flags!(Operations, "IBV_WR_");
@@ -170,6 +188,8 @@ impl Operations {
         .union(Self::SEND_WITH_INV)
         .union(Self::RDMA_WRITE)
         .union(Self::RDMA_WRITE_WITH_IMM);
+    /// The operations whose entries the device reads.
+    pub const GATHERING: Self = Self::CARRYING.union(Self::TSO);
 }
 
 impl Operation {
@@ -188,6 +208,7 @@ impl Operation {
             Self::AtomicWrite { .. } => Operations::ATOMIC_WRITE,
             Self::LocalInvalidate(_) => Operations::LOCAL_INV,
             Self::Bind(_) => Operations::BIND_MW,
+            Self::Tso(_) => Operations::TSO,
         }
     }
 
@@ -205,6 +226,7 @@ impl Operation {
             Self::AtomicWrite { .. } => CompletionOpcode::AtomicWrite,
             Self::LocalInvalidate(_) => CompletionOpcode::LocalInvalidate,
             Self::Bind(_) => CompletionOpcode::Bind,
+            Self::Tso(_) => CompletionOpcode::Tso,
         }
     }
 }

@@ -6,6 +6,7 @@
 
 pub mod cm;
 mod cursor;
+pub mod ethernet;
 pub mod iwarp;
 pub mod roce;
 

@@ -13,6 +13,7 @@ declare! {
     const IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN: u32 = 1 << 1;
     const IBV_WC_STANDARD_FLAGS: u64 = 0x7f;
     const IBV_WC_EX_WITH_COMPLETION_TIMESTAMP: u64 = 1 << 7;
+    const IBV_WC_EX_WITH_FLOW_TAG: u64 = 1 << 9;
     const IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK: u64 = 1 << 11;
 
     struct ibv_wc {

@@ -84,6 +84,16 @@ declare! {
 
     struct ibv_odp_caps { general_caps: u64, per_transport_caps: ibv_odp_transport_caps }
 
+    struct ibv_tso_caps { max_tso: u32, supported_qpts: u32 }
+
+    struct ibv_rss_caps {
+        supported_qpts: u32,
+        max_rwq_indirection_tables: u32,
+        max_rwq_indirection_table_size: u32,
+        rx_hash_fields_mask: u64,
+        rx_hash_function: u8,
+    }
+
     // The arrays stand for the structs of features that no device here has.
     struct ibv_device_attr_ex {
         orig_attr: ibv_device_attr,
@@ -92,8 +102,8 @@ declare! {
         completion_timestamp_mask: u64,
         hca_core_clock: u64,
         device_cap_flags_ex: u64,
-        tso_caps: [u32; 2],
-        rss_caps: [u64; 4],
+        tso_caps: ibv_tso_caps,
+        rss_caps: ibv_rss_caps,
         max_wq_type_rq: u32,
         packet_pacing_caps: [u32; 3],
         raw_packet_caps: u32,

@@ -11,6 +11,7 @@ mod memory;
 mod queue;
 mod recent;
 mod request;
+mod steering;
 
 pub use completion::*;
 pub use context::*;
@@ -19,6 +20,7 @@ pub use memory::*;
 pub use queue::*;
 pub use recent::*;
 pub use request::*;
+pub use steering::*;
 
 /// What this module declares that older releases lack.
 pub const RECENT_DECLARATIONS: crate::layout::Declarations = recent::DECLARATIONS;
@@ -31,4 +33,5 @@ pub const DECLARATIONS: &[crate::layout::Declarations] = &[
     memory::DECLARATIONS,
     queue::DECLARATIONS,
     request::DECLARATIONS,
+    steering::DECLARATIONS,
 ];

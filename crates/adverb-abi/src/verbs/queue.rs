@@ -4,14 +4,18 @@ use std::ffi::{c_int, c_void};
 
 use libc::{pthread_cond_t, pthread_mutex_t};
 
-use super::{ibv_ah_attr, ibv_context, ibv_cq, ibv_pd, ibv_xrcd};
+use super::{
+    ibv_ah_attr, ibv_context, ibv_cq, ibv_pd, ibv_rwq_ind_table, ibv_rx_hash_conf, ibv_xrcd,
+};
 
 declare! {
-    const IBV_QPT_RAW_PACKET: u32 = 8;
     const IBV_QPT_DRIVER: u32 = 0xff;
     const IBV_QP_INIT_ATTR_PD: u32 = 1 << 0;
     const IBV_QP_INIT_ATTR_XRCD: u32 = 1 << 1;
     const IBV_QP_INIT_ATTR_CREATE_FLAGS: u32 = 1 << 2;
+    const IBV_QP_INIT_ATTR_MAX_TSO_HEADER: u32 = 1 << 3;
+    const IBV_QP_INIT_ATTR_IND_TABLE: u32 = 1 << 4;
+    const IBV_QP_INIT_ATTR_RX_HASH: u32 = 1 << 5;
     const IBV_QP_INIT_ATTR_SEND_OPS_FLAGS: u32 = 1 << 6;
     const IBV_QP_CREATE_BLOCK_SELF_MCAST_LB: u32 = 1 << 1;
     const IBV_QP_OPEN_ATTR_NUM: u32 = 1 << 0;
@@ -74,8 +78,8 @@ declare! {
         xrcd: *mut ibv_xrcd,
         create_flags: u32,
         max_tso_header: u16,
-        rwq_ind_tbl: *mut c_void,
-        rx_hash_conf: [u64; 3],
+        rwq_ind_tbl: *mut ibv_rwq_ind_table,
+        rx_hash_conf: ibv_rx_hash_conf,
         source_qpn: u32,
         send_ops_flags: u64,
     }

@@ -15,6 +15,7 @@ declare! {
     const IBV_WR_LOCAL_INV: u32 = 7;
     const IBV_WR_BIND_MW: u32 = 8;
     const IBV_WR_SEND_WITH_INV: u32 = 9;
+    const IBV_WR_TSO: u32 = 10;
     const IBV_WR_ATOMIC_WRITE: u32 = 15;
 
     struct ibv_sge { addr: u64, length: u32, lkey: u32 }
@@ -65,6 +66,13 @@ declare! {
         mw: *mut ibv_mw,
         rkey: u32,
         bind_info: ibv_mw_bind_info,
+    }
+
+    // It shares its place with `bind_mw`.
+    struct ibv_send_tso = "typeof(((struct ibv_send_wr *)0)->tso)" {
+        hdr: *mut c_void,
+        hdr_sz: u16,
+        mss: u16,
     }
 
     struct ibv_qp_ex {

@@ -11,6 +11,7 @@ mod cases;
 mod command_line;
 mod differential;
 mod efa;
+mod ethernet;
 mod examples;
 mod explanations;
 mod families;

@@ -4,8 +4,10 @@ use crate::harness::{Sandbox, document};
 
 /// Checks that nothing fails, that enough passes, and that the docs explain every skip.
 fn run(link: &str, least: usize) {
-    let sandbox = Sandbox::with(&format!("--link {link}"));
-    let output = sandbox.install("scripts/pyverbs-suite").run("pyverbs-suite").succeeds();
+    // The tests of raw packets run only for user 0.
+    let (sandbox, command) =
+        (Sandbox::new(), format!("unshare -r adverb run --link {link} pyverbs-suite"));
+    let output = sandbox.install("scripts/pyverbs-suite").plain(&command).succeeds();
     assert!(output.stdout.matches("\tpass\t").count() >= least);
 
     let page = document("conformance.md");
@@ -24,5 +26,5 @@ fn on_infiniband() {
 
 #[test]
 fn on_roce() {
-    run("roce", 130);
+    run("roce", 141);
 }

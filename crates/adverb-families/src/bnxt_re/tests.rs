@@ -73,6 +73,7 @@ impl End {
             signal_all: true,
             required: Operations::empty(),
             block_own_multicast: false,
+            max_tso_header: 0,
         });
         Self { qp: qp.unwrap(), cq, pd, gid: device.gid(1, 0).unwrap().unwrap().gid, context }
     }

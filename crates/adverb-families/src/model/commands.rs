@@ -151,6 +151,7 @@ impl<H: Hardware> Machine<H> {
             signal_all: request.signal_all != 0,
             required: Operations::empty(),
             block_own_multicast: false,
+            max_tso_header: 0,
         };
         self.hardware.plan_qp(&mut spec, call)?;
         let nic =

@@ -80,10 +80,11 @@ impl<H: Hardware> Device for ModelDevice<H> {
 
     fn attributes(&self) -> Result<DeviceAttributes> {
         let (vendor, part) = H::NAMEPLATE.pci_id;
+        let nic = DeviceAttributes { raw_packets: None, ..self.nic.attributes()? };
         Ok(DeviceAttributes {
             vendor_id: vendor.into(),
             part_id: part.into(),
-            ..H::attributes(self.nic.attributes()?)
+            ..H::attributes(nic)
         })
     }
 

@@ -127,9 +127,7 @@ impl WorkQueue for SendQueue {
                 (6, [target.address, add, 0, target.key.0.into()], 0)
             }
             Operation::SendWithInvalidate(key) => (9, datagram, key.0),
-            Operation::AtomicWrite { .. } | Operation::LocalInvalidate(_) | Operation::Bind(_) => {
-                unreachable!("the check refuses it")
-            }
+            _ => unreachable!("the check refuses it"),
         };
         let mut flags = request.flags;
         flags.set(SendFlags::INLINE, request.is_inline());

@@ -4,6 +4,7 @@
 //! its completion. So a capture is the same whichever way the bytes really went.
 
 mod file;
+mod frames;
 mod trace;
 
 use std::collections::HashMap;

@@ -51,6 +51,9 @@ impl Trace {
         capture: &mut Capture,
     ) -> Option<()> {
         let payload = request.payload(memory);
+        if self.kind == QpType::Raw {
+            return super::frames::write(request, payload, &mut capture.file);
+        }
         let mut first = self.describe(request, qp, payload.len().try_into().ok()?)?;
         let (path, mtu) = match request.destination {
             Destination::Datagram { ah, .. } if first.service == Service::Ud => {
@@ -147,7 +150,7 @@ impl Trace {
             Operation::AtomicWrite { target: remote, value } => {
                 Packet { op: Op::AtomicWrite, remote, value, length: 8, ..plain }
             }
-            Operation::LocalInvalidate(_) | Operation::Bind(_) => return None,
+            Operation::LocalInvalidate(_) | Operation::Bind(_) | Operation::Tso(_) => return None,
         };
         // SRD's packets are not public, so each request appears as its nearest standard one.
         packet.service = match (self.kind, packet.op) {

@@ -9,10 +9,10 @@ use adverb_verbs::provider::{
     SharedReceiveQueue,
 };
 use adverb_verbs::{
-    Access, AddressVector, AhId, AsyncEvent, CqSpec, DeviceAttributes, Error, GidEntry, Identity,
-    PdId, PortAttributes, PortCounters, QpCapacities, QpNumber, QpSpec, QpType, Region, RegionId,
-    RegionSpec, Result, Sge, SrqSpec, Token, Window, WindowId, WindowType, XrcdId, XrcdSpec, cm,
-    ensure,
+    Access, AddressVector, AhId, AsyncEvent, CqSpec, DeviceAttributes, Error, FlowId, GidEntry,
+    Identity, PdId, PortAttributes, PortCounters, QpCapacities, QpNumber, QpSpec, QpType, Region,
+    RegionId, RegionSpec, Result, RssSpec, Sge, SrqSpec, TableId, Token, Window, WindowId,
+    WindowType, XrcdId, XrcdSpec, cm, ensure,
 };
 
 use super::backlog::Backlog;
@@ -227,7 +227,27 @@ impl provider::Context for Context {
         if let Some(backlog) = spec.recv_cq.and_then(|cq| state.backlogs.get_mut(&cq)) {
             backlog.takes_receives = true;
         }
-        Ok(self.session.created(Kind::Qp, Box::new(Qp { session, device, capacities })))
+        let kind = if spec.kind == QpType::Wq { Kind::Wq } else { Kind::Qp };
+        Ok(self.session.created(kind, Box::new(Qp { session, device, capacities, kind })))
+    }
+
+    fn create_table(&self, queues: &[QpNumber]) -> Result<TableId> {
+        Ok(self.session.created(Kind::Table, self.device.create_table(queues)?))
+    }
+
+    fn destroy_table(&self, table: TableId) -> Result<()> {
+        self.session.destroy(Kind::Table, || self.device.destroy_table(table), |_| ())
+    }
+
+    fn create_rss_qp(&self, spec: &RssSpec) -> Result<Box<dyn QueuePair>> {
+        self.session.plan.call(Verb::CreateQp)?;
+        let (session, device) = (self.session.clone(), self.device.create_rss_qp(spec)?.into());
+        let qp = Qp { session, device, capacities: QpCapacities::default(), kind: Kind::Qp };
+        Ok(self.session.created(Kind::Qp, Box::new(qp)))
+    }
+
+    fn destroy_flow(&self, flow: FlowId) -> Result<()> {
+        self.session.destroy(Kind::Flow, || self.device.destroy_flow(flow), |_| ())
     }
 
     fn open_xrcd(&self, spec: &XrcdSpec<'_>) -> Result<XrcdId> {

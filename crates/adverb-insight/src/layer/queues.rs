@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use adverb_verbs::provider::{CompletionQueue, QueuePair, SharedReceiveQueue};
 use adverb_verbs::{
-    Batch, Completion, CqId, Error, EventsDelivered, Failure, Gid, Lid, Notify, PostError,
-    QpAttributes, QpCapacities, QpMask, QpNumber, QpState, RecvRequest, Result, SendRequest,
-    SrqAttributes, SrqId, SrqNumber, ensure,
+    Batch, Completion, CqId, Error, EventsDelivered, Failure, FlowId, FlowRule, Gid, Lid, Notify,
+    PostError, QpAttributes, QpCapacities, QpMask, QpNumber, QpState, RecvRequest, Result,
+    SendRequest, SrqAttributes, SrqId, SrqNumber, ensure,
 };
 
 use super::backlog::Backlog;
@@ -23,6 +23,7 @@ pub struct Qp {
     pub session: Arc<Session>,
     pub device: Arc<dyn QueuePair>,
     pub capacities: QpCapacities,
+    pub kind: Kind,
 }
 
 pub struct Cq {
@@ -67,7 +68,7 @@ impl QueuePair for Qp {
     ) -> Result<(), PostError> {
         self.session.plan.call(Verb::PostSend)?;
         let state = &mut *self.session.lock()?;
-        let sender = state.senders.get_mut(&self.number()).ok_or_else(destroyed)?;
+        let sender = state.senders.get_mut(&self.number()).ok_or_else(queueless)?;
         let (admitted, outcome) = admit(requests, batch, |request, earlier| {
             // SAFETY: by this function's contract.
             unsafe { sender.check_send(request, earlier, &self.session.plan) }
@@ -87,7 +88,7 @@ impl QueuePair for Qp {
     ) -> Result<(), PostError> {
         self.session.plan.call(Verb::PostRecv)?;
         let mut state = self.session.lock()?;
-        let sender = state.senders.get_mut(&self.number()).ok_or_else(destroyed)?;
+        let sender = state.senders.get_mut(&self.number()).ok_or_else(queueless)?;
         let (admitted, outcome) = admit(requests, batch, |request, earlier| {
             if self.session.is_strict() {
                 sender.check_receive(request, earlier.len())
@@ -113,6 +114,10 @@ impl QueuePair for Qp {
         self.device.detach(group, lid)
     }
 
+    fn create_flow(&self, rule: &FlowRule) -> Result<FlowId> {
+        Ok(self.session.created(Kind::Flow, self.device.create_flow(rule)?))
+    }
+
     fn failure(&self) -> Option<Failure> {
         self.device.failure()
     }
@@ -123,7 +128,7 @@ impl QueuePair for Qp {
             state.forget_completions(self.number());
             state.senders.remove(&self.number());
         };
-        self.session.destroy(Kind::Qp, || self.device.destroy(), forget)
+        self.session.destroy(self.kind, || self.device.destroy(), forget)
     }
 }
 
@@ -145,6 +150,10 @@ fn admit<R>(
 
 fn destroyed() -> Error {
     Error::invalid("the queue is destroyed")
+}
+
+fn queueless() -> Error {
+    Error::invalid("the QP has no queues: it is destroyed, or is for RSS")
 }
 
 impl Cq {

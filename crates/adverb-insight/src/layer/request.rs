@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use adverb_verbs::provider::QueuePair;
 use adverb_verbs::{
-    Batch, Completion, Destination, Key, Operation, Operations, QpNumber, RemoteAddress, Result,
-    SendFlags, SendRequest, Sge, Status,
+    Batch, Completion, Destination, Key, Operation, Operations, QpNumber, QpType, RemoteAddress,
+    Result, SendFlags, SendRequest, Sge, Status,
 };
 
 use crate::fault::Fate;
@@ -26,6 +26,8 @@ pub struct Request {
     pub destination: Destination,
     sges: Vec<Sge>,
     inline: Option<Vec<u8>>,
+    /// The header of its segments, if it is cut into them.
+    pub header: Vec<u8>,
     pub fate: Fate,
     /// When the device is to get it.
     pub due: Instant,
@@ -41,20 +43,17 @@ pub fn is_send(completion: &Completion) -> bool {
 impl Request {
     /// # Safety
     ///
-    /// The entries of an inline request must be readable memory.
+    /// The entries of an inline request, and a TSO header, must be readable memory.
     pub unsafe fn new(request: &SendRequest<'_>, serial: u32) -> Self {
-        let inline = request.is_inline().then(|| {
-            let mut bytes = Vec::new();
-            for sge in request.sges.iter().filter(|sge| sge.length != 0) {
-                let (from, len) = (sge.address as usize, sge.length as usize);
-                let start = bytes.len();
-                bytes.resize(start + len, 0);
-                let from = std::ptr::with_exposed_provenance(from);
-                // SAFETY: the source is readable by this function's contract, and there is room.
-                unsafe { bytes[start..].as_mut_ptr().copy_from_nonoverlapping(from, len) };
+        let header = match request.operation {
+            Operation::Tso(cut) => {
+                Sge { address: cut.header, length: cut.header_length.into(), key: Key(0) }
             }
-            bytes
-        });
+            _ => Sge::default(),
+        };
+        // SAFETY: by this function's contract.
+        let (inline, header) =
+            unsafe { (request.is_inline().then(|| copy(request.sges)), copy(&[header])) };
         Self {
             id: request.id,
             alias: MARK | u64::from(serial),
@@ -63,6 +62,7 @@ impl Request {
             destination: request.destination,
             sges: request.sges.into(),
             inline,
+            header,
             fate: Fate::Carried,
             due: Instant::now(),
             fingerprint: None,
@@ -76,7 +76,7 @@ impl Request {
 
     /// Whether the device reads its entries, some time after it is posted.
     pub fn lends_buffer(&self) -> bool {
-        self.inline.is_none() && Operations::CARRYING.contains(self.operation.kind())
+        self.inline.is_none() && Operations::GATHERING.contains(self.operation.kind())
     }
 
     pub fn payload<'a>(&'a self, memory: &'a Memory) -> Payload<'a> {
@@ -85,9 +85,12 @@ impl Request {
 
     /// Posts it, or something that meets its fate. Either way the device itself completes it, in
     /// order, with the events and the flush that go with that.
-    pub fn post(&self, device: &dyn QueuePair) -> Result<()> {
+    pub fn post(&self, device: &dyn QueuePair, kind: QpType) -> Result<()> {
         let Self { alias: id, operation, flags, destination, .. } = *self;
         let mut request = SendRequest { id, operation, flags, sges: &self.sges, destination };
+        if let Operation::Tso(cut) = &mut request.operation {
+            cut.header = self.header.as_ptr().expose_provenance() as u64;
+        }
         let entry;
         if let Fate::Fails(status) = self.fate {
             entry = [Sge::doomed(status)];
@@ -100,13 +103,16 @@ impl Request {
         }
         match (self.fate, &mut request.destination) {
             (Fate::Lost, Destination::Datagram { qp, .. }) => *qp = NOBODY,
+            (Fate::Lost, _) if kind == QpType::Raw => {
+                (request.operation, request.sges) = (Operation::Send, &[]);
+            }
             (Fate::Lost, _) => {
                 (request.operation, request.sges) =
                     (Operation::Write(RemoteAddress::default()), &[]);
             }
             _ => {}
         }
-        // SAFETY: inline bytes are this request's own, and the program lent the device any others.
+        // SAFETY: inline bytes and the header are its own, and the program lent the device any others.
         unsafe { device.post_send(&[request], Batch::Prefix) }.map_err(|refusal| refusal.error)
     }
 
@@ -118,4 +124,19 @@ impl Request {
         };
         Completion { id: self.id, status, opcode: self.operation.completion_opcode(), ..completion }
     }
+}
+
+/// # Safety
+///
+/// The entries must be readable memory.
+unsafe fn copy(sges: &[Sge]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for sge in sges.iter().filter(|sge| sge.length != 0) {
+        let (start, len) = (bytes.len(), sge.length as usize);
+        bytes.resize(start + len, 0);
+        let from = std::ptr::with_exposed_provenance(sge.address as usize);
+        // SAFETY: the source is readable by this function's contract, and there is room.
+        unsafe { bytes[start..].as_mut_ptr().copy_from_nonoverlapping(from, len) };
+    }
+    bytes
 }

@@ -136,11 +136,11 @@ impl Sender {
             {
                 self.trace.request(&request, &attributes, &around.memory, capture);
             }
-            if let Err(error) = request.post(&*self.device) {
+            if let Err(error) = request.post(&*self.device, self.spec.kind) {
                 // It was acceptable when it was posted, so something that it names has gone.
                 log::warn!("QP {}: a request can no longer be sent: {error}", self.device.number());
                 request.fate = Fate::Fails(Status::LocalQpOperation);
-                let _ = request.post(&*self.device);
+                let _ = request.post(&*self.device, self.spec.kind);
             }
             self.started.push_back(request);
         }

@@ -4,6 +4,7 @@ mod cq;
 mod device_memory;
 mod qp;
 mod region;
+mod rss;
 mod srq;
 
 use std::sync::Arc;
@@ -15,8 +16,9 @@ use adverb_verbs::provider::{
     SharedReceiveQueue,
 };
 use adverb_verbs::{
-    AddressVector, AhId, AsyncEvent, CqSpec, PdId, QpNumber, QpSpec, QpType, Region, RegionId,
-    RegionSpec, Result, Sge, SrqSpec, Token, Window, WindowId, WindowType, XrcdId, XrcdSpec,
+    AddressVector, AhId, AsyncEvent, CqSpec, FlowId, PdId, QpNumber, QpSpec, QpType, Region,
+    RegionId, RegionSpec, Result, RssSpec, Sge, SrqSpec, TableId, Token, Window, WindowId,
+    WindowType, XrcdId, XrcdSpec,
 };
 
 use self::device_memory::Allocations;
@@ -138,6 +140,23 @@ impl provider::Context for Context {
             number: parts.number,
             capacities: parts.capacities,
         }))
+    }
+
+    fn create_table(&self, queues: &[QpNumber]) -> Result<TableId> {
+        self.node.engine()?.create_table(self.creator.owner, queues)
+    }
+
+    fn destroy_table(&self, table: TableId) -> Result<()> {
+        self.node.destroy(|engine| engine.destroy_table(self.creator.owner, table))
+    }
+
+    fn create_rss_qp(&self, spec: &RssSpec) -> Result<Box<dyn QueuePair>> {
+        let id = self.node.engine()?.create_rss_qp(self.creator.owner, spec)?;
+        Ok(Box::new(self.handle(id)))
+    }
+
+    fn destroy_flow(&self, flow: FlowId) -> Result<()> {
+        self.node.destroy(|engine| engine.destroy_flow(self.creator.owner, flow))
     }
 
     fn open_xrcd(&self, spec: &XrcdSpec<'_>) -> Result<XrcdId> {

@@ -2,8 +2,8 @@
 
 use adverb_verbs::provider::QueuePair;
 use adverb_verbs::{
-    Batch, Error, EventsDelivered, Failure, Gid, Lid, PostError, QpAttributes, QpCapacities,
-    QpMask, QpNumber, RecvRequest, Result, SendRequest,
+    Batch, Error, EventsDelivered, Failure, FlowId, FlowRule, Gid, Lid, PostError, QpAttributes,
+    QpCapacities, QpMask, QpNumber, RecvRequest, Result, SendRequest,
 };
 
 use super::Handle;
@@ -11,6 +11,7 @@ use crate::engine::xrc::HolderId;
 use crate::host::Pace;
 use crate::node::Locked;
 use crate::objects::qp::QpIndex;
+use crate::objects::steering::Sink;
 
 pub struct Pair {
     pub(super) handle: Handle<QpIndex>,
@@ -87,6 +88,11 @@ impl QueuePair for Pair {
 
     fn detach(&self, group: Gid, _: Lid) -> Result<()> {
         self.engine()?.detach(self.handle.id, group)
+    }
+
+    fn create_flow(&self, rule: &FlowRule) -> Result<FlowId> {
+        let Handle { node, owner, id } = &self.handle;
+        node.engine()?.create_flow(*owner, Sink::Raw(*id), rule)
     }
 
     fn failure(&self) -> Option<Failure> {

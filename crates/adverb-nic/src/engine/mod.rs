@@ -4,6 +4,7 @@ mod memory;
 pub mod numbers;
 mod qps;
 mod queues;
+mod steering;
 mod teardown;
 pub mod xrc;
 
@@ -16,7 +17,9 @@ use self::numbers::Qps;
 use self::xrc::Xrc;
 use crate::events::EventQueue;
 use crate::fabric::Fabric;
-use crate::host::{Attention, Multicast, Peers, Published, Pulse, Requester, Responder, Retries};
+use crate::host::{
+    Attention, Ethernet, Multicast, Peers, Published, Pulse, Requester, Responder, Retries,
+};
 use crate::inspect::Inspection;
 use crate::net::{Net, Streams, Tie, Watch};
 use crate::objects::Objects;
@@ -42,6 +45,7 @@ pub struct Engine {
     pub watch: Watch,
     pub retries: Retries,
     pub multicast: Multicast,
+    pub ethernet: Ethernet,
     pub attention: Attention,
     /// What peers need for direct access, unless it is off.
     pub published: Option<Published>,
@@ -94,6 +98,7 @@ impl Engine {
             peers: Peers::new(),
             retries: Retries::default(),
             multicast: Multicast::default(),
+            ethernet: Ethernet::default(),
             attention: Attention::new(pulse),
             published,
             segments: 0,

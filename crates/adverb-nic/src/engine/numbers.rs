@@ -83,6 +83,19 @@ impl Qps {
         Ok(endpoint.qp)
     }
 
+    /// Records that a flow rule or an indirection table names it.
+    pub fn hold(&mut self, index: QpIndex) {
+        self.table.hold(index);
+    }
+
+    pub fn release(&mut self, index: QpIndex) {
+        self.table.release(index);
+    }
+
+    pub fn check_unused(&self, owner: Owner, index: QpIndex) -> Result<()> {
+        self.table.check_unused(owner, index)
+    }
+
     #[inline(always)]
     pub fn get_mut(&mut self, owner: Owner, index: QpIndex) -> Result<&mut Endpoint> {
         self.table.get_mut(owner, index)

@@ -14,7 +14,7 @@ use crate::objects::notifier::Notifier;
 use crate::objects::qp::{Parts, Qp, QpIndex};
 use crate::objects::receive_queue::ReceiveQueue;
 use crate::objects::table::Owner;
-use crate::profile::{MAX_INLINE, MAX_SGE, MAX_WR};
+use crate::profile::{MAX_INLINE, MAX_SGE, MAX_TSO_HEADER, MAX_WR};
 
 /// NICs grant this much to a queue pair that asks for less, and some programs rely on it.
 const LEAST_INLINE: u32 = 64;
@@ -44,13 +44,14 @@ impl Engine {
             ensure!(!is_xrc, "an XRC SRQ serves XRC targets, not a QP of type {kind}");
         }
         let capacities = grant(&spec.capacities, srq.is_none() && kind != QpType::XrcSend)?;
+        let QpSpec { signal_all, block_own_multicast, max_tso_header, .. } = *spec;
+        check_tso_header(kind, max_tso_header)?;
 
         let (index, number) = self.qps.vacancy(&self.fabric.claims)?;
         let own_queue =
             || ReceiveQueue::new(pd, capacities.max_recv_wr, capacities.max_recv_sge, None);
         let receive_queue =
             srq.map_or_else(|| self.objects.receive_queues.insert(owner, own_queue()), Ok)?;
-        let QpSpec { signal_all, block_own_multicast, .. } = *spec;
         let shares_receives = srq.is_some();
         let parts = Parts {
             owner,
@@ -65,9 +66,10 @@ impl Engine {
             capacities,
             signal_all,
             block_own_multicast,
+            max_tso_header,
         };
-        self.qps
-            .insert(Qp::new(parts, Some(Notifier::new(&creator.events, Subject::Qp(spec.token)))));
+        let subject = if kind == QpType::Wq { Subject::Wq } else { Subject::Qp }(spec.token);
+        self.qps.insert(Qp::new(parts, Some(Notifier::new(&creator.events, subject))));
         self.objects.pds.hold(pd);
         self.objects.cqs.hold(send_cq);
         self.objects.cqs.hold(recv_cq);
@@ -96,7 +98,7 @@ impl Engine {
                     .filter(|_| mask.contains(QpMask::AV) && !kind.is_datagram());
                 self.qps[index].update(new, mask, astray, flow)?;
                 if (from, to) == (QpState::Init, QpState::Rtr)
-                    && !kind.is_datagram()
+                    && kind.is_connected()
                     && flow.is_none()
                 {
                     // The link takes a while to make. Any failure shows again at the first send.
@@ -110,7 +112,7 @@ impl Engine {
     }
 
     pub fn destroy_qp(&mut self, owner: Owner, index: QpIndex) -> Result<EventsDelivered> {
-        self.qps.get_mut(owner, index)?;
+        self.qps.check_unused(owner, index)?;
         if let Some(group) = self.multicast.groups_of(index).next() {
             return Err(Error::busy(format!(
                 "the QP is still attached to the multicast group {group}"
@@ -209,6 +211,17 @@ impl Endpoint {
         }
         Ok(())
     }
+}
+
+fn check_tso_header(kind: QpType, asked: u16) -> Result<()> {
+    if asked != 0 && kind != QpType::Raw {
+        return Err(Error::unsupported(&format!("TSO on {kind}")));
+    }
+    ensure!(
+        asked <= MAX_TSO_HEADER,
+        "max_tso_header is {asked}, but the device allows {MAX_TSO_HEADER}"
+    );
+    Ok(())
 }
 
 /// Queues hold a power of two, as they do on a NIC.

@@ -8,6 +8,7 @@ use crate::objects::table::Owner;
 
 impl Engine {
     pub fn close(&mut self, owner: Owner) -> Result<()> {
+        self.stop_steering(owner)?;
         for index in self.qps.owned_by(owner) {
             for group in Vec::from_iter(self.multicast.groups_of(index)) {
                 self.detach(index, group)?;

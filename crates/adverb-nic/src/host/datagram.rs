@@ -27,12 +27,7 @@ impl Engine {
         let flow = self.flow(&path);
         match path.global.map(|route| route.destination) {
             Some(group) if datagram.frame.destination == QpNumber::MULTICAST => {
-                let members =
-                    self.members(group).map_err(|error| Stop::Lost(error.reason().into()))?;
-                let full = members.iter().find(|&&id| {
-                    self.peers[id].outbound.reserve(datagram.frame.len.into()).is_none()
-                });
-                full.map_or(Ok(()), |&id| Err(Stop::Full(id)))?;
+                let members = self.audience(group, datagram.frame.len.into())?;
                 members.iter().try_for_each(|&id| self.write_datagram(index, id, &datagram))?;
             }
             _ if flow.is_some() => {}

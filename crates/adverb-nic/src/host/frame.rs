@@ -29,7 +29,7 @@ pub struct Frame {
     pub key: u32,
     /// The XRC target that it goes through, a scalable datagram's Q_Key, or zero.
     pub target: QpNumber,
-    /// The remote address, or a datagram's service level.
+    /// The remote address, a datagram's service level, or the context that sent an Ethernet frame.
     pub address: u64,
 }
 
@@ -43,6 +43,7 @@ pub enum Op {
     FetchAdd,
     AtomicWrite,
     Datagram,
+    Ethernet,
     /// The data of a read, or the result of an atomic.
     Answer,
     /// A request was rejected.
@@ -91,7 +92,10 @@ impl Frame {
         let immediate = |frame, bytes| with(frame, Flags::IMMEDIATE, u32::from_ne_bytes(bytes));
         let atomic = |op, target, operands| (Self { total: 8, ..remote(op, target) }, operands);
         let frame = match *operation {
-            Operation::Send | Operation::LocalInvalidate(_) | Operation::Bind(_) => Self::default(),
+            Operation::Send
+            | Operation::Tso(_)
+            | Operation::LocalInvalidate(_)
+            | Operation::Bind(_) => Self::default(),
             Operation::SendWithImmediate(data) => immediate(Self::default(), data.0),
             Operation::SendWithInvalidate(key) => with(Self::default(), Flags::INVALIDATE, key.0),
             Operation::Write(at) => remote(Op::Write, at),
@@ -236,8 +240,9 @@ impl Op {
             4 => Self::FetchAdd,
             5 => Self::AtomicWrite,
             6 => Self::Datagram,
-            7 => Self::Answer,
-            8 => Self::Nak,
+            7 => Self::Ethernet,
+            8 => Self::Answer,
+            9 => Self::Nak,
             _ => Self::Resume,
         }
     }

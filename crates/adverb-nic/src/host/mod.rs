@@ -8,6 +8,7 @@ mod attention;
 mod choice;
 mod datagram;
 mod direct;
+mod ethernet;
 mod frame;
 mod line;
 mod links;
@@ -31,6 +32,7 @@ mod xrc;
 use std::sync::atomic;
 
 pub use self::attention::{Attention, Pulse, Source};
+pub use self::ethernet::Ethernet;
 pub use self::links::Notice;
 pub use self::multicast::Multicast;
 pub use self::peer::Peers;

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use adverb_verbs::{Error, Gid, Lid, QpType, Result, ensure};
 
 use super::peer::PeerId;
+use super::requester::Stop;
 use crate::Link;
 use crate::engine::Engine;
 use crate::fabric::Group;
@@ -51,9 +52,7 @@ impl Engine {
             }
             None if groups < MAX_GROUPS as usize => {
                 self.set_membership(group, true)?;
-                let joined = self.fabric.claims.join(Group::Multicast(group));
-                joined.inspect_err(|_| drop(self.set_membership(group, false)))?;
-                self.fabric.board.multicast_changes().fetch_add(1, Ordering::Release);
+                self.join(group).inspect_err(|_| drop(self.set_membership(group, false)))?;
                 self.multicast.attached.insert(group, [index].into());
             }
             _ => {
@@ -73,15 +72,33 @@ impl Engine {
         *qps = qps.iter().copied().filter(|&other| other != index).collect();
         if qps.is_empty() {
             self.multicast.attached.remove(&group);
-            self.fabric.claims.leave(Group::Multicast(group));
-            self.fabric.board.multicast_changes().fetch_add(1, Ordering::Release);
+            self.leave(group);
             self.set_membership(group, false)?;
         }
         Ok(())
     }
 
+    /// This process is a member until it has left as often as it has joined.
+    pub(super) fn join(&self, group: Gid) -> Result<()> {
+        self.fabric.claims.join(Group::Multicast(group))?;
+        self.fabric.board.multicast_changes().fetch_add(1, Ordering::Release);
+        Ok(())
+    }
+
+    pub(super) fn leave(&self, group: Gid) {
+        self.fabric.claims.leave(Group::Multicast(group));
+        self.fabric.board.multicast_changes().fetch_add(1, Ordering::Release);
+    }
+
+    /// The members of `group`, once every one has room for a frame of `len` bytes.
+    pub(super) fn audience(&mut self, group: Gid, len: usize) -> Result<Arc<[PeerId]>, Stop> {
+        let members = self.members(group).map_err(|error| Stop::Lost(error.reason().into()))?;
+        let full = members.iter().find(|&&id| self.peers[id].outbound.reserve(len).is_none());
+        full.copied().map_or(Ok(members), |id| Err(Stop::Full(id)))
+    }
+
     /// The peers that may have a queue pair in `group`.
-    pub(super) fn members(&mut self, group: Gid) -> Result<Arc<[PeerId]>> {
+    fn members(&mut self, group: Gid) -> Result<Arc<[PeerId]>> {
         self.check_port_is_up()?;
         let changes = self.fabric.board.multicast_changes().load(Ordering::Acquire);
         let known = &mut self.multicast.members;

@@ -139,6 +139,7 @@ impl Engine {
                 self.take_nak(&frame, payload);
             }
             Op::Datagram => return self.take_datagram(id, &frame, payload),
+            Op::Ethernet => return self.take_ethernet(id, &frame, payload),
             _ if frame.has(Flags::SCALABLE) => return self.take_scalable(id, &frame, payload),
             _ if frame.target.0 != 0 => return self.take_through_target(id, &frame, payload),
             _ => return self.take_connected(id, &frame, payload),

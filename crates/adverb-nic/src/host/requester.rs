@@ -209,6 +209,9 @@ impl Engine {
 
     #[inline(never)]
     fn send_any(&mut self, index: QpIndex) -> Result<(), Stop> {
+        if self.qps[index].qp.parts.kind == QpType::Raw {
+            return self.send_ethernet(index);
+        }
         self.send_next(index)
     }
 

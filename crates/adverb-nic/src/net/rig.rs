@@ -66,6 +66,7 @@ impl Rig {
             capacities: QpCapacities { max_send_wr: DEPTH, max_send_sge: 1, ..Default::default() },
             signal_all: true,
             block_own_multicast: false,
+            max_tso_header: 0,
         };
         let memory = Mapping::new(memory_file("test", MEMORY).unwrap(), 0, MEMORY, true).unwrap();
         let grant = Grant {

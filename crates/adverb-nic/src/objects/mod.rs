@@ -12,6 +12,7 @@ pub mod place;
 pub mod qp;
 pub mod receive_queue;
 pub mod send_queue;
+pub mod steering;
 pub mod table;
 mod windows;
 
@@ -22,6 +23,7 @@ use adverb_verbs::{AddressVector, AhId, ChannelId, CqId, PdId, SrqId, Token};
 use self::cq::Cq;
 use self::keys::Keys;
 use self::receive_queue::ReceiveQueue;
+use self::steering::Steering;
 use self::table::Table;
 use crate::events::EventQueue;
 use crate::profile::{MAX_OBJECTS, MAX_QP};
@@ -35,6 +37,7 @@ pub struct Objects {
     pub cqs: Table<CqId, Cq>,
     /// Shared receive queues, and each queue pair's own.
     pub receive_queues: Table<SrqId, ReceiveQueue>,
+    pub steering: Steering,
     /// Whether a completion queue has overrun since its queue pairs were last failed.
     pub overrun: bool,
 }
@@ -48,6 +51,7 @@ impl Objects {
             channels: Table::new("completion channel", MAX_OBJECTS),
             cqs: Table::new("CQ", MAX_OBJECTS),
             receive_queues: Table::new("SRQ", 2 * MAX_QP),
+            steering: Steering::new(),
             overrun: false,
         }
     }

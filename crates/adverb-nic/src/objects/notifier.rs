@@ -21,6 +21,7 @@ impl Notifier {
     #[cold]
     pub fn raise(&mut self, kind: EventKind) {
         self.raised = self.raised.wrapping_add(1);
+        let kind = if let Subject::Wq(_) = self.subject { EventKind::WqFatal } else { kind };
         self.queue.push(AsyncEvent { kind, subject: self.subject });
     }
 

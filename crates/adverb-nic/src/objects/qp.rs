@@ -33,6 +33,7 @@ pub struct Parts {
     pub capacities: QpCapacities,
     pub signal_all: bool,
     pub block_own_multicast: bool,
+    pub max_tso_header: u16,
 }
 
 pub struct Qp {
@@ -53,7 +54,7 @@ impl Qp {
         Self {
             parts,
             attributes: QpAttributes::default(),
-            sq: SendQueue::new(parts.kind, &parts.capacities),
+            sq: SendQueue::new(parts.kind, &parts.capacities, parts.max_tso_header),
             receive: Receive::default(),
             drain_at: 0,
             established: false,
@@ -92,7 +93,7 @@ impl Qp {
 
     /// # Safety
     ///
-    /// The entries of an inline request must be readable memory.
+    /// The entries of an inline request, and a TSO header, must be readable memory.
     #[inline(always)]
     pub unsafe fn post_send(
         &mut self,
@@ -133,8 +134,7 @@ impl Qp {
             flags |= SendFlags::SIGNALED;
         }
         // SAFETY: by the caller's contract.
-        unsafe { self.sq.push(request, flags, length) };
-        Ok(())
+        Ok(unsafe { self.sq.push(request, flags, length) }?)
     }
 
     #[inline(always)]
@@ -148,7 +148,7 @@ impl Qp {
         if self.parts.shares_receives {
             return refuse(Error::invalid("the QP takes its receives from an SRQ; post to that"));
         }
-        if self.state() == QpState::Reset {
+        if self.state() == QpState::Reset && self.parts.kind != QpType::Wq {
             return refuse(Refusal::State(QpState::Reset).into());
         }
         let result = objects.receive_queues[self.parts.receive_queue].post(requests, batch);

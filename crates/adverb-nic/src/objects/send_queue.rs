@@ -2,7 +2,7 @@
 
 use adverb_verbs::{
     AddressVector, Destination, Error, Failure, Operation, Operations, PdId, QKey, QpCapacities,
-    QpNumber, QpType, Refusal, SendFlags, SendRequest, Sge, Status,
+    QpNumber, QpType, Refusal, Segmentation, SendFlags, SendRequest, Sge, Status,
 };
 
 use super::grant::Denial;
@@ -13,10 +13,12 @@ use crate::sys::span::Span;
 /// `retired`, `completed`, `sent`, `posted`.
 pub struct SendQueue {
     requests: Box<[Request]>,
-    /// Each slot's entries, inline bytes and path.
+    /// Each slot's entries, inline bytes, path and TSO header.
     sges: Box<[Sge]>,
     inline: Box<[u8]>,
     paths: Box<[AddressVector]>,
+    headers: Box<[u8]>,
+    max_header: u16,
     max_sge: usize,
     max_inline: usize,
     capacity: u32,
@@ -75,7 +77,7 @@ impl Request {
 }
 
 impl SendQueue {
-    pub fn new(kind: QpType, capacities: &QpCapacities) -> Self {
+    pub fn new(kind: QpType, capacities: &QpCapacities, max_header: u16) -> Self {
         let slots = capacities.max_send_wr.next_power_of_two() as usize;
         let (max_sge, max_inline) =
             (capacities.max_send_sge as usize, capacities.max_inline_data as usize);
@@ -91,6 +93,8 @@ impl SendQueue {
             inline: vec![0; slots * max_inline].into(),
             paths: vec![AddressVector::default(); if kind.is_datagram() { slots } else { 0 }]
                 .into(),
+            headers: vec![0; slots * usize::from(max_header)].into(),
+            max_header,
             max_sge,
             max_inline,
             capacity: capacities.max_send_wr,
@@ -131,9 +135,14 @@ impl SendQueue {
     ///
     /// # Safety
     ///
-    /// If `flags` has `INLINE`, the entries must be readable memory.
+    /// If `flags` has `INLINE`, the entries must be readable memory. So must a TSO header.
     #[inline(always)]
-    pub unsafe fn push(&mut self, request: &SendRequest<'_>, flags: SendFlags, length: u64) {
+    pub unsafe fn push(
+        &mut self,
+        request: &SendRequest<'_>,
+        flags: SendFlags,
+        length: u64,
+    ) -> Result<(), Refusal> {
         let slot = self.slot(self.posted);
         let mut sge_count = 0;
         if flags.contains(SendFlags::INLINE) {
@@ -159,9 +168,34 @@ impl SendQueue {
         stored.destination = request.destination;
         match request.operation {
             Operation::Send => stored.operation = Operation::Send,
-            _ => stored.operation = request.operation,
+            _ => {
+                stored.operation = request.operation;
+                if let Operation::Tso(cut) = &request.operation {
+                    // SAFETY: by this function's contract.
+                    unsafe { self.keep_header(cut) }?;
+                }
+            }
         }
         self.posted = self.posted.wrapping_add(1);
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The header must be readable memory.
+    #[inline(never)]
+    unsafe fn keep_header(&mut self, cut: &Segmentation) -> Result<(), Refusal> {
+        cut.check(self.max_header)?;
+        let room = self.header(self.posted, cut);
+        // SAFETY: by this function's contract.
+        room.copy_from(unsafe { Span::new(cut.header as usize, room.len()) });
+        Ok(())
+    }
+
+    /// The header of a request that is cut into segments.
+    pub fn header(&mut self, position: u32, cut: &Segmentation) -> Span<'_> {
+        let start = self.slot(position) * usize::from(self.max_header);
+        Span::from(&mut self.headers[start..][..cut.header_length.into()])
     }
 
     /// Records the path of the datagram about to be pushed, whose handle may then be destroyed.

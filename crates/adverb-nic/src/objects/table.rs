@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 
-use adverb_verbs::{AhId, ChannelId, CqId, Error, PdId, Result, SrqId, XrcdId};
+use adverb_verbs::{AhId, ChannelId, CqId, Error, FlowId, PdId, Result, SrqId, TableId, XrcdId};
 
 /// A freed handle waits behind this many others, so that a stale one is seldom valid again.
 const QUARANTINE: usize = 64;
@@ -34,7 +34,7 @@ macro_rules! handles {
     )+};
 }
 pub(crate) use handles;
-handles!(AhId, ChannelId, CqId, PdId, SrqId, XrcdId);
+handles!(AhId, ChannelId, CqId, FlowId, PdId, SrqId, TableId, XrcdId);
 
 /// Indexing is for handles that the NIC has checked and holds; a caller's go through `get`.
 pub struct Table<H, T> {

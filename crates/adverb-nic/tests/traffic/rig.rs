@@ -90,6 +90,7 @@ impl End {
             signal_all: true,
             required: Operations::empty(),
             block_own_multicast: false,
+            max_tso_header: 0,
         };
         let file = Arc::new(memfd_create("test", MemfdFlags::CLOEXEC).unwrap());
         ftruncate(&file, MEMORY as u64).unwrap();

@@ -7,7 +7,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use adverb_abi::verbs::*;
-use adverb_verbs::{Error, Result, ensure, provider};
+use adverb_verbs::{Error, RawPackets, Result, ensure, provider};
 
 use super::*;
 use crate::edge::{Argument, Handle, MinusOne, Released, Shared};
@@ -32,6 +32,11 @@ impl Context {
     pub fn check_owns(&self, child: &impl Child, name: &str) -> Result<()> {
         ensure!(ptr::eq(self, child.context()), "{name} belongs to another context");
         Ok(())
+    }
+
+    /// The device's limits for Ethernet frames, without which it refuses this `feature`.
+    pub fn raw_packets(&self, feature: &str) -> Result<RawPackets> {
+        self.device.attributes()?.raw_packets.ok_or_else(|| Error::unsupported(feature))
     }
 
     /// The object of this context that the field called `name` points to.
@@ -117,9 +122,16 @@ fn extended_table(context: ibv_context) -> verbs_context {
         alloc_parent_domain: Some(ibv_alloc_parent_domain),
         dealloc_td: Some(ibv_dealloc_td),
         alloc_td: Some(ibv_alloc_td),
+        destroy_rwq_ind_table: Some(ibv_destroy_rwq_ind_table),
+        create_rwq_ind_table: Some(ibv_create_rwq_ind_table),
+        destroy_wq: Some(ibv_destroy_wq),
+        modify_wq: Some(ibv_modify_wq),
+        create_wq: Some(ibv_create_wq),
         query_rt_values: Some(ibv_query_rt_values_ex),
         create_cq_ex: Some(ibv_create_cq_ex),
         query_device_ex: Some(ibv_query_device_ex),
+        ibv_destroy_flow: Some(ibv_destroy_flow),
+        ibv_create_flow: Some(ibv_create_flow),
         open_qp: Some(ibv_open_qp),
         create_qp_ex: Some(ibv_create_qp_ex),
         get_srq_num: Some(ibv_get_srq_num),

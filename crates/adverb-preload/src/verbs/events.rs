@@ -3,7 +3,7 @@
 use adverb_abi::verbs::*;
 use adverb_verbs::{AsyncEvent, EventKind, Subject};
 
-use super::{Context, Cq, Qp, Srq, enumerated};
+use super::{Context, Cq, Qp, Srq, Wq, enumerated};
 use crate::edge::{Argument, Attempt, Handle, MinusOne, Out};
 
 entry! {
@@ -28,6 +28,7 @@ entry! {
                 SrqError | SrqLimitReached => {
                     &Handle::<Srq>::from_c(queue.cast(), "srq")?.get().async_events
                 }
+                WqFatal => &Handle::<Wq>::from_c(queue.cast(), "wq")?.get().async_events,
                 QpFatal | QpRequestError | QpAccessError | Established | SqDrained
                 | PathMigrated | PathMigrationError | LastRequestReached => {
                     &Handle::<Qp>::from_c(queue.cast(), "qp")?.get().async_events
@@ -47,6 +48,7 @@ fn to_c(event: AsyncEvent) -> ibv_async_event {
         Subject::Cq(token) => c.element.queue = Handle::<Cq>::pointer_for(token).cast(),
         Subject::Qp(token) => c.element.queue = Handle::<Qp>::pointer_for(token).cast(),
         Subject::Srq(token) => c.element.queue = Handle::<Srq>::pointer_for(token).cast(),
+        Subject::Wq(token) => c.element.queue = Handle::<Wq>::pointer_for(token).cast(),
         Subject::Port(port) => c.element.port_num = port.into(),
         Subject::Device => {}
     }

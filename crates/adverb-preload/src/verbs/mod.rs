@@ -27,6 +27,7 @@ mod inlined;
 mod memory;
 mod names;
 mod queue;
+mod steering;
 
 use std::ops::Deref;
 
@@ -36,6 +37,7 @@ pub(crate) use context::*;
 pub(crate) use device::*;
 pub(crate) use memory::*;
 pub(crate) use queue::*;
+pub(crate) use steering::*;
 
 use crate::edge::Object;
 

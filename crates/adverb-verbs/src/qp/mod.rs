@@ -19,10 +19,15 @@ abi_enum! {
         Uc = 3 => "UC",
         /// Unreliable datagram.
         Ud = 4 => "UD",
+        /// Whole Ethernet frames, which reach it by [flow rules](crate::FlowRule).
+        Raw = 8 => "RAW_PACKET",
         /// The sending end of an extended reliable connection.
         XrcSend = 9 => "XRC_SEND",
         /// The receiving end of an extended reliable connection: the target.
         XrcRecv = 10 => "XRC_RECV",
+        /// A work queue: the receiving half of a raw packet queue pair, which an indirection table
+        /// feeds. It is ready in RTR. The ABI has separate verbs for it, and no number.
+        Wq = 254 => "WQ",
         /// EFA's scalable reliable datagram: acknowledged, but with no connection and no order.
         Srd = 255 => "SRD",
     }
@@ -32,7 +37,12 @@ impl QpType {
     /// Whether requests are acknowledged and retried.
     #[inline]
     pub const fn is_reliable(self) -> bool {
-        !matches!(self, Self::Uc | Self::Ud)
+        !matches!(self, Self::Uc | Self::Ud | Self::Raw | Self::Wq)
+    }
+
+    /// Whether it has one peer.
+    pub const fn is_connected(self) -> bool {
+        matches!(self, Self::Rc | Self::Uc | Self::XrcSend | Self::XrcRecv)
     }
 
     /// Whether each request names its destination by an address handle.
@@ -45,13 +55,14 @@ impl QpType {
     pub const fn operations(self) -> Operations {
         let local = Operations::LOCAL_INV.union(Operations::BIND_MW);
         match self {
-            Self::Rc | Self::XrcSend => Operations::all(),
+            Self::Rc | Self::XrcSend => Operations::all().difference(Operations::TSO),
             Self::Uc => Operations::CARRYING.union(local),
             Self::Ud => Operations::SEND.union(Operations::SEND_WITH_IMM),
             Self::Srd => Operations::CARRYING
                 .difference(Operations::SEND_WITH_INV)
                 .union(Operations::RDMA_READ),
-            Self::XrcRecv => Operations::empty(),
+            Self::Raw => Operations::SEND.union(Operations::TSO),
+            Self::XrcRecv | Self::Wq => Operations::empty(),
         }
     }
 }
@@ -126,4 +137,6 @@ pub struct QpSpec {
     pub required: Operations,
     /// Whether it is spared the multicast datagrams that it sent itself.
     pub block_own_multicast: bool,
+    /// The longest header of a request that is cut into segments.
+    pub max_tso_header: u16,
 }

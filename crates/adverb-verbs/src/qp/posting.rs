@@ -3,7 +3,8 @@
 use std::fmt;
 
 use crate::{
-    Destination, Error, Operations, QpCapacities, QpState, QpType, SendFlags, SendRequest, Sge,
+    Destination, Error, Operations, QpCapacities, QpState, QpType, Segmentation, SendFlags,
+    SendRequest, Sge,
 };
 
 /// A rule that a request broke. Devices agree on the rules, but not on the errno for each.
@@ -30,6 +31,13 @@ pub enum Refusal {
         given: u64,
         /// How many the queue allows.
         limit: u32,
+    },
+    /// The header of its segments is too long.
+    Header {
+        /// How many bytes it has.
+        given: u16,
+        /// How many the queue allows.
+        limit: u16,
     },
     /// An atomic's result does not have exactly 8 bytes to land in.
     AtomicLength(u64),
@@ -74,6 +82,9 @@ impl fmt::Display for Refusal {
             Self::Inline { given, limit } => {
                 write!(f, "the request has {given} inline bytes, but max_inline_data is {limit}")
             }
+            Self::Header { given, limit } => {
+                write!(f, "the TSO header has {given} bytes, but max_tso_header is {limit}")
+            }
             Self::AtomicLength(given) => {
                 write!(f, "an atomic needs an 8-byte SGE, not {given} bytes")
             }
@@ -90,13 +101,21 @@ pub fn check_entries(sges: &[Sge], limit: u32) -> Result<(), Refusal> {
     Ok(())
 }
 
+impl Segmentation {
+    /// Checks it against a queue pair's `max_tso_header`.
+    pub fn check(&self, limit: u16) -> Result<(), Refusal> {
+        let given = self.header_length;
+        if given > limit { Err(Refusal::Header { given, limit }) } else { Ok(()) }
+    }
+}
+
 impl SendRequest<'_> {
     /// Whether its bytes are copied while it is posted. The flag means nothing to an operation
     /// that sends none.
     #[inline]
     pub fn is_inline(&self) -> bool {
         self.flags.contains(SendFlags::INLINE)
-            && Operations::CARRYING.contains(self.operation.kind())
+            && Operations::GATHERING.contains(self.operation.kind())
     }
 
     /// Checks it against a queue pair that supports `operations`, and returns its length.
@@ -115,7 +134,7 @@ impl SendRequest<'_> {
             Destination::Datagram { .. } => kind.is_datagram(),
             Destination::Xrc(_) => kind == QpType::XrcSend,
             Destination::Connected => {
-                matches!(kind, QpType::Rc | QpType::Uc)
+                matches!(kind, QpType::Rc | QpType::Uc | QpType::Raw)
                     || (Operations::LOCAL_INV | Operations::BIND_MW).contains(operation)
             }
         };

@@ -28,6 +28,8 @@ impl Transition {
         let (required, optional) = match (from, to) {
             (Reset, Error) => return None,
             (_, Reset | Error) => (mask!(), mask!()),
+            (Reset | Rtr, Rtr) if kind == QpType::Wq => (mask!(), mask!()),
+            _ if kind == QpType::Wq => return None,
             (Reset, Init) => (local, mask!()),
             (Init, Init) => (mask!(), local),
             (Init, Rtr) => (
@@ -48,6 +50,7 @@ impl Transition {
             QpType::Rc => mask!(QKEY),
             QpType::XrcSend | QpType::XrcRecv => mask!(QKEY) | ignored(kind),
             QpType::Uc => mask!(QKEY | RATE_LIMIT) | retrying | responding,
+            QpType::Raw | QpType::Wq => !mask!(CUR_STATE | EN_SQD_ASYNC_NOTIFY | PORT | RATE_LIMIT),
             QpType::Ud | QpType::Srd => {
                 !mask!(CUR_STATE | EN_SQD_ASYNC_NOTIFY | PKEY_INDEX | PORT | QKEY | SQ_PSN)
             }
@@ -153,6 +156,8 @@ mod tests {
         let connect = mask!(AV | PATH_MTU | DEST_QPN | RQ_PSN);
         assert_eq!(required(QpType::Ud, Reset, Init), mask!(PKEY_INDEX | PORT | QKEY));
         assert_eq!(required(QpType::Ud, Init, Rtr), mask!());
+        assert_eq!(required(QpType::Raw, Reset, Init), mask!(PORT));
+        assert_eq!(required(QpType::Raw, Rtr, Rts), mask!());
         assert_eq!(required(QpType::Uc, Init, Rtr), connect);
         assert_eq!(required(QpType::Uc, Rtr, Rts), mask!(SQ_PSN));
         assert_eq!(required(QpType::XrcSend, Init, Rtr), connect);

@@ -67,13 +67,13 @@ pub enum Rider {
 }
 
 impl From<QpType> for Service {
-    /// SRD has no opcodes of its own in the standard. Its headers are nearest to those of UD.
+    /// UD is the nearest to those that have no opcodes of their own in the standard.
     #[inline]
     fn from(kind: QpType) -> Self {
         match kind {
             QpType::Rc => Self::Rc,
             QpType::Uc => Self::Uc,
-            QpType::Ud | QpType::Srd => Self::Ud,
+            QpType::Ud | QpType::Srd | QpType::Raw | QpType::Wq => Self::Ud,
             QpType::XrcSend | QpType::XrcRecv => Self::Xrc,
         }
     }

@@ -1,6 +1,7 @@
 //! Each format, against what Linux's rxe and siw were captured sending, and against itself.
 
 mod cm;
+mod ethernet;
 mod iwarp;
 mod roce;
 

@@ -134,6 +134,7 @@ impl<'a, T: Transport> QpBuilder<'a, T> {
             signal_all: false,
             required: Operations::empty(),
             block_own_multicast: false,
+            max_tso_header: 0,
         };
         let parents = (Arc::clone(&domain.pd), srq.cloned());
         let mut link = Link::new(device, &spec, settings, Box::new(parents))?;

@@ -60,6 +60,7 @@ impl XrcDomain {
             signal_all: false,
             required: Operations::empty(),
             block_own_multicast: false,
+            max_tso_header: 0,
         };
         Link::new(&self.0.device, &spec, Settings::default(), Box::new(self.clone())).map(XrcTarget)
     }

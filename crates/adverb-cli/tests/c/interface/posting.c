@@ -64,7 +64,7 @@ CASE(misused_builder_posts_nothing_and_recovers) {
     ibv_wr_start(qp);
     build_write(qp, e, 1);
     ibv_wr_send_tso(qp, e->buffer, 1, 1);
-    CHECK_EQ(ibv_wr_complete(qp), EOPNOTSUPP);
+    CHECK_EQ(ibv_wr_complete(qp), EINVAL);
     ibv_wr_start(qp);
     build_write(qp, e, 2);
     for (int i = 0; i < 100000; i++)

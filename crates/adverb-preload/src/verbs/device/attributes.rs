@@ -1,7 +1,7 @@
 //! A device's features, limits and clock.
 
 use adverb_abi::verbs::*;
-use adverb_verbs::{DeviceAttributes, OnDemandPaging, ensure};
+use adverb_verbs::{DeviceAttributes, HashFields, OnDemandPaging, QpType, RawPackets, ensure};
 
 use super::{saturated, text};
 use crate::edge::{Errno, Handle, Out, write_sized};
@@ -84,6 +84,23 @@ fn extended(device: &DeviceAttributes) -> ibv_device_attr_ex {
         device_cap_flags_ex: device.capabilities.bits(),
         max_dm_size: device.max_device_memory,
         phys_port_cnt_ex: device.ports.into(),
+        ..device.raw_packets.map(raw_packets).unwrap_or_default()
+    }
+}
+
+fn raw_packets(limits: RawPackets) -> ibv_device_attr_ex {
+    let supported_qpts = 1 << QpType::Raw as u32;
+    ibv_device_attr_ex {
+        tso_caps: ibv_tso_caps { max_tso: limits.max_tso, supported_qpts },
+        rss_caps: ibv_rss_caps {
+            supported_qpts,
+            max_rwq_indirection_tables: limits.max_tables,
+            max_rwq_indirection_table_size: limits.max_table_size,
+            rx_hash_fields_mask: HashFields::all().bits(),
+            rx_hash_function: IBV_RX_HASH_FUNC_TOEPLITZ,
+        },
+        max_wq_type_rq: limits.max_wq,
+        raw_packet_caps: IBV_RAW_PACKET_CAP_IP_CSUM,
         ..Default::default()
     }
 }

@@ -6,7 +6,7 @@ use adverb_abi::verbs::*;
 use adverb_verbs::{Batch, Destination, Error, Key, Operation, Result, SendFlags, Sge, SrqNumber};
 
 use super::staging::Staging;
-use super::{Qp, datagram, immediate, remote, sges};
+use super::{Qp, datagram, immediate, remote, segmentation, sges};
 use crate::edge::{Argument, Errno, Handle, array};
 use crate::verbs::{Ah, Extended, bind};
 
@@ -48,6 +48,12 @@ entry! {
 
     fast fn ibv_wr_send_inv(qp: QpEx, rkey: u32) {
         begin(qp, || Ok(Operation::SendWithInvalidate(Key(rkey))))
+    }
+
+    fast fn ibv_wr_send_tso(qp: QpEx, hdr: *mut c_void, hdr_sz: u16, mss: u16) {
+        begin(qp, || segmentation(hdr, hdr_sz, mss).map(Operation::Tso))?;
+        // SAFETY: the program passes a header of this length.
+        step(qp, |staging| staging.keep_header(unsafe { array(hdr.cast(), hdr_sz.into(), "hdr") }?))
     }
 
     fast fn ibv_wr_rdma_write(qp: QpEx, rkey: u32, address: u64) {
@@ -139,29 +145,16 @@ pub(super) fn table() -> ibv_qp_ex {
         wr_set_sge_list: Some(ibv_wr_set_sge_list),
         wr_set_inline_data: Some(ibv_wr_set_inline_data),
         wr_set_inline_data_list: Some(ibv_wr_set_inline_data_list),
-        wr_send_tso: Some(send_tso),
+        wr_send_tso: Some(ibv_wr_send_tso),
         wr_flush: Some(flush),
         ..Default::default()
     }
 }
 
-unsafe extern "C" fn send_tso(qp: *mut ibv_qp_ex, _: *mut c_void, _: u16, _: u16) {
-    // SAFETY: the program passes its live queue pair.
-    unsafe { refuse(qp, "segmentation offload") }
-}
-
 unsafe extern "C" fn flush(qp: *mut ibv_qp_ex, _: u32, _: u64, _: usize, _: u8, _: u8) {
     // SAFETY: the program passes its live queue pair.
-    unsafe { refuse(qp, "IBV_WR_FLUSH") }
-}
-
-/// # Safety
-///
-/// `qp` must be null or live.
-unsafe fn refuse(qp: *mut ibv_qp_ex, feature: &str) {
-    // SAFETY: the caller's promise.
     if let Some(qp) = unsafe { QpEx::from_ptr(qp) } {
-        let _ = begin(qp, || Err(Error::unsupported(feature)));
+        let _ = begin(qp, || Err(Error::unsupported("IBV_WR_FLUSH")));
     }
 }
 

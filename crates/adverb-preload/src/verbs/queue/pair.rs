@@ -10,7 +10,7 @@ use adverb_verbs::{Error, Gid, Lid, Operations, QpNumber, QpSpec, QpType, Result
 use super::staging::Staging;
 use super::{Srq, builder, capacities_from_c, capacities_to_c};
 use crate::edge::{Acknowledgements, Errno, Handle, Object, Released, Section, Shared};
-use crate::verbs::{Context, Cq, Extended, Pd, Xrcd, enumerated, only};
+use crate::verbs::{Context, Cq, Extended, Pd, Xrcd, enumerated, only, rss_spec};
 
 /// `struct ibv_qp`, and `struct ibv_qp_ex`.
 pub(crate) struct Qp {
@@ -149,9 +149,19 @@ impl Qp {
 /// The pointers that the queue pair's type uses must each be null or live.
 unsafe fn create(context: Handle<Context>, attr: &ibv_qp_init_attr_ex) -> Result<Handle<Qp>> {
     let kind = match attr.qp_type {
-        IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER => return Err(Error::unsupported("this type of QP")),
-        raw => enumerated(QpType::from_raw, raw, "qp_type")?,
+        IBV_QPT_DRIVER => return Err(Error::unsupported("this type of QP")),
+        raw => enumerated(
+            |raw| QpType::from_raw(raw).filter(|&kind| kind != QpType::Wq),
+            raw,
+            "qp_type",
+        )?,
     };
+    if attr.comp_mask & (IBV_QP_INIT_ATTR_IND_TABLE | IBV_QP_INIT_ATTR_RX_HASH) != 0 {
+        // SAFETY: the caller's promise.
+        let inner = context.inner.create_rss_qp(&unsafe { rss_spec(&context, kind, attr) }?)?;
+        let base = ibv_qp { qp_context: attr.qp_context, pd: attr.pd, ..Default::default() };
+        return Ok(Handle::new(Qp::new(context, inner, kind, base)));
+    }
     // SAFETY: the caller's promise.
     unsafe { create_qp_by(context, kind, attr, |spec| context.inner.create_qp(spec)) }
 }
@@ -182,7 +192,7 @@ pub(crate) unsafe fn create_qp_by(
         let inner = make(&spec)?;
         let mut qp = Qp { signal_all: spec.signal_all, ..Qp::new(context, inner, kind, base) };
         if has_builder {
-            let staging = Staging::new(qp.inner.capacities());
+            let staging = Staging::new(qp.inner.capacities(), spec.max_tso_header);
             let staging = staging.or_else(|error| qp.inner.destroy().and(Err(error)))?;
             (qp.has_builder, qp.staging) = (true, Section::new(staging, single_threaded));
         }
@@ -219,7 +229,9 @@ impl Parts {
 
     fn spec(&self, token: Token, kind: QpType, attr: &ibv_qp_init_attr_ex) -> Result<QpSpec> {
         let has = |bit| attr.comp_mask & bit != 0;
-        let options = IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        let options = IBV_QP_INIT_ATTR_CREATE_FLAGS
+            | IBV_QP_INIT_ATTR_MAX_TSO_HEADER
+            | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         only(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | options, attr.comp_mask, "comp_mask")?;
         let flags = if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) { attr.create_flags } else { 0 };
         only(IBV_QP_CREATE_BLOCK_SELF_MCAST_LB, flags, "create_flags")?;
@@ -237,6 +249,11 @@ impl Parts {
             signal_all: attr.sq_sig_all != 0,
             required: Operations::from_bits_retain(required as u32),
             block_own_multicast: flags != 0,
+            max_tso_header: if has(IBV_QP_INIT_ATTR_MAX_TSO_HEADER) {
+                attr.max_tso_header
+            } else {
+                0
+            },
         })
     }
 }

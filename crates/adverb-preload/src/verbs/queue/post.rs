@@ -1,18 +1,19 @@
 //! Posting linked lists of requests.
 
+use std::ffi::c_void;
 use std::mem::offset_of;
 use std::{ptr, slice};
 
 use adverb_abi::verbs::*;
 use adverb_verbs::{
     Batch, Destination, Error, Immediate, Key, Operation, PostError, QKey, QpNumber, QpType,
-    RecvRequest, RemoteAddress, Result, SendFlags, SendRequest, Sge, SrqNumber,
+    RecvRequest, RemoteAddress, Result, Segmentation, SendFlags, SendRequest, Sge, SrqNumber,
 };
 use arrayvec::ArrayVec;
 
 use super::{Qp, Srq};
 use crate::edge::{Errno, Handle, Out, array};
-use crate::verbs::{Ah, bind};
+use crate::verbs::{Ah, Wq, bind};
 
 /// How many requests of a list are converted on the stack, and reach the device in one call.
 const CHUNK: usize = 32;
@@ -45,6 +46,15 @@ entry! {
     ) -> Errno {
         // SAFETY: the program passes a valid list, and gives the device the memory that it names.
         unsafe { post(&(), wr, bad_wr, |list| srq.inner.post(list, Batch::Prefix)) }
+    }
+
+    fast fn ibv_post_wq_recv(
+        wq: Handle<Wq>,
+        wr: Option<&ibv_recv_wr>,
+        bad_wr: Option<Out<*mut ibv_recv_wr>>,
+    ) -> Errno {
+        // SAFETY: the program passes a valid list, and gives the device the memory that it names.
+        unsafe { post(&(), wr, bad_wr, |list| wq.inner.post_recv(list, Batch::Prefix)) }
     }
 }
 
@@ -238,8 +248,21 @@ unsafe fn operation(qp: &Qp, wr: &ibv_send_wr) -> Result<Operation> {
             // SAFETY: the caller's promise.
             unsafe { bind(&qp.context, *mw, *rkey, bind_info) }?
         }
+        IBV_WR_TSO => {
+            // SAFETY: the two share their place in a union, and this is the smaller.
+            let tso = unsafe { *ptr::from_ref(&wr.bind_mw).cast::<ibv_send_tso>() };
+            Operation::Tso(segmentation(tso.hdr, tso.hdr_sz, tso.mss)?)
+        }
         opcode => return Err(unpostable(opcode)),
     })
+}
+
+#[inline(always)]
+pub(super) fn segmentation(header: *mut c_void, length: u16, mss: u16) -> Result<Segmentation> {
+    if header.is_null() {
+        return Err(Error::invalid("the TSO header is NULL"));
+    }
+    Ok(Segmentation { header: header.expose_provenance() as u64, header_length: length, mss })
 }
 
 #[cold]

@@ -7,7 +7,7 @@ use adverb_verbs::{
     check_entries,
 };
 
-/// A batch of requests, with its own copy of their entries and inline bytes.
+/// A batch of requests, with its own copy of their entries, inline bytes and TSO headers.
 ///
 /// Its vectors are given room for a full send queue once, and never grow. So building allocates
 /// nothing, and the requests can point into them.
@@ -17,19 +17,23 @@ pub(super) struct Staging {
     sges: Vec<Sge>,
     bytes: Vec<u8>,
     limits: QpCapacities,
+    max_tso_header: u16,
     /// The builder's functions return nothing, so their first error waits here.
     error: Option<Error>,
 }
 
 impl Staging {
-    pub fn new(limits: QpCapacities) -> Result<Self> {
+    pub fn new(limits: QpCapacities, max_tso_header: u16) -> Result<Self> {
         let depth = limits.max_send_wr as usize;
         Ok(Self {
             requests: reserve(depth)?,
             // Inline bytes take an entry, even on a queue that allows none.
             sges: reserve(depth * limits.max_send_sge.max(1) as usize)?,
-            bytes: reserve(depth * limits.max_inline_data as usize)?,
+            bytes: reserve(
+                depth * (limits.max_inline_data as usize + usize::from(max_tso_header)),
+            )?,
             limits,
+            max_tso_header,
             error: None,
         })
     }
@@ -85,6 +89,15 @@ impl Staging {
             append(&mut self.bytes, piece?)?;
         }
         self.attach(&[Sge { address, length: length as u32, key: Key(0) }])
+    }
+
+    /// Gives the latest request, if it is cut into segments, a copy of its `header`.
+    pub fn keep_header(&mut self, header: &[u8]) -> Result<()> {
+        if let Some(SendRequest { operation: Operation::Tso(cut), .. }) = self.requests.last_mut() {
+            cut.check(self.max_tso_header)?;
+            cut.header = append(&mut self.bytes, header)?.expose_provenance() as u64;
+        }
+        Ok(())
     }
 
     /// The batch, unless a step of building it failed.

@@ -1,0 +1,158 @@
+//! The frames of raw packet queue pairs. Each goes to every process that has a flow rule.
+
+use adverb_verbs::{
+    Completion, CompletionFlags, CompletionOpcode, Gid, Operation, Result, SendFlags, Status,
+};
+use adverb_wire::ethernet::{HEADER_LEN, Headers, SHORTEST, Segment, fill_checksums};
+
+use super::frame::{Frame, Op};
+use super::peer::PeerId;
+use super::requester::Stop;
+use super::responder::Refused;
+use crate::engine::Engine;
+use crate::objects::keys::Keys;
+use crate::objects::qp::{Qp, QpIndex};
+use crate::objects::steering::Recipient;
+use crate::objects::table::Owner;
+use crate::profile::{MAX_FRAME, MAX_TSO};
+use crate::sys::span::Span;
+
+/// The group of those processes. No queue pair can join it, since it is not a multicast GID.
+const LISTENERS: Gid = Gid([0; 16]);
+
+/// Room that is kept from one frame to the next.
+#[derive(Default)]
+pub struct Ethernet {
+    bytes: Vec<u8>,
+    recipients: Vec<Recipient>,
+}
+
+impl Engine {
+    /// Frames come to this process until it has stopped as often as it has started.
+    pub fn start_listening(&self) -> Result<()> {
+        self.join(LISTENERS)
+    }
+
+    pub fn stop_listening(&self) {
+        self.leave(LISTENERS);
+    }
+
+    /// Sends the next frame of a queue pair's next request.
+    #[inline(never)]
+    pub(super) fn send_ethernet(&mut self, index: QpIndex) -> Result<(), Stop> {
+        let endpoint = &mut self.qps[index];
+        let (qp, offset) = (&mut endpoint.qp, endpoint.requester.offset as usize);
+        let (source, address) = (qp.parts.number, qp.parts.owner.0);
+        let next = build(qp, &self.objects.keys, offset, &mut self.ethernet.bytes)?;
+        let len = self.ethernet.bytes.len();
+        if len != 0 {
+            let frame =
+                Frame { op: Op::Ethernet, len: len as u16, source, address, ..Frame::default() };
+            for &id in self.audience(LISTENERS, len)?.iter() {
+                self.peers[id]
+                    .outbound
+                    .reserve(len)
+                    .ok_or(Stop::Full(id))?
+                    .write(&self.ethernet.bytes);
+                self.peers.commit(id, &frame);
+            }
+            self.fabric.counters().sent.add(len);
+        }
+        match next {
+            Some(offset) => self.qps[index].requester.offset = offset as u32,
+            None => self.finish_unsent(index),
+        }
+        Ok(())
+    }
+
+    /// Delivers it to the queues that the rules choose. Returns false if it must stay in the ring.
+    pub(super) fn take_ethernet(&mut self, id: PeerId, frame: &Frame, payload: Span<'_>) -> bool {
+        let Ethernet { mut bytes, mut recipients } = std::mem::take(&mut self.ethernet);
+        bytes.resize(payload.len(), 0);
+        payload.read(&mut bytes);
+        recipients.clear();
+        let mut is_taken = true;
+        if let Some(headers) = Headers::parse(&bytes) {
+            let sender = (self.peers[id].node == self.fabric.id).then_some(Owner(frame.address));
+            self.objects.steering.choose(&headers, sender, &mut recipients);
+            is_taken = recipients.iter().all(|to| self.reserve_receive(to.queue, id, frame));
+            if is_taken && !recipients.is_empty() {
+                let is_sound = headers.checksums_hold();
+                recipients.iter().for_each(|&to| self.place_ethernet(to, payload, is_sound));
+            }
+        }
+        self.ethernet = Ethernet { bytes, recipients };
+        is_taken
+    }
+
+    /// Has a queue take a receive if it can. Returns false if the frame is to wait for one.
+    fn reserve_receive(&mut self, index: QpIndex, id: PeerId, frame: &Frame) -> bool {
+        let qp = &mut self.qps[index].qp;
+        match qp.state().receives().then(|| qp.take_receive(&mut self.objects)) {
+            Some(Err(shortage)) => {
+                !matches!(self.lack_receive(index, id, frame, shortage), Refused::Stalled)
+            }
+            _ => true,
+        }
+    }
+
+    fn place_ethernet(&mut self, to: Recipient, bytes: Span<'_>, checksums_hold: bool) {
+        let qp = &mut self.qps[to.queue].qp;
+        if qp.receive.id.is_none() {
+            return;
+        }
+        if let Err(breach) = qp.place_send(&self.objects, bytes.len() as u64, 0, bytes) {
+            self.suffer(to.queue, breach);
+            return;
+        }
+        let completion = Completion {
+            opcode: CompletionOpcode::Recv,
+            length: bytes.len() as u32,
+            flags: if checksums_hold { CompletionFlags::IP_CSUM_OK } else { Default::default() },
+            detail: to.tag,
+            ..Completion::default()
+        };
+        qp.complete_receive(&mut self.objects, completion, false);
+    }
+}
+
+/// Makes the frame of the next request whose payload starts at `offset`, and returns where that of
+/// another starts, if there is one. A send of no bytes makes none.
+fn build(
+    qp: &mut Qp,
+    keys: &Keys,
+    offset: usize,
+    frame: &mut Vec<u8>,
+) -> Result<Option<usize>, Stop> {
+    let (request, position) = (*qp.sq.next(), qp.sq.sent);
+    request.check_length(MAX_TSO)?;
+    let total = request.length as usize;
+    let Operation::Tso(cut) = request.operation else {
+        frame.clear();
+        if total != 0 {
+            qp.sq.gather(keys, qp.parts.pd, 0, make_room(frame, total)?)?;
+            if request.flags.contains(SendFlags::IP_CSUM) {
+                fill_checksums(frame);
+            }
+            frame.resize(total.max(SHORTEST), 0);
+        }
+        return Ok(None);
+    };
+    let (segment, lead) = (Segment::at(offset, total, &cut), usize::from(cut.header_length));
+    let (header, payload) = make_room(frame, lead + segment.len)?.split_at(lead);
+    header.copy_from(qp.sq.header(position, &cut));
+    qp.sq.gather(keys, qp.parts.pd, offset, payload)?;
+    segment.finish(frame);
+    frame.resize(frame.len().max(SHORTEST), 0);
+    Ok((!segment.is_last).then_some(offset + segment.len))
+}
+
+fn make_room(frame: &mut Vec<u8>, len: usize) -> Result<Span<'_>, Stop> {
+    if !(HEADER_LEN..=MAX_FRAME).contains(&len) {
+        let reason =
+            format!("the frame has {len} bytes, but must have from {HEADER_LEN} to {MAX_FRAME}");
+        return Err(Stop::failed(Status::LocalLength, reason));
+    }
+    frame.resize(len, 0);
+    Ok(Span::from(&mut frame[..]))
+}
