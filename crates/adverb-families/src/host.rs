@@ -11,7 +11,7 @@ use adverb_verbs::{
 };
 
 use crate::driver::{Driver, DriverContext};
-use crate::{bnxt_re, efa, qedr, rxe};
+use crate::{bnxt_re, efa, irdma, qedr, rxe};
 
 /// The devices under `sysfs` that have a driver here. Each of the others gets a warning.
 pub fn devices(sysfs: &Path) -> Result<Vec<Arc<dyn Device>>> {
@@ -33,6 +33,9 @@ fn drive(device: KernelDevice) -> Result<Arc<dyn Device>, String> {
         Some((qedr::VENDOR, part)) if qedr::PARTS.contains(&part) && abi == qedr::DRIVER_ABI => {
             Ok(HostDevice::<qedr::Qedr>::shared(device))
         }
+        Some((irdma::VENDOR, part)) if irdma::serves(part) => {
+            Ok(HostDevice::<irdma::Irdma>::shared(device))
+        }
         _ if device.is_rxe() && abi == rxe::DRIVER_ABI => {
             Ok(HostDevice::<rxe::Rxe>::shared(device))
         }
@@ -41,7 +44,7 @@ fn drive(device: KernelDevice) -> Result<Arc<dyn Device>, String> {
                 .map(|(vendor, part)| format!("PCI {vendor:04x}:{part:04x}, "))
                 .unwrap_or_default();
             Err(format!(
-                "the device {name:?} ({id}ABI {abi}) is left out: there are drivers for bnxt_re, efa, qedr and rxe only"
+                "the device {name:?} ({id}ABI {abi}) is left out: there are drivers for bnxt_re, efa, irdma, qedr and rxe only"
             ))
         }
     }

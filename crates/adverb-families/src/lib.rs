@@ -17,6 +17,7 @@ mod codes;
 pub mod driver;
 pub mod efa;
 mod host;
+pub mod irdma;
 pub mod model;
 pub mod qedr;
 mod rxe;
@@ -41,6 +42,8 @@ setting! {
         BnxtRe = "bnxt_re",
         /// A model of QLogic's FastLinQ QL41000.
         Qedr = "qedr",
+        /// A model of Intel's E810, or of the device that `ADVERB_IRDMA` names.
+        Irdma = "irdma",
         /// The kernel's own.
         Host = "host",
     }
@@ -61,6 +64,7 @@ impl Nic {
         match self {
             Self::Soft => &[Link::Ib, Link::Roce, Link::Iwarp],
             Self::Qedr => &[Link::Roce, Link::Iwarp],
+            Self::Irdma => irdma::links(),
             _ => &[],
         }
     }
@@ -73,6 +77,7 @@ impl Nic {
                 Some(Arc::new(ModelDevice::<bnxt_re::BnxtReHardware>::new(config.clone())))
             }
             Self::Qedr => Some(qedr::model(config.clone())),
+            Self::Irdma => Some(irdma::model(config.clone())),
             Self::Soft | Self::Host => None,
         }
     }

@@ -42,6 +42,7 @@ impl From<&DeviceAttributes> for abi::DeviceEx {
             system_guid: device.system_guid.to_be(),
             capabilities: device.capabilities.bits() as u32,
             atomics: device.atomics as u32,
+            max_total_multicast_members: device.max_multicast_groups.saturating_mul(device.max_multicast_members),
             ..Default::default()
         };
         alike!(Self, device, [clock_khz timestamp_mask] base,

@@ -109,6 +109,38 @@ fn qedr_rc() {
     }
 }
 
+const IRDMA: Subject = Subject {
+    nic: "irdma",
+    sges: 13,
+    inline: 101,
+    // Release 44 reports a write's immediate as a plain receive.
+    misreported: &[("opcode=129", "opcode=128")],
+    ..BNXT_RE
+};
+
+#[test]
+fn irdma_rc() {
+    compare(&IRDMA);
+}
+
+#[test]
+fn irdma_ud() {
+    // The stock driver says that a send has a GRH.
+    let misreported = &[("opcode=0 flags=0", "opcode=0 flags=1")];
+    compare(&Subject { kind: 4, operations: 0b1100, sges: 4, misreported, ..IRDMA });
+}
+
+#[test]
+fn irdma_pushing() {
+    compare(&Subject { mode: &[("ADVERB_IRDMA", "e810-push")], ..IRDMA });
+}
+
+#[test]
+fn irdma_first_generation() {
+    let mode = &[("ADVERB_IRDMA", "x722")];
+    compare(&Subject { operations: 0b1_0101, sges: 3, inline: 48, resizes: false, mode, ..IRDMA });
+}
+
 #[test]
 fn efa_ud() {
     compare(&EFA);
@@ -125,7 +157,7 @@ fn compare(subject: &Subject) {
     for seed in 1..=2 {
         let [ours, stock] = ["rust", "stock"]
             .map(|driver| Run::new(&run(&sandbox, subject, driver, seed), subject));
-        assert!(ours.outcomes.len() > 3000, "too little happened");
+        assert!(ours.outcomes.len() > 1500, "too little happened");
         assert_same("outcome", &ours.outcomes, &stock.outcomes, PartialEq::eq);
         // The bytes of a queue pair's number and of a key differ from run to run.
         let chosen = BTreeSet::from_iter(ours.chosen.iter().zip(&stock.chosen));

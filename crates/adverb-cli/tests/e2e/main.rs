@@ -18,6 +18,7 @@ mod families;
 mod faults;
 mod inspection;
 mod interface;
+mod irdma;
 mod isolation;
 mod loader;
 mod middleware;

@@ -47,6 +47,19 @@ impl<C: Completions> Reader<C> {
         self.ring.forget(qp);
     }
 
+    /// A model must see the doorbell under the lock, before another thread's poll overwrites it.
+    fn arm(&mut self, line: &Line, id: CqId, notify: Notify) -> Result<()> {
+        self.ring.arm(&*line.channel, notify).map(|()| line.turn(Queue::Completion(id.0)))
+    }
+
+    fn take_event(&mut self, events: &EventCount, line: &Line, id: CqId) {
+        events.add_one();
+        if let Some(notify) = self.ring.take_postponed() {
+            // Whatever could refuse it did so when it was asked for.
+            let _ = self.arm(line, id, notify);
+        }
+    }
+
     #[cold]
     #[inline(never)]
     fn poll_backlog(&mut self, limit: usize, mut sink: impl FnMut(usize, &Completion)) -> usize {
@@ -115,7 +128,9 @@ impl<D: Driver> DriverCq<D> {
             Arc::new(Lock::new(Reader { ring, backlog: VecDeque::new(), qps: Directory::new() }));
         context.cqs.lock().insert(id, reader.clone());
         if let Some(channel) = spec.channel {
-            context.listeners.add(channel, spec.token, id, events);
+            let (reader, line) = (reader.clone(), context.line.clone());
+            let listener = move || reader.lock().take_event(&events, &line, id);
+            context.listeners.add(channel, spec.token, id, Box::new(listener));
         }
         Ok(Self {
             reader,
@@ -144,12 +159,9 @@ impl<D: Driver> CompletionQueue for DriverCq<D> {
     }
 
     fn arm(&self, notify: Notify) -> Result<()> {
-        // A model must see the doorbell before another thread's poll overwrites it.
         let mut reader = self.reader.lock();
         self.lifetime.check()?;
-        reader.ring.arm(&*self.line.channel, notify)?;
-        self.line.turn(Queue::Completion(self.id.0));
-        Ok(())
+        reader.arm(&self.line, self.id, notify)
     }
 
     fn resize(&self, capacity: u32) -> Result<()> {
@@ -169,6 +181,7 @@ impl<D: Driver> CompletionQueue for DriverCq<D> {
         let request = abi::DestroyCq { handle: self.id.0, reserved: 0 };
         let destroyed = self.lifetime.end(|| self.line.channel.call(&request))?;
         cqs.remove(&self.id);
+        self.reader.lock().ring.release(&*self.line.channel);
         if let Some(channel) = self.spec.channel {
             self.listeners.remove(channel, self.spec.token, self.id);
         }

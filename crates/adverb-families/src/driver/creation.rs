@@ -33,6 +33,11 @@ impl<'a, C: Command> Creation<'a, C> {
         Ok(answer)
     }
 
+    /// Changes what the program is told of the object, where the kernel counts in other units.
+    pub fn amend(&mut self, change: impl FnOnce(&mut C::Response)) {
+        self.created.as_mut().map(change);
+    }
+
     /// Has a driver `make` an object. If it fails halfway, `undo` gives the command to destroy it.
     pub(super) fn run<T, U: Command>(
         channel: &'a dyn Channel,

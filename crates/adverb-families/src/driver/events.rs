@@ -22,15 +22,22 @@ impl EventCount {
     pub fn get(&self) -> u32 {
         self.0.load(Ordering::Relaxed)
     }
+
+    pub(super) fn add_one(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
 }
 
 /// The completion queues that have channels, by channel and token.
 #[derive(Default)]
-pub(super) struct Listeners(Lock<BTreeMap<(ChannelId, u64, CqId), EventCount>>);
+pub(super) struct Listeners(Lock<BTreeMap<(ChannelId, u64, CqId), Listener>>);
+
+/// What a completion queue does when one of its events is taken.
+type Listener = Box<dyn Fn() + Send>;
 
 impl Listeners {
-    pub(super) fn add(&self, channel: ChannelId, token: Token, cq: CqId, count: EventCount) {
-        self.0.lock().insert((channel, token.0, cq), count);
+    pub(super) fn add(&self, channel: ChannelId, token: Token, cq: CqId, listener: Listener) {
+        self.0.lock().insert((channel, token.0, cq), listener);
     }
 
     pub(super) fn remove(&self, channel: ChannelId, token: Token, cq: CqId) {
@@ -61,9 +68,7 @@ impl EventSource<Token> for DriverChannel {
     fn try_next(&self) -> Result<Option<Token>> {
         let Some(token) = self.file.try_next()? else { return Ok(None) };
         let queues = (self.id(), token, CqId(0))..=(self.id(), token, CqId(u32::MAX));
-        for (_, count) in self.listeners.0.lock().range(queues) {
-            count.0.fetch_add(1, Ordering::Relaxed);
-        }
+        self.listeners.0.lock().range(queues).for_each(|(_, listener)| listener());
         Ok(Some(Token(token)))
     }
 

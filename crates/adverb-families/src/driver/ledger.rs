@@ -68,6 +68,12 @@ impl Recorder {
         self.capacity - self.head.wrapping_sub(self.ledger.ends.tail.load(Acquire))
     }
 
+    /// Whether polling has got exactly as far as `position`.
+    #[inline]
+    pub fn has_retired(&self, position: u32) -> bool {
+        self.ledger.ends.tail.load(Acquire) == position
+    }
+
     /// Takes `units` for a request, before the device can see its descriptor.
     #[inline(always)]
     pub fn record(&mut self, units: u32, id: u64, length: u32, opcode: CompletionOpcode) {

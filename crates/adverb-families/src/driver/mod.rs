@@ -163,6 +163,9 @@ pub trait WorkQueue: Send + 'static {
 
     /// Starts afresh, as the device has.
     fn reset(&mut self);
+
+    /// Gives up what it has registered, once its queue pair is destroyed. Only a send queue is asked.
+    fn release(&mut self, _channel: &dyn Channel) {}
 }
 
 /// The consuming end of a completion queue.
@@ -180,8 +183,16 @@ pub trait Completions: Send + 'static {
     /// Asks for an event.
     fn arm(&mut self, channel: &dyn Channel, notify: Notify) -> Result<()>;
 
+    /// The arming that it has put off until its next event was taken, as one now has been.
+    fn take_postponed(&mut self) -> Option<Notify> {
+        None
+    }
+
     /// Takes note that a queue pair has been reset or destroyed, and its entries decoded.
     fn forget(&mut self, qp: QpNumber) {}
+
+    /// Gives up what it has registered, once it is destroyed.
+    fn release(&mut self, channel: &dyn Channel) {}
 
     /// Moves to a ring of another size, and returns the size granted. Calling `drain` keeps all
     /// that [`next`](Self::next) can decode, for later polls.

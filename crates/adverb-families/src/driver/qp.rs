@@ -178,6 +178,7 @@ impl<D: Driver> QueuePair for DriverQp<D> {
         let destroy = |_: &mut _| self.lifetime.end(|| self.line.channel.call(&request));
         let asynchronous = self.change(Some(QpState::Reset), destroy)?;
         self.cqs.iter().for_each(|cq| cq.lock().qps.remove(self.number));
+        self.send.locked.lock().0.release(&*self.line.channel);
         Ok(EventsDelivered { completion: 0, asynchronous })
     }
 }

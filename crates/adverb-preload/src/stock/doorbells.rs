@@ -137,6 +137,7 @@ unsafe fn patch_context(context: *mut ibv_context) -> ibv_context_ops {
             post_send: Some(post_send),
             post_recv: Some(post_recv),
             post_srq_recv: Some(post_srq_recv),
+            bind_mw: original.bind_mw.and(Some(bind_mw)),
             poll_cq: Some(poll_cq),
             req_notify_cq: Some(req_notify_cq),
             ..original
@@ -178,6 +179,8 @@ wrappers! {
         after Recv, |own, _| own.table.get().and_then(|table| table.post_recv);
     post_srq_recv(srq: ibv_srq as ibv_srq, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr):
         after SharedRecv, |own, _| own.table.get().and_then(|table| table.post_srq_recv);
+    bind_mw(qp: ibv_qp as ibv_qp, mw: *mut ibv_mw, bind: *mut ibv_mw_bind):
+        after Send, |own, _| own.table.get().and_then(|table| table.bind_mw);
     poll_cq(cq: ibv_cq as ibv_cq, count: c_int, wc: *mut ibv_wc):
         before Completion, |own, _| own.table.get().and_then(|table| table.poll_cq);
     req_notify_cq(cq: ibv_cq as ibv_cq, solicited_only: c_int):

@@ -12,6 +12,7 @@ use adverb_abi::verbs::*;
 use adverb_families::bnxt_re::BnxtRe;
 use adverb_families::driver::{Driver, DriverContext, DriverCq, DriverQp};
 use adverb_families::efa::Efa;
+use adverb_families::irdma::Irdma;
 use adverb_families::qedr::Qedr;
 use adverb_verbs::provider::{self, QueuePair};
 use adverb_verbs::{Batch, Error};
@@ -24,7 +25,7 @@ pub(super) fn specialise(
     context: &dyn provider::Context,
     table: ibv_context_ops,
 ) -> ibv_context_ops {
-    let candidates = [of::<Efa>, of::<BnxtRe>, of::<Qedr>];
+    let candidates = [of::<Efa>, of::<BnxtRe>, of::<Irdma>, of::<Qedr>];
     candidates.iter().find_map(|of| of(context, table)).unwrap_or(table)
 }
 

@@ -1,5 +1,6 @@
 // Makes each call of the data path CALLS times, from a function whose name starts with `count_`.
-// scripts/count-instructions runs it under callgrind. TYPE is the queue pair's type.
+// scripts/count-instructions runs it under callgrind. TYPE is the queue pair's type, and BUILDER
+// whether the device has the ibv_wr_* builder.
 #include <stdlib.h>
 
 #include "work.h"
@@ -49,8 +50,9 @@ static void await_entry(struct end *e, struct ibv_cq *cq) {
 }
 
 CASE(data_path) {
+    uint64_t builder = atoi(MADE(getenv("BUILDER"))) ? IBV_QP_EX_WITH_SEND : 0;
     struct end *e = connected(.type = strtoul(MADE(getenv("TYPE")), NULL, 0), .depth = 64,
-                              .sges = 1, .inline_size = 32, .builder = IBV_QP_EX_WITH_SEND,
+                              .sges = 1, .inline_size = 32, .builder = builder,
                               .region_access = IBV_ACCESS_LOCAL_WRITE);
     struct ibv_sge sge, room = entry(e, 0, LENGTH);
     struct ibv_send_wr plain = work_request(e, REQUEST(e, .length = SIZE), &sge), inlined = plain;
@@ -63,7 +65,7 @@ CASE(data_path) {
         receive(e);
         OK(count_send(e->qp, &plain));
         OK(count_inline_send(e->qp, &inlined));
-        OK(count_built_send(ibv_qp_to_qp_ex(e->qp), &plain));
+        OK(builder ? count_built_send(ibv_qp_to_qp_ex(e->qp), &plain) : try_post(e));
         // Each counted poll must find its entry waiting. An event says that one send is, and
         // the last send's completion that every receive is.
         await_entry(e, e->send_cq);

@@ -1,0 +1,91 @@
+// What a program meets on irdma, whichever driver it has.
+#include "work.h"
+
+static struct ibv_qp *create(struct end *e, enum ibv_qp_type type, struct ibv_qp_cap cap) {
+    struct ibv_qp_init_attr init = {
+        .send_cq = e->send_cq, .recv_cq = e->recv_cq, .cap = cap, .qp_type = type};
+    return ibv_create_qp(e->pd, &init);
+}
+
+CASE(limits_hold) {
+    struct end *e = opened();
+    MADE(create(e, IBV_QPT_RC, (struct ibv_qp_cap){4063, 4095, 13, 13, 101}));
+    REFUSED(create(e, IBV_QPT_UC, (struct ibv_qp_cap){1, 1, 1, 1, 0}), EOPNOTSUPP);
+    struct ibv_qp_cap beyond[] = {
+        {4064, 1, 13, 1, 0}, {1, 4096, 1, 13, 0}, {1, 1, 14, 1, 0},
+        {1, 1, 1, 14, 0},    {1, 1, 1, 1, 102},
+    };
+    for (size_t i = 0; i < COUNT(beyond); i++)
+        REFUSED(create(e, IBV_QPT_RC, beyond[i]), EINVAL);
+    REFUSED(ibv_create_srq(e->pd, &(struct ibv_srq_init_attr){.attr = {1, 1, 0}}), EOPNOTSUPP);
+    CHECK_EQ(try_post(connected(), FETCH_ADD), EINVAL);
+}
+
+CASE(requests_wait_for_their_state) {
+    struct end *e = introduced();
+    receive(e, .id = 1);
+    post(e, .id = 2);
+    expect_nothing(e->send_cq);
+    advance(e, IBV_QPS_RTS);
+    sent(e, 2);
+    received(e, 1);
+}
+
+CASE(small_sends_fill_the_whole_ring) {
+    struct end *e = connected();
+    CHECK_EQ(e->granted.max_send_wr, 63);
+    uint64_t taken = 0;
+    while (!try_post(e, WRITE, .id = taken))
+        taken++;
+    CHECK_EQ(taken, 255);
+    for (uint64_t id = 0; id < taken; id++)
+        sent(e, id);
+}
+
+PAIR_CASE(failure_is_laid_on_the_oldest_unretired_request) {
+    struct end *e = connected();
+    ON(REQUESTER) {
+        post(e, WRITE, .id = 1, .flags = 0);
+        post(e, WRITE, .id = 2, .rkey = 0);
+        CHECK_EQ(expect(e->send_cq, 1, IBV_WC_REM_ACCESS_ERR).vendor_err, 0x10003);
+        CHECK_EQ(expect(e->send_cq, 2, IBV_WC_WR_FLUSH_ERR).vendor_err, 0x10001);
+    }
+}
+
+CASE(immediates_cross_the_end_of_a_small_ring) {
+    struct end *e = connected(.cq_size = 2);
+    for (uint32_t id = 0; id < 40; id++) {
+        receive(e, .id = id);
+        perform(e, .opcode = id % 3 ? IBV_WR_SEND_WITH_IMM : IBV_WR_SEND, .immediate = id);
+        struct ibv_wc wc = received(e, id);
+        CHECK_EQ(wc.wc_flags ? wc.imm_data : 0, id % 3 ? id : 0);
+    }
+}
+
+CASE(inline_bytes_of_every_length_arrive) {
+    struct end *e = connected(.inline_size = 101);
+    for (uint32_t length = 1; length <= 101; length++) {
+        fill(e->buffer, length, length);
+        receive(e, AT(e, 1024), .length = 128);
+        perform(e, .length = length, .flags = IBV_SEND_SIGNALED | IBV_SEND_INLINE);
+        CHECK_EQ(received(e, 0).byte_len, length);
+        expect_filled(e->buffer + 1024, length, length);
+    }
+}
+
+CASE(repeated_solicited_arming_waits_for_the_event) {
+    struct end *e = connected();
+    OK(ibv_req_notify_cq(e->recv_cq, 1));
+    OK(ibv_req_notify_cq(e->recv_cq, 1));
+    for (int round = 0; round < 3; round++) {
+        expect_nothing(e->recv_cq);
+        receive(e);
+        perform(e, .flags = IBV_SEND_SIGNALED | IBV_SEND_SOLICITED);
+        CHECK_EQ(is_readable(e->channel->fd, round < 2 ? PATIENCE : MOMENT), round < 2);
+        if (round < 2) {
+            OK(ibv_get_cq_event(e->channel, &(struct ibv_cq *){NULL}, &(void *){NULL}));
+            ibv_ack_cq_events(e->recv_cq, 1);
+        }
+        received(e, 0);
+    }
+}

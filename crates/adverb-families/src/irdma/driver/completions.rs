@@ -1,0 +1,203 @@
+//! A completion queue: its rings through resizing, its flushing and its arming.
+
+use std::collections::VecDeque;
+
+use adverb_uverbs::dma::{Area, Register, barrier};
+use adverb_uverbs::{Channel, abi as uverbs};
+use adverb_verbs::{Completion, Error, Notify, QpNumber, Result};
+
+use super::entry::{Entry, Tracker};
+use super::memory::{Lender, Lent};
+use super::ring::EntryRing;
+use crate::driver::ledger::Flusher;
+use crate::driver::{Completions, Creation, Directory, EventCount};
+use crate::irdma::abi::{self, feature};
+use crate::irdma::layouts::{FLUSHED, shadow};
+
+/// A completion queue.
+pub struct IrdmaCompletions {
+    ring: EntryRing,
+    /// The rings before it, oldest first. The device has left them once it writes a later one.
+    earlier: VecDeque<EntryRing>,
+    /// Memory that only waits for a command to free it.
+    spent: Vec<Lent>,
+    flusher: Flusher,
+    shadow: Area,
+    shadow_memory: Option<Lent>,
+    /// The shadow area's control word.
+    control: u64,
+    /// The count of events when it was last armed.
+    armed_at: Option<u32>,
+    /// Whether a solicited arming waits until the event of the one before is taken.
+    postponed: bool,
+    events: EventCount,
+    doorbell: Register,
+    number: u32,
+    handle: u32,
+    device: abi::ContextOpened,
+    lender: Lender,
+}
+
+impl IrdmaCompletions {
+    pub(super) fn create(
+        creation: &mut Creation<'_, uverbs::CreateCq>,
+        device: &abi::ContextOpened,
+        lender: Lender,
+        doorbell: Register,
+        events: EventCount,
+    ) -> Result<Self> {
+        // If the ring can move, the shadow area has a region of its own.
+        let (channel, capacity, apart) =
+            (creation.channel, creation.request.capacity, device.features & feature::RESIZE != 0);
+        let ring = EntryRing::new(
+            channel,
+            lender,
+            device,
+            capacity,
+            if apart { 0 } else { shadow::SIZE },
+        )?;
+        let shadow_memory = ring.memory.unless_failing(channel, || {
+            apart.then(|| lender.cq(channel, shadow::SIZE, 0)).transpose()
+        })?;
+        let (home, offset) = match &shadow_memory {
+            Some(memory) => (memory, 0),
+            None => (&ring.memory, ring.end()),
+        };
+        let request =
+            abi::CreateCq { ring: ring.memory.address(), shadow: home.address() + offset as u64 };
+        creation.request.capacity = ring.entries();
+        let mut queue = Self {
+            shadow: home.area(offset, shadow::SIZE)?,
+            ring,
+            earlier: VecDeque::new(),
+            spent: Vec::new(),
+            flusher: Flusher::default(),
+            shadow_memory,
+            control: 0,
+            armed_at: None,
+            postponed: false,
+            events,
+            doorbell,
+            number: 0,
+            handle: 0,
+            device: *device,
+            lender,
+        };
+        // SAFETY: the context holds the queue, and so its memory, until it is destroyed.
+        let (common, created): (_, abi::CqCreated) =
+            unsafe { creation.lend(&request) }.inspect_err(|_| queue.release(channel))?;
+        creation.amend(|created| created.capacity = capacity);
+        Ok(Self { number: created.number, handle: common.handle, ..queue })
+    }
+
+    #[cold]
+    fn take_after_resize(&mut self) -> Option<Entry> {
+        loop {
+            // A later ring is looked at first, so that no entry can slip into this one behind it.
+            let is_left = self.earlier.iter().skip(1).chain([&self.ring]).any(EntryRing::is_begun);
+            barrier::from_device();
+            let Some(oldest) = self.earlier.front_mut() else { return self.ring.take() };
+            match oldest.take() {
+                None if is_left => {
+                    self.spent.extend(self.earlier.pop_front().map(|ring| ring.memory));
+                }
+                taken => return taken,
+            }
+            self.shadow.write(shadow::INDEX, &0u64);
+            barrier::to_device();
+            self.set_control(shadow::RESIZES, self.control + 1);
+        }
+    }
+
+    fn set_control(&mut self, mask: u64, value: u64) {
+        self.control = self.control & !mask | value & mask;
+        self.shadow.write(shadow::CONTROL, &self.control);
+    }
+}
+
+impl Completions for IrdmaCompletions {
+    type Tracker = Tracker;
+
+    #[inline(always)]
+    fn next(&mut self, qps: &Directory<Tracker>) -> Option<Completion> {
+        if !self.flusher.is_empty()
+            && let Some(flushed) = self.flusher.flush_one()
+        {
+            return Some(Completion { vendor_error: FLUSHED, ..flushed });
+        }
+        loop {
+            let entry =
+                if self.earlier.is_empty() { self.ring.take() } else { self.take_after_resize() }?;
+            let completion = match qps.get(entry.qp()) {
+                Some(tracker) => entry.decode(tracker, &mut self.flusher),
+                None => None,
+            };
+            if completion.is_some() {
+                return completion;
+            }
+            self.acknowledge();
+        }
+    }
+
+    #[inline(always)]
+    fn acknowledge(&mut self) {
+        let ring = self.earlier.front().unwrap_or(&self.ring);
+        barrier::from_device();
+        self.shadow.write(shadow::INDEX, &ring.index());
+    }
+
+    /// A solicited arming would narrow the one before it, and so waits for that one's event.
+    fn arm(&mut self, _: &dyn Channel, notify: Notify) -> Result<()> {
+        let events = self.events.get();
+        self.postponed = self.armed_at.replace(events) == Some(events) && notify != Notify::Next;
+        if self.postponed {
+            return Ok(());
+        }
+        let next = if notify == Notify::Next { shadow::ARM_NEXT } else { 0 };
+        let sequence = (self.control + shadow::SEQUENCE_STEP) & shadow::SEQUENCE;
+        self.set_control(!shadow::RESIZES, sequence | shadow::ARM_SOLICITED | next);
+        barrier::to_device();
+        self.doorbell.write(self.number);
+        Ok(())
+    }
+
+    fn take_postponed(&mut self) -> Option<Notify> {
+        std::mem::take(&mut self.postponed).then_some(Notify::Solicited)
+    }
+
+    fn forget(&mut self, qp: QpNumber) {
+        self.flusher.forget(qp);
+    }
+
+    fn resize(
+        &mut self,
+        channel: &dyn Channel,
+        capacity: u32,
+        _: &mut dyn FnMut(&mut Self),
+    ) -> Result<u32> {
+        if self.device.features & feature::RESIZE == 0 {
+            return Err(Error::unsupported("resizing a CQ"));
+        }
+        self.spent.drain(..).for_each(|memory| memory.release(channel));
+        let ring = EntryRing::new(channel, self.lender, &self.device, capacity, 0)?;
+        let common = uverbs::ResizeCq { handle: self.handle, capacity: ring.entries() };
+        if common.capacity == self.ring.entries() {
+            ring.memory.release(channel);
+            return Ok(capacity);
+        }
+        let request = abi::ResizeCq { ring: ring.memory.address() };
+        // SAFETY: the ring is kept until the device has left it.
+        let resize = || unsafe { channel.lend::<_, ()>(&common, &request) };
+        ring.memory.unless_failing(channel, resize)?;
+        self.earlier.push_back(std::mem::replace(&mut self.ring, ring));
+        Ok(capacity)
+    }
+
+    fn release(&mut self, channel: &dyn Channel) {
+        let rings = self.earlier.iter().chain([&self.ring]).map(|ring| &ring.memory);
+        rings
+            .chain(&self.spent)
+            .chain(&self.shadow_memory)
+            .for_each(|memory| memory.release(channel));
+    }
+}

@@ -1,0 +1,83 @@
+//! The driver's own pages, registered to hold queues.
+
+use std::sync::Arc;
+
+use adverb_uverbs::dma::{Area, Mapping};
+use adverb_uverbs::{Channel, abi as uverbs};
+use adverb_verbs::{Access, Result};
+
+use crate::irdma::abi::{RegisterRegion, purpose};
+use crate::irdma::geometry::Geometry;
+use crate::irdma::layouts::{PAGE, shadow};
+
+/// Registers queues in a protection domain that no program sees.
+#[derive(Clone, Copy)]
+pub struct Lender {
+    pd: u32,
+}
+
+/// Registered pages.
+#[derive(Clone)]
+pub struct Lent {
+    mapping: Arc<Mapping>,
+    handle: u32,
+}
+
+impl Lender {
+    pub fn new(pd: u32) -> Self {
+        Self { pd }
+    }
+
+    pub fn qp(self, channel: &dyn Channel, geometry: Geometry) -> Result<Lent> {
+        let (send_pages, recv_pages) = (geometry.send.pages() as u16, geometry.recv.pages() as u16);
+        let request = RegisterRegion { purpose: purpose::QP, send_pages, recv_pages, cq_pages: 0 };
+        self.lend(channel, geometry.shadow_offset() + shadow::SIZE, request)
+    }
+
+    /// Room for `ring` bytes of a completion queue in whole pages, then for `more`.
+    pub fn cq(self, channel: &dyn Channel, ring: usize, more: usize) -> Result<Lent> {
+        let pages = ring.div_ceil(PAGE);
+        let request =
+            RegisterRegion { purpose: purpose::CQ, cq_pages: pages as u16, ..Default::default() };
+        self.lend(channel, pages * PAGE + more, request)
+    }
+
+    fn lend(self, channel: &dyn Channel, length: usize, request: RegisterRegion) -> Result<Lent> {
+        let mapping = Mapping::private(length)?;
+        let (address, access) = (mapping.address(), Access::LOCAL_WRITE.bits());
+        let common = uverbs::RegisterRegion {
+            address,
+            length: length as u64,
+            iova: address,
+            pd: self.pd,
+            access,
+        };
+        // SAFETY: no request can name a region of this domain, so only a queue made there uses it.
+        let (created, ()) = unsafe { channel.lend(&common, &request) }?;
+        Ok(Lent { mapping, handle: created.handle })
+    }
+}
+
+impl Lent {
+    pub fn address(&self) -> u64 {
+        self.mapping.address()
+    }
+
+    pub fn area(&self, offset: usize, length: usize) -> Result<Area> {
+        self.mapping.area(offset, length)
+    }
+
+    /// Makes what is to lie here, or else gives the pages up.
+    pub fn unless_failing<T>(
+        &self,
+        channel: &dyn Channel,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        make().inspect_err(|_| self.release(channel))
+    }
+
+    pub fn release(&self, channel: &dyn Channel) {
+        // If this fails, the region goes with the context.
+        let _ = channel.call(&uverbs::DeregisterRegion { handle: self.handle });
+    }
+}

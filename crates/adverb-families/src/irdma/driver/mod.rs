@@ -1,0 +1,192 @@
+//! The driver's control path. Queues lie in its own memory, which it registers with the kernel
+//! before the command that creates them.
+
+mod completions;
+mod encoder;
+mod entry;
+mod memory;
+mod push;
+mod recv;
+mod ring;
+mod send;
+mod shared;
+
+use std::sync::Arc;
+
+use adverb_uverbs::Channel;
+use adverb_uverbs::abi::{self as uverbs, Command};
+use adverb_uverbs::dma::{Direction, Mapping};
+use adverb_verbs::{
+    DeviceAttributes, Error, Operations, QpCapacities, QpMask, QpSpec, QpType, Result, ensure,
+};
+use completions::IrdmaCompletions;
+use entry::Tracker;
+use memory::Lender;
+use recv::RecvQueue;
+use send::SendQueue;
+use shared::Shared;
+
+use super::abi::{self, capability};
+use super::geometry::Geometry;
+use super::layouts::{CQ_DOORBELL, Generation, PAGE};
+use crate::driver::{Creation, Driver, EventCount, Keys, Queues};
+
+/// The irdma driver.
+pub struct Irdma {
+    attributes: DeviceAttributes,
+    device: abi::ContextOpened,
+    doorbells: Arc<Mapping>,
+    lender: Lender,
+    keys: Arc<Keys>,
+}
+
+impl Irdma {
+    fn operations(&self, kind: QpType, capabilities: u32) -> Operations {
+        let mut operations =
+            kind.operations() - Operations::FETCHING_ATOMICS - Operations::ATOMIC_WRITE;
+        for (operation, needed) in [
+            (Operations::SEND_WITH_IMM, capability::SEND_WITH_IMMEDIATE),
+            (Operations::RDMA_WRITE_WITH_IMM, capability::WRITE_WITH_IMMEDIATE),
+        ] {
+            // The first generation's rings are sized with no room for immediates.
+            if capabilities & needed == 0 || Generation::of(&self.device) == Generation::First {
+                operations -= operation;
+            }
+        }
+        operations
+    }
+}
+
+impl Driver for Irdma {
+    type SendQueue = SendQueue;
+    type RecvQueue = RecvQueue;
+    type Completions = IrdmaCompletions;
+    type CqOptions = ();
+    type QpOptions = ();
+
+    /// Linux ignores the mask.
+    const QUERY: QpMask = QpMask::from_bits_retain(!0);
+
+    fn open(channel: &dyn Channel) -> Result<(Self, uverbs::ContextCreated)> {
+        let request = abi::OpenContext { version: abi::VERSION, ..Default::default() };
+        let (created, device): (_, abi::ContextOpened) =
+            channel.call_with(&uverbs::GetContext {}, &request)?;
+        if !matches!((device.generation, device.chunk), (1, 2) | (2, 8)) {
+            let reason =
+                format!("there is no driver for generation {} of irdma", device.generation);
+            return Err(Error::new(libc::EPROTO, reason));
+        }
+        let common = channel.call(&uverbs::QueryDeviceEx::default())?;
+        let [minor, major] = [0, 32].map(|shift| (common.base.firmware >> shift) as u16);
+        let driver = Self {
+            attributes: DeviceAttributes {
+                firmware: format!("{major}.{minor}"),
+                ..(&common).into()
+            },
+            device,
+            doorbells: channel.map(device.doorbell_key, PAGE, Direction::Both)?,
+            lender: Lender::new(Self::alloc_pd(channel)?),
+            keys: Arc::default(),
+        };
+        Ok((driver, created))
+    }
+
+    fn attributes(&self) -> DeviceAttributes {
+        self.attributes.clone()
+    }
+
+    fn alloc_pd(channel: &dyn Channel) -> Result<u32> {
+        Ok(channel.call_with::<_, abi::Numbered>(&uverbs::AllocPd {}, &())?.0)
+    }
+
+    unsafe fn lend_region<C: Command>(channel: &dyn Channel, request: &C) -> Result<C::Response> {
+        let plain = abi::RegisterRegion { purpose: abi::purpose::MEMORY, ..Default::default() };
+        // SAFETY: the caller's promise.
+        unsafe { channel.lend(request, &plain) }.map(|(response, ())| response)
+    }
+
+    fn keys(&self) -> Option<&Keys> {
+        Some(&self.keys)
+    }
+
+    fn create_ah(&self, creation: &mut Creation<'_, uverbs::CreateAh>) -> Result<u16> {
+        let number = creation.execute::<abi::Numbered>(&())?.1.number;
+        number
+            .try_into()
+            .map_err(|_| Error::exhausted("the first 65536 address handles are in use"))
+    }
+
+    fn create_cq(
+        &self,
+        creation: &mut Creation<'_, uverbs::CreateCq>,
+        events: EventCount,
+        (): (),
+    ) -> Result<IrdmaCompletions> {
+        let doorbell = self.doorbells.register(CQ_DOORBELL)?;
+        IrdmaCompletions::create(creation, &self.device, self.lender, doorbell, events)
+    }
+
+    fn create_qp(
+        &self,
+        creation: &mut Creation<'_, uverbs::CreateQp>,
+        spec: &QpSpec,
+        (): (),
+    ) -> Result<Queues<Self>> {
+        let kind = spec.kind;
+        if !matches!(kind, QpType::Rc | QpType::Ud) {
+            return Err(Error::new(
+                libc::EOPNOTSUPP,
+                format!("irdma has RC and UD QPs, but no {kind}"),
+            ));
+        }
+        ensure!(spec.srq.is_none(), "irdma has no shared receive queues");
+        if !spec.required.is_empty() {
+            return Err(Error::unsupported("the ibv_wr_* builder"));
+        }
+        let geometry = Geometry::holding(&self.device, &spec.capacities)?;
+        let depths = |(max_send_wr, max_recv_wr)| QpCapacities {
+            max_send_wr,
+            max_recv_wr,
+            ..spec.capacities
+        };
+        creation.request.capacities = depths((geometry.send.slots, geometry.recv.slots)).into();
+
+        let memory = self.lender.qp(creation.channel, geometry)?;
+        memory.unless_failing(creation.channel, || {
+            let request = abi::CreateQp { rings: memory.address(), cookie: 0 };
+            // SAFETY: the tracker holds the memory until the queue pair is destroyed.
+            let (common, created): (_, abi::QpCreated) = unsafe { creation.lend(&request) }?;
+            let operations = self.operations(kind, created.capabilities);
+
+            let granted =
+                QpSpec { capacities: depths(geometry.depths()), required: operations, ..*spec };
+            creation.amend(|created| created.capacities = granted.capacities.into());
+
+            let shared = Arc::new(Shared::new(common.handle, memory.clone()));
+            let send = SendQueue::new(self, shared.clone(), geometry.send, &granted, &created)?;
+            let recv = RecvQueue::new(
+                &self.device,
+                shared.clone(),
+                geometry,
+                spec.capacities.max_recv_sge,
+            )?;
+            let tracker = Tracker {
+                send: send.ledger(),
+                recv: recv.ledger(),
+                recv_shift: geometry.recv.shift,
+                is_datagram: kind.is_datagram(),
+                is_roce: created.capabilities & capability::SEND_WITH_IMMEDIATE != 0,
+                shared,
+            };
+            Ok(Queues { send, recv: Some(recv), tracker })
+        })
+    }
+
+    fn modify_qp(
+        channel: &dyn Channel,
+        request: &uverbs::ModifyQp,
+        queue: &mut SendQueue,
+    ) -> Result<()> {
+        queue.modify(channel, request)
+    }
+}

@@ -1,0 +1,100 @@
+//! Reading one ring of a completion queue.
+
+use adverb_uverbs::Channel;
+use adverb_uverbs::dma::{Area, barrier};
+use adverb_verbs::{Result, ensure};
+
+use super::entry::Entry;
+use super::memory::{Lender, Lent};
+use crate::irdma::abi;
+use crate::irdma::layouts::{Generation, HEADER, PAGE, QUANTUM, VALID, entry, entry_stride};
+
+/// A ring of any even number of entries.
+pub struct EntryRing {
+    area: Area,
+    stride: usize,
+    /// The offset of the next entry, and its valid bit.
+    next: (usize, u64),
+    pub memory: Lent,
+}
+
+impl EntryRing {
+    /// A ring for `capacity` completions, and `more` bytes on the page after it.
+    pub fn new(
+        channel: &dyn Channel,
+        lender: Lender,
+        device: &abi::ContextOpened,
+        capacity: u32,
+        more: usize,
+    ) -> Result<Self> {
+        let (most, stride) = (device.max_entries.saturating_sub(1), entry_stride(device));
+        ensure!((1..=most).contains(&capacity), "cqe is {capacity}, but must be from 1 to {most}");
+        // One entry stays empty, and an immediate takes a second one if they are narrow.
+        let doubled = stride == QUANTUM && Generation::of(device) == Generation::Second;
+        let entries = ((capacity + 1) << u32::from(doubled)).next_multiple_of(2).max(4);
+        let memory = lender.cq(channel, entries as usize * stride, more)?;
+        Ok(Self {
+            area: memory.area(0, entries as usize * stride)?,
+            stride,
+            next: (0, VALID),
+            memory,
+        })
+    }
+
+    pub fn entries(&self) -> u32 {
+        (self.area.size() / self.stride) as u32
+    }
+
+    /// The offset of the page after it.
+    pub fn end(&self) -> usize {
+        self.area.size().next_multiple_of(PAGE)
+    }
+
+    /// The index of the next entry.
+    #[inline(always)]
+    pub fn index(&self) -> u64 {
+        (self.next.0 >> self.stride.trailing_zeros()) as u64
+    }
+
+    /// Whether the device has written the next entry.
+    pub fn is_begun(&self) -> bool {
+        self.is_written(self.next)
+    }
+
+    #[inline(always)]
+    fn is_written(&self, (at, valid): (usize, u64)) -> bool {
+        self.area.read::<u64>(at + HEADER) & VALID == valid
+    }
+
+    #[inline(always)]
+    fn after(&self, (at, valid): (usize, u64)) -> (usize, u64) {
+        if at + self.stride == self.area.size() {
+            (0, valid ^ VALID)
+        } else {
+            (at + self.stride, valid)
+        }
+    }
+
+    #[inline(always)]
+    pub fn take(&mut self) -> Option<Entry> {
+        let mut last = self.next;
+        if !self.is_written(last) {
+            return None;
+        }
+        barrier::from_device();
+        let (words, mut immediate) = (self.area.read::<[u64; 4]>(last.0), None);
+        if words[3] & entry::EXTENDED != 0 {
+            let narrow = self.stride == QUANTUM;
+            let second = if narrow { self.after(last) } else { (last.0 + QUANTUM, last.1) };
+            if !self.is_written(second) {
+                return None;
+            }
+            barrier::from_device();
+            let [word, .., header] = self.area.read::<[u64; 4]>(second.0);
+            immediate = (header & entry::HAS_IMMEDIATE != 0).then_some(word);
+            last = if narrow { second } else { last };
+        }
+        self.next = self.after(last);
+        Some(Entry { words, immediate })
+    }
+}

@@ -1,0 +1,134 @@
+//! The sizes of rings, which a driver and the kernel each work out from a queue pair's capacities.
+
+use adverb_verbs::{QpCapacities, Result, ensure};
+
+use super::abi::{ContextOpened, feature};
+use super::layouts::{Generation, PAGE, QUANTUM};
+
+/// Quanta of a send ring that are never in use, so that the driver can clear ahead of itself.
+pub const SEND_GAP: u32 = 257;
+const MIN_SLOTS: u32 = 8;
+
+/// A ring of slots, each of which holds the largest descriptor that its queue allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub slots: u32,
+    /// A slot has two to this power of quanta.
+    pub shift: u32,
+}
+
+/// A queue pair's memory: the send ring, the receive ring, then the shadow area.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    pub send: Shape,
+    pub recv: Shape,
+}
+
+impl Shape {
+    pub fn quanta(self) -> u32 {
+        self.slots << self.shift
+    }
+
+    pub fn bytes(self) -> usize {
+        self.quanta() as usize * QUANTUM
+    }
+
+    pub fn pages(self) -> usize {
+        self.bytes().div_ceil(PAGE)
+    }
+
+    /// The least ring that holds `slots` requests and `spare` quanta.
+    fn holding(self, name: &str, spare: u32, max_quanta: u32) -> Result<Self> {
+        let (Self { slots, shift }, most) = (self, max_quanta.saturating_sub(spare) >> self.shift);
+        ensure!(slots <= most, "{name} is {slots}, but irdma allows {most} requests of this size");
+        let quanta = (self.quanta() + spare).next_power_of_two();
+        Ok(Self { slots: (quanta >> shift).max(MIN_SLOTS), shift })
+    }
+}
+
+impl Geometry {
+    /// The rings whose numbers of slots are the depths in `capacities`, as a command gives them.
+    pub fn named(device: &ContextOpened, capacities: &QpCapacities) -> Result<Self> {
+        let QpCapacities { max_send_sge, max_recv_sge, max_inline_data, .. } = *capacities;
+        for (name, value, limit) in [
+            ("max_send_sge", max_send_sge, device.max_sge),
+            ("max_recv_sge", max_recv_sge, device.max_sge),
+            ("max_inline_data", max_inline_data, device.max_inline),
+        ] {
+            ensure!(value <= limit, "{name} is {value}, but irdma allows {limit}");
+        }
+        let (send_shift, recv_shift) = match Generation::of(device) {
+            Generation::First => (shift(Generation::First, max_send_sge, max_inline_data), 2),
+            // An immediate takes the place of a fragment.
+            second => {
+                (shift(second, max_send_sge + 1, max_inline_data), shift(second, max_recv_sge, 0))
+            }
+        };
+        Ok(Self {
+            send: Shape { slots: capacities.max_send_wr, shift: send_shift },
+            recv: Shape { slots: capacities.max_recv_wr, shift: recv_shift },
+        })
+    }
+
+    /// The least rings that hold what a program has asked for.
+    pub fn holding(device: &ContextOpened, asked: &QpCapacities) -> Result<Self> {
+        let Self { send, recv } = Self::named(device, asked)?;
+        Ok(Self {
+            send: send.holding("max_send_wr", SEND_GAP + 1, device.max_send_quanta)?,
+            recv: recv.holding("max_recv_wr", 1, device.max_recv_quanta)?,
+        })
+    }
+
+    /// How many of the largest sends and receives always fit.
+    pub fn depths(self) -> (u32, u32) {
+        ((self.send.quanta() - SEND_GAP - 1) >> self.send.shift, self.recv.slots - 1)
+    }
+
+    pub fn recv_offset(self) -> usize {
+        self.send.pages() * PAGE
+    }
+
+    pub fn shadow_offset(self) -> usize {
+        self.recv_offset() + self.recv.pages() * PAGE
+    }
+}
+
+/// The quantum at which the sends of an iWARP queue pair start. Those before it are the kernel's.
+pub fn connection_quanta(device: &ContextOpened) -> u32 {
+    if device.features & feature::RTS_EVENT == 0 { 1 } else { 3 }
+}
+
+fn shift(generation: Generation, fragments: u32, inline: u32) -> u32 {
+    (fragments / 2 + 1).max(generation.inline_quanta(inline)).next_power_of_two().ilog2()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slots_double_at_the_documented_sizes() {
+        for (fragments, inline, expected) in [
+            (1, 8, 0),
+            (2, 0, 1),
+            (0, 9, 1),
+            (3, 39, 1),
+            (4, 0, 2),
+            (0, 40, 2),
+            (7, 101, 2),
+            (8, 0, 3),
+            (14, 0, 3),
+        ] {
+            assert_eq!(shift(Generation::Second, fragments, inline), expected);
+        }
+        assert_eq!([16, 17, 48].map(|inline| shift(Generation::First, 1, inline)), [0, 1, 1]);
+    }
+
+    #[test]
+    fn a_depth_that_would_overflow_is_refused() {
+        let holding =
+            |slots| Shape { slots, shift: 3 }.holding("max_send_wr", SEND_GAP + 1, 1 << 15);
+        assert_eq!(holding(4063).unwrap().slots, 4096);
+        assert!(holding(4064).is_err() && holding(1 << 29).is_err());
+    }
+}

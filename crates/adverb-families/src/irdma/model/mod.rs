@@ -1,0 +1,282 @@
+//! The model's control path.
+
+mod announced;
+mod completions;
+mod descriptors;
+mod rings;
+mod variant;
+
+use std::sync::Arc;
+
+use adverb_nic::{Config, Link};
+use adverb_uverbs::dma::{Mapping, page_size};
+use adverb_uverbs::{Call, Layout};
+use adverb_verbs::{
+    Access, AddressVector, AhId, CqSpec, DeviceAttributes, DeviceCapabilities, Error, Gid,
+    PortAttributes, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, Region,
+    RegionId, RegionSpec, Result, Transport, ensure,
+};
+use announced::Announcements;
+use completions::CompletionRing;
+use rings::WorkRings;
+use slab::Slab;
+use variant::MAX_ENTRIES;
+pub use variant::Variant;
+
+use super::abi::{self, capability, feature, purpose};
+use super::geometry::{Geometry, SEND_GAP, connection_quanta};
+use super::layouts::{CQ_DOORBELL, Generation, PAGE, QUANTUM, entry_stride, shadow};
+use super::{Irdma, VENDOR};
+use crate::model::{Block, DeviceMemory, Hardware, Nameplate};
+
+const MAX_GROUP_MEMBERS: u32 = 8;
+
+/// The model of an irdma device of the first generation or the second, on iWARP or RoCE.
+pub struct IrdmaHardware<const FIRST: bool, const IWARP: bool> {
+    device: abi::ContextOpened,
+    pushes: bool,
+    doorbells: Block,
+    announced: Announcements,
+    /// By the number that descriptors name them by.
+    ahs: Slab<AhId>,
+}
+
+impl<const FIRST: bool, const IWARP: bool> IrdmaHardware<FIRST, IWARP> {
+    fn take_entries(&mut self, address: u64, entries: u32) -> Result<(Arc<Mapping>, usize)> {
+        // The largest CQ may need two entries for each completion.
+        let doubled = !FIRST && entry_stride(&self.device) == QUANTUM;
+        let most = (MAX_ENTRIES << u32::from(doubled)).next_multiple_of(2);
+        ensure!(
+            (4..=most).contains(&entries),
+            "the CQ needs {entries} entries, but irdma allows 4 to {most}"
+        );
+        let length = entries as usize * entry_stride(&self.device);
+        Ok((self.announced.take(purpose::CQ, address, length)?, length))
+    }
+
+    /// The rings of a queue pair that has passed `plan_qp`.
+    fn geometry(&self, spec: &QpSpec) -> Geometry {
+        Geometry::named(&self.device, &spec.capacities).expect("its capacities were checked")
+    }
+}
+
+impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWARP> {
+    type Driver = Irdma;
+    type Qp = WorkRings;
+    type Cq = CompletionRing;
+
+    const NAMEPLATE: Nameplate = Nameplate {
+        name: "irdma0",
+        driver: "irdma",
+        driver_abi: 0,
+        pci_id: (VENDOR, if FIRST { 0x37d0 } else { 0x1592 }),
+        transport: if IWARP { Transport::Iwarp } else { Transport::Ib },
+        stock_library: "libibverbs.so.1",
+        stock_extended_cqs: true,
+        stock_extended_qps: false,
+    };
+    const REREGISTERS: bool = true;
+
+    fn configure(config: Config) -> Config {
+        // A push doorbell has only 20 bits for the number of a queue pair.
+        let narrow_numbers = Variant::from_env() == Ok(Variant::E810Push);
+        Config { link: if IWARP { Link::Iwarp } else { Link::Roce }, narrow_numbers, ..config }
+    }
+
+    fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
+        let device = variant::device(FIRST);
+        let mut capabilities =
+            DeviceCapabilities::MEM_WINDOW | DeviceCapabilities::MEM_MGT_EXTENSIONS;
+        capabilities.set(DeviceCapabilities::RC_RNR_NAK_GEN, !IWARP);
+        let groups = if IWARP { 0 } else { nic.max_multicast_groups };
+        DeviceAttributes {
+            firmware: "0.0".into(),
+            capabilities,
+            max_ah: u16::MAX.into(),
+            max_cqe: MAX_ENTRIES - 1,
+            max_qp_wr: (device.max_send_quanta - SEND_GAP - 1) / u32::from(device.chunk),
+            max_sge: device.max_sge,
+            max_read_sge: device.max_read_sge,
+            max_multicast_groups: groups,
+            max_multicast_members: MAX_GROUP_MEMBERS,
+
+            atomics: Default::default(),
+            on_demand: None,
+            clock_khz: 0,
+            timestamp_mask: 0,
+            max_device_memory: 0,
+            max_srq: 0,
+            max_srq_wr: 0,
+            max_srq_sge: 0,
+            ..nic
+        }
+    }
+
+    fn port(nic: PortAttributes) -> PortAttributes {
+        PortAttributes { max_message_size: i32::MAX as u32, ..nic }
+    }
+
+    fn open(_: Gid, memory: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self> {
+        // Its mask offers features, none of which is taken up.
+        let version = abi::OpenContext::from_prefix(call.driver_request).version;
+        ensure!(
+            version == abi::VERSION,
+            "the irdma driver has version {version}, not {}",
+            abi::VERSION
+        );
+        let (variant, doorbells) = (Variant::from_env()?, memory.allocate(PAGE)?);
+        let mut device =
+            abi::ContextOpened { doorbell_key: doorbells.key, ..variant::device(FIRST) };
+        device.features |= if variant == Variant::E810Wide { feature::WIDE_ENTRIES } else { 0 };
+        call.answer_driver(&device);
+        let pushes = variant == Variant::E810Push;
+        Ok(Self {
+            device,
+            pushes,
+            doorbells,
+            announced: Announcements::default(),
+            ahs: Slab::new(),
+        })
+    }
+
+    fn check_region(&self, spec: &RegionSpec) -> Result<()> {
+        if spec.access.contains(Access::ON_DEMAND) {
+            return Err(Error::unsupported("on-demand paging"));
+        }
+        Ok(())
+    }
+
+    fn add_region(&mut self, region: &Region, spec: &RegionSpec, call: &Call<'_>) -> Result<()> {
+        let purpose = call.driver_request::<abi::RegisterRegion>()?.purpose;
+        self.announced.add(region.id, purpose, spec)
+    }
+
+    fn remove_region(&mut self, region: RegionId) {
+        self.announced.remove(region);
+    }
+
+    fn add_ah(&mut self, ah: AhId, _: &AddressVector, call: &mut Call<'_>) -> Result<()> {
+        if self.ahs.len() >= u16::MAX.into() {
+            return Err(Error::exhausted("a context may have 65535 address handles"));
+        }
+        call.answer_driver(&abi::Numbered { number: self.ahs.insert(ah) as u32, reserved: 0 });
+        Ok(())
+    }
+
+    fn remove_ah(&mut self, ah: AhId) {
+        self.ahs.retain(|_, known| *known != ah);
+    }
+
+    fn create_cq(
+        &mut self,
+        _: &mut DeviceMemory,
+        spec: &mut CqSpec,
+        call: &mut Call<'_>,
+    ) -> Result<CompletionRing> {
+        let request = call.driver_request::<abi::CreateCq>()?;
+        let (memory, length) = self.take_entries(request.ring, spec.capacity)?;
+        let shadow = match self.device.features & feature::RESIZE {
+            0 => memory.area(length.next_multiple_of(PAGE), shadow::SIZE),
+            _ => self
+                .announced
+                .take(purpose::CQ, request.shadow, shadow::SIZE)?
+                .area(0, shadow::SIZE),
+        };
+        call.answer_driver(&abi::CqCreated { number: spec.token.0 as u32, entries: spec.capacity });
+        let doorbell = self.doorbells.mapping.register(CQ_DOORBELL)?;
+        Ok(CompletionRing::new(
+            memory.area(0, length)?,
+            entry_stride(&self.device),
+            shadow?,
+            doorbell,
+        ))
+    }
+
+    /// The depths in the command are the numbers of slots in the rings.
+    fn plan_qp(&self, spec: &mut QpSpec, _: &Call<'_>) -> Result<()> {
+        if spec.srq.is_some() || spec.kind != QpType::Rc && (IWARP || spec.kind != QpType::Ud) {
+            return Err(Error::unsupported("this kind of QP"));
+        }
+        let Geometry { send, recv } = Geometry::named(&self.device, &spec.capacities)?;
+        for (name, shape, least, most) in [
+            ("send", send, SEND_GAP + 1, self.device.max_send_quanta),
+            ("receive", recv, 2, self.device.max_recv_quanta),
+        ] {
+            let fits = shape.slots <= most >> shape.shift && shape.quanta() >= least;
+            ensure!(
+                fits && shape.slots.is_power_of_two(),
+                "a {name} ring cannot have {} slots",
+                shape.slots
+            );
+        }
+        Ok(())
+    }
+
+    /// Small sends take less than a slot.
+    fn backing(&self, spec: &QpSpec) -> QpCapacities {
+        QpCapacities {
+            max_send_wr: self.geometry(spec).send.quanta() - SEND_GAP,
+            ..spec.capacities
+        }
+    }
+
+    fn create_qp(
+        &mut self,
+        memory: &mut DeviceMemory,
+        spec: &QpSpec,
+        number: QpNumber,
+        call: &mut Call<'_>,
+    ) -> Result<WorkRings> {
+        let (request, geometry) = (call.driver_request::<abi::CreateQp>()?, self.geometry(spec));
+        let lent = self.announced.take(
+            purpose::QP,
+            request.rings,
+            geometry.shadow_offset() + shadow::SIZE,
+        )?;
+        let roce = capability::ROCE | capability::SEND_WITH_IMMEDIATE;
+        let capabilities = match spec.kind {
+            _ if FIRST => 0,
+            _ if IWARP => capability::PUSH | capability::WRITE_WITH_IMMEDIATE,
+            QpType::Ud => capability::PUSH | roce,
+            _ => capability::PUSH | roce | capability::WRITE_WITH_IMMEDIATE,
+        };
+        call.answer_driver(&abi::QpCreated {
+            number: number.0,
+            send_slots: geometry.send.slots,
+            recv_slots: geometry.recv.slots,
+            starts_connection: IWARP.into(),
+            capabilities,
+            ..Default::default()
+        });
+        let identity = rings::Identity {
+            number,
+            cookie: request.cookie,
+            generation: Generation::of(&self.device),
+            is_datagram: spec.kind.is_datagram(),
+            is_iwarp: IWARP,
+        };
+        let start = if IWARP { connection_quanta(&self.device) } else { 0 };
+        let push = self.pushes.then(|| memory.allocate(2 * page_size())).transpose()?;
+        WorkRings::new(identity, &lent, geometry, start, self.doorbells.mapping.register(0)?, push)
+    }
+
+    fn plan_change(
+        _: QpType,
+        from: QpState,
+        attributes: &mut QpAttributes,
+        mask: &mut QpMask,
+    ) -> Result<()> {
+        if mask.contains(QpMask::RATE_LIMIT) {
+            return Err(Error::unsupported("rate limits"));
+        }
+        let leaves = mask.contains(QpMask::STATE)
+            && !matches!(attributes.state, QpState::Reset | QpState::Error);
+        ensure!(
+            from != QpState::Sqe || !leaves,
+            "irdma does not recover from a failed send; reset the QP"
+        );
+        // Linux takes the flag, though the device answers no atomics.
+        attributes.access -= Access::REMOTE_ATOMIC;
+        Ok(())
+    }
+}
