@@ -15,6 +15,9 @@ pub mod verbs;
 /// The environment variable that stops the library from explaining failures on stderr.
 pub const QUIET_VARIABLE: &str = "ADVERB_QUIET";
 
+/// The environment variable that names a file to add the explanations to, in place of stderr.
+pub const LOG_VARIABLE: &str = "ADVERB_LOG";
+
 /// The environment variable that has a model print each doorbell and descriptor on stderr.
 pub const TRACE_VARIABLE: &str = "ADVERB_TRACE";
 

@@ -9,7 +9,10 @@ mod functions;
 mod help;
 mod inspect;
 mod launch;
+mod matrix;
 mod options;
+#[cfg(test)]
+mod pages;
 mod program;
 mod run;
 mod stock;
@@ -47,6 +50,12 @@ enum Command {
     Env(options::Options),
     /// Time latency and bandwidth between two processes
     Bench(bench::Arguments),
+    /// Run a test on every NIC family, and tabulate the outcomes
+    ///
+    /// PROGRAM runs once for each family and link, in turn, each time in a fabric of its own. Where
+    /// it fails, the table gives the first verb that was refused, and why. The status is 1 if it
+    /// failed anywhere.
+    Matrix(matrix::Arguments),
     /// Show what this machine allows, and which data paths are in use
     Doctor(options::Options),
     /// Watch the running programs: their queue pairs, queues, rates and last errors
@@ -71,6 +80,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::main(&arguments),
         Command::Env(options) => exports::main(&options),
         Command::Bench(arguments) => bench::main(&arguments),
+        Command::Matrix(arguments) => matrix::main(&arguments),
         Command::Doctor(options) => doctor::main(&options),
         Command::Top(arguments) => inspect::top::main(&arguments),
         Command::Stat(arguments) => inspect::stat::main(&arguments),

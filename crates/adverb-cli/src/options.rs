@@ -128,7 +128,7 @@ impl Options {
 
 /// A setting's own parser, with the words that help and completions offer.
 #[derive(Clone)]
-struct Words<P>(&'static [&'static str], P);
+pub struct Words<P>(pub &'static [&'static str], pub P);
 
 impl<P: TypedValueParser> TypedValueParser for Words<P> {
     type Value = P::Value;

@@ -1,6 +1,6 @@
 //! `adverb run`: becomes a program that has the NIC.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -32,16 +32,26 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let environment = Environment::new(&arguments.options)?;
     let (program, rest) = arguments.command.split_first().expect("clap requires a program");
-    let (status, problem) = match locate(program).map(|path| obstacle(&path)) {
-        None => (NOT_FOUND, "command not found".into()),
-        Some(Some(obstacle)) => (CANNOT_RUN, obstacle.into()),
-        Some(None) => match environment.apply(Command::new(program).args(rest)).exec() {
-            error if error.kind() == ErrorKind::NotFound => {
-                (NOT_FOUND, "its interpreter was not found".into())
-            }
-            error => (CANNOT_RUN, error.to_string()),
-        },
-    };
+    if let Some(status) = refuse(program) {
+        return Ok(status);
+    }
+    Ok(match environment.apply(Command::new(program).args(rest)).exec() {
+        error if error.kind() == ErrorKind::NotFound => {
+            explain(program, NOT_FOUND, "its interpreter was not found")
+        }
+        error => explain(program, CANNOT_RUN, &error.to_string()),
+    })
+}
+
+/// If a program is missing, or would not load the NIC, says so and returns the exit status.
+pub fn refuse(program: &OsStr) -> Option<ExitCode> {
+    match locate(program) {
+        None => Some(explain(program, NOT_FOUND, "command not found")),
+        Some(path) => obstacle(&path).map(|obstacle| explain(program, CANNOT_RUN, obstacle)),
+    }
+}
+
+fn explain(program: &OsStr, status: u8, problem: &str) -> ExitCode {
     eprintln!("adverb: cannot run {program:?}: {problem}");
-    Ok(status.into())
+    status.into()
 }

@@ -38,6 +38,8 @@ macro_rules! setting {
         impl $name {
             /// The environment variable that sets it.
             pub const VARIABLE: &str = $variable;
+            /// Its values.
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
             /// The words that name its values.
             pub const WORDS: &[&str] = &[$($word),+];
 

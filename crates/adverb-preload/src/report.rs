@@ -5,8 +5,9 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
-use adverb_abi::{QUIET_VARIABLE, TRACE_VARIABLE, is_on};
+use adverb_abi::{LOG_VARIABLE, QUIET_VARIABLE, TRACE_VARIABLE, is_on};
 use log::{Level, Log, Metadata, Record};
+use rustix::fs::{Mode, OFlags};
 
 /// How many messages are printed that differ only in their numbers.
 const MOST_ALIKE: usize = 5;
@@ -29,9 +30,24 @@ pub fn once(message: fmt::Arguments<'_>) {
             Err(_) => thread::yield_now(),
         }
     };
-    if let Some(line) = line {
+    if let Some(line) = line
+        && add_to_log(&line).is_none()
+    {
         print(line);
     }
+}
+
+/// As [`once`], for the refusal of an absent feature. Programs probe for those, so only a log has it.
+pub fn absence(message: fmt::Arguments<'_>) {
+    if env::var_os(LOG_VARIABLE).is_some_and(|path| !path.is_empty()) {
+        once(message);
+    }
+}
+
+fn add_to_log(line: &str) -> Option<usize> {
+    let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::CLOEXEC;
+    let file = rustix::fs::open(env::var_os(LOG_VARIABLE)?, flags, Mode::RUSR | Mode::WUSR).ok()?;
+    rustix::io::write(file, format!("{line}\n").as_bytes()).ok()
 }
 
 fn print(line: impl fmt::Display) {

@@ -21,6 +21,7 @@ mod interface;
 mod irdma;
 mod isolation;
 mod loader;
+mod matrix;
 mod middleware;
 mod network;
 mod perftest;

@@ -133,8 +133,11 @@ fn contain<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T,
 #[cold]
 #[inline(never)]
 fn refuse(name: &str, error: Error) -> c_int {
+    let message = format_args!("{}: {error}", name.trim_start_matches('_'));
     if !error.is_routine() {
-        report::once(format_args!("{}: {error}", name.trim_start_matches('_')));
+        report::once(message);
+    } else if error.errno() == libc::EOPNOTSUPP {
+        report::absence(message);
     }
     error.errno()
 }
