@@ -18,7 +18,7 @@ const TRIAL_SIZES: [u32; 2] = [8, 1 << 20];
 
 const DIRECT_ACCESS: &str = "direct access";
 const LOANS: &str = "loans";
-const INTACT: &str = "sends, writes, reads and atomics between two processes arrived intact";
+const INTACT: &str = "each operation between two processes arrived intact";
 
 /// What a check found.
 enum Finding {
@@ -133,7 +133,7 @@ fn kernel_devices() -> Option<Finding> {
 /// siblings can tell, because Yama lets a process reach itself and its children.
 fn trial(options: &Options) -> Result<Option<io::Error>> {
     let mut pair = Pair::start(options, TRIAL_SIZES[1])?;
-    for (operation, bytes) in Operation::at(&TRIAL_SIZES) {
+    for (operation, bytes) in Operation::at(&TRIAL_SIZES, options.config()?.link) {
         pair.time(Work { operation, bytes, pace: Pace::Stream }, Duration::ZERO)?;
     }
     pair.refusal_to_copy()

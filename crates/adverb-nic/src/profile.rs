@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use adverb_verbs::{
     AddressVector, AtomicScope, DeviceAttributes, DeviceCapabilities, Error, Gid, GidEntry,
-    GidType, Lid, LinkLayer, Mtu, OnDemandOperations, OnDemandPaging, PortAttributes, PortState,
-    QpType, RawPackets, Result, ensure,
+    GidType, Lid, LinkLayer, Mtu, OnDemandOperations, OnDemandPaging, Operations, PortAttributes,
+    PortState, QpType, RawPackets, Result, ensure,
 };
 
 use crate::net::Interface;
@@ -144,6 +144,16 @@ impl Link {
             all.raw_packets = Some(RAW_PACKETS);
         }
         all
+    }
+
+    /// What that kind of queue pair can do on this kind of port.
+    pub(crate) fn operations(self, kind: QpType) -> Operations {
+        match self {
+            Self::Iwarp => {
+                kind.operations() - Operations::FETCHING_ATOMICS - Operations::ATOMIC_WRITE
+            }
+            Self::Ib | Self::Roce => kind.operations(),
+        }
     }
 
     /// Checks that this kind of port has that kind of queue pair.

@@ -76,7 +76,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 fn measure(arguments: &Arguments) -> Result<Vec<Figures>> {
-    let rows = Operation::at(&arguments.size);
+    let rows = Operation::at(&arguments.size, arguments.options.config()?.link);
     let duration = Duration::from_millis(arguments.time.into());
     let mut pair =
         Pair::start(&arguments.options, rows.iter().map(|row| row.1).max().unwrap_or(0))?;

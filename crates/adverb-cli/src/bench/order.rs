@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use adverb_nic::Link;
 use serde::{Deserialize, Serialize};
 
 /// What a side is told to do.
@@ -65,11 +66,11 @@ impl Operation {
     /// The size of every atomic operation.
     pub const WORD: u32 = 8;
 
-    /// Each operation, at each of `sizes` that it can have.
-    pub fn at(sizes: &[u32]) -> Vec<(Self, u32)> {
+    /// Each operation that `link` has, at each of `sizes` that it can have.
+    pub fn at(sizes: &[u32], link: Link) -> Vec<(Self, u32)> {
         let sized = |operation| sizes.iter().map(move |&bytes| (operation, bytes));
         let transfers = [Self::Send, Self::Write, Self::Read].into_iter().flat_map(sized);
-        transfers.chain([(Self::Atomic, Self::WORD)]).collect()
+        transfers.chain((link != Link::Iwarp).then_some((Self::Atomic, Self::WORD))).collect()
     }
 }
 

@@ -85,3 +85,11 @@ fn memory_stays_within_its_bounds() {
         assert!(bytes < mebibytes * f64::from(1 << 20), "{case} took {bytes} bytes");
     }
 }
+
+#[test]
+fn the_doctor_asks_for_no_atomic_on_iwarp() {
+    for nic in ["soft", "qedr"] {
+        let doctor = format!("adverb doctor --nic {nic} --link iwarp");
+        Sandbox::new().plain(&doctor).succeeds().assert_prints("arrived intact");
+    }
+}

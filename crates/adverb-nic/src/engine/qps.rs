@@ -24,7 +24,8 @@ impl Engine {
     pub fn create_qp(&mut self, creator: &Creator, spec: &QpSpec) -> Result<Parts> {
         let (owner, kind) = (creator.owner, spec.kind);
         self.inspection.check_sound(owner)?;
-        let lacking = spec.required - kind.operations();
+        let operations = self.profile.link.operations(kind);
+        let lacking = spec.required - operations;
         if !lacking.is_empty() {
             return Err(Error::unsupported(&format!("{lacking} on {kind}")));
         }
@@ -58,6 +59,7 @@ impl Engine {
             index,
             number,
             kind,
+            operations,
             pd,
             send_cq,
             recv_cq,

@@ -211,6 +211,7 @@ impl Engine {
             index,
             number,
             kind: QpType::XrcRecv,
+            operations: QpType::XrcRecv.operations(),
             pd,
             send_cq: cq,
             recv_cq: cq,

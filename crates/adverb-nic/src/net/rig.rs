@@ -67,6 +67,7 @@ impl Rig {
             signal_all: true,
             block_own_multicast: false,
             max_tso_header: 0,
+            operations: kind.operations(),
         };
         let memory = Mapping::new(memory_file("test", MEMORY).unwrap(), 0, MEMORY, true).unwrap();
         let grant = Grant {

@@ -2,8 +2,8 @@
 
 use adverb_verbs::{
     Access, Batch, Completion, CompletionOpcode, CqId, Destination, Error, EventKind, Failure,
-    PdId, PostError, QpAttributes, QpCapacities, QpNumber, QpState, QpType, RecvRequest, Refusal,
-    Result, SendFlags, SendRequest, Sge, SrqId, Status,
+    Operations, PdId, PostError, QpAttributes, QpCapacities, QpNumber, QpState, QpType,
+    RecvRequest, Refusal, Result, SendFlags, SendRequest, Sge, SrqId, Status,
 };
 
 use super::Objects;
@@ -25,6 +25,7 @@ pub struct Parts {
     pub index: QpIndex,
     pub number: QpNumber,
     pub kind: QpType,
+    pub operations: Operations,
     pub pd: PdId,
     pub send_cq: CqId,
     pub recv_cq: CqId,
@@ -117,11 +118,11 @@ impl Qp {
 
     #[inline(always)]
     unsafe fn push(&mut self, objects: &Objects, request: &SendRequest<'_>) -> Result<()> {
-        let Parts { kind, capacities, signal_all, owner, .. } = &self.parts;
+        let Parts { kind, operations, capacities, signal_all, owner, .. } = &self.parts;
         if matches!(self.state(), QpState::Reset | QpState::Init | QpState::Rtr) {
             return Err(Refusal::State(self.state()).into());
         }
-        let length = request.check(*kind, kind.operations(), capacities)?;
+        let length = request.check(*kind, *operations, capacities)?;
         if self.sq.is_full() {
             return Err(self.sq.full_error());
         }
