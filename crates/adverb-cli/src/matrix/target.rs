@@ -12,7 +12,6 @@ pub struct Target {
     pub nic: Nic,
     /// It has none if its network is the vendor's own.
     pub link: Option<Link>,
-    pub device: Arc<dyn Device>,
 }
 
 impl Target {
@@ -22,8 +21,7 @@ impl Target {
         for &nic in Nic::ALL.iter().filter(|&&nic| nic != Nic::Host) {
             let choices = if nic.links().is_empty() { &[Link::default()] } else { nic.links() };
             for &link in choices {
-                let device = nic.devices(Config { link, ..config.clone() })?.remove(0);
-                all.push(Self { nic, link: link_of(&*device)?, device });
+                all.push(Self { nic, link: link_of(&*device(nic, link, config)?)? });
             }
         }
         Ok(all)
@@ -37,6 +35,11 @@ impl Target {
             .chain(link.map(|link| format!("--link={link}")))
             .collect()
     }
+}
+
+/// The device of a family, on `link` if it has the choice.
+pub fn device(nic: Nic, link: Link, config: &Config) -> Result<Arc<dyn Device>> {
+    Ok(nic.devices(Config { link, ..config.clone() })?.remove(0))
 }
 
 fn link_of(device: &dyn Device) -> Result<Option<Link>> {
