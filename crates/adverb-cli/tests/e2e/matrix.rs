@@ -25,7 +25,7 @@ fn atomics_pass_where_the_docs_say_and_are_explained_elsewhere() {
         match (cell.trim(), result["nic"].as_str().unwrap()) {
             ("yes", _) => assert_eq!(result["result"], "passed", "{result}"),
             (_, "efa") => {
-                assert!(reason.contains("EFA has no IBV_ACCESS_REMOTE_ATOMIC"), "{result}")
+                assert!(reason.contains("EFA has no IBV_ACCESS_REMOTE_ATOMIC"), "{result}");
             }
             _ => assert!(reason.contains("IBV_WR_ATOMIC_FETCH_AND_ADD"), "{result}"),
         }
