@@ -96,10 +96,6 @@ impl Options {
         if let Some(link) = self.link {
             ensure!(nic.links().contains(&link), "--nic {nic} does not take --link {link}");
         }
-        ensure!(
-            !matches!(nic, Nic::Efa | Nic::Qedr) || self.net.is_none(),
-            "--nic {nic} stays on one host, so it takes no --net"
-        );
         Ok(nic)
     }
 

@@ -18,6 +18,10 @@ pub struct Config {
     pub net: Option<String>,
     /// Whether QP numbers must fit in 16 bits. There are enough of those for 255 processes.
     pub narrow_numbers: bool,
+    /// Whether keys must be as short on a network as off it, which leaves them easier to guess.
+    pub narrow_keys: bool,
+    /// Whether the port's first GID is the interface's main address, for a device that has only one.
+    pub one_gid: bool,
     /// Whether it copies registered memory by system call, so that unmapping that is an error and
     /// no crash, and lets no message wait for a receive.
     pub strict: bool,
@@ -118,24 +122,28 @@ impl Config {
         Ok(Self {
             link,
             net,
-            fabric: fabric.map_or_else(default_fabric, PathBuf::from),
             direct: Direct::from_env()?,
+            ..Self::in_fabric(fabric.map_or_else(default_fabric, PathBuf::from))
+        })
+    }
+
+    fn in_fabric(fabric: PathBuf) -> Self {
+        Self {
+            link: Link::default(),
+            net: None,
+            fabric,
+            direct: Direct::default(),
             strict: false,
             narrow_numbers: false,
-        })
+            narrow_keys: false,
+            one_gid: false,
+        }
     }
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self {
-            link: Link::default(),
-            net: None,
-            fabric: default_fabric(),
-            direct: Direct::default(),
-            strict: false,
-            narrow_numbers: false,
-        }
+        Self::in_fabric(default_fabric())
     }
 }
 

@@ -29,6 +29,7 @@ mod sys;
 
 pub use config::{Config, Direct, Link};
 pub use device::{Probe, SoftDevice, check_network, prepare_fabric, probe};
+pub use net::Source;
 #[doc(hidden)]
 pub use node::inherited;
 pub use sys::fork::Generation;

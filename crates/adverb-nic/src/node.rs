@@ -97,7 +97,7 @@ impl Node {
         let pulse = Arc::new(Pulse::new().map_err(failed)?);
         pulse.watch(&fabric.listener, Source::Door, EventFlags::IN).map_err(failed)?;
         let mut engine = Engine::new(fabric.clone(), config, pulse.clone(), published)?;
-        engine.enter_network()?;
+        engine.enter_network(config)?;
         if config.net.is_some() {
             static REGISTERED: Once = Once::new();
             REGISTERED.call_once(|| at_exit(acknowledge_before_exit));

@@ -20,6 +20,7 @@ pub const MTU: Mtu = Mtu::Mtu4096;
 pub const PKEY: u16 = 0xffff;
 
 pub const MAX_MESSAGE: u32 = 1 << 31;
+pub const MAX_SRD_SEND: u32 = 9 << 10;
 pub const MAX_QP: u32 = 1 << 16;
 pub const MAX_WR: u32 = 1 << 15;
 pub const MAX_SRQ_WR: u32 = 1 << 18;
@@ -45,6 +46,12 @@ const RAW_PACKETS: RawPackets = RawPackets {
     max_tables: MAX_OBJECTS,
     max_table_size: MAX_TABLE_SIZE,
 };
+
+/// The reads that an SRD queue pair may have outstanding.
+pub const SRD_READS: u8 = 64;
+/// SRD's wait after finding no receive: 0.64 ms.
+pub const SRD_RNR_TIMER: u8 = 12;
+
 const LOOPBACK_INTERFACE: u32 = 1;
 
 pub fn attributes() -> DeviceAttributes {
@@ -175,7 +182,8 @@ impl Profile {
             config.net.is_none() || link != Link::Ib,
             "InfiniBand cannot cross an IP network: with --net, use --link roce or iwarp"
         );
-        Ok(Self { link, interface: config.net.as_deref().map(Interface::find).transpose()? })
+        let interface = config.net.as_deref().map(|name| Interface::find(name, config.one_gid));
+        Ok(Self { link, interface: interface.transpose()? })
     }
 
     pub fn mtu(self) -> Mtu {

@@ -15,11 +15,12 @@ struct Hosts<'a> {
     sandbox: &'a Sandbox,
     /// Each keeps a namespace alive.
     keepers: [Process<'a>; 2],
-    link: &'static str,
+    /// What `adverb run` gets besides `--net`.
+    options: String,
 }
 
 impl<'a> Hosts<'a> {
-    fn new(sandbox: &'a Sandbox, link: &'static str, mtu: u32) -> Self {
+    fn new(sandbox: &'a Sandbox, link: &str, mtu: u32) -> Self {
         let keep = |prefix: &str| {
             let mut keeper =
                 sandbox.plain(&format!("{prefix} sh -c")).arg("echo ready; exec sleep 600").spawn();
@@ -29,7 +30,7 @@ impl<'a> Hosts<'a> {
         let first = keep("unshare --map-root-user --net --uts");
         let second = keep(&format!("{} unshare --net --uts", enter(&first)));
         let other = second.id().as_raw_nonzero();
-        let hosts = Self { sandbox, keepers: [first, second], link };
+        let hosts = Self { sandbox, keepers: [first, second], options: format!("--link {link}") };
         hosts.shell(CLIENT, &format!("ip link add eth0 type veth peer name eth0 netns {other}"));
         for (host, number) in [(CLIENT, 1), (SERVER, 2)] {
             hosts.shell(host, &format!(
@@ -52,10 +53,7 @@ impl<'a> Hosts<'a> {
     }
 
     fn run(&self, host: usize, command: &str) -> Job<'a> {
-        self.plain(
-            host,
-            &format!("adverb run --net eth0 --link {} -- stdbuf -oL {command}", self.link),
-        )
+        self.plain(host, &format!("adverb run --net eth0 {} -- stdbuf -oL {command}", self.options))
     }
 
     /// Starts a server that meets its client on a TCP port.
@@ -94,6 +92,12 @@ impl<'a> Hosts<'a> {
             "rdma_listen",
             &format!("{rping} -c -a {address}"),
         );
+    }
+
+    /// Runs C cases, with the sides of each on different hosts.
+    fn cases(&self, command: &str) {
+        let job = self.run(CLIENT, command).env("OTHER_FABRIC", self.sandbox.path("fabric1"));
+        job.env("OTHER_HOST", self.proc(SERVER) + "/ns/net").succeeds();
     }
 
     fn listens(&self, port: u16) -> bool {
@@ -173,10 +177,36 @@ fn the_rules_of_verbs_hold_between_hosts() {
     let sandbox = Sandbox::new();
     let hosts = Hosts::new(sandbox.install(compile("conformance")), "roce", 9000);
     // An XRC domain belongs to one host.
-    let job = hosts
-        .run(CLIENT, "conformance --skip xrc/domain_opens*")
-        .env("OTHER_FABRIC", sandbox.path("fabric1"));
-    job.env("OTHER_HOST", hosts.proc(SERVER) + "/ns/net").succeeds();
+    hosts.cases("conformance --skip xrc/domain_opens*");
+}
+
+#[test]
+fn srd_crosses_and_survives_loss() {
+    let sandbox = Sandbox::new();
+    let mut hosts = Hosts::new(sandbox.install(compile("efa")), "roce", 1500);
+    hosts.options = "--nic efa".into();
+    hosts.cases("efa");
+    hosts.lose(5);
+    hosts.pair("ib_send_bw -c SRD -x 0 -s 8928 -q 2 -F -n 100");
+    hosts.options += " --driver stock";
+    hosts.pair("ib_read_bw -c SRD -x 0 -s 100000 -F -n 20");
+    let fabric = "env FI_EFA_ENABLE_SHM_TRANSFER=0 fi_pingpong -p efa -e rdm -c -I 5 -S 100000";
+    let mut server = hosts.run(SERVER, &format!("{fabric} -B 18515")).spawn();
+    server.wait_until("listening socket", |_| hosts.listens(18515));
+    hosts.run(CLIENT, &format!("{fabric} -P 18515 {ADDRESS}")).succeeds();
+    server.succeeds();
+    hosts.options.clear();
+    assert!(hosts.counter(SERVER, "hw_counters/discarded") > 0);
+}
+
+#[test]
+fn the_connected_families_cross() {
+    let sandbox = Sandbox::new();
+    let mut hosts = Hosts::new(&sandbox, "roce", 1500);
+    for options in ["bnxt_re", "qedr", "qedr --link iwarp"] {
+        hosts.options = format!("--nic {options}");
+        hosts.rping("0.0.0.0", ADDRESS);
+    }
 }
 
 #[test]

@@ -72,9 +72,3 @@ fn rdma_cores_own_tests_pass() {
         assert!(output.stdout.matches("\tpass\t").count() >= least);
     }
 }
-
-#[test]
-fn it_stays_on_one_host() {
-    let output = Sandbox::new().plain("adverb run --nic qedr --net lo -- true").finish();
-    assert!(!output.status.success() && output.stderr.contains("--nic qedr stays on one host"));
-}

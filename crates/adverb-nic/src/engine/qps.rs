@@ -99,6 +99,9 @@ impl Engine {
                     .flow(&new.path)
                     .filter(|_| mask.contains(QpMask::AV) && !kind.is_datagram());
                 self.qps[index].update(new, mask, astray, flow)?;
+                if let (QpType::Srd, Some(net)) = (kind, &self.net) {
+                    net.equip(&mut self.qps[index].qp.attributes);
+                }
                 if (from, to) == (QpState::Init, QpState::Rtr)
                     && kind.is_connected()
                     && flow.is_none()

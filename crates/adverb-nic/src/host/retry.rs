@@ -124,6 +124,7 @@ impl Engine {
         for index in self.qps.indices() {
             let endpoint = &mut self.qps[index];
             if endpoint.requester.peer == id
+                && endpoint.tie.is_none()
                 && !matches!(endpoint.requester.wait, Some(Wait::Until(_)))
             {
                 endpoint.requester.tail = None;

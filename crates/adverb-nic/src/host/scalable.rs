@@ -14,12 +14,10 @@ use super::requester::{ONE_PIECE, Stop};
 use super::responder::{Refused, completion};
 use crate::engine::{Endpoint, Engine};
 use crate::objects::qp::QpIndex;
+use crate::profile::{MAX_SRD_SEND, SRD_READS, SRD_RNR_TIMER};
 use crate::sys::span::Span;
 
-/// The reads that one queue pair may have outstanding.
-const READS: u8 = 64;
-/// The wait after finding no receive: 0.64 ms.
-const RNR_TIMER: u8 = 12;
+const _: () = assert!(MAX_SRD_SEND <= ONE_PIECE);
 
 /// What a responder remembers of one requester. Between messages that succeed, that is nothing.
 #[derive(Clone, Copy)]
@@ -36,10 +34,14 @@ impl Engine {
         let endpoint = &self.qps[index];
         let (qp, (mut frame, operands)) = (&endpoint.qp, endpoint.describe()?);
         // Sends from many requesters meet at one responder, so none may be left half placed.
-        if frame.op == Op::Send && frame.total > ONE_PIECE {
+        if frame.op == Op::Send && frame.total > MAX_SRD_SEND {
             let reason =
-                format!("the datagram has {} bytes, but SRD allows {ONE_PIECE}", frame.total);
+                format!("the datagram has {} bytes, but SRD allows {MAX_SRD_SEND}", frame.total);
             return Err(Stop::failed(Status::LocalLength, reason));
+        }
+        if let Some(flow) = self.flow(qp.sq.path(qp.sq.sent)) {
+            let is_busy = !qp.sq.is_idle() || self.start_run(index, flow);
+            return if is_busy { Err(Stop::Busy) } else { Ok(()) };
         }
         let reachable = self.profile.check_reachable(qp.sq.path(qp.sq.sent));
         reachable.map_err(|reason| Stop::failed(Status::ResponseTimeout, reason))?;
@@ -53,7 +55,7 @@ impl Engine {
         })?;
         let Endpoint { qp, requester, .. } = &self.qps[index];
         // A read can fail after later requests were carried out, and only reads can be repeated.
-        let most_reads = if frame.op == Op::Read { READS } else { 1 };
+        let most_reads = if frame.op == Op::Read { SRD_READS } else { 1 };
         if !qp.sq.is_idle() && (id != requester.peer || requester.fetching >= most_reads) {
             return Err(Stop::Busy);
         }
@@ -117,7 +119,7 @@ impl Engine {
         if receives && let Err(shortage) = qp.take_receive(&mut self.objects) {
             return Err(match self.lack_receive(index, id, frame, shortage) {
                 Refused::Stalled => Refused::Stalled,
-                Refused::Rejected(_) => Rejection::NotReady(RNR_TIMER).into(),
+                Refused::Rejected(_) => Rejection::NotReady(SRD_RNR_TIMER).into(),
             });
         }
         let len = self.apply(index, id, frame, offset, payload)?;

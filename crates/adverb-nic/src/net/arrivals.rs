@@ -94,6 +94,12 @@ impl Engine {
         if packet.service == Service::Xrc && !packet.op.is_response() {
             return self.take_for_target(&flow, &packet, payload, arrival.now);
         }
+        if packet.service == Service::Srd && !packet.op.is_response() {
+            if !completes_receive(&packet) {
+                self.note_one_sided(arrival.pace);
+            }
+            return self.take_from_run(&flow, &packet, payload, arrival.now);
+        }
         let index = self.qps.index_of(packet.destination).ok_or(Dropped::Unexpected)?;
         if packet.service == Service::Ud {
             return self.take_remote_datagram(index, &flow, &packet, payload);
@@ -112,10 +118,8 @@ impl Engine {
         let Some(remote) = endpoint.remote() else { return };
         if packet.op.is_response() {
             self.attention.streaming |= !is_idle;
-        } else if packet.place.is_last()
-            && (packet.op == Op::Send || packet.rider != Default::default())
-        {
-            remote.addressed = true;
+        } else if completes_receive(packet) {
+            remote.addressed = remote.run.is_none();
         } else {
             self.note_one_sided(pace);
         }
@@ -194,7 +198,7 @@ impl Engine {
         responder.skip_to(expected);
         let (objects, wire, changed_keys) =
             (&mut self.objects, &mut net.outbox, &mut net.changed_keys);
-        let turn = &mut Turn { qp, objects, wire, flow: back, now, changed_keys };
+        let turn = &mut Turn { qp, objects, wire, flow: back, run: None, now, changed_keys };
         let taken = responder.take(turn, packet, payload);
         if responder.expected() != expected {
             record.set_psn(responder.expected());
@@ -221,7 +225,7 @@ impl Engine {
             }
             None => Some(Lane::of_mad(&mad)),
         };
-        let back = Flow::new(arrival.flow.destination.to_ip(), 0, arrival.flow.source.to_ip());
+        let back = arrival.flow.back();
         if lane == Some(self.net().lane()) {
             if self.peers.notices.len() >= MAX_NOTICES {
                 return Err(Dropped::Unexpected);
@@ -233,6 +237,10 @@ impl Engine {
         }
         Ok(())
     }
+}
+
+fn completes_receive(packet: &Packet) -> bool {
+    packet.place.is_last() && (packet.op == Op::Send || packet.rider != Default::default())
 }
 
 /// The payload of `len` bytes in a packet that has been parsed.

@@ -6,6 +6,7 @@ use adverb_verbs::{Error, Result};
 use rustix::event::epoll::EventFlags;
 
 use super::{Remote, StreamId};
+use crate::Config;
 use crate::engine::{Endpoint, Engine};
 use crate::host::{Pace, Presence, Source};
 use crate::objects::qp::QpIndex;
@@ -48,11 +49,11 @@ impl Endpoint {
 
 impl Engine {
     /// Readies a new engine.
-    pub fn enter_network(&mut self) -> Result<()> {
+    pub fn enter_network(&mut self, config: &Config) -> Result<()> {
         let Some(socket) = self.readiness() else { return Ok(()) };
         let watched = self.attention.pulse.watch(socket, Source::Network, EventFlags::ONESHOT);
         watched.map_err(|error| Error::system("watching the network", error))?;
-        self.objects.keys.obscure();
+        self.objects.keys.obscure(!config.narrow_keys);
         self.meet_neighbours()
     }
 

@@ -7,6 +7,7 @@ use adverb_wire::cm::Mad;
 use adverb_wire::roce::Flow;
 
 use super::outbox::Outbox;
+use super::roce::scalable::Run;
 use super::roce::{Connection, Turn, Wire, datagram};
 use super::{Net, Tie};
 use crate::engine::{Endpoint, Engine};
@@ -18,6 +19,7 @@ use crate::objects::qp::{Qp, QpIndex};
 pub struct Remote {
     pub(super) connection: Connection,
     pub flow: Flow,
+    pub(super) run: Option<Run>,
     /// When its entry among the timers is due.
     alarm: u64,
     /// Whether it is in the list of those that are due.
@@ -34,6 +36,7 @@ impl Remote {
         Self {
             connection,
             flow,
+            run: None,
             alarm: u64::MAX,
             listed: false,
             conversing: false,
@@ -166,6 +169,7 @@ impl Engine {
                     connection.requester.expire(turn);
                     connection.requester.transmit(turn);
                 });
+                self.hand_back(index);
             }
         }
         self.net().outbox.flush();
@@ -185,10 +189,9 @@ impl Engine {
         let state = qp.state();
         let (objects, wire, changed_keys) =
             (&mut self.objects, &mut net.outbox, &mut net.changed_keys);
-        let result = step(
-            &mut remote.connection,
-            &mut Turn { qp, objects, wire, flow: remote.flow, now, changed_keys },
-        );
+        let Remote { flow, run, .. } = **remote;
+        let turn = &mut Turn { qp, objects, wire, flow, run, now, changed_keys };
+        let result = step(&mut remote.connection, turn);
         if let Some(due) =
             remote.connection.requester.deadline(qp).filter(|&due| due < remote.alarm)
         {
@@ -263,6 +266,14 @@ impl Engine {
             self.list(index);
             self.attention.streaming = true;
             self.attention.alarm(now);
+        }
+        self.hand_back(index);
+    }
+
+    /// Lets the host transport go on with a queue pair whose run is over.
+    fn hand_back(&mut self, index: QpIndex) {
+        if self.end_run(index) {
+            self.resume(index);
         }
     }
 }

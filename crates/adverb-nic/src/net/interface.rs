@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use adverb_verbs::{AddressVector, Error, Gid, Mtu, Result, ensure};
 use adverb_wire::iwarp::Segment;
-use adverb_wire::roce::{Flow, OVERHEAD};
+use adverb_wire::roce::{Flow, OVERHEAD, SRD_OVERHEAD};
 
 use crate::sys::fork::without_forks;
 use crate::sys::interfaces;
@@ -22,20 +22,26 @@ pub struct Interface {
     packet_len: usize,
     /// The largest of RoCE's that fits that.
     pub mtu: Mtu,
+    /// The same for SRD, whose headers are longer.
+    pub srd_mtu: Mtu,
     pub gids: Vec<Gid>,
+    /// Whether those are only its main address.
+    one_gid: bool,
     /// The addresses of all this host's interfaces.
     host: Vec<Gid>,
 }
 
 impl Interface {
-    pub fn find(name: &str) -> Result<&'static Self> {
+    pub fn find(name: &str, one_gid: bool) -> Result<&'static Self> {
         static KNOWN: Mutex<Vec<&Interface>> = Mutex::new(Vec::new());
         without_forks(|| {
             let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-            if let Some(&interface) = known.iter().find(|interface| interface.name == name) {
+            if let Some(&interface) =
+                known.iter().find(|it| it.name == name && it.one_gid == one_gid)
+            {
                 return Ok(interface);
             }
-            let interface = &*Box::leak(Box::new(Self::look_up(name)?));
+            let interface = &*Box::leak(Box::new(Self::look_up(name, one_gid)?));
             known.push(interface);
             Ok(interface)
         })
@@ -101,7 +107,7 @@ impl Interface {
         Ok(())
     }
 
-    fn look_up(name: &str) -> Result<Self> {
+    fn look_up(name: &str, one_gid: bool) -> Result<Self> {
         let all = interfaces::addresses()
             .map_err(|error| Error::system("listing network interfaces", error))?;
         let own = Vec::from_iter(
@@ -117,18 +123,21 @@ impl Interface {
             );
             return Err(Error::new(libc::ENODEV, reason));
         };
-        let fitting = Mtu::ALL.iter().rfind(|size| size.bytes() as usize + OVERHEAD <= mtu);
+        let fitting = |overhead| Mtu::ALL.iter().rfind(|it| it.bytes() as usize + overhead <= mtu);
         let least = Mtu::Mtu256.bytes() as usize + OVERHEAD;
         let small = || {
             Error::invalid(format!("the MTU of {name:?} is {mtu}; raise it to at least {least}"))
         };
+        let gids = arrange(own);
         let host = all.iter().map(|&(_, address)| address.into()).collect();
         Ok(Self {
             name: name.into(),
             index,
             packet_len: mtu,
-            mtu: *fitting.ok_or_else(small)?,
-            gids: arrange(own),
+            mtu: *fitting(OVERHEAD).ok_or_else(small)?,
+            srd_mtu: *fitting(SRD_OVERHEAD).unwrap_or(&Mtu::Mtu256),
+            gids: if one_gid { vec![gids[1]; 2] } else { gids },
+            one_gid,
             host,
         })
     }

@@ -3,11 +3,13 @@
 //! [`roce`] and [`iwarp`] are the protocols, and have no socket or clock. For RoCE, [`driving`]
 //! gives it both, and [`arrivals`] hands it the packets that come to the [`port`]. For iWARP,
 //! [`streams`] has the sockets, and [`pumping`] moves their bytes. The engine calls either through
-//! [`attending`]. A queue pair whose peer is on this host uses none of this.
+//! [`attending`]. [`runs`] lends SRD's queue pairs to RoCE. A queue pair whose peer
+//! is on this host uses none of this.
 
 mod arrivals;
 mod attending;
 mod driving;
+mod hosts;
 mod interface;
 mod iwarp;
 mod outbox;
@@ -16,6 +18,7 @@ mod pumping;
 #[cfg(test)]
 mod rig;
 mod roce;
+mod runs;
 mod steering;
 mod streams;
 
@@ -23,14 +26,16 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 use std::sync::Arc;
 
-use adverb_verbs::{Error, QpNumber, Result};
+use adverb_verbs::{Error, QpAttributes, QpNumber, Result};
 
 pub use self::attending::{Tie, Watch};
 pub use self::driving::Remote;
+pub use self::hosts::Source;
 pub use self::interface::Interface;
 use self::outbox::Outbox;
 use self::port::Port;
 use self::roce::Responder;
+use self::runs::Runs;
 pub use self::steering::Lane;
 pub use self::streams::{News, StreamId, Streams};
 use crate::fabric::Fabric;
@@ -50,6 +55,7 @@ pub struct Net {
     timers: BinaryHeap<Reverse<(u64, QpIndex)>>,
     /// This process's part in each XRC target that it has served.
     targets: HashMap<QpNumber, Responder>,
+    runs: Runs,
     changed_keys: Vec<KeyIndex>,
 }
 
@@ -66,8 +72,14 @@ impl Net {
             due: Vec::new(),
             timers: BinaryHeap::new(),
             targets: HashMap::new(),
+            runs: Runs::new(),
             changed_keys: Vec::new(),
         })
+    }
+
+    /// Gives an SRD queue pair the attributes that its runs go by.
+    pub fn equip(&self, attributes: &mut QpAttributes) {
+        roce::scalable::equip(attributes, self.interface.srd_mtu);
     }
 
     pub fn lane(&self) -> Lane {

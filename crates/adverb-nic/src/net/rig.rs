@@ -91,15 +91,22 @@ impl Rig {
     }
 
     pub fn post(&mut self, id: u64, operation: Operation, offset: usize, len: usize) {
-        let sges = &[Sge { address: offset as u64, length: len as u32, key: self.key }];
-        let (flags, destination) = (SendFlags::empty(), Destination::Connected);
-        let request = SendRequest { id, operation, flags, sges, destination };
+        self.post_to(Destination::Connected, id, operation, self.sge(offset, len));
+    }
+
+    pub fn sge(&self, offset: usize, len: usize) -> Sge {
+        Sge { address: offset as u64, length: len as u32, key: self.key }
+    }
+
+    pub fn post_to(&mut self, destination: Destination, id: u64, operation: Operation, sge: Sge) {
+        let request =
+            SendRequest { id, operation, flags: SendFlags::empty(), sges: &[sge], destination };
         // SAFETY: it is not inline.
         unsafe { self.qp.post_send(&mut self.objects, &[request], Batch::Whole) }.unwrap();
     }
 
     pub fn post_receive(&mut self, id: u64, offset: usize, len: usize) {
-        let sges = &[Sge { address: offset as u64, length: len as u32, key: self.key }];
+        let sges = &[self.sge(offset, len)];
         self.qp.post_recv(&mut self.objects, &[RecvRequest { id, sges }], Batch::Whole).unwrap();
     }
 

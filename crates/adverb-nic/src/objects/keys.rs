@@ -80,15 +80,16 @@ impl Keys {
         Self { table: Table::new("memory region", MAX_KEYS), tags: Vec::new(), salted: false }
     }
 
-    /// Makes the keys of an empty table hard to guess. Their places, salts and tags come to 26 bits.
-    pub fn obscure(&mut self) {
+    /// Makes the keys of an empty table hard to guess. Their places, salts and tags come to 26 bits,
+    /// of which the salt has 6.
+    pub fn obscure(&mut self, salted: bool) {
         const PLACES: u32 = 1 << 12;
         let hasher = RandomState::new();
         let mut indices = Vec::from_iter(0..PLACES);
         indices.sort_by_cached_key(|index| hasher.hash_one(index));
         self.table.prefer(indices);
         self.tags = (PLACES..2 * PLACES).map(|index| hasher.hash_one(index) as u8).collect();
-        self.salted = true;
+        self.salted = salted;
     }
 
     /// The index that the next region or window will take.

@@ -38,6 +38,11 @@ impl Flow {
         Self { source, source_port, destination, traffic_class: 0, hop_limit: 64 }
     }
 
+    /// The way back to its sender.
+    pub fn back(&self) -> Self {
+        Self::new(self.destination.to_ip(), 0, self.source.to_ip())
+    }
+
     /// Writes the CRC of a packet that will have this IPv4 identification into its last bytes.
     ///
     /// # Panics

@@ -31,5 +31,8 @@ pub const PORT: u16 = 4791;
 /// an immediate.
 pub const OVERHEAD: usize = 40 + 8 + BTH_LEN + 4 + 16 + 4 + ICRC_LEN;
 
+/// The same for SRD.
+pub const SRD_OVERHEAD: usize = OVERHEAD - 4 + 16;
+
 const BTH_LEN: usize = 12;
 const ICRC_LEN: usize = 4;

@@ -14,6 +14,9 @@ pub enum Service {
     Ud = 0x60,
     /// Extended reliable connection.
     Xrc = 0xa0,
+    /// Scalable reliable datagram. EFA's own format is not public, so this is adverb's, in the range
+    /// that the standard leaves to manufacturers.
+    Srd = 0xc0,
 }
 
 /// What a packet asks or answers.
@@ -67,13 +70,14 @@ pub enum Rider {
 }
 
 impl From<QpType> for Service {
-    /// UD is the nearest to those that have no opcodes of their own in the standard.
+    /// UD is the nearest to those that send no RoCE packets.
     #[inline]
     fn from(kind: QpType) -> Self {
         match kind {
             QpType::Rc => Self::Rc,
             QpType::Uc => Self::Uc,
-            QpType::Ud | QpType::Srd | QpType::Raw | QpType::Wq => Self::Ud,
+QpType::Ud | QpType::Raw | QpType::Wq => Self::Ud,
+QpType::Srd => Self::Srd,
             QpType::XrcSend | QpType::XrcRecv => Self::Xrc,
         }
     }
@@ -179,6 +183,7 @@ pub(super) fn decode(opcode: u8) -> Option<(Service, Op, Place, Rider)> {
         0x20..=0x2b => Service::Uc,
         0x64..=0x65 => Service::Ud,
         0xa0..=0xbf => Service::Xrc,
+        0xc0..=0xd1 => Service::Srd,
         _ => return None,
     };
     Some((service, op, place, rider))

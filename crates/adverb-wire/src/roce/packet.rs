@@ -34,6 +34,10 @@ pub struct Packet {
     pub qkey: QKey,
     /// A datagram's sender.
     pub source: QpNumber,
+    /// On SRD, how often a request that finds no receive may come again.
+    pub rnr_retry: u8,
+    /// On SRD, the series of requests that it is part of, or answers.
+    pub run: u64,
     /// The shared receive queue of an XRC request.
     pub srq: SrqNumber,
     /// The memory of a read, an atomic, or the first packet of a write.
@@ -61,6 +65,7 @@ pub enum Syndrome {
     /// It has not come, though a later one has.
     Sequence,
     /// It failed, and completes with this status: one of the three `Remote` ones of a connection.
+    /// SRD also has `RemoteInvalidRdRequest` and `RnrRetryExceeded`.
     Failed(Status),
 }
 
@@ -70,6 +75,7 @@ impl Packet {
     pub fn len(&self, payload: usize) -> usize {
         let headers = [
             (self.has_deth(), 8),
+            (self.service == Service::Srd, 8),
             (self.has_xrceth(), 4),
             (self.has_reth(), 16),
             (self.has_atomiceth(), 28),
@@ -147,7 +153,10 @@ impl Packet {
     fn write_extensions(&self, out: &mut Writer<'_>) {
         if self.has_deth() {
             out.u32(self.qkey.0);
-            out.u8_u24(0, self.source.0);
+            out.u8_u24(self.rnr_retry, self.source.0);
+        }
+        if self.service == Service::Srd {
+            out.u64(self.run);
         }
         if self.has_xrceth() {
             out.u8_u24(0, self.srq.0);
@@ -178,7 +187,11 @@ impl Packet {
     #[inline]
     fn read_extensions(&mut self, input: &mut Reader<'_>) -> Result<(), Malformed> {
         if self.has_deth() {
-            (self.qkey, self.source) = (QKey(input.u32()?), QpNumber(input.u8_u24()?.1));
+            let (qkey, (reserved, source)) = (input.u32()?, input.u8_u24()?);
+            (self.qkey, self.source) = (QKey(qkey), QpNumber(source));
+            if self.service == Service::Srd {
+                (self.rnr_retry, self.run) = (reserved, input.u64()?);
+            }
         }
         if self.has_xrceth() {
             self.srq = SrqNumber(input.u8_u24()?.1);
@@ -191,7 +204,7 @@ impl Packet {
         }
         if self.has_aeth() {
             let (syndrome, msn) = input.u8_u24()?;
-            (self.syndrome, self.msn) = (Syndrome::decode(syndrome)?, msn);
+            (self.syndrome, self.msn) = (Syndrome::decode(syndrome, self.service)?, msn);
         }
         if self.has_atomiceth() || self.op == Op::AtomicAcknowledge {
             self.value = input.u64()?;
@@ -209,7 +222,7 @@ impl Packet {
 
     #[inline]
     fn has_deth(&self) -> bool {
-        self.service == Service::Ud
+        matches!(self.service, Service::Ud | Service::Srd)
     }
 
     #[inline]
@@ -242,12 +255,14 @@ impl Syndrome {
             Self::Sequence => 0x60,
             Self::Failed(Status::RemoteInvalidRequest) => 0x61,
             Self::Failed(Status::RemoteAccess) => 0x62,
+            Self::Failed(Status::RemoteInvalidRdRequest) => 0x64,
+            Self::Failed(Status::RnrRetryExceeded) => 0x65,
             Self::Failed(_) => 0x63,
         }
     }
 
     #[inline]
-    fn decode(byte: u8) -> Result<Self, Malformed> {
+    fn decode(byte: u8, service: Service) -> Result<Self, Malformed> {
         Ok(match byte & 0x7f {
             0x00..=0x1f => Self::Ack,
             0x20..=0x3f => Self::NotReady(byte & 0x1f),
@@ -255,6 +270,8 @@ impl Syndrome {
             0x61 => Self::Failed(Status::RemoteInvalidRequest),
             0x62 => Self::Failed(Status::RemoteAccess),
             0x63 => Self::Failed(Status::RemoteOperation),
+            0x64 if service == Service::Srd => Self::Failed(Status::RemoteInvalidRdRequest),
+            0x65 if service == Service::Srd => Self::Failed(Status::RnrRetryExceeded),
             _ => return Err(Malformed::Field("syndrome")),
         })
     }

@@ -63,6 +63,26 @@ PAIR_CASE(unknown_sender_is_named_by_its_gid) {
     }
 }
 
+PAIR_CASE(sends_to_several_destinations_keep_their_order) {
+    struct end *e = connected(EFA);
+    struct ibv_ah_attr path = path_to(e, &e->self);
+    // The same queue pair, as its own peer.
+    struct end inward = *e;
+    inward.peer = e->self;
+    inward.ah = MADE(ibv_create_ah(e->pd, &path));
+    enum { EACH = 6 };
+    for (uint64_t id = 0; id < EACH; id++)
+        receive(e, .id = id, .length = 8000);
+    ON(REQUESTER) {
+        for (uint64_t id = 0; id < 2 * EACH; id++)
+            post(id / 2 % 2 ? &inward : e, .id = id, .length = 7000 + id);
+        for (uint64_t id = 0; id < 2 * EACH; id++)
+            sent(e, id);
+    }
+    for (uint64_t id = 0; id < EACH; id++)
+        CHECK_EQ(received(e, id).byte_len, 7000 + id / 2 * 4 + id % 2 + 2 * (side == REQUESTER));
+}
+
 CASE(failed_descriptor_overtakes_a_waiting_send) {
     struct end *e = connected(EFA);
     post(e, .id = 1);

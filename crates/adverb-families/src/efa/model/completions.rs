@@ -101,7 +101,8 @@ impl Reporter<EfaHardware> for CompletionRings {
         let mut tail = EntryTail::default();
         if receive && completion.status == Status::Success {
             entry.length = completion.length as u16;
-            entry.ah = hardware.peers.sender_number;
+            let (number, gid) = hardware.peers.sender(completion);
+            entry.ah = number;
             entry.source_qp = completion.source_qp.0 as u16;
             if let Some(immediate) = completion.immediate() {
                 entry.flags |= Entry::HAS_IMMEDIATE;
@@ -110,7 +111,7 @@ impl Reporter<EfaHardware> for CompletionRings {
             if code == operation::WRITE {
                 tail = EntryTail::from_prefix(&(completion.length >> 16).to_le_bytes());
             } else if self.source_gids && entry.ah == UNKNOWN_SENDER {
-                tail = hardware.peers.sender.0;
+                tail = gid.0;
             }
         }
         if ring.stride() > size_of::<Entry>() {

@@ -54,9 +54,15 @@ impl Hardware for EfaHardware {
     };
     const ORDERED: bool = false;
 
-    /// A GID is all that addresses it, as on RoCE. SRD has no published wire format.
+    /// A GID is all that addresses it, as on RoCE.
     fn configure(config: Config) -> Config {
-        Config { link: Link::Roce, net: None, narrow_numbers: true, ..config }
+        Config {
+            link: Link::Roce,
+            narrow_numbers: true,
+            narrow_keys: true,
+            one_gid: true,
+            ..config
+        }
     }
 
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {

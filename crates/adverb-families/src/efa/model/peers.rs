@@ -1,6 +1,9 @@
 //! Address numbers. All of a context's handles for one GID share one.
 
-use adverb_verbs::{AhId, Error, Gid, Result};
+use std::collections::HashMap;
+
+use adverb_nic::Source;
+use adverb_verbs::{AhId, Completion, Error, Gid, Result};
 use slab::Slab;
 
 use crate::efa::layouts::UNKNOWN_SENDER;
@@ -8,27 +11,36 @@ use crate::efa::layouts::UNKNOWN_SENDER;
 pub struct Peers {
     /// By number: a GID, and the software NIC's handles for it.
     known: Slab<(Gid, Vec<AhId>)>,
-    /// The GID of the fabric's one port, which every message comes from.
-    pub(super) sender: Gid,
-    pub(super) sender_number: u16,
+    numbers: HashMap<Gid, u16>,
+    /// The GID of the fabric's one port.
+    own: Gid,
+    own_number: u16,
 }
 
 impl Peers {
-    pub(super) fn new(sender: Gid) -> Self {
-        Self { known: Slab::new(), sender, sender_number: UNKNOWN_SENDER }
+    pub(super) fn new(own: Gid) -> Self {
+        Self { known: Slab::new(), numbers: HashMap::new(), own, own_number: UNKNOWN_SENDER }
+    }
+
+    /// The number and the GID of the sender of a message.
+    #[inline]
+    pub(super) fn sender(&self, completion: &Completion) -> (u16, Gid) {
+        match Source::of(completion) {
+            Source::Fabric => (self.own_number, self.own),
+            Source::Host(gid) => (self.number(gid), gid),
+            Source::Unknown => (UNKNOWN_SENDER, Gid::default()),
+        }
     }
 
     pub(super) fn add(&mut self, gid: Gid, ah: AhId) -> Result<u16> {
-        let number = self.number(gid);
-        if number.is_none() && self.known.len() == usize::from(UNKNOWN_SENDER) {
+        if !self.numbers.contains_key(&gid) && self.known.len() == usize::from(UNKNOWN_SENDER) {
             return Err(Error::exhausted("EFA's 16-bit address numbers are all in use"));
         }
-        let number = number.unwrap_or_else(|| self.known.insert((gid, Vec::new())));
-        self.known[number].1.push(ah);
-        if gid == self.sender {
-            self.sender_number = number as u16;
-        }
-        Ok(number as u16)
+        let add = || self.known.insert((gid, Vec::new())) as u16;
+        let number = *self.numbers.entry(gid).or_insert_with(add);
+        self.known[number.into()].1.push(ah);
+        self.own_number = self.number(self.own);
+        Ok(number)
     }
 
     pub(super) fn remove(&mut self, ah: AhId) {
@@ -36,8 +48,8 @@ impl Peers {
             handles.retain(|&handle| handle != ah);
             !handles.is_empty()
         });
-        self.sender_number =
-            self.number(self.sender).map_or(UNKNOWN_SENDER, |number| number as u16);
+        self.numbers.retain(|_, number| self.known.contains((*number).into()));
+        self.own_number = self.number(self.own);
     }
 
     #[inline]
@@ -45,7 +57,7 @@ impl Peers {
         self.known.get(number.into())?.1.first().copied()
     }
 
-    fn number(&self, gid: Gid) -> Option<usize> {
-        self.known.iter().find_map(|(number, peer)| (peer.0 == gid).then_some(number))
+    fn number(&self, gid: Gid) -> u16 {
+        self.numbers.get(&gid).copied().unwrap_or(UNKNOWN_SENDER)
     }
 }

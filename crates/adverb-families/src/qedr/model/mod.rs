@@ -70,9 +70,9 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
         stock_extended_qps: false,
     };
 
-    /// On a network keys have random high bits, which a receive has no room for.
+    /// A receive has room for 26 bits of a key.
     fn configure(config: Config) -> Config {
-        Config { link: if IWARP { Link::Iwarp } else { Link::Roce }, net: None, ..config }
+        Config { link: if IWARP { Link::Iwarp } else { Link::Roce }, narrow_keys: true, ..config }
     }
 
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {

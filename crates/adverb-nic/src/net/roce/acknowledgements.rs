@@ -3,7 +3,7 @@
 use adverb_verbs::{Failure, Operation, RNR_RETRY_FOREVER, Status, rnr_delay};
 use adverb_wire::roce::{Op, Packet, Syndrome};
 
-use super::requester::{Requester, is_answered};
+use super::requester::{Requester, Rest, is_answered};
 use super::{Dropped, Turn, distance, is_sending};
 use crate::objects::qp::Qp;
 use crate::sys::span::Span;
@@ -28,7 +28,8 @@ impl Requester {
         } else {
             let problem = "does not answer: check its address, its state, its rq_psn, and that \
                            UDP port 4791 is open both ways";
-            return turn.fail(Status::RetryExceeded, problem);
+            let status = turn.run.map_or(Status::RetryExceeded, |_| Status::ResponseTimeout);
+            return self.fail(turn, turn.blame(status, problem), Rest::Doubtful);
         }
         self.go_back(turn.qp);
     }
@@ -62,7 +63,9 @@ impl Requester {
             Syndrome::Ack => {}
             Syndrome::Sequence => self.recover(turn),
             Syndrome::NotReady(timer) => self.pause(turn, timer),
-            Syndrome::Failed(status) => turn.fail(status, explain(status)),
+            Syndrome::Failed(status) => {
+                self.fail(turn, turn.blame(status, explain(status)), Rest::Repeatable)
+            }
         }
         Ok(())
     }
@@ -97,12 +100,12 @@ impl Requester {
             }
             _ => {
                 let problem = "gave an answer that does not fit: both ends need the same path_mtu";
-                return turn.fail(Status::BadResponse, problem);
+                return self.fail(turn, turn.blame(Status::BadResponse, problem), Rest::Doubtful);
             }
         };
         let (qp, total) = (&*turn.qp, turn.total(request));
         match turn.objects.keys.scatter(qp.parts.pd, qp.sq.sges(position), offset as usize, bytes) {
-            Err(denial) => turn.qp.fail_send(turn.objects, denial.into()),
+            Err(denial) => self.fail(turn, denial.into(), Rest::Repeatable),
             Ok(()) if self.oldest.advance(1, total) => {
                 turn.qp.complete_send(turn.objects, Status::Success);
             }
@@ -137,8 +140,10 @@ impl Requester {
         if self.paused_until.is_some() {
             return;
         }
-        if limit != RNR_RETRY_FOREVER && self.rnr_tries >= limit {
-            return turn.fail(Status::RnrRetryExceeded, "has no receive posted");
+        // A run's responder does the counting.
+        if limit != RNR_RETRY_FOREVER && self.rnr_tries >= limit && turn.run.is_none() {
+            let status = Status::RnrRetryExceeded;
+            return self.fail(turn, turn.blame(status, explain(status)), Rest::Doubtful);
         }
         self.rnr_tries = self.rnr_tries.saturating_add(1);
         self.paused_until = Some(turn.now + rnr_delay(timer).as_nanos() as u64);
@@ -152,12 +157,11 @@ impl Requester {
 }
 
 impl<W> Turn<'_, W> {
-    /// Fails the oldest request, for a problem with the peer.
+    /// The failure for a problem with the peer.
     #[cold]
-    fn fail(&mut self, status: Status, problem: &str) {
-        let (peer, host) = (self.qp.attributes.peer, self.flow.destination.to_ip());
-        let reason = format!("the peer's QP {peer} at {host} {problem}");
-        self.qp.fail_send(self.objects, Failure { status, reason });
+    fn blame(&self, status: Status, problem: &str) -> Failure {
+        let (peer, host) = (self.peer(), self.flow.destination.to_ip());
+        Failure { status, reason: format!("the peer's QP {peer} at {host} {problem}") }
     }
 }
 
@@ -169,6 +173,10 @@ fn explain(status: Status) -> &'static str {
             "refused it: check its qp_access_flags, its path_mtu, the length of its receive and \
              the alignment of an atomic"
         }
+        Status::RemoteInvalidRdRequest => {
+            "refused it: it does not exist, is not an SRD QP that is ready, or has another Q_Key"
+        }
+        Status::RnrRetryExceeded => "has no receive posted",
         _ => "could not carry it out: check the lkey of its receive",
     }
 }

@@ -4,6 +4,7 @@ use adverb_verbs::{Completion, CompletionFlags, Failure, Mtu, Psn, RouteHeader, 
 use adverb_wire::roce::{Flow, Op, Packet, Service};
 
 use super::{Dropped, Wire, completion, rider};
+use crate::net::hosts;
 use crate::objects::Objects;
 use crate::objects::delivery::roce_level;
 use crate::objects::qp::Qp;
@@ -52,7 +53,8 @@ pub fn deliver(
     Ok(placed.map(|length| {
         let plain = completion(Op::Send, packet.rider, length);
         let (flags, service_level) = (plain.flags | CompletionFlags::GRH, roce_level(destination));
-        let completion = Completion { source_qp: packet.source, flags, service_level, ..plain };
+        let (source_qp, detail) = (packet.source, hosts::number(source));
+        let completion = Completion { source_qp, detail, flags, service_level, ..plain };
         qp.complete_receive(objects, completion, packet.solicited);
     }))
 }

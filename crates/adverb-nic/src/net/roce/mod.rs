@@ -7,16 +7,20 @@ mod answers;
 pub mod datagram;
 mod requester;
 mod responder;
+pub mod scalable;
 #[cfg(test)]
 mod simulation;
 mod timer;
 mod window;
 
-use adverb_verbs::{Completion, CompletionFlags, CompletionOpcode, Operation, Psn, QpState};
+use adverb_verbs::{
+    Completion, CompletionFlags, CompletionOpcode, Operation, Psn, QpNumber, QpState,
+};
 use adverb_wire::roce::{Flow, Op, Packet, Rider};
 
 use self::requester::Requester;
 pub use self::responder::Responder;
+use self::scalable::Run;
 use crate::objects::Objects;
 use crate::objects::grant::Denial;
 use crate::objects::keys::KeyIndex;
@@ -51,6 +55,8 @@ pub struct Turn<'a, W> {
     pub wire: &'a mut W,
     /// The way to the peer.
     pub flow: Flow,
+    /// On SRD, it stands for the connection.
+    pub run: Option<Run>,
     /// The time, in nanoseconds.
     pub now: u64,
     /// The keys that have been bound or invalidated.
@@ -104,8 +110,13 @@ impl<W> Turn<'_, W> {
     pub fn admit(&self, flow: &Flow, packet: &Packet) -> Result<(), Dropped> {
         let admitted = flow.source == self.flow.destination
             && packet.service == self.qp.parts.kind.into()
+            && self.run.is_none_or(|run| run.number == packet.run)
             && self.qp.state().receives();
         if admitted { Ok(()) } else { Err(Dropped::Unexpected) }
+    }
+
+    fn peer(&self) -> QpNumber {
+        self.run.map_or(self.qp.attributes.peer, |run| run.peer)
     }
 
     fn mtu(&self) -> u32 {
@@ -119,6 +130,10 @@ impl<W> Turn<'_, W> {
 
     /// The start of a packet to the peer.
     fn packet(&self, op: Op, psn: Psn) -> Packet {
+        if let Some(run) = self.run {
+            let rnr_retry = self.qp.attributes.rnr_retry;
+            return Packet { rnr_retry, ..run.packet(self.qp.parts.number, op, psn) };
+        }
         let (service, destination) = (self.qp.parts.kind.into(), self.qp.attributes.peer);
         Packet { service, op, destination, psn, ..Packet::default() }
     }

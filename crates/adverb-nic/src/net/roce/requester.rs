@@ -12,8 +12,8 @@ use adverb_wire::roce::{Op, Packet, Place};
 use super::timer::Timer;
 use super::window::Window;
 use super::{Turn, Wire, after, is_sending, rider};
-use crate::objects::send_queue::Request;
-use crate::profile::MAX_MESSAGE;
+use crate::objects::send_queue::{Request, SendQueue};
+use crate::profile::{MAX_MESSAGE, MAX_SRD_SEND};
 use crate::sys::span::Span;
 
 /// A long read is asked for in parts of this many packets, because nothing else paces its answer.
@@ -40,6 +40,16 @@ pub struct Requester {
     /// When its wait for the peer to post a receive ends.
     pub(super) paused_until: Option<u64>,
     pub(super) rnr_tries: u8,
+    /// Whether a request has failed, which ends a run.
+    failed: bool,
+}
+
+/// What has become of the requests in flight behind one that fails.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Rest {
+    /// They were not carried out, or are reads.
+    Repeatable,
+    Doubtful,
 }
 
 /// A packet, and the first of its request.
@@ -79,6 +89,7 @@ impl Requester {
             recovered_at: 0,
             paused_until: None,
             rnr_tries: 0,
+            failed: false,
         }
     }
 
@@ -89,7 +100,7 @@ impl Requester {
 
     /// Sends all that may go now.
     pub fn transmit(&mut self, turn: &mut Turn<'_, impl Wire>) {
-        while self.paused_until.is_none() && is_sending(turn.qp) {
+        while self.paused_until.is_none() && is_sending(turn.qp) && !self.failed {
             let position = self.again.map_or(turn.qp.sq.sent, |(position, _)| position);
             let sent = match self.again {
                 Some((position, mark)) => self.send_again(turn, position, mark),
@@ -100,12 +111,27 @@ impl Requester {
                 Ok(true) => {}
                 // Completions come in order, so a failure recurs when its request is the oldest.
                 Err(failure) if position == turn.qp.sq.completed => {
-                    self.front.start = self.front.packet;
-                    turn.qp.fail_send(turn.objects, *failure);
+                    self.fail(turn, *failure, Rest::Doubtful);
                 }
                 _ => return,
             }
         }
+    }
+
+    /// Fails the oldest request. On SRD the rest are left for the next run, or fail with it.
+    #[cold]
+    pub(super) fn fail<W>(&mut self, turn: &mut Turn<'_, W>, failure: Failure, rest: Rest) {
+        if turn.run.is_some() {
+            let sq = &mut turn.qp.sq;
+            let in_flight = sq.sent.wrapping_sub(sq.completed) + u32::from(self.is_midway());
+            sq.sent = sq.completed;
+            for _ in 1..if rest == Rest::Doubtful { in_flight } else { 0 } {
+                turn.qp.fail_send(turn.objects, failure.clone());
+            }
+            (self.oldest, self.failed) = (self.front, true);
+        }
+        self.front.start = self.front.packet;
+        turn.qp.fail_send(turn.objects, failure);
     }
 
     fn send_new(&mut self, turn: &mut Turn<'_, impl Wire>) -> Result<bool, Box<Failure>> {
@@ -159,6 +185,9 @@ impl Requester {
         let (sq, depth) = (&turn.qp.sq, turn.qp.attributes.initiator_depth.max(1));
         if is_answered(request) && self.fetches.len() >= depth.into() {
             return false;
+        }
+        if turn.run.is_some() {
+            return self.is_midway() || self.front.packet == 0 || continues_run(sq);
         }
         if sq.is_idle() || self.is_midway() {
             return true;
@@ -220,7 +249,7 @@ impl Requester {
 
 impl<W> Turn<'_, W> {
     pub(super) fn psn(&self, packet: u64) -> Psn {
-        after(self.qp.attributes.send_psn, packet as u32)
+        after(if self.run.is_some() { Psn(0) } else { self.qp.attributes.send_psn }, packet as u32)
     }
 
     /// How many sequence numbers a request takes.
@@ -258,6 +287,18 @@ impl<W> Turn<'_, W> {
 /// Whether only an answer of its own finishes it, and no later acknowledgement.
 pub(super) fn is_answered(request: &Request) -> bool {
     (Operations::FETCHING | Operations::ATOMIC_WRITE).contains(request.operation.kind())
+}
+
+/// Whether the next request may join the run of the last. A read can fail after later requests were
+/// carried out, and only reads can be repeated. A send that is too long is left to fail at the start
+/// of the next run.
+fn continues_run(sq: &SendQueue) -> bool {
+    let last = sq.sent.wrapping_sub(1);
+    let addressee = |position| (sq.request(position).recipient(), sq.path(position));
+    let is_send = matches!(sq.next().operation, Operation::Send | Operation::SendWithImmediate(_));
+    addressee(sq.sent) == addressee(last)
+        && !(is_send && sq.next().length > MAX_SRD_SEND.into())
+        && (sq.next().fetches() || !sq.request(last).fetches() || sq.is_idle())
 }
 
 fn is_local(request: &Request) -> bool {

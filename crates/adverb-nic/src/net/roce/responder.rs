@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 
 use adverb_verbs::{Access, Completion, Psn, RemoteAddress};
-use adverb_wire::roce::{Op, Packet, Rider, Syndrome};
+use adverb_wire::roce::{Op, Packet, Place, Rider, Syndrome};
 
 use super::answers::{Answer, Content};
 use super::{Dropped, Turn, Wire, after, completion, distance};
+use crate::net::hosts;
 use crate::objects::delivery::Breach;
 use crate::objects::keys::KeyIndex;
-use crate::profile::MAX_MESSAGE;
+use crate::profile::{MAX_MESSAGE, MAX_SRD_SEND};
 use crate::sys::span::Span;
 
 /// Half of the sequence numbers are still to come, and the other half are duplicates.
@@ -23,6 +24,8 @@ pub struct Responder {
     /// The messages that it has finished.
     pub(super) finished: u32,
     arriving: Option<Arriving>,
+    /// On SRD, those of a send. Many senders meet at one queue pair, so none may be half placed.
+    staged: Vec<u8>,
     /// Whether it has told the requester to go back to `expected`. Each NAK costs that a retry.
     rejecting: bool,
     /// What the latest atomics found, for their duplicates.
@@ -60,6 +63,7 @@ impl Responder {
             expected,
             finished: 0,
             arriving: None,
+            staged: Vec::new(),
             rejecting: false,
             results: VecDeque::new(),
             answers: VecDeque::new(),
@@ -69,6 +73,10 @@ impl Responder {
 
     pub fn expected(&self) -> Psn {
         self.expected
+    }
+
+    pub fn has_taken(&self, psn: Psn) -> bool {
+        distance(self.expected, psn) >= HALF
     }
 
     /// Catches up with an XRC target that other processes serve too.
@@ -178,11 +186,14 @@ impl Responder {
         payload: Span<'_>,
     ) -> Result<(), Refusal> {
         let message = self.follow(turn, packet, payload.len() as u32)?;
-        if !turn.qp.established {
+        if !turn.qp.established && turn.run.is_none() {
             turn.qp.establish();
         }
         let mut packets = 1;
         let content = match packet.op {
+            Op::Send if turn.run.is_some() && packet.place != Place::Only => {
+                self.stage(turn, packet, message, payload).map(|()| None)?
+            }
             Op::Send | Op::Write => place(turn, packet, message, payload).map(|()| None)?,
             Op::Read => {
                 packets = turn.packets(packet.length);
@@ -198,6 +209,32 @@ impl Responder {
         let acknowledge = content.is_none() && (packet.ack_request || self.verdict.is_some());
         self.verdict = acknowledge.then_some((packet.psn, Syndrome::Ack));
         self.answers.extend(content.map(|content| Answer::new(packet.psn, content)));
+        Ok(())
+    }
+
+    /// Keeps a packet of a send, and places the whole if it is the last.
+    fn stage<W>(
+        &mut self,
+        turn: &mut Turn<'_, W>,
+        packet: &Packet,
+        message: Arriving,
+        payload: Span<'_>,
+    ) -> Result<(), Refusal> {
+        let offset = message.offset as usize;
+        if offset + payload.len() > MAX_SRD_SEND as usize {
+            return Err(Refusal::Incoherent("a send is longer than SRD allows".into()));
+        }
+        self.staged.resize(offset + payload.len(), 0);
+        payload.read(&mut self.staged[offset..]);
+        if packet.place.is_last() {
+            place(
+                turn,
+                packet,
+                Arriving { offset: 0, ..message },
+                self.staged.as_mut_slice().into(),
+            )?;
+            self.staged = Vec::new();
+        }
         Ok(())
     }
 
@@ -273,7 +310,7 @@ fn place<W>(
     message: Arriving,
     payload: Span<'_>,
 ) -> Result<(), Refusal> {
-    let (qp, objects) = (&mut *turn.qp, &mut *turn.objects);
+    let (source_qp, qp, objects) = (turn.peer(), &mut *turn.qp, &mut *turn.objects);
     let (offset, last) = (message.offset as usize, packet.place.is_last());
     let (receives, end) =
         (packet.op == Op::Send || packet.rider != Rider::None, offset + payload.len());
@@ -294,9 +331,9 @@ fn place<W>(
         turn.changed_keys.push(KeyIndex::of(key));
     }
     if receives && last {
-        let source_qp = qp.attributes.peer;
+        let detail = turn.run.map_or(0, |_| hosts::number(turn.flow.destination));
         let completion =
-            Completion { source_qp, ..completion(packet.op, packet.rider, end as u32) };
+            Completion { source_qp, detail, ..completion(packet.op, packet.rider, end as u32) };
         qp.complete_receive(objects, completion, packet.solicited);
     }
     Ok(())

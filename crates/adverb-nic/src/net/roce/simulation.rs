@@ -4,16 +4,21 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 
 use adverb_verbs::*;
-use adverb_wire::roce::{Flow, Packet};
+use adverb_wire::roce::{Flow, Packet, Service};
 
+use super::scalable::{Run, Sender};
 use super::{Connection, Turn, Wire};
 use crate::net::rig::{MEMORY, Random, Rig, pattern};
 use crate::objects::grant::Denial;
 use crate::sys::span::Span;
 
 mod cases;
+mod runs;
 
 const MICROSECOND: u64 = 1000;
+/// Each request has a slot of memory to itself at both ends. The first is for what they share.
+const SLOT: usize = 25 << 10;
+const REQUESTS: usize = 39;
 
 /// In how many packets of a hundred each thing happens.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,6 +42,9 @@ struct World {
 struct End {
     rig: Rig,
     connection: Connection,
+    /// On SRD: its latest run, and what it knows of the other end's.
+    run: Option<Run>,
+    sender: Sender,
     flow: Flow,
     sent: Vec<Vec<u8>>,
 }
@@ -71,6 +79,14 @@ impl Wire for Vec<Vec<u8>> {
     }
 }
 
+impl Weather {
+    fn any(seed: u64) -> Self {
+        let mut random = Random(!seed);
+        let mut rate = || [0, 2, 20][random.below(3) as usize];
+        Self { loss: rate(), reordering: rate(), duplication: rate(), corruption: rate() }
+    }
+}
+
 impl World {
     fn new(kind: QpType, seed: u64, weather: Weather, adjust: impl Fn(&mut QpAttributes)) -> Self {
         let mut random = Random(seed);
@@ -90,6 +106,9 @@ impl World {
             responder_resources: 8,
             ..QpAttributes::default()
         };
+        if kind == QpType::Srd {
+            super::scalable::equip(&mut attributes, Mtu::Mtu256);
+        }
         adjust(&mut attributes);
         let ends = [0, 1].map(|side| End::new(kind, side, attributes));
         Self { ends, weather, random, now: 0, travelling: BTreeMap::new(), packets: 0 }
@@ -100,11 +119,14 @@ impl World {
         for side in [0, 1] {
             self.ends[side].act(self.now, |connection, turn| {
                 connection.requester.expire(turn);
-                connection.requester.transmit(turn);
+                if turn.run.is_some() || turn.qp.parts.kind != QpType::Srd {
+                    connection.requester.transmit(turn);
+                }
                 while connection.responder.owes() {
                     connection.responder.reply(turn);
                 }
             });
+            self.ends[side].start_runs(self.now);
             for bytes in std::mem::take(&mut self.ends[side].sent) {
                 self.launch(1 - side, bytes);
             }
@@ -145,13 +167,13 @@ impl World {
 
     fn arrive(&mut self, side: usize, flow: Flow, bytes: &[u8]) {
         if let Ok((packet, payload)) = flow.verify(0, bytes).and_then(|()| Packet::parse(bytes)) {
-            self.ends[side].act(self.now, |connection, turn| {
-                let _ = connection.receive(
-                    turn,
-                    &flow,
-                    &packet,
-                    payload.to_vec().as_mut_slice().into(),
-                );
+            let (end, mut payload) = (&mut self.ends[side], payload.to_vec());
+            let payload = payload.as_mut_slice().into();
+            if packet.service == Service::Srd && !packet.op.is_response() {
+                return end.take_from_run(self.now, &packet, payload);
+            }
+            end.act(self.now, |connection, turn| {
+                let _ = connection.receive(turn, &flow, &packet, payload);
             });
         }
     }
@@ -161,14 +183,13 @@ impl End {
     fn new(kind: QpType, side: u8, attributes: QpAttributes) -> Self {
         let rig = Rig::new(kind, side, attributes);
         let flow = Flow::new([192, 0, 2, side].into(), 49152, [192, 0, 2, 1 - side].into());
-        Self { connection: Connection::new(&rig.qp), rig, flow, sent: Vec::new() }
+        let (connection, sender) = (Connection::new(&rig.qp), Sender::new(0));
+        Self { connection, run: None, sender, rig, flow, sent: Vec::new() }
     }
 
     fn act(&mut self, now: u64, action: impl FnOnce(&mut Connection, &mut Turn<'_, Vec<Vec<u8>>>)) {
-        let Self { rig: Rig { qp, objects, .. }, connection, sent: wire, flow } = self;
-        action(
-            connection,
-            &mut Turn { qp, objects, wire, flow: *flow, now, changed_keys: &mut Vec::new() },
-        );
+        let Self { rig: Rig { qp, objects, .. }, connection, sent: wire, flow, run, .. } = self;
+        let (flow, run, changed_keys) = (*flow, *run, &mut Vec::new());
+        action(connection, &mut Turn { qp, objects, wire, flow, run, now, changed_keys });
     }
 }

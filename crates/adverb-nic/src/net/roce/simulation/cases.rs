@@ -2,10 +2,6 @@ use adverb_wire::roce::{Op, Place};
 
 use super::*;
 
-/// Each request has a slot of memory to itself at both ends. The first holds the counter.
-const SLOT: usize = 25 << 10;
-const REQUESTS: usize = 39;
-
 fn reliable(weather: Weather, adjust: impl Fn(&mut QpAttributes)) -> World {
     World::new(QpType::Rc, 0, weather, adjust)
 }
@@ -92,12 +88,7 @@ fn converse(seed: u64, weather: Weather) -> World {
 #[test]
 fn each_request_takes_effect_once_and_in_order_in_any_weather() {
     for seed in 0..120 {
-        let mut random = Random(!seed);
-        let mut rate = || [0, 2, 20][random.below(3) as usize];
-        converse(
-            seed,
-            Weather { loss: rate(), reordering: rate(), duplication: rate(), corruption: rate() },
-        );
+        converse(seed, Weather::any(seed));
     }
 }
 
