@@ -52,6 +52,9 @@ pub trait Recipient: Any + Send + Sync {
 
     /// Something has happened to an iWARP connection.
     fn receive_news(&self, id: StreamId, news: News);
+
+    /// Every context that this process has open has failed.
+    fn device_failed(&self);
 }
 
 /// The engine, locked.

@@ -65,6 +65,7 @@ impl Service<'_> {
                 Notice::Mad(back, mad) => recipient.receive_mad(back, *mad),
                 Notice::Stream(id, news) => recipient.receive_news(id, *news),
                 Notice::Departed(node) => recipient.departed(node),
+                Notice::DeviceFailed => recipient.device_failed(),
             }
         }
         streaming

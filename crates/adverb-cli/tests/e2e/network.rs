@@ -203,7 +203,7 @@ fn srd_crosses_and_survives_loss() {
 fn the_connected_families_cross() {
     let sandbox = Sandbox::new();
     let mut hosts = Hosts::new(&sandbox, "roce", 1500);
-    for options in ["bnxt_re", "qedr", "qedr --link iwarp"] {
+    for options in ["bnxt_re", "irdma", "qedr", "qedr --link iwarp"] {
         hosts.options = format!("--nic {options}");
         hosts.rping("0.0.0.0", ADDRESS);
     }
@@ -316,4 +316,24 @@ fn iwarp_crosses() {
     assert!(4 * hosts.counter(SERVER, "counters/port_rcv_data") > 20_000_000);
     let refused = hosts.run(CLIENT, &format!("rping -c -a {ADDRESS}")).finish();
     assert!(refused.stderr.contains("RDMA_CM_EVENT_REJECTED"));
+}
+
+#[test]
+fn iwarp_stops_while_the_port_is_down() {
+    let sandbox = Sandbox::new();
+    let hosts = Hosts::new(&sandbox, "iwarp", 1500);
+    let (call, listen) = (format!("rping -c -v -a {ADDRESS}"), "rping -s -d -P");
+    let mut server = hosts.run(SERVER, listen).spawn();
+    server.wait_for_output("rdma_listen");
+    let mut client = hosts.run(CLIENT, &call).spawn();
+    client.wait_for_output("ping data");
+    hosts.plain(CLIENT, "adverb inject port-down").succeeds();
+    assert!(client.finish().stderr.contains("its TCP connection failed: port 1 is down"));
+    hosts.plain(CLIENT, "adverb inject port-up").succeeds();
+
+    let once = format!("{call} -C 1");
+    hosts.plain(SERVER, "adverb inject port-down").succeeds();
+    assert!(!hosts.run(CLIENT, &once).finish().stdout.contains("ping data"));
+    hosts.plain(SERVER, "adverb inject port-up").succeeds();
+    hosts.run(CLIENT, &once).succeeds().assert_prints("ping data");
 }

@@ -134,11 +134,15 @@ impl<Peer> Endpoint<Peer> {
 
     /// The local address, unless that leaves the device open.
     pub fn attached(&self, action: &str) -> Result<Address> {
-        self.source.filter(|source| !source.is_wildcard()).ok_or_else(|| {
+        self.source.filter(|_| self.has_device()).ok_or_else(|| {
             Error::invalid(format!(
                 "cannot {action}: the id has no device until it binds or resolves an address"
             ))
         })
+    }
+
+    pub fn has_device(&self) -> bool {
+        self.source.is_some_and(|source| !source.is_wildcard())
     }
 
     pub fn route(&self, profile: Profile) -> Route {

@@ -136,6 +136,10 @@ impl Recipient for Host {
         self.with(|state| state.manager.departed(Peer::Process(node)));
     }
 
+    fn device_failed(&self) {
+        self.with(|state| state.manager.remove_device());
+    }
+
     fn receive_news(&self, id: StreamId, news: News) {
         self.with(|State { manager, .. }| {
             let Fabric { greetings, profile, .. } = &mut manager.network;
@@ -203,6 +207,10 @@ impl Network for Fabric {
         {
             streams.stop_listening(address);
         }
+    }
+
+    fn check_port_is_up(&self) -> Result<()> {
+        self.node()?.engine()?.check_port_is_up()
     }
 
     fn locate(&self, client: Id, service: &Service) -> Result<Option<Peer>> {

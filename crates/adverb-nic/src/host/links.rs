@@ -34,6 +34,7 @@ pub enum Notice {
     /// A message from another host, and the way back there.
     Mad(Flow, Box<Mad>),
     Stream(StreamId, Box<News>),
+    DeviceFailed,
 }
 
 impl Engine {

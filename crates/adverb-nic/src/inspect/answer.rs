@@ -16,6 +16,7 @@ use super::report::{Fill, Portable, QpFailure, QpReport, Report};
 use crate::engine::{Creator, Endpoint, Engine};
 use crate::events::EventQueue;
 use crate::fabric::{Fabric, socket};
+use crate::host::Notice;
 use crate::objects::cq::clock;
 use crate::objects::qp::QpIndex;
 use crate::objects::table::Owner;
@@ -73,7 +74,7 @@ impl Engine {
         }
     }
 
-    /// Only the search for a route asks this: no route is known while the port is down.
+    /// No route is known while the port is down.
     pub fn check_port_is_up(&self) -> Result<()> {
         match self.fabric.board.is_port_down() {
             true => Err(Error::new(libc::ENETDOWN, PORT_IS_DOWN)),
@@ -110,6 +111,7 @@ impl Engine {
         match injection {
             Injection::PortDown => {
                 self.peers.forget_routes();
+                self.sever_streams();
                 self.inspection.announce(EventKind::PortError, Subject::Port(1))
             }
             Injection::PortUp => self.inspection.announce(EventKind::PortActive, Subject::Port(1)),
@@ -127,6 +129,8 @@ impl Engine {
                 for index in self.in_use(None) {
                     self.strike(index, "`adverb inject device-fatal` failed its device");
                 }
+                self.peers.notices.push(Notice::DeviceFailed);
+                self.attention.pulse.ring();
                 heard
             }
         }

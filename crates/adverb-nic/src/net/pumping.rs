@@ -42,6 +42,7 @@ impl Engine {
                     Ok(deadline) => self.attention.alarm(deadline),
                     Err(error) => log::warn!("an iWARP client must wait: {error}"),
                 }
+                self.sever_streams();
                 continue;
             }
             one_sided |= flags != EventFlags::OUT && self.read_stream(id);
@@ -67,6 +68,15 @@ impl Engine {
         let Streams { deadlines, nudges, .. } = self.streams();
         let next = [deadlines.front().map(|first| first.0), nudges.front().map(|first| first.0)];
         next.into_iter().flatten().for_each(|due| self.attention.alarm(due));
+    }
+
+    /// Ends every stream if the port is down, since the kernel would go on carrying them.
+    pub fn sever_streams(&mut self) {
+        if let (Some(streams), Err(down)) = (&self.streams, self.check_port_is_up()) {
+            for id in Vec::from_iter(streams.all.keys().copied()) {
+                self.end_stream(id, io::Error::other(down.clone()));
+            }
+        }
     }
 
     /// Sends what a stream has to send, as far as its socket has room.

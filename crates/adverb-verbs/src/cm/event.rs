@@ -85,6 +85,7 @@ impl Event {
         let (kind, status) = (self.kind, self.status);
         let refused = |reason: String| Error::new(libc::ECONNREFUSED, reason);
         let error = match (kind, u16::try_from(status)) {
+            (EventKind::DeviceRemoved, _) => Error::new(libc::ENODEV, "the device was removed"),
             (_, Ok(0)) => return Ok(()),
             (EventKind::Rejected, Ok(reason)) => refused(RejectReason(reason).to_string()),
             (EventKind::Rejected, Err(_)) => refused(RejectReason::CONSUMER.to_string()),

@@ -76,8 +76,8 @@ impl From<QpType> for Service {
         match kind {
             QpType::Rc => Self::Rc,
             QpType::Uc => Self::Uc,
-QpType::Ud | QpType::Raw | QpType::Wq => Self::Ud,
-QpType::Srd => Self::Srd,
+            QpType::Ud | QpType::Raw | QpType::Wq => Self::Ud,
+            QpType::Srd => Self::Srd,
             QpType::XrcSend | QpType::XrcRecv => Self::Xrc,
         }
     }

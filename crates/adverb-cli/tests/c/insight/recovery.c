@@ -1,16 +1,7 @@
 // A client that recovers from each event of `adverb inject`, which it runs on itself.
-#include <stdio.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "work.h"
-
-static void inject(const char *format, unsigned value) {
-    char arguments[64], command[128];
-    snprintf(arguments, sizeof arguments, format, value);
-    snprintf(command, sizeof command, "adverb inject %s", arguments);
-    OK(system(command));
-}
 
 static void expect_port(struct end *e, enum ibv_event_type event, enum ibv_port_state state) {
     CHECK_EQ(expect_event(e, event).element.port_num, PORT);

@@ -2,6 +2,8 @@
 
 #include <poll.h>
 #include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 struct ibv_sge entry(const struct end *e, size_t offset, uint32_t length) {
     return (struct ibv_sge){e->self.buffer + offset, length, e->mr->lkey};
@@ -121,4 +123,11 @@ struct ibv_async_event await_event(struct end *e, enum ibv_event_type type) {
 
 bool is_readable(int fd, double seconds) {
     return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, seconds * 1000) == 1;
+}
+
+void inject(const char *format, unsigned value) {
+    char arguments[64], command[128];
+    snprintf(arguments, sizeof arguments, format, value);
+    snprintf(command, sizeof command, "adverb inject %s", arguments);
+    OK(system(command));
 }

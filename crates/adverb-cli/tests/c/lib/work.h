@@ -84,3 +84,6 @@ void watch_cq(struct ibv_cq *cq);
 bool is_readable(int fd, double seconds);
 void require_filled(const void *bytes, size_t count, uint64_t seed);
 void require_zeros(const void *bytes, size_t count);
+
+// Runs `adverb inject` with these arguments, which may hold one number.
+void inject(const char *format, unsigned value);

@@ -91,10 +91,17 @@ impl<N: Network> Manager<N> {
     }
 
     pub fn resolve_route(&mut self, id: Id) -> Result<()> {
-        let endpoint = self.endpoint(id)?;
-        endpoint.expect(&[Phase::AddressResolved], "resolve a route")?;
-        endpoint.phase = Phase::RouteResolved;
-        self.notify(id, EventKind::RouteResolved);
+        self.endpoint(id)?.expect(&[Phase::AddressResolved], "resolve a route")?;
+        match self.network.check_port_is_up() {
+            Ok(()) => {
+                self.endpoint(id)?.phase = Phase::RouteResolved;
+                self.notify(id, EventKind::RouteResolved);
+            }
+            Err(down) => {
+                log::warn!("a route was not resolved: {down}");
+                self.report(id, EventKind::RouteError, -down.errno());
+            }
+        }
         Ok(())
     }
 

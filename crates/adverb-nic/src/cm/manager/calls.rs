@@ -109,6 +109,11 @@ impl<N: Network> Manager<N> {
         else {
             return;
         };
+        if let Err(down) = self.network.check_port_is_up() {
+            log::warn!("a request to connect was lost: {down}");
+            let step = call.connection.time_out();
+            return self.apply(id, step);
+        }
         let owner = self.network.locate(id, &request.service);
         call.peer = owner.inspect_err(|error| log::warn!("{error}")).unwrap_or(None);
         let send = Some(request.body.clone());

@@ -35,6 +35,10 @@ pub trait Network {
 
     fn stop_listening(&self, _address: SocketAddr) {}
 
+    fn check_port_is_up(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Where a request of `client` should go, if anything there may have its port.
     fn locate(&self, client: Id, service: &Service) -> Result<Option<Self::Peer>>;
 
@@ -105,6 +109,15 @@ impl<N: Network> Manager<N> {
         self.endpoints.remove(&id);
     }
 
+    /// Ends the connections of the identifiers that have a device, and tells those that it is gone.
+    pub fn remove_device(&mut self) {
+        let attached = self.endpoints.iter().filter(|(_, endpoint)| endpoint.has_device());
+        for id in BTreeSet::from_iter(attached.map(|(&id, _)| id)) {
+            self.hang_up(id);
+            self.notify(id, EventKind::DeviceRemoved);
+        }
+    }
+
     pub fn endpoint(&mut self, id: Id) -> Result<&mut Endpoint<N::Peer>> {
         self.endpoints.get_mut(&id).ok_or_else(|| unknown(id))
     }
@@ -158,7 +171,12 @@ impl<N: Network> Manager<N> {
     }
 
     fn notify(&mut self, id: Id, kind: EventKind) {
-        self.notices.push_back(Notice { to: id, event: Event::new(kind, id, Token::default()) });
+        self.report(id, kind, 0);
+    }
+
+    fn report(&mut self, id: Id, kind: EventKind, status: i32) {
+        let event = Event { status, ..Event::new(kind, id, Token::default()) };
+        self.notices.push_back(Notice { to: id, event });
     }
 }
 

@@ -64,7 +64,7 @@ impl Requester {
             Syndrome::Sequence => self.recover(turn),
             Syndrome::NotReady(timer) => self.pause(turn, timer),
             Syndrome::Failed(status) => {
-                self.fail(turn, turn.blame(status, explain(status)), Rest::Repeatable)
+                self.fail(turn, turn.blame(status, explain(status)), Rest::Repeatable);
             }
         }
         Ok(())
