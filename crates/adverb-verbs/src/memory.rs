@@ -146,6 +146,9 @@ pub struct Window {
 }
 
 /// A request to point a window at part of a region.
+///
+/// For a fast region it registers the pages that were [staged](crate::provider::Context::stage_pages)
+/// for `key`, at `address`, and needs no `region` or `length`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bind {
     /// The window.

@@ -8,16 +8,17 @@
 //! [`Context`], which takes with it whatever it still holds.
 
 use std::any::Any;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use crate::{
     AddressVector, AhId, AsyncEvent, Batch, ChannelId, Completion, CqId, CqSpec, DeviceAttributes,
     DeviceMemoryId, Error, EventsDelivered, Failure, FlowId, FlowRule, Gid, GidEntry, Identity,
-    Lid, Notify, PdId, PortAttributes, PortCounters, PostError, QpAttributes, QpCapacities, QpMask,
-    QpNumber, QpSpec, RecvRequest, Region, RegionId, RegionSpec, Result, RssSpec, SendRequest, Sge,
-    SrqAttributes, SrqId, SrqNumber, SrqSpec, TableId, Token, Window, WindowId, WindowType, XrcdId,
-    XrcdSpec,
+    Key, Lid, Notify, PdId, PortAttributes, PortCounters, PostError, QpAttributes, QpCapacities,
+    QpMask, QpNumber, QpSpec, RecvRequest, Region, RegionId, RegionSpec, Result, RssSpec,
+    SendRequest, Sge, SrqAttributes, SrqId, SrqNumber, SrqSpec, TableId, Token, Window, WindowId,
+    WindowType, XrcdId, XrcdSpec,
 };
 
 /// An RDMA device. Describing it costs little, and needs no open context.
@@ -104,6 +105,18 @@ pub trait Context: Any + Send + Sync {
     /// Allocates a memory window.
     fn alloc_window(&self, pd: PdId, kind: WindowType) -> Result<Window> {
         Err(Error::unsupported("memory windows"))
+    }
+
+    /// Allocates a key for fast registration: a window onto up to `max_pages` pages of `region`, in
+    /// any order. It also serves as a local key, and any queue pair of its domain can invalidate it.
+    fn alloc_fast_region(&self, region: RegionId, max_pages: u32) -> Result<Window> {
+        Err(Error::unsupported("fast registration"))
+    }
+
+    /// Lists the `pieces` of its region that a fast region is to be made of, by the
+    /// [bind](crate::Bind) that gives it `key`. They must meet each other at the ends of pages.
+    fn stage_pages(&self, window: WindowId, key: Key, pieces: &[Range<u64>]) -> Result<()> {
+        Err(Error::unsupported("fast registration"))
     }
 
     /// Unbinds and frees a memory window.

@@ -153,7 +153,7 @@ pub use completion::{Completion, CompletionQueue, CqOptions};
 pub use device::Device;
 pub use domain::Domain;
 pub use error::{Error, FailedRequest, Result};
-pub use memory::{Buffer, DeviceMemory, Part, Region, Remote, SharedMemory, Window};
+pub use memory::{Buffer, DeviceMemory, FastRegion, Part, Region, Remote, SharedMemory, Window};
 pub use qp::{
     Connected, Endpoint, Qp, QpBuilder, Rc, Receiving, Reliable, Route, SharedReceiveQueue,
     Transport, Uc, Ud, Xrc, XrcDomain, XrcTarget,

@@ -1,5 +1,6 @@
 //! The device and its contexts.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -10,8 +11,8 @@ use adverb_verbs::provider::{
 };
 use adverb_verbs::{
     Access, AddressVector, AhId, AsyncEvent, CqSpec, DeviceAttributes, Error, FlowId, GidEntry,
-    Identity, PdId, PortAttributes, PortCounters, QpCapacities, QpNumber, QpSpec, QpType, Region,
-    RegionId, RegionSpec, Result, RssSpec, Sge, SrqSpec, TableId, Token, Window, WindowId,
+    Identity, Key, PdId, PortAttributes, PortCounters, QpCapacities, QpNumber, QpSpec, QpType,
+    Region, RegionId, RegionSpec, Result, RssSpec, Sge, SrqSpec, TableId, Token, Window, WindowId,
     WindowType, XrcdId, XrcdSpec, cm, ensure,
 };
 
@@ -144,6 +145,14 @@ impl provider::Context for Context {
     fn alloc_window(&self, pd: PdId, kind: WindowType) -> Result<Window> {
         self.session.plan.call(Verb::AllocMw)?;
         Ok(self.session.created(Kind::Window, self.device.alloc_window(pd, kind)?))
+    }
+
+    fn alloc_fast_region(&self, region: RegionId, max_pages: u32) -> Result<Window> {
+        Ok(self.session.created(Kind::Window, self.device.alloc_fast_region(region, max_pages)?))
+    }
+
+    fn stage_pages(&self, window: WindowId, key: Key, pieces: &[Range<u64>]) -> Result<()> {
+        self.device.stage_pages(window, key, pieces)
     }
 
     fn dealloc_window(&self, window: WindowId) -> Result<()> {

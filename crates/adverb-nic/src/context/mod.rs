@@ -7,6 +7,7 @@ mod region;
 mod rss;
 mod srq;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
@@ -16,7 +17,7 @@ use adverb_verbs::provider::{
     SharedReceiveQueue,
 };
 use adverb_verbs::{
-    AddressVector, AhId, AsyncEvent, CqSpec, FlowId, PdId, QpNumber, QpSpec, QpType, Region,
+    AddressVector, AhId, AsyncEvent, CqSpec, FlowId, Key, PdId, QpNumber, QpSpec, QpType, Region,
     RegionId, RegionSpec, Result, RssSpec, Sge, SrqSpec, TableId, Token, Window, WindowId,
     WindowType, XrcdId, XrcdSpec,
 };
@@ -92,6 +93,14 @@ impl provider::Context for Context {
 
     fn alloc_window(&self, pd: PdId, kind: WindowType) -> Result<Window> {
         self.node.engine()?.alloc_window(self.creator.owner, pd, kind)
+    }
+
+    fn alloc_fast_region(&self, region: RegionId, max_pages: u32) -> Result<Window> {
+        self.node.engine()?.alloc_fast_region(self.creator.owner, region, max_pages)
+    }
+
+    fn stage_pages(&self, window: WindowId, key: Key, pieces: &[Range<u64>]) -> Result<()> {
+        self.node.engine()?.stage_pages(self.creator.owner, window, key, pieces)
     }
 
     fn dealloc_window(&self, window: WindowId) -> Result<()> {

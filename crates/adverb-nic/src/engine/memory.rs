@@ -1,5 +1,7 @@
 //! Protection domains, and what belongs to them but has no queue.
 
+use std::ops::Range;
+
 use adverb_verbs::{
     Access, AddressVector, AhId, Error, Key, PdId, Region, RegionId, Result, Sge, Window, WindowId,
     WindowType, ensure,
@@ -73,6 +75,29 @@ impl Engine {
         let rkey = self.objects.keys.insert_window(owner, pd, kind)?;
         self.objects.pds.hold(pd);
         Ok(Window { id: WindowId(KeyIndex::of(rkey).0), rkey })
+    }
+
+    pub fn alloc_fast_region(
+        &mut self,
+        owner: Owner,
+        id: RegionId,
+        max_pages: u32,
+    ) -> Result<Window> {
+        let region = self.find_key(owner, id.into(), true)?;
+        let rkey = self.objects.keys.insert_fast(owner, region, max_pages)?;
+        self.objects.pds.hold(self.objects.keys.table()[region].pd);
+        Ok(Window { id: WindowId(KeyIndex::of(rkey).0), rkey })
+    }
+
+    pub fn stage_pages(
+        &mut self,
+        owner: Owner,
+        id: WindowId,
+        key: Key,
+        pieces: &[Range<u64>],
+    ) -> Result<()> {
+        let index = self.find_key(owner, id.into(), false)?;
+        self.objects.keys.stage(index, key, pieces)
     }
 
     pub fn dealloc_window(&mut self, owner: Owner, id: WindowId) -> Result<()> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use adverb_verbs::{Access, Key, PdId, RegionId, Result, Sge, WindowId, WindowType};
 
+use super::fast::FastRegion;
 use super::grant::{Denial, Grant, SegmentId, Use};
 use super::place::Place;
 use super::table::{Handle, Owner, Table, handles};
@@ -37,6 +38,7 @@ pub struct Entry {
 pub enum Kind {
     Region(Storage),
     Window { kind: WindowType, region: Option<KeyIndex> },
+    Fast(Box<FastRegion>),
 }
 
 /// What a region keeps alive.
@@ -149,6 +151,9 @@ impl Keys {
         self.table.check_unused(owner, index)?;
         self.unbind(index);
         let entry = self.table.remove(owner, index)?;
+        if let Kind::Fast(fast) = &entry.kind {
+            self.table.release(fast.region);
+        }
         self.tags[index.0 as usize] = entry.key.0 as u8;
         Ok(entry)
     }

@@ -4,6 +4,7 @@
 
 pub mod cq;
 pub mod delivery;
+mod fast;
 pub mod fifo;
 pub mod grant;
 pub mod keys;

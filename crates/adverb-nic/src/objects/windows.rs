@@ -33,6 +33,9 @@ impl Keys {
     /// Carries out a bind that was posted to `qp`, in `pd`. If it fails, nothing has changed.
     fn bind(&mut self, pd: PdId, qp: QpNumber, bind: &Bind) -> Result<()> {
         let index = KeyIndex::from(bind.window);
+        if let Some(Entry { kind: Kind::Fast(_), .. }) = self.table.find(index) {
+            return self.register_staged(pd, bind);
+        }
         let Some(window @ Entry { kind: Kind::Window { kind, .. }, .. }) = self.table.find(index)
         else {
             return Err(Error::invalid("the window has been deallocated"));
@@ -69,19 +72,25 @@ impl Keys {
         Ok(())
     }
 
-    /// Invalidates the type 2 window that has `key`, for a request on `qp`, in `pd`.
+    /// Invalidates the type 2 window or fast region that has `key`, for a request on `qp`, in `pd`.
     pub fn invalidate(&mut self, pd: PdId, qp: QpNumber, key: Key) -> Result<()> {
         let index = KeyIndex::of(key);
         let window = self.table.find(index).filter(|entry| entry.key == key && entry.pd == pd);
         ensure!(
             matches!(
                 window,
-                Some(Entry { kind: Kind::Window { kind: WindowType::Type2, .. }, .. })
+                Some(Entry {
+                    kind: Kind::Window { kind: WindowType::Type2, .. } | Kind::Fast(_),
+                    ..
+                })
             ),
             "rkey {key} cannot be invalidated: it is not that of a type 2 window in PD {pd}"
         );
-        let scope = self.grant(key).map_or(Scope::Qp(qp), |grant| grant.scope);
-        ensure!(scope == Scope::Qp(qp), "rkey {key} cannot be invalidated: another QP bound it");
+        let is_own = |grant: &Grant| [Scope::Any, Scope::Qp(qp)].contains(&grant.scope);
+        ensure!(
+            self.grant(key).is_none_or(is_own),
+            "rkey {key} cannot be invalidated: another QP bound it"
+        );
         self.unbind(index);
         Ok(())
     }
@@ -89,10 +98,13 @@ impl Keys {
     /// Does nothing to a region, or to a window that is not bound.
     pub(super) fn unbind(&mut self, index: KeyIndex) {
         let entry = &mut self.table[index];
-        if let Kind::Window { region, .. } = &mut entry.kind
-            && let Some(region) = region.take()
-        {
-            entry.grant = None;
+        let held = match &mut entry.kind {
+            Kind::Region(_) => return,
+            Kind::Window { region, .. } => region.take(),
+            Kind::Fast(_) => None,
+        };
+        entry.grant = None;
+        if let Some(region) = held {
             self.table.release(region);
         }
     }

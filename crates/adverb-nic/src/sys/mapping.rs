@@ -2,7 +2,7 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr;
 
@@ -28,14 +28,37 @@ impl Mapping {
             return Err(rustix::io::Errno::INVAL.into());
         }
         let lead = offset as usize % rustix::param::page_size();
-        let protection =
-            if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        let start = offset - lead as u64;
+        let (start, protection) = (offset - lead as u64, protection(writable));
         // SAFETY: the kernel picks an unused address.
         let page = unsafe {
             mm::mmap(ptr::null_mut(), lead + len, protection, MapFlags::SHARED, file, start)?
         };
         Ok(Self { page: page.expose_provenance(), lead, len })
+    }
+
+    /// Maps `pieces` of a file one after another. The file must have them, there must be one, and
+    /// they must meet at the ends of pages.
+    pub fn joined(file: impl AsFd, pieces: &[Range<u64>], writable: bool) -> io::Result<Self> {
+        let length = |piece: &Range<u64>| (piece.end - piece.start) as usize;
+        let lead = pieces[0].start as usize % rustix::param::page_size();
+        let (len, nothing) = (pieces.iter().map(length).sum(), ProtFlags::empty());
+        // SAFETY: the kernel picks an unused address.
+        let page =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), lead + len, nothing, MapFlags::PRIVATE)? };
+        let whole = Self { page: page.expose_provenance(), lead, len };
+        let (mut at, mut lead, flags) = (page, lead, MapFlags::SHARED | MapFlags::FIXED);
+        for piece in pieces {
+            let (start, len) = (piece.start - lead as u64, lead + length(piece));
+            // SAFETY: this replaces part of the range that was just reserved, and nothing else.
+            unsafe { mm::mmap(at, len, protection(writable), flags, &file, start)? };
+            (at, lead) = (at.wrapping_byte_add(len), 0);
+        }
+        Ok(whole)
+    }
+
+    /// How many bytes it has.
+    pub fn size(&self) -> usize {
+        self.len
     }
 
     /// Where its first byte lies.
@@ -55,11 +78,15 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `new` mapped, and its borrowers are gone.
+        // SAFETY: this is the range that was mapped, and its borrowers are gone.
         let _ = unsafe {
             mm::munmap(ptr::with_exposed_provenance_mut(self.page), self.lead + self.len)
         };
     }
+}
+
+fn protection(writable: bool) -> ProtFlags {
+    if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ }
 }
 
 /// Zeroed memory of a size that no holder can change, so that a mapping of it never faults.

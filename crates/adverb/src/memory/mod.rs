@@ -2,6 +2,7 @@
 
 mod arena;
 mod buffer;
+mod fast;
 mod on_device;
 mod region;
 mod remote;
@@ -11,6 +12,7 @@ mod window;
 pub(crate) use arena::Heap;
 pub use buffer::Buffer;
 pub(crate) use buffer::Extent;
+pub use fast::FastRegion;
 pub use on_device::DeviceMemory;
 pub(crate) use region::Registration;
 pub use region::{Part, Region};

@@ -6,7 +6,7 @@ use std::{fmt, mem};
 
 use adverb_verbs::{Access, Key, Memory, RegionId, RegionSpec, Sge, WindowType};
 
-use super::{Remote, Window, within};
+use super::{FastRegion, Remote, Window, within};
 use crate::Result;
 use crate::domain::Pd;
 use crate::error::destroyed;
@@ -101,6 +101,12 @@ impl Region {
     /// region needs [`Access::MW_BIND`].
     pub fn window(&self, kind: WindowType) -> Result<Window> {
         Window::new(self, kind)
+    }
+
+    /// Allocates a key that a request can point at up to `max_pages` of this region's pages. Only
+    /// the software NIC has these, and only for shared memory, device memory and descriptors.
+    pub fn fast_region(&self, max_pages: u32) -> Result<FastRegion> {
+        FastRegion::new(self, max_pages)
     }
 }
 

@@ -18,16 +18,19 @@ use crate::error::destroyed;
 /// [`Request::bind`]: crate::Request::bind
 pub struct Window {
     region: Region,
-    id: WindowId,
-    remote: Remote,
+    pub(super) id: WindowId,
+    pub(super) remote: Remote,
 }
 
 impl Window {
     pub(super) fn new(region: &Region, kind: WindowType) -> Result<Self> {
         let pd = &region.0.pd;
-        let window = pd.device.context().alloc_window(pd.id, kind)?;
+        Ok(Self::adopt(region, pd.device.context().alloc_window(pd.id, kind)?))
+    }
+
+    pub(super) fn adopt(region: &Region, window: adverb_verbs::Window) -> Self {
         let remote = Remote { address: 0, len: 0, key: window.rkey };
-        Ok(Self { region: Region(Arc::clone(&region.0)), id: window.id, remote })
+        Self { region: Region(Arc::clone(&region.0)), id: window.id, remote }
     }
 
     /// What a peer needs in order to use it, once its latest bind has been carried out.

@@ -9,14 +9,14 @@ pub use local::{Sink, Source};
 pub(crate) use queue::{ReceiveQueue, ReceiveTarget, SendQueue};
 
 use std::marker::PhantomData;
-use std::ops::RangeBounds;
+use std::ops::{Range, RangeBounds};
 
 use adverb_verbs::{
     Access, Destination, Immediate, Key, Operation, SendFlags, SendRequest, Sge, SrqNumber,
 };
 
 use self::local::{Local, Owning};
-use crate::{Connected, Reliable, Remote, Route, Transport, Ud, Window, Xrc};
+use crate::{Connected, FastRegion, Reliable, Remote, Result, Route, Transport, Ud, Window, Xrc};
 
 /// A request for the send queue of a [`Qp<T>`](crate::Qp). It can only be built if transport `T`
 /// has the operation.
@@ -119,7 +119,7 @@ impl<'a, T: Connected> Request<'a, T> {
         Self::new(Operation::SendWithImmediate(on_wire(immediate)), source.into_local())
     }
 
-    /// Sends, and revokes the peer's type 2 window that has `key`.
+    /// Sends, and revokes the peer's type 2 window or fast region that has `key`.
     #[inline]
     pub fn send_with_invalidate(source: impl Source<'a>, key: Key) -> Self {
         Self::new(Operation::SendWithInvalidate(key), source.into_local())
@@ -151,7 +151,24 @@ impl<'a, T: Connected> Request<'a, T> {
         Self::new(Operation::Bind(bind), Local::Part(window.region().part(..0)).borrowed())
     }
 
-    /// Revokes a type 2 window.
+    /// Gives `region` a new [`remote`](Window::remote), which grants `access` to `ranges` of the
+    /// region that it was made from, joined in this order. Each range but the first must start a
+    /// page, and each but the last must end one. It completes as a bind does, and must be
+    /// [invalidated](Self::invalidate) before it is registered again.
+    ///
+    /// # Panics
+    ///
+    /// If a range is not within the region.
+    #[track_caller]
+    pub fn register(
+        region: &mut FastRegion,
+        ranges: impl IntoIterator<Item = Range<usize>>,
+        access: Access,
+    ) -> Result<Self> {
+        Ok(Self::new(Operation::Bind(region.stage(ranges, access)?), Local::NONE))
+    }
+
+    /// Revokes a type 2 window, or a fast region.
     pub fn invalidate(window: &Window) -> Self {
         Self::new(Operation::LocalInvalidate(window.remote().key), Local::NONE)
     }

@@ -4,6 +4,7 @@ mod allocation;
 mod connections;
 mod datagrams;
 mod families;
+mod fast;
 mod fixture;
 mod memory;
 mod ownership;

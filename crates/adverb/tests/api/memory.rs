@@ -8,7 +8,7 @@ use adverb::{Access, Buffer, Memory, Rc, Receive, Remote, Request, Status, Windo
 
 use crate::fixture::{End, Expect, Fixture, Outcome, assert_says};
 
-fn write(end: &mut End, bytes: &[u8], target: Remote) -> Status {
+pub fn write(end: &mut End, bytes: &[u8], target: Remote) -> Status {
     end.qp.post(Request::write(bytes, target)).unwrap();
     end.cq.wait().map_or_else(|error| error.request().unwrap().status, |_| Status::Success)
 }

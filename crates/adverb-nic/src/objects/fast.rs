@@ -1,0 +1,135 @@
+//! Fast registration: a key that a request points at a list of pages.
+//!
+//! The pages are mapped once more, side by side. So the key grants one range as any other does,
+//! and no data path knows of lists.
+
+use std::ops::Range;
+
+use adverb_verbs::{Access, Bind, Error, Key, PdId, Result, ensure};
+use rustix::param::page_size;
+
+use super::grant::{Grant, Scope};
+use super::keys::{Entry, KeyIndex, Keys, Kind, Storage};
+use super::table::Owner;
+use crate::sys::mapping::Mapping;
+
+/// Each page may take one of the process's mappings, of which Linux allows about 65,000.
+const MAX_PAGES: u32 = 4096;
+
+pub struct FastRegion {
+    /// The region whose pages it lists, which it holds.
+    pub(super) region: KeyIndex,
+    max_pages: u32,
+    /// The lists that wait for their requests, each with the tag that it is for.
+    staged: Vec<(u8, Mapping)>,
+    /// It outlasts its invalidation, during which a peer may still be touching it.
+    registered: Option<Mapping>,
+}
+
+impl Keys {
+    pub fn insert_fast(&mut self, owner: Owner, region: KeyIndex, max_pages: u32) -> Result<Key> {
+        ensure!(
+            (1..=MAX_PAGES).contains(&max_pages),
+            "a fast region may have 1 to {MAX_PAGES} pages, not {max_pages}"
+        );
+        let Entry { pd, kind: Kind::Region(Storage { file: Some(_), .. }), .. } =
+            self.table[region]
+        else {
+            return Err(Error::unsupported("fast registration of memory that cannot be shared"));
+        };
+        let fast = FastRegion { region, max_pages, staged: Vec::new(), registered: None };
+        let key = self.insert(owner, pd, None, Kind::Fast(Box::new(fast)))?;
+        self.table.hold(region);
+        Ok(key)
+    }
+
+    /// Maps `pieces` for the request that will give the fast region at `index` this `key`.
+    pub fn stage(&mut self, index: KeyIndex, key: Key, pieces: &[Range<u64>]) -> Result<()> {
+        let Kind::Fast(fast) = &self.table[index].kind else {
+            return Err(Error::invalid("only a fast region has a list of pages"));
+        };
+        let mapping = map(&self.table[fast.region], pieces, fast.max_pages)?;
+        let (staged, tag) = (&mut self.fast(index).staged, key.0 as u8);
+        staged.retain(|(other, _)| *other != tag);
+        staged.push((tag, mapping));
+        Ok(())
+    }
+
+    /// Carries out a bind of a fast region, in `pd`. If it fails, nothing has changed.
+    pub(super) fn register_staged(&mut self, pd: PdId, bind: &Bind) -> Result<()> {
+        let (index, tag) = (KeyIndex::from(bind.window), bind.key.0 as u8);
+        let Entry { key, pd: own, grant, .. } = self.table[index];
+        ensure!(own == pd, "the fast region is in PD {own}, but the QP is in PD {pd}");
+        ensure!(grant.is_none(), "the fast region is registered; invalidate key {key} first");
+        let region = self.fast(index).region;
+        let region = self.table[region].grant.expect("a region has a grant");
+        let access = bind.access & (Access::REMOTE | Access::LOCAL_WRITE);
+        ensure!(
+            access.contains(Access::LOCAL_WRITE) || !access.intersects(Access::REMOTE_CHANGE),
+            "{} needs IBV_ACCESS_LOCAL_WRITE too",
+            access & Access::REMOTE_CHANGE
+        );
+        ensure!(
+            region.access.contains(access & Access::LOCAL_WRITE),
+            "the region that holds its pages lacks IBV_ACCESS_LOCAL_WRITE"
+        );
+        let fast = self.fast(index);
+        let place = fast.staged.iter().position(|(staged, _)| *staged == tag);
+        let place = place.ok_or_else(|| Error::invalid("no pages were staged for this key"))?;
+        let mapping = fast.registered.insert(fast.staged.swap_remove(place).1);
+        let (host, length) = (mapping.address(), mapping.size() as u64);
+        let start = if bind.access.contains(Access::ZERO_BASED) { 0 } else { bind.address };
+        let entry = &mut self.table[index];
+        entry.key = Key(key.0 & !0xff | u32::from(tag));
+        entry.grant =
+            Some(Grant { access, start, length, host, scope: Scope::Any, segment: None, ..region });
+        Ok(())
+    }
+
+    fn fast(&mut self, index: KeyIndex) -> &mut FastRegion {
+        match &mut self.table[index].kind {
+            Kind::Fast(fast) => fast,
+            _ => unreachable!("it was just found to be a fast region"),
+        }
+    }
+}
+
+fn map(region: &Entry, pieces: &[Range<u64>], max_pages: u32) -> Result<Mapping> {
+    let (Some(grant), Kind::Region(Storage { file: Some((file, offset)), .. })) =
+        (&region.grant, &region.kind)
+    else {
+        unreachable!("a held region stays as it was");
+    };
+    let in_file = |piece: &Range<u64>| {
+        ensure!(
+            grant.start <= piece.start
+                && piece.start < piece.end
+                && piece.end - grant.start <= grant.length,
+            "the piece {:#x}..{:#x} is empty, or not within the region",
+            piece.start,
+            piece.end
+        );
+        Ok(offset + (piece.start - grant.start)..offset + (piece.end - grant.start))
+    };
+    let pieces = pieces.iter().map(in_file).collect::<Result<Vec<_>>>()?;
+    check_pages(&pieces, max_pages)?;
+    Mapping::joined(file, &pieces, grant.access.contains(Access::LOCAL_WRITE))
+        .map_err(|error| Error::system("mapping the pages of a fast region", error))
+}
+
+fn check_pages(pieces: &[Range<u64>], max_pages: u32) -> Result<()> {
+    let page = page_size() as u64;
+    for (place, pair) in pieces.windows(2).enumerate() {
+        ensure!(
+            pair[0].end.is_multiple_of(page) && pair[1].start.is_multiple_of(page),
+            "pieces {place} and {} do not meet at the end of a page of {page} bytes",
+            place + 1
+        );
+    }
+    let pages: u64 = pieces.iter().map(|piece| piece.end.div_ceil(page) - piece.start / page).sum();
+    ensure!(
+        (1..=max_pages.into()).contains(&pages),
+        "the pieces take {pages} pages, but the fast region holds 1 to {max_pages}"
+    );
+    Ok(())
+}
