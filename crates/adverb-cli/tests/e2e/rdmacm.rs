@@ -17,7 +17,15 @@ pub fn served(sandbox: &Sandbox, service: &str, server: &str, client: &str) -> [
 #[test]
 fn cases_pass() {
     for sandbox in sandboxes() {
-        sandbox.install(compile("rdmacm")).run("rdmacm").succeeds();
+        sandbox.install(compile("rdmacm")).run("rdmacm --skip iwarp/*").succeeds();
+    }
+}
+
+#[test]
+fn iwarp_connects_only_queue_pairs_that_exist() {
+    for nic in ["soft", "irdma", "qedr"] {
+        let sandbox = Sandbox::with(&format!("--nic {nic} --link iwarp"));
+        sandbox.install(compile("rdmacm")).run("rdmacm iwarp/*").succeeds();
     }
 }
 

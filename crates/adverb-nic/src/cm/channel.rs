@@ -17,20 +17,21 @@ use super::delivery::Queue;
 use super::host::{Host, State};
 use super::manager::Notice;
 use crate::Config;
+use crate::Link;
 use crate::node::{Node, inherited};
 use crate::sys::fork::Generation;
 
 pub fn create_channel(config: &Config) -> Result<Arc<dyn cm::Channel>> {
     let node = Node::join(config)?;
     let (host, queue) = (Host::of(&node)?, Arc::new(Queue::new()?));
-    Ok(Arc::new(Channel { host, queue, generation: Generation::current(), _node: node }))
+    Ok(Arc::new(Channel { host, queue, generation: Generation::current(), node }))
 }
 
 struct Channel {
     host: Arc<Host>,
     queue: Arc<Queue>,
     generation: Generation,
-    _node: Arc<Node>,
+    node: Arc<Node>,
 }
 
 impl Channel {
@@ -41,6 +42,14 @@ impl Channel {
 
     fn on<T>(&self, id: Id, action: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         self.with(|state| state.delivery.check(id, self.as_fd()).and_then(|()| action(state)))
+    }
+
+    /// On iWARP the device ties a connection to its queue pair, and so must have that.
+    fn check_qp(&self, parameters: &Parameters) -> Result<()> {
+        let (engine, qp) = (self.node.engine()?, parameters.qp);
+        let is_missing = engine.profile.link == Link::Iwarp && engine.qps.index_of(qp).is_none();
+        adverb_verbs::ensure!(!is_missing, "qp_num is {qp}, but this process has no such QP");
+        Ok(())
     }
 
     fn act(&self, id: Id, action: impl FnOnce(&mut Connection) -> Result<Step>) -> Result<()> {
@@ -104,10 +113,12 @@ impl cm::Channel for Channel {
     }
 
     fn connect(&self, id: Id, parameters: &Parameters) -> Result<()> {
+        self.check_qp(parameters)?;
         self.on(id, |state| state.manager.connect(id, parameters))
     }
 
     fn accept(&self, id: Id, token: Token, parameters: &Parameters) -> Result<()> {
+        self.check_qp(parameters)?;
         self.on(id, |state| {
             state.manager.act(id, |connection| connection.accept(parameters))?;
             state.delivery.set_token(id, token)
