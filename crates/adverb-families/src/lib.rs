@@ -20,7 +20,11 @@ mod host;
 pub mod irdma;
 pub mod model;
 pub mod qedr;
+#[cfg(test)]
+mod rig;
 mod rxe;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -63,6 +67,7 @@ impl Nic {
     pub fn links(self) -> &'static [Link] {
         match self {
             Self::Soft => &[Link::Ib, Link::Roce, Link::Iwarp],
+            Self::BnxtRe => &[Link::Roce],
             Self::Qedr => &[Link::Roce, Link::Iwarp],
             Self::Irdma => irdma::links(),
             _ => &[],

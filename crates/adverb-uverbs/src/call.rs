@@ -9,7 +9,7 @@ use crate::abi::{self, EXTENDED};
 use crate::{Layout, copy_prefix};
 
 /// A command, with room for its answer. Each has a common part and a part for the driver.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Call<'a> {
     /// The command's number.
     pub number: u32,

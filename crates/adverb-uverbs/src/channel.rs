@@ -8,6 +8,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use crate::abi::{Command, RegisterRegion, ReregisterRegion};
 use crate::dma::{Direction, Mapping};
+use crate::method::{self, Invocation, Method};
 use crate::{Call, Layout};
 
 /// An open device file, or a model of one. Queues are mapped from its descriptor.
@@ -18,6 +19,15 @@ pub trait Channel: AsFd + Send + Sync {
     ///
     /// The device may use any memory that the command names, until the object made is destroyed.
     unsafe fn execute(&self, call: &mut Call<'_>) -> Result<()>;
+
+    /// Carries out a method.
+    ///
+    /// # Safety
+    ///
+    /// A descriptor that it names must be open, and the device may then use its memory.
+    unsafe fn invoke(&self, _invocation: &mut Invocation<'_>) -> Result<()> {
+        Err(method::unknown())
+    }
 
     /// Whether it needs [turns](Self::turn). Hardware watches its doorbells by itself.
     fn takes_turns(&self) -> bool {
@@ -82,15 +92,27 @@ impl dyn Channel + '_ {
             driver_response: driver_response.as_mut_bytes(),
         };
         // SAFETY: the caller's promise.
-        match unsafe { self.execute(&mut call) } {
-            Ok(()) => Ok((response, driver_response)),
-            Err(error) if error.is_routine() => Err(error),
-            Err(error) => Err(Error::new(error.errno(), format!("{}: {error}", C::DOING))),
-        }
+        unsafe { self.execute(&mut call) }.map_err(|error| during(C::DOING, error))?;
+        Ok((response, driver_response))
+    }
+
+    /// Carries out a method of the kernel's driver that has this number, and returns its answers.
+    ///
+    /// # Safety
+    ///
+    /// As for [`invoke`](Channel::invoke).
+    pub unsafe fn perform<M: Method>(&self, driver: u32, method: M) -> Result<M> {
+        // SAFETY: the caller's promise.
+        Invocation::framed(method, driver, |invocation| unsafe { self.invoke(invocation) })
+            .map_err(|error| during(M::DOING, error))
     }
 
     /// Maps the memory that a response named by `key`.
     pub fn map(&self, key: u64, length: usize, direction: Direction) -> Result<Arc<Mapping>> {
         Mapping::new(self.as_fd(), key, length, direction)
     }
+}
+
+fn during(doing: &str, error: Error) -> Error {
+    if error.is_routine() { error } else { Error::new(error.errno(), format!("{doing}: {error}")) }
 }

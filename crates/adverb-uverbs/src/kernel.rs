@@ -11,6 +11,7 @@ use adverb_verbs::{
     Error, Gid, GidEntry, GidType, Identity, PortCounters, Result, Transport, ensure,
 };
 
+use crate::method::Invocation;
 use crate::{Call, Channel, abi};
 
 /// An RDMA device that the kernel has.
@@ -139,6 +140,11 @@ impl AsFd for DeviceFile {
 impl Channel for DeviceFile {
     unsafe fn execute(&self, call: &mut Call<'_>) -> Result<()> {
         call.framed(|frame| rustix::io::write(&self.0, frame).map(drop)).map_err(refused)
+    }
+
+    unsafe fn invoke(&self, invocation: &mut Invocation<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { invocation.send(self.as_fd()) }.map_err(refused)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The Linux uverbs ABI, and the channel that carries it to a kernel or to a model.
 //!
-//! A driver sends [commands](abi) down a [`Channel`], maps the queues that the answers name with
+//! A driver sends [commands](abi) and [methods](method) down a [`Channel`], maps the queues that the answers name with
 //! [`dma`], and reads events from an [`EventFile`]. It cannot tell what is at the other end.
 
 #[macro_use]
@@ -14,6 +14,7 @@ mod convert;
 pub mod dma;
 mod events;
 mod kernel;
+pub mod method;
 
 pub use call::*;
 pub use channel::*;

@@ -14,9 +14,10 @@ pub const STOCK: &str = "libadverb-stock.so";
 
 /// Each function that [`STOCK`] takes over, and its entry point. The last two would let a program
 /// ring doorbells with no call at which a model could look at them.
-pub const STOCK_FUNCTIONS: [(&str, &str); 6] = [
+pub const STOCK_FUNCTIONS: [(&str, &str); 7] = [
     ("open", "stock_open"),
     ("write", "stock_write"),
+    ("ioctl", "stock_ioctl"),
     ("close", "stock_close"),
     ("socket", "stock_socket"),
     ("efadv_query_cq", "unsupported_errno"),

@@ -7,15 +7,16 @@ const RUST: &str = "--nic bnxt_re";
 const STOCK: &str = "--nic bnxt_re --driver stock";
 const SOFT: &str = "--link roce";
 pub const MODE: &str = "ADVERB_BNXT_RE_WQE";
-const MODES: [&str; 2] = ["static", "variable"];
+pub const PAGES: &str = "ADVERB_BNXT_RE_PAGES";
+const MODES: [(&str, &str); 2] = [("static", "off"), ("variable", "on")];
 
 #[test]
 fn the_cases_pass_in_each_mode() {
     let sandbox = Sandbox::with(RUST);
     sandbox.install(compile("bnxt_re")).install(compile("conformance"));
-    for mode in MODES {
-        for command in ["bnxt_re", "conformance retry/* events/*"] {
-            sandbox.run(command).env(MODE, mode).succeeds();
+    for (mode, pages) in MODES {
+        for command in ["bnxt_re", "conformance retry/* events/* regions/descriptor*"] {
+            sandbox.run(command).env(MODE, mode).env(PAGES, pages).succeeds();
         }
     }
 }
@@ -25,11 +26,28 @@ fn the_cases_pass_under_stock_drivers() {
     let sandbox = Sandbox::with(STOCK);
     sandbox.install(compile("bnxt_re")).run("bnxt_re device/* threads/*").succeeds();
     if let Some(libraries) = newer_rdma_core() {
-        for mode in MODES {
-            let job = sandbox.run("bnxt_re --skip beyond/*").env(MODE, mode);
-            job.env("LD_LIBRARY_PATH", &libraries).succeeds();
+        sandbox.install(compile("conformance"));
+        // It unmaps a toggle page before the device can refuse to destroy the CQ.
+        for (mode, pages) in MODES {
+            for command in
+                ["bnxt_re --skip beyond/* */arming_works_after*", "conformance regions/descriptor*"]
+            {
+                let job = sandbox.run(command).env(MODE, mode).env(PAGES, pages);
+                job.env("LD_LIBRARY_PATH", &libraries).succeeds();
+            }
         }
     }
+}
+
+#[test]
+fn small_inline_sends_are_pushed_and_limits_echo_their_toggle() {
+    let sandbox = Sandbox::with(RUST);
+    let job = sandbox.install(compile("bnxt_re")).run("bnxt_re device/*laps*");
+    let trace = job.env(PAGES, "on").env("ADVERB_TRACE", "1").succeeds().stderr;
+    assert_eq!(trace.matches("adverb: push ").count(), 2000);
+    let limits = trace.lines().filter_map(|line| line.strip_prefix("adverb: limit "));
+    let toggles = limits.map(|value| u32::from_str_radix(value.trim(), 16).unwrap() >> 25);
+    assert_eq!(Vec::from_iter(toggles), [0, 1, 2, 3, 0, 1, 2, 3, 0, 1]);
 }
 
 #[test]

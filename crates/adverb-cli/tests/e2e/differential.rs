@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::bnxt_re::{MODE, PAGES};
 use crate::harness::{Output, Sandbox, compile, newer_rdma_core};
 
 /// What to ask of one type of queue pair of one family.
@@ -26,6 +27,8 @@ struct Subject {
     frail: bool,
     /// Whether the stock driver lets a receive queue overflow, and a send have too many SGEs.
     unchecked: bool,
+    /// Whether the queue pair takes its receives from an SRQ.
+    shared: bool,
     /// Whether the stock driver is to be a newer one than the system's.
     newer: bool,
     /// The variables that choose the model's mode.
@@ -50,6 +53,7 @@ const EFA: Subject = Subject {
     deep: false,
     frail: false,
     unchecked: false,
+    shared: false,
     newer: false,
     mode: &[],
     // Each driver picks its own tags.
@@ -66,7 +70,7 @@ const EFA: Subject = Subject {
 const BNXT_RE: Subject = Subject {
     nic: "bnxt_re",
     kind: 2,
-    operations: 0b1_1111,
+    operations: 0b111_1111,
     sges: 6,
     inline: 96,
     builder: false,
@@ -80,11 +84,14 @@ const BNXT_RE: Subject = Subject {
 };
 
 fn compare_releases(subject: &Subject) {
-    compare(&Subject { frail: true, resizes: false, ..*subject });
+    // Release 44 puts the operand of a fetch and add in the wrong field.
+    let operations = subject.operations & !0b100_0000;
+    compare(&Subject { frail: true, resizes: false, operations, ..*subject });
     if newer_rdma_core().is_some() {
-        let mode = &[(crate::bnxt_re::MODE, "variable")];
         compare(&Subject { newer: true, resizes: false, ..*subject });
-        compare(&Subject { newer: true, mode, sges: 13, inline: 208, ..*subject });
+        compare(&Subject { newer: true, mode: &[(PAGES, "on")], ..*subject });
+        let (mode, sges) = (&[(MODE, "variable")], if subject.shared { 6 } else { 13 });
+        compare(&Subject { newer: true, mode, sges, inline: 208, ..*subject });
     }
 }
 
@@ -99,18 +106,41 @@ fn bnxt_re_ud() {
 }
 
 #[test]
-fn qedr_rc() {
-    let misreported = &[("error=12", "error=-12"), ("error=22", "error=-22")];
-    let subject = Subject { nic: "qedr", sges: 4, inline: 256, misreported, ..BNXT_RE };
-    let subject = Subject { resizes: false, unchecked: true, ..subject };
-    compare(&subject);
+fn bnxt_re_srq() {
+    // Each driver picks its own tags.
+    compare_releases(&Subject { shared: true, differing: &[("recv", 8, !0)], ..BNXT_RE });
+}
+
+const QEDR: Subject = Subject {
+    nic: "qedr",
+    sges: 4,
+    inline: 256,
+    resizes: false,
+    unchecked: true,
+    misreported: &[("error=12", "error=-12"), ("error=22", "error=-22")],
+    ..BNXT_RE
+};
+
+fn compare_each_release(subject: &Subject) {
+    compare(subject);
     if newer_rdma_core().is_some() {
-        compare(&Subject { newer: true, ..subject });
+        compare(&Subject { newer: true, ..*subject });
     }
+}
+
+#[test]
+fn qedr_rc() {
+    compare_each_release(&QEDR);
+}
+
+#[test]
+fn qedr_srq() {
+    compare_each_release(&Subject { shared: true, ..QEDR });
 }
 
 const IRDMA: Subject = Subject {
     nic: "irdma",
+    operations: 0b1_1111,
     sges: 13,
     inline: 101,
     // Release 44 reports a write's immediate as a plain receive.
@@ -120,25 +150,36 @@ const IRDMA: Subject = Subject {
 
 #[test]
 fn irdma_rc() {
-    compare(&IRDMA);
+    compare_each_release(&IRDMA);
+    // Release 44 cannot read wide entries.
+    if newer_rdma_core().is_some() {
+        compare(&Subject { newer: true, mode: &[("ADVERB_IRDMA", "e810-cqe64")], ..IRDMA });
+    }
 }
 
 #[test]
 fn irdma_ud() {
     // The stock driver says that a send has a GRH.
     let misreported = &[("opcode=0 flags=0", "opcode=0 flags=1")];
-    compare(&Subject { kind: 4, operations: 0b1100, sges: 4, misreported, ..IRDMA });
+    compare_each_release(&Subject { kind: 4, operations: 0b1100, sges: 4, misreported, ..IRDMA });
 }
 
 #[test]
 fn irdma_pushing() {
-    compare(&Subject { mode: &[("ADVERB_IRDMA", "e810-push")], ..IRDMA });
+    compare_each_release(&Subject { mode: &[("ADVERB_IRDMA", "e810-push")], ..IRDMA });
 }
 
 #[test]
 fn irdma_first_generation() {
     let mode = &[("ADVERB_IRDMA", "x722")];
-    compare(&Subject { operations: 0b1_0101, sges: 3, inline: 48, resizes: false, mode, ..IRDMA });
+    compare_each_release(&Subject {
+        operations: 0b1_0101,
+        sges: 3,
+        inline: 48,
+        resizes: false,
+        mode,
+        ..IRDMA
+    });
 }
 
 #[test]
@@ -157,21 +198,27 @@ fn compare(subject: &Subject) {
     for seed in 1..=2 {
         let [ours, stock] = ["rust", "stock"]
             .map(|driver| Run::new(&run(&sandbox, subject, driver, seed), subject));
-        assert!(ours.outcomes.len() > 1500, "too little happened");
+        assert!(ours.outcomes.len() > 3000, "too little happened");
         assert_same("outcome", &ours.outcomes, &stock.outcomes, PartialEq::eq);
-        // The bytes of a queue pair's number and of a key differ from run to run.
-        let chosen = BTreeSet::from_iter(ours.chosen.iter().zip(&stock.chosen));
-        let alike = |a: &Written, b: &Written| {
+        compare_written(&ours, &stock, subject);
+    }
+}
+
+fn compare_written(ours: &Run, stock: &Run, subject: &Subject) {
+    // The bytes of a queue pair's number and of a key differ from run to run.
+    let chosen = BTreeSet::from_iter(ours.chosen.iter().zip(&stock.chosen));
+    let pushes = stock.written.contains_key("push");
+    // bnxt_re's doorbells count from a resize, which an entry may come before or after.
+    let timeless = !(subject.frail || subject.deep && subject.resizes);
+    let optional = [timeless.then_some("completion"), pushes.then_some("push")];
+    for queue in ["send", "recv"].into_iter().chain(optional.into_iter().flatten()) {
+        // A list that is partly pushed rings twice, and the model may look in between.
+        let heeded = if pushes && queue == "send" { 0 } else { !(u32::from(subject.frail) << 24) };
+        assert_same(queue, &ours.written[queue], &stock.written[queue], |a, b| {
             let mut bytes = a.descriptor.iter().zip(&b.descriptor);
-            let epoch = u32::from(subject.frail) << 24;
-            (a.doorbell & !epoch, a.descriptor.len()) == (b.doorbell, b.descriptor.len())
+            (a.doorbell & heeded, a.descriptor.len()) == (b.doorbell & heeded, b.descriptor.len())
                 && bytes.all(|(a, b)| a == b || chosen.contains(&(a, b)))
-        };
-        // bnxt_re's doorbells count from a resize, which an entry may come before or after.
-        let timeless = !(subject.frail || subject.deep && subject.resizes);
-        for queue in ["send", "recv"].into_iter().chain(timeless.then_some("completion")) {
-            assert_same(queue, &ours.written[queue], &stock.written[queue], alike);
-        }
+        });
     }
 }
 
@@ -194,6 +241,7 @@ fn run(sandbox: &Sandbox, subject: &Subject, driver: &str, seed: u32) -> Output 
         ("DEEP", subject.deep.into()),
         ("FRAIL", subject.frail.into()),
         ("UNCHECKED", subject.unchecked.into()),
+        ("SHARED", subject.shared.into()),
         ("SEED", seed),
         ("ADVERB_TRACE", 1),
     ];

@@ -1,4 +1,4 @@
-//! Strictness, faults, events and captures on a model, under both drivers.
+//! Strictness, faults, events and captures on the models, under both drivers.
 
 use crate::capture::packets;
 use crate::explanations::{assert_says, sandbox};
@@ -8,6 +8,28 @@ fn on_efa(options: &str) -> impl Iterator<Item = Sandbox> {
     ["rust", "stock"]
         .into_iter()
         .map(move |driver| sandbox(&format!("--nic efa --driver {driver} {options}")))
+}
+
+/// The families that have RC, under both drivers.
+fn on_rc(options: &str) -> impl Iterator<Item = Sandbox> {
+    ["irdma", "bnxt_re", "qedr"].into_iter().flat_map(move |nic| {
+        ["rust", "stock"]
+            .into_iter()
+            .map(move |driver| sandbox(&format!("--nic {nic} --driver {driver} {options}")))
+    })
+}
+
+#[test]
+fn rc_is_strict_and_has_faults_and_captures() {
+    for sandbox in on_rc("--strict --fault request=REM_OP_ERR@3 --capture traffic.pcapng") {
+        let output = sandbox.run("insight models/third_write_fails").succeeds();
+        for words in ["strict: the region has no bytes", "--fault made it fail"] {
+            assert!(output.reasons().iter().any(|reason| reason.contains(words)), "{words}");
+        }
+        let capture = std::fs::read(sandbox.path("traffic.pcapng")).unwrap();
+        let has = |text: &[u8]| capture.windows(text.len()).any(|bytes| bytes == text);
+        assert!(has(b"first") && has(b"second") && !has(b"third"));
+    }
 }
 
 #[test]

@@ -14,7 +14,9 @@ fn the_cases_pass_in_each_mode() {
     let sandbox = Sandbox::new();
     sandbox.install(compile("irdma")).install(compile("ordered")).install(compile("conformance"));
     for variant in ["e810", "e810-push", "e810-cqe64"] {
-        for command in ["irdma", "ordered", "conformance windows/* multicast/* retry/*"] {
+        for command in
+            ["irdma", "ordered", "conformance windows/* multicast/* retry/* regions/descriptor*"]
+        {
             sandbox.plain(&on(RUST, command)).env("ADVERB_IRDMA", variant).succeeds();
         }
     }

@@ -1,19 +1,30 @@
 //! The driver's parts of the commands, from `rdma/bnxt_re-abi.h`.
 
-use adverb_uverbs::layouts;
+use adverb_uverbs::method::DRIVERS_OWN as OWN;
+use adverb_uverbs::{layouts, methods};
 
+/// The number by which methods name the kernel's driver.
+pub const DRIVER: u32 = 6;
 /// In [`OpenContext::understood`]: the driver can pack sends of any size.
 pub const PACKS_SENDS: u64 = 1 << 1;
 /// In [`ContextOpened::features`].
 pub const HAS_CHIP: u64 = 1 << 0;
 /// In [`ContextOpened::features`].
 pub const HAS_MODE: u64 = 1 << 1;
+/// In [`ContextOpened::features`]: a context can have a page to push sends through.
+pub const PUSH_PAGE: u64 = 1 << 2;
 /// In [`ContextOpened::features`]: the device retransmits by itself, from a table of messages.
 pub const MSN_TABLE: u64 = 1 << 6;
 /// As [`ContextOpened::mode`].
 pub const VARIABLE: u32 = 1;
-/// In the `features` of a CQ or an SRQ: arming must echo a page that only an ioctl can find.
+/// In the `features` of a CQ or an SRQ: arming must echo two bits that its latest event left in a page.
 pub const TOGGLE_PAGE: u64 = 1 << 0;
+/// As [`AllocPage::kind`].
+pub const FOR_PUSH: u64 = 0;
+/// As [`FindToggle::kind`].
+pub const OF_CQ: u64 = 0;
+/// As [`FindToggle::kind`].
+pub const OF_SRQ: u64 = 1;
 /// Where the page with key zero holds the number of the latest address handle.
 pub const AH_NUMBER_AT: usize = 0x10;
 
@@ -37,4 +48,16 @@ layouts! {
 
     CreateSrq[16] { ring: u64, handle: u64 }
     SrqCreated[16] { number: u32, reserved: u32, features: u64 }
+}
+
+methods! {
+    /// Push doorbells name the page by its `index`.
+    AllocPage = (OWN, OWN), OWN, "allocating a push page" {
+        Made handle: u32, Given kind: u64, Answer index: u32, Answer key: u64, Answer length: u32,
+    }
+    FindToggle = (OWN + 2, OWN), OWN, "finding a toggle page" {
+        Made handle: u32, Given kind: u64, Given queue: u32, Answer key: u64, Answer offset: u32,
+        Answer length: u32,
+    }
+    ReleaseToggle = (OWN + 2, OWN + 1), OWN, "releasing a toggle page" { Named handle: u32 }
 }

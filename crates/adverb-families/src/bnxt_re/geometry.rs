@@ -90,6 +90,13 @@ impl SendGeometry {
         if self.format.variable { 1 } else { STATIC_SLOTS }
     }
 
+    /// Where the slot lies that is `ahead` of the slot `first`.
+    #[inline(always)]
+    pub fn offset(&self, first: u32, ahead: usize) -> usize {
+        let (slot, slots) = (first as usize + ahead, self.slots as usize);
+        SLOT * if slot < slots { slot } else { slot - slots }
+    }
+
     /// Where the table's entry `index` lies.
     #[inline(always)]
     pub fn table_entry(&self, index: u32) -> usize {

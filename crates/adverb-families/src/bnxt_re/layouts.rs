@@ -257,10 +257,13 @@ impl Knock {
     pub const ARM_SOLICITED: u32 = 5;
     pub const ARM_NEXT: u32 = 6;
     pub const CUT_OFF_SEEN: u32 = 9;
+    /// Its index is that of the descriptor which is about to be pushed.
+    pub const PUSH_START: u32 = 12;
+    pub const PUSH_END: u32 = 13;
 
     /// The bit that changes each time the index wraps.
     pub const EPOCH: u64 = 1 << 24;
-    pub const TOGGLE_SHIFT: u32 = 25;
+    const TOGGLE_SHIFT: u32 = 25;
     const VALID: u32 = 1 << 26;
     const QUEUE: u32 = 0xf_ffff;
 
@@ -273,6 +276,20 @@ impl Knock {
     #[inline(always)]
     pub fn at(self, index: u32) -> Self {
         Self(self.0 | u64::from(index))
+    }
+
+    #[inline(always)]
+    pub fn with_toggle(self, toggle: u32) -> Self {
+        self.at((toggle & 3) << Self::TOGGLE_SHIFT)
+    }
+
+    pub fn toggle(self) -> u32 {
+        self.0 as u32 >> Self::TOGGLE_SHIFT & 3
+    }
+
+    /// A push doorbell has the index of its page in place of an epoch.
+    pub fn through(self, page: u32) -> Self {
+        Self(self.0 | join(page << 24, (page & 0xf00) << 12))
     }
 
     #[inline(always)]
@@ -301,6 +318,13 @@ impl Knock {
         self.0 as u32 & 0xff_ffff
     }
 }
+
+/// A push page is cut into buffers of this many bytes. The doorbells of each are the word of the
+/// doorbell page that follows its own number.
+pub const PUSH_BUFFER: usize = 256;
+pub const PUSH_BUFFERS: usize = 16;
+/// The most inline bytes that are pushed.
+pub const MAX_PUSHED: u32 = 96;
 
 /// The word whose halves these are.
 #[inline(always)]

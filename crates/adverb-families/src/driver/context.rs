@@ -1,9 +1,11 @@
 //! A context, and the objects that have no data path.
 
 use std::collections::HashMap;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use adverb_nic::Lock;
+use adverb_uverbs::method::RegisterDescriptor;
 use adverb_uverbs::{Channel, EventFile, Queue, abi};
 use adverb_verbs::provider::{
     CompletionChannel, CompletionQueue, Context, EventSource, QueuePair, SharedReceiveQueue,
@@ -139,6 +141,21 @@ impl<D: Driver> Context for DriverContext<D> {
     }
 
     unsafe fn register(&self, spec: &RegionSpec) -> Result<Region> {
+        if let (Memory::Descriptor { file, offset }, Some(driver)) = (&spec.memory, D::NUMBER) {
+            spec.check()?;
+            let method = RegisterDescriptor {
+                pd: spec.pd.0,
+                offset: *offset,
+                length: spec.length,
+                iova: spec.iova,
+                file: file.as_raw_fd(),
+                access: spec.access.bits(),
+                ..Default::default()
+            };
+            // SAFETY: the descriptor is open, and the rest is the caller's promise.
+            let made = unsafe { self.channel().perform(driver, method) }?;
+            return Ok(self.note_region(made.handle, [made.lkey, made.rkey], spec));
+        }
         // SAFETY: the caller's promise.
         let created = unsafe { D::lend_region(self.channel(), &registration(spec)?) }?;
         Ok(self.note_region(created.handle, [created.lkey, created.rkey], spec))

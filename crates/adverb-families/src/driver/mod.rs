@@ -9,6 +9,7 @@ mod creation;
 mod directory;
 mod events;
 mod handles;
+mod inline;
 mod keys;
 pub mod ledger;
 mod lifetime;
@@ -30,8 +31,8 @@ pub use creation::Creation;
 pub use directory::Directory;
 pub use events::EventCount;
 pub use handles::{Handle, Handles};
+pub use inline::{inline_pieces, inline_words};
 pub use keys::{Keys, KnownRegion, KnownWindow};
-pub use posting::inline_pieces;
 pub use qp::DriverQp;
 
 /// The user-space half of a family's driver, with what it learnt when it opened the device.
@@ -50,6 +51,8 @@ pub trait Driver: Sized + Send + Sync + 'static {
 
     /// The attributes that the device lets a query ask for.
     const QUERY: QpMask;
+    /// The number by which methods name its half in the kernel, if that registers descriptors.
+    const NUMBER: Option<u32> = None;
 
     /// Makes the channel a context.
     fn open(channel: &dyn Channel) -> Result<(Self, abi::ContextCreated)>;
@@ -164,7 +167,7 @@ pub trait WorkQueue: Send + 'static {
     /// Starts afresh, as the device has.
     fn reset(&mut self);
 
-    /// Gives up what it has registered, once its queue pair is destroyed. Only a send queue is asked.
+    /// Gives up what it has registered, once it is destroyed. A queue pair asks only its send queue.
     fn release(&mut self, _channel: &dyn Channel) {}
 }
 

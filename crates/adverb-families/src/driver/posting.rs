@@ -1,10 +1,8 @@
 //! Posting a list to any work queue.
 
-use std::{ptr, slice};
-
 use adverb_nic::Lock;
 use adverb_uverbs::Queue;
-use adverb_verbs::{Batch, PostError, QpState, Refusal, Result, Sge};
+use adverb_verbs::{Batch, PostError, QpState, Refusal, Result};
 
 use super::WorkQueue;
 use super::context::Line;
@@ -89,22 +87,4 @@ fn admit<Q: WorkQueue>(
 ) -> Result<u32> {
     let taken = taken + queue.footprint(queue.check(request, state)?, taken);
     if taken <= room { Ok(taken) } else { Err(Refusal::Full.into()) }
-}
-
-/// The bytes of an inline request.
-///
-/// # Safety
-///
-/// The entries must be readable memory, and stay so while the pieces are in use.
-#[inline(always)]
-pub unsafe fn inline_pieces(sges: &[Sge]) -> impl Iterator<Item = &[u8]> {
-    sges.iter().filter(|sge| sge.length != 0).map(|sge| {
-        // SAFETY: the caller's promise.
-        unsafe {
-            slice::from_raw_parts(
-                ptr::with_exposed_provenance(sge.address as usize),
-                sge.length as usize,
-            )
-        }
-    })
 }

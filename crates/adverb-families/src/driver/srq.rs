@@ -10,7 +10,7 @@ use adverb_verbs::{
 use super::context::Line;
 use super::lifetime::Lifetime;
 use super::posting::Poster;
-use super::{Creation, Driver, DriverContext};
+use super::{Creation, Driver, DriverContext, WorkQueue};
 
 pub(super) struct DriverSrq<D: Driver> {
     queue: Poster<D::RecvQueue>,
@@ -71,6 +71,7 @@ impl<D: Driver> SharedReceiveQueue for DriverSrq<D> {
     fn destroy(&self) -> Result<EventsDelivered> {
         let request = abi::DestroySrq { handle: self.handle, reserved: 0 };
         let asynchronous = self.lifetime.end(|| self.line.channel.call(&request))?;
+        self.queue.locked.lock().0.release(&*self.line.channel);
         Ok(EventsDelivered { completion: 0, asynchronous })
     }
 }

@@ -8,6 +8,7 @@ use std::thread::JoinHandle;
 
 use adverb_nic::{Generation, Lock};
 use adverb_uverbs::abi::{self, Command};
+use adverb_uverbs::method::{self, Invocation, Method, RegisterDescriptor};
 use adverb_uverbs::{Call, Channel, Queue};
 use adverb_verbs::provider::{CompletionChannel, Device};
 use adverb_verbs::{Error, Result, ensure};
@@ -17,7 +18,7 @@ use super::commands::answer;
 use super::interrupts::{self, Bell, Next, Outlets};
 use super::queues::Machine;
 use super::{DeviceMemory, Hardware, ModelDevice, memory};
-use crate::driver::Directory;
+use crate::driver::{Directory, Driver};
 
 /// One open device file of the family `H`.
 pub(super) struct Model<H: Hardware> {
@@ -33,6 +34,13 @@ impl<H: Hardware> Model<H> {
     pub(super) fn new(device: ModelDevice<H>) -> Result<Self> {
         let (file, generation) = (memory::create_file()?, Generation::current());
         Ok(Self { device, file, machine: Arc::default(), thread: Lock::default(), generation })
+    }
+
+    fn check_process(&self) -> Result<()> {
+        if self.generation.is_inherited() {
+            return Err(Error::new(libc::EACCES, "a forked child must open the device afresh"));
+        }
+        Ok(())
     }
 
     fn create_context(&self, call: &mut Call<'_>) -> Result<abi::ContextCreated> {
@@ -87,9 +95,7 @@ impl<H: Hardware> AsFd for Model<H> {
 
 impl<H: Hardware> Channel for Model<H> {
     unsafe fn execute(&self, call: &mut Call<'_>) -> Result<()> {
-        if self.generation.is_inherited() {
-            return Err(Error::new(libc::EACCES, "a forked child must open the device afresh"));
-        }
+        self.check_process()?;
         match call.number {
             abi::GetContext::NUMBER => {
                 answer(call, |abi::GetContext {}, call| self.create_context(call))
@@ -108,6 +114,20 @@ impl<H: Hardware> Channel for Model<H> {
                 Some(machine) => unsafe { machine.execute(call) },
                 None => Err(Error::invalid("the context is closed")),
             },
+        }
+    }
+
+    unsafe fn invoke(&self, invocation: &mut Invocation<'_>) -> Result<()> {
+        self.check_process()?;
+        let mut machine = self.machine.lock();
+        let is_own = H::Driver::NUMBER == Some(invocation.driver());
+        let machine = machine.as_mut().filter(|_| is_own).ok_or_else(method::unknown)?;
+        match invocation.numbers() {
+            RegisterDescriptor::NUMBERS => {
+                // SAFETY: the caller's promise.
+                invocation.answer(|method| unsafe { machine.register_descriptor(method) })
+            }
+            _ => machine.hardware.invoke(&mut machine.memory, invocation),
         }
     }
 

@@ -16,6 +16,7 @@ mod shared;
 mod trace;
 
 use adverb_nic::Config;
+use adverb_uverbs::method::{self, Invocation};
 use adverb_uverbs::{Call, abi};
 use adverb_verbs::{
     AddressVector, AhId, Completion, CqSpec, DeviceAttributes, Error, Gid, Notify, PdId,
@@ -109,7 +110,12 @@ pub trait Hardware: Sized + Send + 'static {
     /// Completes the answer to a query of the device, whose common part is `device`.
     fn describe(device: &mut abi::DeviceEx, call: &mut Call<'_>) {}
 
-    /// Empties the register that all queues share. Its value goes to the `hear` of the one named.
+    /// Answers a method of the driver's own.
+    fn invoke(&mut self, memory: &mut DeviceMemory, invocation: &mut Invocation<'_>) -> Result<()> {
+        Err(method::unknown())
+    }
+
+    /// Empties a register that queues share. Its value goes to the `hear` of the one named.
     fn take_doorbell(&mut self) -> Option<(Rung, u64)> {
         None
     }
@@ -208,6 +214,9 @@ pub trait SharedDescriptors: Send {
     /// Decodes the next receive that the driver has announced. A malformed one fails when it is used.
     fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>>;
 
+    /// Takes note that an event of the queue is about to be raised.
+    fn announce(&mut self) {}
+
     /// Takes note of a [shared doorbell](Hardware::take_doorbell).
     fn hear(&mut self, _doorbell: u64) {}
 }
@@ -248,6 +257,9 @@ pub trait Reporter<H: Hardware>: Send {
 
     /// The driver's request for an event, if it has made one since the last look.
     fn take_arming(&mut self) -> Option<Arming>;
+
+    /// Takes note that such an event is about to be raised.
+    fn announce(&mut self) {}
 }
 
 /// A driver's request for an event.

@@ -54,16 +54,17 @@ pub(super) struct Cq<H: Hardware> {
 impl<H: Hardware> Machine<H> {
     #[inline]
     pub(super) fn turn(&mut self, queue: Queue) {
-        if let Some(rung) = self.hear().filter(|&rung| rung != queue) {
-            self.run(rung);
+        while let Some((rung, value)) = self.hardware.take_doorbell() {
+            if let Some(rung) = self.hear(rung, value).filter(|&rung| rung != queue) {
+                self.run(rung);
+            }
         }
         self.run(queue);
     }
 
     /// Hands a shared doorbell to its queue, and returns which that is.
     #[inline]
-    fn hear(&mut self) -> Option<Queue> {
-        let (rung, value) = self.hardware.take_doorbell()?;
+    fn hear(&mut self, rung: Rung, value: u64) -> Option<Queue> {
         let mut qp = |number| {
             let handle = *self.numbers.get(number)?;
             self.qps[handle].rings.hear(value);
@@ -202,7 +203,9 @@ impl<H: Hardware> Machine<H> {
                 (self.qps.get_mut(qp as usize).map(|qp| &mut qp.source), Subject::Qp)
             }
             Subject::Srq(Token(srq)) => {
-                (self.srqs.get_mut(srq as usize).map(|srq| &mut srq.source), Subject::Srq)
+                let mut srq = self.srqs.get_mut(srq as usize);
+                srq.iter_mut().for_each(|srq| srq.ring.announce());
+                (srq.map(|srq| &mut srq.source), Subject::Srq)
             }
             _ => return self.outlets.raise(event, None),
         };
@@ -222,6 +225,7 @@ impl<H: Hardware> Cq<H> {
 
     fn announce(&mut self, outlets: &mut Outlets) {
         self.armed = None;
+        self.ring.announce();
         outlets.raise_completion(&mut self.source);
     }
 }

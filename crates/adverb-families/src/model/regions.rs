@@ -1,11 +1,14 @@
 //! The commands for regions and windows.
 
+use std::os::fd::BorrowedFd;
+
 use adverb_nic::SoftDevice;
 use adverb_uverbs::dma::page_size;
+use adverb_uverbs::method::RegisterDescriptor;
 use adverb_uverbs::{Call, abi};
 use adverb_verbs::{
-    Access, Bind, Error, Key, Memory, Operation, PdId, RegionId, RegionSpec, Result, WindowId,
-    WindowType, ensure,
+    Access, Bind, Error, Key, Memory, Operation, PdId, Region, RegionId, RegionSpec, Result,
+    WindowId, WindowType, ensure,
 };
 
 use super::Hardware;
@@ -35,11 +38,32 @@ impl<H: Hardware> Machine<H> {
     ) -> Result<abi::RegionCreated> {
         let spec = self.plan_region(request)?;
         // SAFETY: the caller's promise.
-        let region = unsafe { self.nic.register(&spec) }?;
-        let added = self.hardware.add_region(&region, &spec, call);
-        added.inspect_err(|_| drop(self.nic.deregister(region.id)))?;
+        let region = unsafe { self.add_region(&spec, call) }?;
         self.regions.insert(region.id, *request);
         Ok(abi::RegionCreated { handle: region.id.0, lkey: region.lkey.0, rkey: region.rkey.0 })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Channel::invoke`](adverb_uverbs::Channel::invoke).
+    pub(super) unsafe fn register_descriptor(
+        &mut self,
+        method: &mut RegisterDescriptor,
+    ) -> Result<()> {
+        let RegisterDescriptor { pd, offset, length, iova, file, access, .. } = *method;
+        let spec =
+            self.plan_region(&abi::RegisterRegion { address: offset, length, iova, pd, access })?;
+        if file < 0 {
+            return Err(Error::new(libc::EBADF, format!("{file} is not a descriptor")));
+        }
+        // SAFETY: the caller's promise.
+        let file = unsafe { BorrowedFd::borrow_raw(file) }.try_clone_to_owned();
+        let file = file.map_err(|error| Error::system("keeping the descriptor", error))?.into();
+        let spec = RegionSpec { memory: Memory::Descriptor { file, offset }, ..spec };
+        // SAFETY: the caller's promise.
+        let region = unsafe { self.add_region(&spec, &Call::default()) }?;
+        (method.handle, method.lkey, method.rkey) = (region.id.0, region.lkey.0, region.rkey.0);
+        Ok(())
     }
 
     /// # Safety
@@ -83,6 +107,16 @@ impl<H: Hardware> Machine<H> {
             .ok_or_else(|| Error::invalid("a window is of type 1 or 2"))?;
         let window = self.nic.alloc_window(PdId(request.pd), kind)?;
         Ok(abi::WindowCreated { handle: window.id.0, rkey: window.rkey.0 })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Context::register`](adverb_verbs::provider::Context::register).
+    unsafe fn add_region(&mut self, spec: &RegionSpec, call: &Call<'_>) -> Result<Region> {
+        // SAFETY: the caller's promise.
+        let region = unsafe { self.nic.register(spec) }?;
+        let added = self.hardware.add_region(&region, spec, call);
+        added.map(|()| region).inspect_err(|_| drop(self.nic.deregister(region.id)))
     }
 
     fn plan_region(&self, request: &abi::RegisterRegion) -> Result<RegionSpec> {

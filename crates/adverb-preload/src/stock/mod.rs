@@ -1,18 +1,19 @@
 //! Runs rdma-core's own libibverbs and driver on a model.
 //!
-//! Under `--driver stock`, a stub library sends four functions of the C library here in place of
-//! the verbs. Opening the device node starts a [`Session`], whose commands are the writes to it.
+//! Under `--driver stock`, a stub library sends five functions of the C library here in place of
+//! the verbs. Opening the device node starts a [`Session`], whose commands are its writes and ioctls.
 //! Every program calls these for all its files, so with any other descriptor each is as safe as the
 //! function behind it: in a signal handler, after a fork, or when cancelled.
 
 mod doorbells;
 mod session;
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
 
+use adverb_uverbs::method::{IOCTL, Invocation};
 use session::Session;
 
-use crate::edge::{self, Count, array, set_errno};
+use crate::edge::{self, Count, MinusOne, array, set_errno};
 
 const NODE: &CStr = c"/dev/infiniband/uverbs0";
 
@@ -47,6 +48,20 @@ unsafe extern "C-unwind" fn write(fd: c_int, bytes: *const c_void, length: usize
             session.execute(array(bytes.cast(), length, "the command")?)?;
             Ok(length.cast_signed())
         })
+    }
+}
+
+/// The argument is variadic, as the mode of [`open`] is.
+#[unsafe(export_name = "adverb_stock_ioctl")]
+unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    // SAFETY: the caller keeps the function's contract, which for a device file is the ABI's.
+    unsafe {
+        match Session::find(fd).filter(|_| request as u32 == IOCTL && !argument.is_null()) {
+            Some(session) => edge::control::<MinusOne, _>("the device", || {
+                session.model.invoke(&mut Invocation::unframe(argument.cast())?)
+            }),
+            None => libc::syscall(libc::SYS_ioctl, fd, request, argument) as c_int,
+        }
     }
 }
 

@@ -17,6 +17,8 @@ pub(crate) struct Context {
     c: Shared<verbs_context>,
     pub device: &'static Arc<dyn provider::Device>,
     pub inner: Arc<dyn provider::Context>,
+    /// Its driver's own end for a batch of `ibv_wr_*`.
+    pub wr_complete: Option<unsafe extern "C" fn(*mut ibv_qp_ex) -> std::ffi::c_int>,
     /// Programs duplicate `cmd_fd` and ask for its status, so it must be open.
     _commands: File,
 }
@@ -76,9 +78,10 @@ entry! {
             File::open("/dev/null").map_err(|e| Error::system("opening /dev/null", e))?;
         let vectors = device.inner.attributes()?.completion_vectors;
         let inner = device.inner.open()?;
+        let inlined::Functions { table, wr_complete } = inlined::specialise(&*inner, classic_table());
         let context = ibv_context {
             device: device.as_ptr(),
-            ops: inlined::specialise(&*inner, classic_table()),
+            ops: table,
             cmd_fd: commands.as_raw_fd(),
             async_fd: inner.events().as_fd().as_raw_fd(),
             num_comp_vectors: saturated(vectors),
@@ -86,7 +89,7 @@ entry! {
             ..Default::default()
         };
         let c = Shared::new(extended_table(context));
-        Ok(Handle::new(Context { c, device: device.inner, inner, _commands: commands }))
+        Ok(Handle::new(Context { c, device: device.inner, inner, wr_complete, _commands: commands }))
     }
 
     fn ibv_close_device(context: Released<Context>) -> MinusOne {

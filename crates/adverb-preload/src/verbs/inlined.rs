@@ -15,27 +15,36 @@ use adverb_families::efa::Efa;
 use adverb_families::irdma::Irdma;
 use adverb_families::qedr::Qedr;
 use adverb_verbs::provider::{self, QueuePair};
-use adverb_verbs::{Batch, Error};
+use adverb_verbs::{Batch, Error, Operation, SendRequest};
 
-use super::{Cq, Linked, Qp, ibv_poll_cq, ibv_post_recv, ibv_post_send, to_c};
+use super::{
+    Cq, Extended, Linked, Qp, ibv_poll_cq, ibv_post_recv, ibv_post_send, ibv_wr_complete, to_c,
+};
 use crate::edge::{self, Count, Errno, Handle};
 
-/// Puts the functions of `context`'s own driver in `table`, if it has one.
-pub(super) fn specialise(
-    context: &dyn provider::Context,
-    table: ibv_context_ops,
-) -> ibv_context_ops {
-    let candidates = [of::<Efa>, of::<BnxtRe>, of::<Irdma>, of::<Qedr>];
-    candidates.iter().find_map(|of| of(context, table)).unwrap_or(table)
+/// The functions of a context's queues.
+pub(super) struct Functions {
+    pub table: ibv_context_ops,
+    /// Its own end for a batch of `ibv_wr_*`, if it has one.
+    pub wr_complete: Option<unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int>,
 }
 
-fn of<D: Driver>(context: &dyn Any, table: ibv_context_ops) -> Option<ibv_context_ops> {
-    context.is::<DriverContext<D>>().then_some(ibv_context_ops {
+/// Puts the functions of `context`'s own driver in `table`, if it has one.
+pub(super) fn specialise(context: &dyn provider::Context, table: ibv_context_ops) -> Functions {
+    let candidates = [of::<Efa>, of::<BnxtRe>, of::<Irdma>, of::<Qedr>];
+    let general = Functions { table, wr_complete: None };
+    candidates.iter().find_map(|of| of(context, table)).unwrap_or(general)
+}
+
+fn of<D: Driver>(context: &dyn Any, table: ibv_context_ops) -> Option<Functions> {
+    let table = ibv_context_ops {
         post_send: Some(post_send::<D>),
         post_recv: Some(post_recv::<D>),
         poll_cq: Some(poll_cq::<D>),
         ..table
-    })
+    };
+    let functions = Functions { table, wr_complete: Some(wr_complete::<D>) };
+    context.is::<DriverContext<D>>().then_some(functions)
 }
 
 /// Defines a function that posts a lone request for which `usual` holds.
@@ -91,6 +100,30 @@ unsafe fn refuse<W>(error: Error, wr: *mut W, bad_wr: *mut *mut W) -> Error {
         unsafe { bad_wr.write(wr) };
     }
     error
+}
+
+unsafe extern "C" fn wr_complete<D: Driver>(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: the program has called `ibv_wr_start`, and keeps the contract of the verb. All the
+    // queue pairs of this one's context have this type.
+    unsafe {
+        let Some(handle) = Handle::<Extended<Qp>>::from_ptr(qp) else { return ibv_wr_complete(qp) };
+        match handle.staging.state().lone() {
+            Some(&request @ SendRequest { operation: Operation::Send, sges: [_], .. }) => {
+                edge::fast::<Errno, _>(
+                    "ibv_wr_complete",
+                    #[inline(always)]
+                    move || {
+                        let inner = &*ptr::from_ref(&*handle.inner).cast::<DriverQp<D>>();
+                        let request = SendRequest { operation: Operation::Send, ..request };
+                        let posted = inner.post_send(slice::from_ref(&request), Batch::Whole);
+                        handle.end_batch();
+                        posted.map_err(|refused| handle.blame(refused.error))
+                    },
+                )
+            }
+            _ => ibv_wr_complete(qp),
+        }
+    }
 }
 
 unsafe extern "C" fn poll_cq<D: Driver>(

@@ -59,3 +59,15 @@ PAIR_CASE(atomics_return_what_was_there) {
     ON(RESPONDER)
         CHECK_EQ(*word, 8);
 }
+
+CASE(each_arming_gives_an_event) {
+    struct end *e = connected();
+    for (int round = 0; round < 6; round++) {
+        OK(ibv_req_notify_cq(e->send_cq, 0));
+        post(e, WRITE);
+        CHECK(is_readable(e->channel->fd, PATIENCE));
+        OK(ibv_get_cq_event(e->channel, &(struct ibv_cq *){NULL}, &(void *){NULL}));
+        ibv_ack_cq_events(e->send_cq, 1);
+        sent(e, 0);
+    }
+}

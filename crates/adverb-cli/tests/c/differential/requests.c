@@ -5,8 +5,9 @@
 // BUILDER and RESIZES say whether the stock driver has those, and ORDERED whether requests complete
 // in order, so that they may be unsignaled and a failure ends the connection. DEEP says that the
 // queues hold more than one list. FRAIL spares the stock bnxt_re driver of release 44 all that it
-// gets wrong, as docs/drivers.md lists it.
-// UNCHECKED says that the stock driver lets a receive queue overflow, and a send have too many SGEs.
+// gets wrong, as docs/families/bnxt_re.md lists it. SHARED gives the queue pair an SRQ.
+// UNCHECKED says that the stock driver lets a receive queue overflow, and a send have too many
+// SGEs.
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -25,6 +26,8 @@ static const struct {
     {IBV_WR_RDMA_READ, IBV_QP_EX_WITH_RDMA_READ},
     {IBV_WR_RDMA_WRITE, IBV_QP_EX_WITH_RDMA_WRITE},
     {IBV_WR_RDMA_WRITE_WITH_IMM, IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM},
+    {IBV_WR_ATOMIC_CMP_AND_SWP, IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP},
+    {IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD},
 };
 
 static uint64_t next_id, operations;
@@ -55,10 +58,24 @@ static bool is_send(enum ibv_wr_opcode opcode) {
     return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
 }
 
+static bool is_atomic(enum ibv_wr_opcode opcode) {
+    return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+}
+
 // The first half of the buffer is only read. What lands in the second is never looked at.
 static struct ibv_sge piece(const struct end *e, bool written, uint32_t length) {
     uint64_t offset = below(BUFFER_SIZE / 4) + (written ? BUFFER_SIZE / 2 : 0);
     return (struct ibv_sge){IOVA + offset, length, e->mr->lkey};
+}
+
+static struct ibv_send_wr as_atomic(const struct end *e, struct ibv_send_wr wr) {
+    wr.num_sge = 1;
+    wr.sg_list[0] = piece(e, true, 8);
+    wr.wr.atomic.remote_addr = piece(e, true, 8).addr & ~7ull;
+    wr.wr.atomic.compare_add = random() * random();
+    wr.wr.atomic.swap = wr.opcode == IBV_WR_ATOMIC_CMP_AND_SWP ? random() * random() : 0;
+    wr.wr.atomic.rkey = e->mr->rkey;
+    return wr;
 }
 
 static struct ibv_send_wr random_send(const struct end *e, bool built, struct ibv_sge *list) {
@@ -70,6 +87,8 @@ static struct ibv_send_wr random_send(const struct end *e, bool built, struct ib
            (!built && is_datagram(e->options.type) && !is_send(OPERATIONS[choice].opcode)));
     wr.opcode = OPERATIONS[choice].opcode;
     wr.send_flags = seldom() || (ordered && below(3) == 0) ? below(8) : IBV_SEND_SIGNALED;
+    if (is_atomic(wr.opcode))
+        return as_atomic(e, wr);
     wr.num_sge = is_send(wr.opcode) ? below(e->options.sges + 1) + (seldom() && !unchecked) : 1;
     if (ordered && !is_send(wr.opcode))
         wr.num_sge += below(e->options.sges);
@@ -104,6 +123,12 @@ static void stage(const struct end *e, struct ibv_qp_ex *qp, const struct ibv_se
         ibv_wr_rdma_read(qp, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr);
     else if (wr->opcode == IBV_WR_RDMA_WRITE)
         ibv_wr_rdma_write(qp, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr);
+    else if (wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP)
+        ibv_wr_atomic_cmp_swp(qp, wr->wr.atomic.rkey, wr->wr.atomic.remote_addr,
+                              wr->wr.atomic.compare_add, wr->wr.atomic.swap);
+    else if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
+        ibv_wr_atomic_fetch_add(qp, wr->wr.atomic.rkey, wr->wr.atomic.remote_addr,
+                                wr->wr.atomic.compare_add);
     else
         ibv_wr_rdma_write_imm(qp, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, wr->imm_data);
     if (is_datagram(e->options.type))
@@ -158,7 +183,8 @@ static void post_receives(const struct end *e) {
                 lists[i][j] = piece(e, true, MOST_ENTRIES * PIECE + below(PIECE));
         }
         struct ibv_recv_wr *bad = wrs + count;
-        int error = ibv_post_recv(e->qp, wrs, &bad);
+        struct ibv_srq *srq = e->options.srq;
+        int error = srq ? ibv_post_srq_recv(srq, wrs, &bad) : ibv_post_recv(e->qp, wrs, &bad);
         // Some families give this for too many entries as well.
         full = abs(error) == ENOMEM && (uint32_t)bad->num_sge <= e->options.sges;
         waiting += bad - wrs;
@@ -188,10 +214,10 @@ static bool takes_a_receive(enum ibv_wr_opcode opcode) {
     return is_send(opcode) || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
 }
 
-// Flushes the receives, and a send that comes late, then connects afresh.
+// Flushes its own receives, and a send that comes late, then connects afresh.
 static void start_over(struct end *e) {
     move(e, IBV_QPS_ERR);
-    while (waiting)
+    while (waiting && !e->options.srq)
         report(e, e->recv_cq);
     if (frail) {
         OK(ibv_destroy_qp(e->qp));
@@ -262,15 +288,20 @@ static void play_round(struct end *e) {
 CASE(random_requests) {
     int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
     operations = setting("OPERATIONS");
+    access |= operations & IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP ? IBV_ACCESS_REMOTE_ATOMIC : 0;
     ordered = setting("ORDERED");
     resizes = setting("RESIZES");
     unchecked = setting("UNCHECKED");
     deep = setting("DEEP");
     frail = setting("FRAIL");
     struct end *e =
-        connected(.type = setting("TYPE"), .builder = setting("BUILDER") * operations,
-                  .depth = DEPTH, .cq_size = ordered ? 4 * DEPTH : DEPTH, .sges = setting("SGES"),
-                  .inline_size = setting("INLINE"), .region_access = access);
+        opened(.type = setting("TYPE"), .builder = setting("BUILDER") * operations, .depth = DEPTH,
+               .cq_size = ordered ? 4 * DEPTH : DEPTH, .sges = setting("SGES"),
+               .inline_size = setting("INLINE"), .region_access = access);
+    struct ibv_srq_init_attr shared = {.attr = {DEPTH, setting("SGES"), 0}};
+    if (setting("SHARED"))
+        e->options.srq = MADE(ibv_create_srq(e->pd, &shared));
+    connect_end(add_qp(e));
     e->mr = MADE(ibv_reg_mr_iova(e->pd, e->buffer, BUFFER_SIZE, IOVA, access));
     fill(e->buffer, BUFFER_SIZE, 0);
     srandom(setting("SEED"));

@@ -1,6 +1,5 @@
 // Makes each call of the data path CALLS times, from a function whose name starts with `count_`.
-// scripts/count-instructions runs it under callgrind. TYPE is the queue pair's type, and BUILDER
-// whether the device has the ibv_wr_* builder.
+// scripts/count-instructions runs it under callgrind. TYPE is the queue pair's type.
 #include <stdlib.h>
 
 #include "work.h"
@@ -49,11 +48,26 @@ static void await_entry(struct end *e, struct ibv_cq *cq) {
     ibv_ack_cq_events(cq, 1);
 }
 
+static bool has_builder(enum ibv_qp_type type) {
+    struct end *e = opened(.region_access = 0);
+    struct ibv_qp_init_attr_ex init = {
+        .qp_type = is_datagram(type) ? IBV_QPT_UD : type,
+        .send_cq = e->send_cq,
+        .recv_cq = e->recv_cq,
+        .cap = {1, 1, 1, 1, 0},
+        .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        .pd = e->pd,
+        .send_ops_flags = IBV_QP_EX_WITH_SEND,
+    };
+    struct ibv_qp *qp = ibv_create_qp_ex(e->context, &init);
+    return qp && ibv_qp_to_qp_ex(qp);
+}
+
 CASE(data_path) {
-    uint64_t builder = atoi(MADE(getenv("BUILDER"))) ? IBV_QP_EX_WITH_SEND : 0;
-    struct end *e = connected(.type = strtoul(MADE(getenv("TYPE")), NULL, 0), .depth = 64,
-                              .sges = 1, .inline_size = 32, .builder = builder,
-                              .region_access = IBV_ACCESS_LOCAL_WRITE);
+    enum ibv_qp_type type = strtoul(MADE(getenv("TYPE")), NULL, 0);
+    uint64_t builder = has_builder(type) ? IBV_QP_EX_WITH_SEND : 0;
+    struct end *e = connected(.type = type, .depth = 64, .sges = 1, .inline_size = 32,
+                              .builder = builder, .region_access = IBV_ACCESS_LOCAL_WRITE);
     struct ibv_sge sge, room = entry(e, 0, LENGTH);
     struct ibv_send_wr plain = work_request(e, REQUEST(e, .length = SIZE), &sge), inlined = plain;
     struct ibv_recv_wr recv = {.sg_list = &room, .num_sge = 1};

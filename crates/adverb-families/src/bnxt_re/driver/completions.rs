@@ -12,6 +12,7 @@ use adverb_verbs::{
 };
 
 use super::doorbell::Doorbell;
+use super::toggle::Toggle;
 use crate::bnxt_re::layouts::{Entry, Knock, RECV_CODES, SEND_CODES, Trailer, entry};
 use crate::bnxt_re::{abi, geometry};
 use crate::driver::ledger::{Flusher, Ledger};
@@ -34,7 +35,7 @@ pub struct BnxtReCompletions {
     flusher: Flusher,
     handle: u32,
     max_cqe: u32,
-    needs_toggle: bool,
+    toggle: Toggle,
     /// The ring that the device has been told to move to.
     successor: Option<CqMemory>,
     /// The toggle of the entry that ends this ring, once that has been reached.
@@ -86,9 +87,10 @@ impl BnxtReCompletions {
     pub(super) fn new(
         memory: CqMemory,
         doorbell: Doorbell,
+        toggle: Toggle,
         handles: Handles,
         handle: u32,
-        created: &abi::CqCreated,
+        number: u32,
         max_cqe: u32,
     ) -> Self {
         Self {
@@ -96,12 +98,12 @@ impl BnxtReCompletions {
             consumed: 0,
             unreported: 0,
             doorbell,
-            knock: Knock::new(Knock::CQ, created.number),
+            knock: Knock::new(Knock::CQ, number),
             handles,
             flusher: Flusher::default(),
             handle,
             max_cqe,
-            needs_toggle: created.features & abi::TOGGLE_PAGE != 0,
+            toggle,
             successor: None,
             cut_off: None,
         }
@@ -250,7 +252,7 @@ impl BnxtReCompletions {
             }
             self.memory = self.successor.take().expect("the loop has checked");
             (self.consumed, self.unreported, self.cut_off) = (0, 0, None);
-            let seen = self.knock.with_kind(Knock::CUT_OFF_SEEN).at(toggle << Knock::TOGGLE_SHIFT);
+            let seen = self.knock.with_kind(Knock::CUT_OFF_SEEN).with_toggle(toggle);
             self.doorbell.ring(channel, seen);
         }
         Ok(())
@@ -294,16 +296,18 @@ impl Completions for BnxtReCompletions {
     }
 
     fn arm(&mut self, channel: &dyn Channel, notify: Notify) -> Result<()> {
-        if self.needs_toggle {
-            return Err(Error::unsupported("arming a CQ that has a toggle page"));
-        }
         let kind = if notify == Notify::Next { Knock::ARM_NEXT } else { Knock::ARM_SOLICITED };
-        self.doorbell.ring(channel, self.position().with_kind(kind));
+        self.doorbell
+            .ring(channel, self.position().with_kind(kind).with_toggle(self.toggle.read()));
         Ok(())
     }
 
     fn forget(&mut self, qp: QpNumber) {
         self.flusher.forget(qp);
+    }
+
+    fn release(&mut self, channel: &dyn Channel) {
+        self.toggle.release(channel);
     }
 
     fn resize(

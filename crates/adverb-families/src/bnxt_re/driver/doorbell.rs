@@ -1,9 +1,12 @@
 //! The one register that rings every queue of a context.
 
+use std::sync::Arc;
+
 use adverb_uverbs::dma::{Area, Direction, barrier, page_size};
 use adverb_uverbs::{Channel, Queue, abi as uverbs};
 use adverb_verbs::Result;
 
+use super::push::{Push, PushPage};
 use crate::bnxt_re::abi;
 use crate::bnxt_re::layouts::Knock;
 
@@ -13,15 +16,24 @@ use crate::bnxt_re::layouts::Knock;
 pub struct Doorbell {
     register: Area,
     takes_turns: bool,
+    push: Option<Arc<PushPage>>,
 }
 
 impl Doorbell {
     /// The kernel tells where the page is only when it allocates a protection domain.
-    pub fn map(channel: &dyn Channel) -> Result<Self> {
+    pub fn map(channel: &dyn Channel, may_push: bool) -> Result<Self> {
         let (handle, pd): (_, abi::PdAllocated) = channel.call_with(&uverbs::AllocPd {}, &())?;
         let page = channel.map(pd.doorbell_key, page_size(), Direction::Write);
         channel.call(&uverbs::DeallocPd { handle })?;
-        Ok(Self { register: page?.area(0, 8)?, takes_turns: channel.takes_turns() })
+        let page = page?;
+        // A device has few push pages, and the ring alone is enough.
+        let push = may_push.then(|| PushPage::map(channel, &page).ok()).flatten();
+        Ok(Self { register: page.area(0, 8)?, takes_turns: channel.takes_turns(), push })
+    }
+
+    /// A push buffer, if one is free.
+    pub fn take_push(&self) -> Option<Push> {
+        self.push.as_ref()?.take()
     }
 
     #[inline(always)]

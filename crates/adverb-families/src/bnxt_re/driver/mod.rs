@@ -2,8 +2,10 @@
 
 mod completions;
 mod doorbell;
+mod push;
 mod receive;
 mod send;
+mod toggle;
 
 use std::sync::Arc;
 
@@ -18,6 +20,7 @@ use completions::{BnxtReCompletions, CqMemory, Receives, Tracker};
 use doorbell::Doorbell;
 use receive::{RecvQueue, Tracking};
 use send::SendQueue;
+use toggle::Toggle;
 
 use super::abi;
 use super::geometry::{self, Format, STATIC_SLOTS, SendGeometry, Table};
@@ -34,6 +37,7 @@ pub struct BnxtRe {
     attributes: DeviceAttributes,
     format: Format,
     is_early_chip: bool,
+    may_push: bool,
     ah_number: Register,
     /// A device has few of these pages, so a context that only queries takes none.
     doorbell: Lock<Option<Doorbell>>,
@@ -45,7 +49,7 @@ impl BnxtRe {
     fn doorbell(&self, channel: &dyn Channel) -> Result<Doorbell> {
         match &mut *self.doorbell.lock() {
             Some(doorbell) => Ok(doorbell.clone()),
-            unmapped => Ok(unmapped.insert(Doorbell::map(channel)?).clone()),
+            unmapped => Ok(unmapped.insert(Doorbell::map(channel, self.may_push)?).clone()),
         }
     }
 
@@ -91,6 +95,7 @@ impl Driver for BnxtRe {
     type QpOptions = ();
 
     const QUERY: QpMask = QpMask::from_bits_retain(u32::MAX);
+    const NUMBER: Option<u32> = Some(abi::DRIVER);
 
     fn open(channel: &dyn Channel) -> Result<(Self, uverbs::ContextCreated)> {
         let request = abi::OpenContext { understood: abi::PACKS_SENDS };
@@ -127,6 +132,7 @@ impl Driver for BnxtRe {
             attributes,
             format,
             is_early_chip,
+            may_push: has(abi::PUSH_PAGE) && !is_early_chip,
             doorbell: Lock::default(),
             srqs: SrqTags::default(),
         };
@@ -160,8 +166,18 @@ impl Driver for BnxtRe {
         creation.request.capacity = memory.capacity;
         let request = abi::CreateCq { ring: memory.address, handle: 0 };
         // SAFETY: the context keeps the ring until the queue is destroyed.
-        let (uverbs::CqCreated { handle, .. }, created) = unsafe { creation.lend(&request) }?;
-        Ok(BnxtReCompletions::new(memory, doorbell, self.handles.clone(), handle, &created, most))
+        let (uverbs::CqCreated { handle, .. }, abi::CqCreated { number, features, .. }) =
+            unsafe { creation.lend(&request) }?;
+        let toggle = Toggle::map(creation.channel, abi::OF_CQ, number, features)?;
+        Ok(BnxtReCompletions::new(
+            memory,
+            doorbell,
+            toggle,
+            self.handles.clone(),
+            handle,
+            number,
+            most,
+        ))
     }
 
     fn create_qp(
@@ -237,8 +253,8 @@ impl Driver for BnxtRe {
             unsafe { creation.lend(&request) }?;
         let issuer = Issuer::new(entries - 1);
         let listed = self.srqs.add(SrqId(handle), &issuer);
-        let needs_toggle = features & abi::TOGGLE_PAGE != 0;
-        let tracking = Tracking::Shared { issuer, _listed: listed, unarmed: None, needs_toggle };
+        let toggle = Toggle::map(creation.channel, abi::OF_SRQ, number, features)?;
+        let tracking = Tracking::Shared { issuer, _listed: listed, unarmed: None, toggle };
         let (ring, knock) = (memory.ring(0, entries, stride)?, Knock::new(Knock::SRQ, number));
         Ok(RecvQueue::new(ring, doorbell, knock, max_sge, tracking))
     }

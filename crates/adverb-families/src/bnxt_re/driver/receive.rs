@@ -3,10 +3,11 @@
 use adverb_uverbs::Channel;
 use adverb_uverbs::abi::ModifySrq;
 use adverb_uverbs::dma::Ring;
-use adverb_verbs::{CompletionOpcode, Error, QpState, RecvRequest, Refusal, Result, check_entries};
+use adverb_verbs::{CompletionOpcode, QpState, RecvRequest, Refusal, Result, check_entries};
 
 use super::doorbell::Doorbell;
 use super::refuse;
+use super::toggle::Toggle;
 use crate::bnxt_re::layouts::{Buffer, HEAD_SLOTS, Header, Knock, SLOT, kind};
 use crate::driver::WorkQueue;
 use crate::driver::ledger::Recorder;
@@ -31,7 +32,7 @@ pub(super) enum Tracking {
         _listed: SharedTags,
         /// The limit, until more than that are posted and the device is told to watch for it.
         unarmed: Option<u32>,
-        needs_toggle: bool,
+        toggle: Toggle,
     },
 }
 
@@ -48,10 +49,11 @@ impl RecvQueue {
 
     /// Sets a shared queue's limit.
     pub(super) fn modify(&mut self, channel: &dyn Channel, request: &ModifySrq) -> Result<()> {
-        let Tracking::Shared { unarmed, needs_toggle: false, .. } = &mut self.tracking else {
-            return Err(Error::unsupported("the limit of an SRQ that has a toggle page"));
-        };
-        channel.call(request).map(|()| *unarmed = Some(request.limit))
+        channel.call(request)?;
+        if let Tracking::Shared { unarmed, .. } = &mut self.tracking {
+            *unarmed = Some(request.limit);
+        }
+        Ok(())
     }
 }
 
@@ -106,13 +108,20 @@ impl WorkQueue for RecvQueue {
     #[inline(always)]
     fn ring(&mut self, channel: &dyn Channel) -> Result<()> {
         self.doorbell.ring(channel, self.knock.at(self.index));
-        if let Tracking::Shared { issuer, unarmed, .. } = &mut self.tracking
+        if let Tracking::Shared { issuer, unarmed, toggle, .. } = &mut self.tracking
             && let Some(limit) =
                 unarmed.take_if(|limit| self.ring.entries() - 1 - issuer.room() > *limit)
         {
-            self.doorbell.ring(channel, Knock::new(Knock::ARM_SRQ, self.knock.queue()).at(limit));
+            let arm = Knock::new(Knock::ARM_SRQ, self.knock.queue()).at(limit);
+            self.doorbell.ring(channel, arm.with_toggle(toggle.read()));
         }
         Ok(())
+    }
+
+    fn release(&mut self, channel: &dyn Channel) {
+        if let Tracking::Shared { toggle, .. } = &mut self.tracking {
+            toggle.release(channel);
+        }
     }
 
     fn reset(&mut self) {

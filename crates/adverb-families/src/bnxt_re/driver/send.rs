@@ -6,14 +6,16 @@ use adverb_verbs::{
     Error, Mtu, Operations, QpCapacities, QpMask, QpSpec, QpState, QpType, Refusal, Result,
     SendFlags, SendRequest, Sge, check_entries,
 };
-use zerocopy::IntoBytes;
 
 use super::doorbell::Doorbell;
+use super::push::Push;
 use super::refuse;
 use crate::bnxt_re::geometry::{SendGeometry, Table};
-use crate::bnxt_re::layouts::{Buffer, HEAD_SLOTS, Knock, MAX_PAYLOAD_SLOTS, SLOT, SendHead, join};
+use crate::bnxt_re::layouts::{
+    Buffer, HEAD_SLOTS, Knock, MAX_PAYLOAD_SLOTS, MAX_PUSHED, SLOT, SendHead, join,
+};
 use crate::driver::ledger::{Ledger, Recorder};
-use crate::driver::{WorkQueue, inline_pieces};
+use crate::driver::{WorkQueue, inline_words};
 
 const PSN: u32 = 0xff_ffff;
 /// Before the fifth generation, a UD queue pair stalls after this many sends unless it is modified.
@@ -25,6 +27,9 @@ pub struct SendQueue {
     geometry: SendGeometry,
     doorbell: Doorbell,
     knock: Knock,
+    push: Option<Push>,
+    /// Whether the latest descriptor was pushed, and so needs no other doorbell.
+    pushed: bool,
     recorder: Recorder,
     index: u32,
     message: u32,
@@ -52,6 +57,8 @@ impl SendQueue {
         Self {
             memory,
             geometry,
+            push: doorbell.take_push(),
+            pushed: false,
             doorbell,
             knock: Knock::new(Knock::SEND, created.number),
             recorder: Recorder::new(geometry.indices, geometry.capacity),
@@ -86,8 +93,18 @@ impl SendQueue {
     /// Writes the slot `ahead` of a descriptor that starts at `first`.
     #[inline(always)]
     fn put(&self, first: u32, ahead: usize, value: &impl Layout) {
-        let (slot, slots) = (first as usize + ahead, self.geometry.slots as usize);
-        self.memory.write(SLOT * if slot < slots { slot } else { slot - slots }, value);
+        self.memory.write(self.geometry.offset(first, ahead), value);
+    }
+
+    /// Pushes the descriptor that was just written at `index`, if it is `small` enough.
+    #[inline(never)]
+    fn offer(&mut self, index: u32, slots: u32, small: bool) {
+        self.pushed = small;
+        if let Some(push) = self.push.as_ref().filter(|_| small) {
+            let first = index * self.geometry.step();
+            let slot = |ahead| self.memory.read(self.geometry.offset(first, ahead));
+            push.send(self.knock.queue(), [index, self.index], (0..slots as usize).map(slot));
+        }
     }
 
     /// # Safety
@@ -95,15 +112,12 @@ impl SendQueue {
     /// The entries must be readable memory.
     #[inline(always)]
     unsafe fn put_inline(&self, first: u32, sges: &[Sge]) {
-        let (mut slots, mut length) = ([[0u64; 2]; MAX_PAYLOAD_SLOTS], 0);
+        let put = |at: usize, word: u64| {
+            let slot = self.geometry.offset(first, HEAD_SLOTS as usize + at / 2);
+            self.memory.write(slot + at % 2 * 8, &word);
+        };
         // SAFETY: the caller's promise.
-        for piece in unsafe { inline_pieces(sges) } {
-            slots.as_mut_bytes()[length..][..piece.len()].copy_from_slice(piece);
-            length += piece.len();
-        }
-        for (at, slot) in slots[..length.div_ceil(SLOT)].iter().enumerate() {
-            self.put(first, HEAD_SLOTS as usize + at, slot);
-        }
+        unsafe { inline_words::<{ MAX_PAYLOAD_SLOTS * SLOT }>(sges, put) };
     }
 
     /// Tells the device which packets the next request, of `length` bytes, will be.
@@ -182,10 +196,14 @@ impl WorkQueue for SendQueue {
         }
         let (units, signaled) = (self.units(slots), flags.contains(SendFlags::SIGNALED));
         self.recorder.record_send(units, id, length, operation.completion_opcode(), signaled);
+        let index = self.index;
         self.index += units;
         if self.index >= self.geometry.indices {
             self.index -= self.geometry.indices;
             self.knock.flip();
+        }
+        if self.push.is_some() {
+            self.offer(index, slots, request.is_inline() && length <= MAX_PUSHED);
         }
     }
 
@@ -197,7 +215,9 @@ impl WorkQueue for SendQueue {
             *since = self.recorder.position();
             avert_stall(channel, *handle);
         }
-        self.doorbell.ring(channel, self.knock.at(self.index));
+        if !self.pushed {
+            self.doorbell.ring(channel, self.knock.at(self.index));
+        }
         Ok(())
     }
 

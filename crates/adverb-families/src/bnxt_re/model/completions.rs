@@ -9,6 +9,7 @@ use adverb_verbs::{
 };
 
 use super::descriptors::ignore;
+use super::pages::Toggle;
 use super::{BnxtReHardware, MAX_CQE, WorkRings};
 use crate::bnxt_re::layouts::{Entry, Knock, RECV_CODES, SEND_CODES, Trailer, entry, join};
 use crate::bnxt_re::{abi, geometry};
@@ -89,18 +90,20 @@ pub struct CompletionRing {
     /// Entries that have no room yet. A failure can take two.
     waiting: VecDeque<Entry>,
     arming: Option<Notify>,
+    toggle: Option<Toggle>,
     /// Whether the driver is still reading a ring that has been cut off.
     is_moving: bool,
 }
 
 impl CompletionRing {
-    pub(super) fn new(address: u64, capacity: u32) -> Result<Self> {
+    pub(super) fn new(address: u64, capacity: u32, toggle: Option<Toggle>) -> Result<Self> {
         Ok(Self {
             ring: borrow(address, capacity)?,
             written: 0,
             consumed: 0,
             waiting: VecDeque::new(),
             arming: None,
+            toggle,
             is_moving: false,
         })
     }
@@ -205,6 +208,7 @@ impl Reporter<BnxtReHardware> for CompletionRing {
             index => ignore(index, self.ring.entries()),
         }
         self.arming = self.arming.max(match knock.kind() {
+            _ if self.toggle.as_ref().is_some_and(|toggle| !toggle.is_echoed(knock)) => None,
             Knock::ARM_NEXT => Some(Notify::Next),
             Knock::ARM_SOLICITED => Some(Notify::Solicited),
             _ => None,
@@ -220,6 +224,10 @@ impl Reporter<BnxtReHardware> for CompletionRing {
         }
         let notify = self.arming.take()?;
         Some(Arming { notify, due: notify == Notify::Next && self.unread() != 0 })
+    }
+
+    fn announce(&mut self) {
+        self.toggle.iter().for_each(Toggle::advance);
     }
 }
 

@@ -44,7 +44,7 @@ impl WorkRings {
         let memory = unsafe { Mapping::borrowed(request.send_ring, geometry.size()) }?;
         let recv = spec.srq.is_none().then(|| {
             let (entries, stride) = geometry::recv_ring(format, &spec.capacities);
-            RecvRing::new(request.recv_ring, entries, stride)
+            RecvRing::new(request.recv_ring, entries, stride, None)
         });
         Ok(Self {
             memory: memory.area(0, geometry.size())?,
@@ -65,9 +65,7 @@ impl WorkRings {
     /// Reads the slot `ahead` of the descriptor at `index`.
     #[inline]
     fn slot<T: Layout>(&self, index: u32, ahead: usize) -> T {
-        let slot = (index * self.geometry.step()) as usize + ahead;
-        let slots = self.geometry.slots as usize;
-        self.memory.read(SLOT * if slot < slots { slot } else { slot - slots })
+        self.memory.read(self.geometry.offset(index * self.geometry.step(), ahead))
     }
 
     /// Steps over the next descriptor, and returns the slots of its payload if it is whole.

@@ -2,10 +2,12 @@
 
 mod completions;
 mod descriptors;
+mod pages;
 mod receives;
 
 use adverb_nic::{Config, Link, setting};
-use adverb_uverbs::dma::{Area, Register, page_size};
+use adverb_uverbs::dma::{Register, page_size};
+use adverb_uverbs::method::Invocation;
 use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::{
     Access, AddressVector, AhId, CqSpec, DeviceAttributes, DeviceCapabilities, Error, Gid, PdId,
@@ -14,6 +16,7 @@ use adverb_verbs::{
 };
 use completions::CompletionRing;
 use descriptors::WorkRings;
+use pages::{Pages, Toggle};
 use receives::RecvRing;
 use slab::Slab;
 
@@ -45,13 +48,13 @@ setting! {
 /// The model of a bnxt_re device.
 pub struct BnxtReHardware {
     format: Format,
-    doorbell: Area,
+    pages: Pages,
     doorbell_key: u64,
     /// The address handles, by the numbers that descriptors name them by.
     ahs: Slab<AhId>,
     latest_ah: Register,
     limits: DeviceAttributes,
-    _pages: Block,
+    _block: Block,
 }
 
 impl Hardware for BnxtReHardware {
@@ -120,25 +123,28 @@ impl Hardware for BnxtReHardware {
         let variable = WqeMode::from_env()? == WqeMode::Variable && packs;
         let format = Format { variable, table: if variable { Table::Msn } else { Table::WidePsn } };
         // Being the first, these have the key zero.
-        let (page, pages) = (page_size(), memory.allocate(2 * page_size())?);
+        let (page, block) = (page_size(), memory.allocate(2 * page_size())?);
+        let pages = Pages::new(&block, page)?;
+        let optional = if variable { abi::MSN_TABLE } else { 0 }
+            | if pages.offered { abi::PUSH_PAGE } else { 0 };
         call.answer_driver(&abi::ContextOpened {
             max_qp: MAX_QP,
             page_size: page as u32,
             entry_size: size_of::<Entry>() as u32,
             max_cqe: MAX_CQE,
-            features: abi::HAS_CHIP | abi::HAS_MODE | if variable { abi::MSN_TABLE } else { 0 },
+            features: abi::HAS_CHIP | abi::HAS_MODE | optional,
             chip: CHIP,
             mode: if variable { abi::VARIABLE } else { 0 },
             ..Default::default()
         });
         Ok(Self {
             format,
-            doorbell: pages.mapping.area(page, 8)?,
-            doorbell_key: pages.key + page as u64,
+            pages,
+            doorbell_key: block.key + page as u64,
             ahs: Slab::new(),
-            latest_ah: pages.mapping.register(abi::AH_NUMBER_AT)?,
+            latest_ah: block.mapping.register(abi::AH_NUMBER_AT)?,
             limits: Self::attributes(DeviceAttributes::default()),
-            _pages: pages,
+            _block: block,
         })
     }
 
@@ -146,9 +152,13 @@ impl Hardware for BnxtReHardware {
         device.base.firmware = u32::from_le_bytes(FIRMWARE).into();
     }
 
+    fn invoke(&mut self, memory: &mut DeviceMemory, invocation: &mut Invocation<'_>) -> Result<()> {
+        self.pages.invoke(memory, invocation)
+    }
+
     #[inline]
     fn take_doorbell(&mut self) -> Option<(Rung, u64)> {
-        let knock = Some(Knock(self.doorbell.take(0))).filter(|knock| knock.0 != 0)?;
+        let knock = Some(self.pages.take_doorbell()).filter(|knock| knock.0 != 0)?;
         let rung = match knock.kind() {
             Knock::SEND => Rung::Send(QpNumber(knock.queue())),
             Knock::RECV => Rung::Recv(QpNumber(knock.queue())),
@@ -185,31 +195,37 @@ impl Hardware for BnxtReHardware {
 
     fn create_cq(
         &mut self,
-        _: &mut DeviceMemory,
+        memory: &mut DeviceMemory,
         spec: &mut CqSpec,
         call: &mut Call<'_>,
     ) -> Result<CompletionRing> {
         let address = call.driver_request::<abi::CreateCq>()?.ring;
-        let ring = CompletionRing::new(address, spec.capacity)?;
-        call.answer_driver(&abi::CqCreated {
-            number: spec.token.0 as u32,
-            phase: 1,
-            ..Default::default()
-        });
+        let number = spec.token.0 as u32;
+        let toggle = self.pages.add_toggle::<abi::CqCreated>(memory, (abi::OF_CQ, number), call)?;
+        let features = Toggle::features(&toggle);
+        call.answer_driver(&abi::CqCreated { number, phase: 1, features, ..Default::default() });
+        let ring = CompletionRing::new(address, spec.capacity, toggle)?;
         spec.capacity = geometry::entries(spec.capacity) - 1;
         Ok(ring)
     }
 
     fn create_srq(
         &mut self,
-        _: &mut DeviceMemory,
+        memory: &mut DeviceMemory,
         spec: &mut SrqSpec,
         call: &mut Call<'_>,
     ) -> Result<Box<dyn SharedDescriptors>> {
         let entries = geometry::check_srq(spec.max_wr, spec.max_sge, &self.limits)?;
         let address = call.driver_request::<abi::CreateSrq>()?.ring;
-        let ring = RecvRing::new(address, entries, STATIC_SLOTS as usize * SLOT)?;
-        call.answer_driver(&abi::SrqCreated { number: spec.token.0 as u32, ..Default::default() });
+        let number = spec.token.0 as u32;
+        let toggle =
+            self.pages.add_toggle::<abi::SrqCreated>(memory, (abi::OF_SRQ, number), call)?;
+        call.answer_driver(&abi::SrqCreated {
+            number,
+            reserved: 0,
+            features: Toggle::features(&toggle),
+        });
+        let ring = RecvRing::new(address, entries, STATIC_SLOTS as usize * SLOT, toggle)?;
         (spec.max_wr, spec.max_sge) = ((entries - 1).max(1), spec.max_sge.max(1));
         Ok(Box::new(ring))
     }

@@ -4,6 +4,7 @@ use adverb_uverbs::dma::{Mapping, Ring};
 use adverb_verbs::{Completion, CompletionOpcode, RecvRequest, Result, Sge, Status};
 use zerocopy::IntoBytes;
 
+use super::pages::Toggle;
 use crate::bnxt_re::layouts::{
     Buffer, HEAD_SLOTS, Header, Knock, MAX_PAYLOAD_SLOTS, SLOT, Trailer, kind,
 };
@@ -17,16 +18,22 @@ pub(super) struct RecvRing {
     announced: Option<u32>,
     /// The latest doorbell, for traces.
     rung: u32,
+    toggle: Option<Toggle>,
     /// What the latest request refers to.
     sges: [Sge; MAX_PAYLOAD_SLOTS],
 }
 
 impl RecvRing {
-    pub(super) fn new(address: u64, entries: u32, stride: usize) -> Result<Self> {
+    pub(super) fn new(
+        address: u64,
+        entries: u32,
+        stride: usize,
+        toggle: Option<Toggle>,
+    ) -> Result<Self> {
         // SAFETY: the command that names the ring lends it until the queue is destroyed.
         let memory = unsafe { Mapping::borrowed(address, entries as usize * stride) }?;
         let ring = memory.ring(0, entries, stride)?;
-        Ok(Self { ring, fetched: 0, announced: Some(0), rung: 0, sges: Default::default() })
+        Ok(Self { ring, fetched: 0, announced: Some(0), rung: 0, toggle, sges: Default::default() })
     }
 
     pub(super) fn reset(&mut self) {
@@ -74,11 +81,18 @@ impl SharedDescriptors for RecvRing {
         Some(Ok(RecvRequest { id, sges: &self.sges[..count] }))
     }
 
+    fn announce(&mut self) {
+        self.toggle.iter().for_each(Toggle::advance);
+    }
+
     #[inline]
     fn hear(&mut self, doorbell: u64) {
         self.rung = doorbell as u32;
         match (Knock(doorbell).kind(), Knock(doorbell).index()) {
-            (Knock::ARM_SRQ, _) => self.announced = None,
+            (Knock::ARM_SRQ, _) => {
+                trace("limit", self.rung, &[]);
+                self.announced = None;
+            }
             (_, index) if index < self.ring.entries() => self.announced = Some(index),
             (_, index) => super::descriptors::ignore(index, self.ring.entries()),
         }

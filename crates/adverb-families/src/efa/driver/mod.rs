@@ -148,6 +148,7 @@ impl Driver for Efa {
         .union(QpMask::SQ_PSN)
         .union(QpMask::CAP)
         .union(QpMask::RNR_RETRY);
+    const NUMBER: Option<u32> = Some(17);
 
     fn open(channel: &dyn Channel) -> Result<(Self, uverbs::ContextCreated)> {
         let request = abi::OpenContext { understood: abi::HEEDS_SEND_LIMITS, reserved: 0 };

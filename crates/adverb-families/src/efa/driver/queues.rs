@@ -6,13 +6,12 @@ use adverb_verbs::{
     Destination, Error, Operation, Operations, QpCapacities, QpSpec, QpState, QpType, RecvRequest,
     Refusal, Result, SendFlags, SendRequest, Sge, check_entries,
 };
-use zerocopy::IntoBytes;
 
 use super::address_number;
 use crate::driver::tags::{Issuer, Tags};
-use crate::driver::{WorkQueue, inline_pieces};
+use crate::driver::{WorkQueue, inline_words};
 use crate::efa::layouts::{
-    Buffer, KEY_MASK, RecvDescriptor, SendDescriptor, from_immediate, operation,
+    Buffer, KEY_MASK, RecvDescriptor, SEND_PAYLOAD, SendDescriptor, from_immediate, operation,
 };
 
 /// A send queue. It lies on the device, in write-combining memory.
@@ -126,15 +125,12 @@ impl WorkQueue for SendQueue {
                 local(0),
             ],
             None if request.flags.contains(SendFlags::INLINE) => {
-                let (mut bytes, mut length) = ([Buffer::default(); 2], 0);
+                let mut words = [0u64; SEND_PAYLOAD / 8];
                 // SAFETY: the caller's promise.
-                for piece in unsafe { inline_pieces(request.sges) } {
-                    bytes.as_mut_bytes()[length..][..piece.len()].copy_from_slice(piece);
-                    length += piece.len();
-                }
+                unsafe { inline_words::<SEND_PAYLOAD>(request.sges, |at, word| words[at] = word) };
                 descriptor.control |= SendDescriptor::INLINE;
-                descriptor.count = length as u16;
-                bytes
+                descriptor.count = Sge::total(request.sges) as u16;
+                zerocopy::transmute!(words)
             }
             None => [local(0), local(1)],
         };

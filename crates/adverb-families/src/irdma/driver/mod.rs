@@ -66,6 +66,7 @@ impl Driver for Irdma {
 
     /// Linux ignores the mask.
     const QUERY: QpMask = QpMask::from_bits_retain(!0);
+    const NUMBER: Option<u32> = Some(9);
 
     fn open(channel: &dyn Channel) -> Result<(Self, uverbs::ContextCreated)> {
         let request = abi::OpenContext { version: abi::VERSION, ..Default::default() };

@@ -8,7 +8,7 @@ use adverb_verbs::{Batch, Destination, Error, Key, Operation, Result, SendFlags,
 use super::staging::Staging;
 use super::{Qp, datagram, immediate, remote, segmentation, sges};
 use crate::edge::{Argument, Errno, Handle, array};
-use crate::verbs::{Ah, Extended, bind};
+use crate::verbs::{Ah, Context, Extended, bind};
 
 type QpEx = Handle<Extended<Qp>>;
 
@@ -26,15 +26,14 @@ entry! {
             // memory that the others name.
             unsafe { qp.inner.post_send(requests, Batch::Whole) }.map_err(|refused| refused.error)
         });
-        staging.clear();
-        qp.staging.leave();
+        // SAFETY: as above.
+        unsafe { qp.end_batch() };
         posted.map_err(|error| qp.blame(error))
     }
 
     fast fn ibv_wr_abort(qp: QpEx) {
         // SAFETY: the program has called `ibv_wr_start`.
-        unsafe { qp.staging.state() }.clear();
-        qp.staging.leave();
+        unsafe { qp.end_batch() };
         Ok(())
     }
 
@@ -122,11 +121,23 @@ entry! {
     }
 }
 
+impl Qp {
+    /// # Safety
+    ///
+    /// The program must have called `ibv_wr_start`, and nothing may still use the batch.
+    #[inline(always)]
+    pub(crate) unsafe fn end_batch(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.staging.state() }.clear();
+        self.staging.leave();
+    }
+}
+
 /// A queue pair's struct, with only its functions filled in.
-pub(super) fn table() -> ibv_qp_ex {
+pub(super) fn table(context: &Context) -> ibv_qp_ex {
     ibv_qp_ex {
         wr_start: Some(ibv_wr_start),
-        wr_complete: Some(ibv_wr_complete),
+        wr_complete: context.wr_complete.or(Some(ibv_wr_complete)),
         wr_abort: Some(ibv_wr_abort),
         wr_send: Some(ibv_wr_send),
         wr_send_imm: Some(ibv_wr_send_imm),

@@ -21,7 +21,7 @@ pub(crate) struct Qp {
     pub(super) signal_all: bool,
     /// Whether the program asked for the builder. If not, the staging has no room.
     has_builder: bool,
-    pub(super) staging: Section<Staging>,
+    pub staging: Section<Staging>,
     pub async_events: Acknowledgements,
 }
 child!(Qp: ibv_qp);
@@ -132,7 +132,7 @@ impl Qp {
         let qp_base =
             ibv_qp { context: context.as_ptr(), handle: qp_num, qp_num, qp_type: kind as u32, ..c };
         Self {
-            c: Shared::new(ibv_qp_ex { qp_base, ..builder::table() }),
+            c: Shared::new(ibv_qp_ex { qp_base, ..builder::table(&context) }),
             context,
             inner,
             kind,

@@ -12,7 +12,7 @@ use adverb_verbs::{
 /// Its vectors are given room for a full send queue once, and never grow. So building allocates
 /// nothing, and the requests can point into them.
 #[derive(Default)]
-pub(super) struct Staging {
+pub(crate) struct Staging {
     requests: Vec<SendRequest<'static>>,
     sges: Vec<Sge>,
     bytes: Vec<u8>,
@@ -104,6 +104,12 @@ impl Staging {
     #[inline(always)]
     pub fn requests(&self) -> Result<&[SendRequest<'_>]> {
         self.error.clone().map_or(Ok(&self.requests), Err)
+    }
+
+    /// The request of a batch that has just one, and no error.
+    #[inline(always)]
+    pub fn lone(&self) -> Option<&SendRequest<'_>> {
+        if let ([only], None) = (&self.requests[..], &self.error) { Some(only) } else { None }
     }
 
     /// Forgets the batch.

@@ -1,0 +1,159 @@
+//! The doorbell page, and the pages that a driver asks for by methods: for pushing, and toggles.
+
+use std::collections::HashMap;
+
+use adverb_nic::setting;
+use adverb_uverbs::Call;
+use adverb_uverbs::dma::{Area, Register, barrier, page_size};
+use adverb_uverbs::method::{self, Invocation, Method};
+use adverb_verbs::{Error, Result, ensure};
+use slab::Slab;
+use zerocopy::IntoBytes;
+
+use crate::bnxt_re::abi::{self, AllocPage, FindToggle, ReleaseToggle};
+use crate::bnxt_re::layouts::{
+    HEAD_SLOTS, Knock, MAX_PUSHED, PUSH_BUFFER, PUSH_BUFFERS, SLOT, SendHead,
+};
+use crate::driver::foreign;
+use crate::model::{Block, DeviceMemory, trace};
+
+/// The index of a context's one push page. Zero would mean that it has none.
+const PUSH_INDEX: u32 = 1;
+
+setting! {
+    /// Whether the model offers a push page and toggle pages.
+    Offer in "ADVERB_BNXT_RE_PAGES" {
+        /// Neither.
+        #[default]
+        Off = "off",
+        /// Both, as the seventh generation does.
+        On = "on",
+    }
+}
+
+pub(super) struct Pages {
+    pub(super) offered: bool,
+    /// The doorbell of all queues, and then those of each push buffer.
+    doorbells: Area,
+    /// The first of those, if it has been taken and must wait for the pushes before it.
+    held: u64,
+    push: Option<(Block, Area)>,
+    /// The key of each queue's toggle page, by its kind and number.
+    toggle_keys: HashMap<(u64, u32), u64>,
+    /// The handles of those that the driver has found.
+    found: Slab<()>,
+}
+
+/// The two bits that count a queue's events.
+pub(super) struct Toggle {
+    register: Register,
+    _page: Block,
+}
+
+impl Pages {
+    /// The doorbell page lies at `offset` in `block`.
+    pub(super) fn new(block: &Block, offset: usize) -> Result<Self> {
+        Ok(Self {
+            offered: Offer::from_env()? == Offer::On,
+            doorbells: block.mapping.area(offset, 8 * (1 + PUSH_BUFFERS))?,
+            held: 0,
+            push: None,
+            toggle_keys: HashMap::new(),
+            found: Slab::new(),
+        })
+    }
+
+    /// Empties a doorbell that has rung, and returns its value, or else zero.
+    #[inline]
+    pub(super) fn take_doorbell(&mut self) -> Knock {
+        if self.held == 0 {
+            self.held = self.doorbells.take(0);
+        }
+        let pushed = self.push.as_ref().and_then(|(_, buffers)| self.take_push(buffers));
+        pushed.unwrap_or_else(|| Knock(std::mem::take(&mut self.held)))
+    }
+
+    /// A toggle for a new queue, if the driver has room in its `Answer` to be told of that.
+    pub(super) fn add_toggle<Answer>(
+        &mut self,
+        memory: &mut DeviceMemory,
+        queue: (u64, u32),
+        call: &Call<'_>,
+    ) -> Result<Option<Toggle>> {
+        if !self.offered || call.driver_response.len() < size_of::<Answer>() {
+            return Ok(None);
+        }
+        let page = memory.allocate(page_size())?;
+        self.toggle_keys.insert(queue, page.key);
+        Ok(Some(Toggle { register: page.mapping.register(0)?, _page: page }))
+    }
+
+    pub(super) fn invoke(
+        &mut self,
+        memory: &mut DeviceMemory,
+        invocation: &mut Invocation<'_>,
+    ) -> Result<()> {
+        match invocation.numbers() {
+            AllocPage::NUMBERS => invocation.answer(|method| self.alloc(memory, method)),
+            FindToggle::NUMBERS => invocation.answer(|method: &mut FindToggle| {
+                let key = self.toggle_keys.get(&(method.kind, method.queue));
+                method.key = *key.ok_or_else(|| Error::invalid("the queue has no toggle page"))?;
+                (method.handle, method.length) = (self.found.insert(()) as u32, page_size() as u32);
+                Ok(())
+            }),
+            ReleaseToggle::NUMBERS => invocation.answer(|method: &mut ReleaseToggle| {
+                self.found.try_remove(method.handle as usize).ok_or_else(|| foreign("toggle page"))
+            }),
+            _ => Err(method::unknown()),
+        }
+    }
+
+    fn alloc(&mut self, memory: &mut DeviceMemory, method: &mut AllocPage) -> Result<()> {
+        ensure!(
+            self.offered && method.kind == abi::FOR_PUSH && self.push.is_none(),
+            "the device has no page of type {} to give",
+            method.kind
+        );
+        let page = memory.allocate(page_size())?;
+        (method.index, method.key, method.length) = (PUSH_INDEX, page.key, page_size() as u32);
+        let buffers = page.mapping.area(0, PUSH_BUFFERS * PUSH_BUFFER)?;
+        self.push = Some((page, buffers));
+        Ok(())
+    }
+
+    /// The end of a push, as the plain doorbell that it stands for. What was pushed is in the ring too.
+    fn take_push(&self, buffers: &Area) -> Option<Knock> {
+        let mut rung =
+            (0..PUSH_BUFFERS).map(|buffer| (buffer, Knock(self.doorbells.take(8 * (1 + buffer)))));
+        let (buffer, knock) = rung.find(|(_, knock)| knock.kind() == Knock::PUSH_END)?;
+        if log::log_enabled!(log::Level::Trace) {
+            barrier::from_device();
+            let at = buffer * PUSH_BUFFER;
+            let head = SendHead { header: buffers.read(at), operands: buffers.read(at + SLOT) };
+            let bytes: [u64; MAX_PUSHED as usize / 8] =
+                buffers.read(at + HEAD_SLOTS as usize * SLOT);
+            trace(
+                "push",
+                knock.0 as u32,
+                &bytes.as_bytes()[..head.length().min(MAX_PUSHED) as usize],
+            );
+        }
+        Some(Knock::new(Knock::SEND, knock.queue()).at(knock.index()))
+    }
+}
+
+impl Toggle {
+    /// The `features` of a queue that may have one.
+    pub(super) fn features(toggle: &Option<Self>) -> u64 {
+        if toggle.is_some() { abi::TOGGLE_PAGE } else { 0 }
+    }
+
+    pub(super) fn advance(&self) {
+        self.register.write((self.register.read() + 1) & 3);
+    }
+
+    /// Whether an arming was made since the latest event.
+    pub(super) fn is_echoed(&self, arming: Knock) -> bool {
+        arming.toggle() == self.register.read()
+    }
+}

@@ -1,0 +1,83 @@
+//! What holds for several families, and no C program can show.
+
+use adverb_uverbs::abi;
+use adverb_verbs::provider::Context;
+use adverb_verbs::*;
+use tempfile::TempDir;
+
+use crate::Nic;
+use crate::bnxt_re::BnxtRe;
+use crate::driver::{Driver, DriverContext};
+use crate::irdma::Irdma;
+use crate::qedr::Qedr;
+use crate::rig::{End, Tap, config};
+
+fn tapped<D: Driver>(nic: Nic, fabric: &TempDir) -> (DriverContext<D>, std::sync::Arc<Tap>) {
+    let tap = Tap::new(&*nic.model(&config(fabric)).unwrap());
+    (DriverContext::open(tap.clone()).unwrap(), tap)
+}
+
+#[test]
+fn a_send_invalidates_a_window_of_the_software_nic() {
+    [Nic::Irdma, Nic::BnxtRe, Nic::Qedr].into_iter().for_each(invalidate_from);
+}
+
+fn invalidate_from(nic: Nic) {
+    let fabric = TempDir::new().unwrap();
+    let mut bytes = [0u8; 8];
+    let devices = [nic, Nic::Soft].map(|nic| nic.devices(config(&fabric)).unwrap().remove(0));
+    let [ours, soft] = devices.map(|device| End::new(&*device, device.open().unwrap()));
+    ours.connect(&soft);
+    soft.connect(&ours);
+    let address = bytes.as_mut_ptr().expose_provenance();
+    let (memory, access) = (Memory::Host { address }, Access::LOCAL_WRITE | Access::MW_BIND);
+    let spec = RegionSpec { pd: soft.pd, memory, length: 8, iova: 0, access };
+    // SAFETY: the bytes outlive the context.
+    let region = Some(unsafe { soft.context.register(&spec) }.unwrap().id);
+    let Window { id: window, rkey: key } =
+        soft.context.alloc_window(soft.pd, WindowType::Type2).unwrap();
+    let access = Access::REMOTE_READ;
+    soft.send(0, Operation::Bind(Bind { window, key, region, address: 0, length: 8, access }));
+    assert_eq!(soft.next().status, Status::Success);
+    soft.receive(1);
+    ours.send(2, Operation::SendWithInvalidate(key));
+    assert_eq!(ours.next().status, Status::Success);
+    assert_eq!(soft.next().invalidated(), Some(key));
+}
+
+#[test]
+fn an_error_of_an_srq_is_reported_as_its_own() {
+    fail_srq::<BnxtRe>(Nic::BnxtRe);
+    fail_srq::<Qedr>(Nic::Qedr);
+}
+
+fn fail_srq<D: Driver>(nic: Nic) {
+    let fabric = TempDir::new().unwrap();
+    let ((context, tap), token) = (tapped::<D>(nic, &fabric), Token(7));
+    let pd = context.alloc_pd().unwrap();
+    let srq = context.create_srq(&SrqSpec { token, pd, max_wr: 3, max_sge: 1, xrc: None }).unwrap();
+    let event = AsyncEvent { kind: EventKind::SrqError, subject: Subject::Srq(token) };
+    tap.raise(event);
+    assert_eq!(context.events().try_next(), Ok(Some(event)));
+    // SAFETY: they name no memory.
+    let posted = unsafe { srq.post(&[RecvRequest { id: 0, sges: &[] }; 4], Batch::Prefix) };
+    assert_eq!(posted.unwrap_err().index, 3);
+    srq.destroy().unwrap();
+}
+
+#[test]
+fn a_cq_at_a_bad_address_is_refused() {
+    assert_eq!(misplace_cq::<Irdma>(Nic::Irdma), libc::ENODATA);
+    assert_eq!(misplace_cq::<BnxtRe>(Nic::BnxtRe), libc::EFAULT);
+    assert_eq!(misplace_cq::<Qedr>(Nic::Qedr), libc::EFAULT);
+}
+
+/// Repeats the driver's command, whose own part starts with the ring's address.
+fn misplace_cq<D: Driver>(nic: Nic) -> i32 {
+    let fabric = TempDir::new().unwrap();
+    let (context, tap) = tapped::<D>(nic, &fabric);
+    let _cq = context.create_cq(&CqSpec { capacity: 16, ..CqSpec::default() }).unwrap();
+    let [_, rest] = tap.latest::<abi::CreateCq, [u64; 2]>();
+    let request = abi::CreateCq { capacity: 16, channel: -1, ..Default::default() };
+    tap.model.call_with::<_, ()>(&request, &[4096, rest]).unwrap_err().errno()
+}
