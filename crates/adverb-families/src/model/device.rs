@@ -26,7 +26,10 @@ pub trait Modelled: Device {
     /// Opens its device file, for any driver.
     fn open_channel(&self) -> Result<Arc<dyn Channel>>;
 
-    /// The same, with `layer` between the model and its software NIC.
+    /// Runs its Rust driver on a channel that leads to its device file.
+    fn drive(&self, channel: Arc<dyn Channel>) -> Result<Arc<dyn Context>>;
+
+    /// The same device, with `layer` between the model and its software NIC.
     fn over(&self, layer: &dyn Fn(Arc<dyn Device>) -> Arc<dyn Device>) -> Arc<dyn Modelled>;
 }
 
@@ -66,6 +69,10 @@ impl<H: Hardware> Modelled for ModelDevice<H> {
     fn open_channel(&self) -> Result<Arc<dyn Channel>> {
         let device = Self { identity: self.identity.clone(), nic: self.nic.clone(), ..*self };
         Ok(Arc::new(Model::new(device)?))
+    }
+
+    fn drive(&self, channel: Arc<dyn Channel>) -> Result<Arc<dyn Context>> {
+        Ok(Arc::new(DriverContext::<H::Driver>::open(channel)?))
     }
 
     fn over(&self, layer: &dyn Fn(Arc<dyn Device>) -> Arc<dyn Device>) -> Arc<dyn Modelled> {
@@ -113,7 +120,7 @@ impl<H: Hardware> Device for ModelDevice<H> {
     }
 
     fn open(&self) -> Result<Arc<dyn Context>> {
-        Ok(Arc::new(DriverContext::<H::Driver>::open(self.open_channel()?)?))
+        self.drive(self.open_channel()?)
     }
 
     fn create_cm_channel(&self) -> Result<Arc<dyn cm::Channel>> {

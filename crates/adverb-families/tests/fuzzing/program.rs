@@ -1,0 +1,188 @@
+//! A program that uses whatever its device has, on a queue pair that is its own peer.
+
+use std::sync::Arc;
+
+use adverb_families::model::Modelled;
+use adverb_uverbs::dma::{Area, Mapping};
+use adverb_verbs::provider::{CompletionQueue, Context, QueuePair, SharedReceiveQueue};
+use adverb_verbs::*;
+
+use crate::Dice;
+use crate::tap::Tap;
+
+/// The bytes of its region, and of the guard on each side of that.
+const PART: usize = 2000;
+const DEPTH: u32 = 32;
+const QKEY: QKey = QKey(7);
+
+pub struct Program {
+    kind: QpType,
+    qp: Box<dyn QueuePair>,
+    srq: Option<Box<dyn SharedReceiveQueue>>,
+    cq: Box<dyn CompletionQueue>,
+    ah: Option<AhId>,
+    region: Region,
+    pd: PdId,
+    context: Arc<dyn Context>,
+    start: u64,
+    memory: Area,
+}
+
+impl Program {
+    /// Returns `None` if the device lacks that kind of queue pair, or shared queues.
+    pub fn new(model: &dyn Modelled, tap: &Arc<Tap>, kind: QpType, shares: bool) -> Option<Self> {
+        let (mapping, context) =
+            (Mapping::private(3 * PART).unwrap(), model.drive(tap.clone()).unwrap());
+        let (pd, start) = (context.alloc_pd().unwrap(), mapping.address() + PART as u64);
+        let cq = context.create_cq(&CqSpec { capacity: 4 * DEPTH, ..CqSpec::default() }).unwrap();
+        let srq_spec = SrqSpec { token: Token(0), pd, max_wr: DEPTH, max_sge: 2, xrc: None };
+        let srq = shares.then(|| context.create_srq(&srq_spec)).transpose().ok()?;
+        let qp =
+            context.create_qp(&spec(kind, pd, cq.id(), srq.as_ref().map(|srq| srq.id()))).ok()?;
+        let region =
+            [Access::REMOTE, Access::REMOTE - Access::REMOTE_ATOMIC].iter().find_map(|&remote| {
+                let (memory, access) =
+                    (Memory::Host { address: start as usize }, remote | Access::LOCAL_WRITE);
+                // SAFETY: the memory is dropped after the context, and is reached only as an area.
+                unsafe {
+                    context.register(&RegionSpec {
+                        pd,
+                        memory,
+                        length: PART as u64,
+                        iova: start,
+                        access,
+                    })
+                }
+                .ok()
+            });
+        let destination = model.gid(1, 0).unwrap().unwrap().gid;
+        let global = Some(GlobalRoute { destination, hop_limit: 1, ..Default::default() });
+        let path = AddressVector { port: 1, global, ..Default::default() };
+        connect(&*qp, kind, path);
+        let ah = kind.is_datagram().then(|| context.create_ah(pd, &path).unwrap());
+        let (region, memory) = (region.unwrap(), mapping.area(0, 3 * PART).unwrap());
+        memory.fill(PART, PART, 1);
+        Some(Self { kind, qp, srq, cq, ah, region, pd, context, start, memory })
+    }
+
+    /// Posts a receive and a request of any kind, which the driver may refuse.
+    pub fn post(&self, dice: &mut Dice) {
+        let sge = |offset: usize, length: usize| Sge {
+            address: self.start + offset as u64,
+            length: length as u32,
+            key: self.region.lkey,
+        };
+        let receives =
+            &[RecvRequest { id: 0, sges: &[sge(0, 500), sge(500, 500)][..1 + dice.below(2)] }];
+        // SAFETY: it names only the region.
+        let _ = unsafe {
+            match &self.srq {
+                Some(srq) => srq.post(receives, Batch::Whole),
+                None => self.qp.post_recv(receives, Batch::Whole),
+            }
+        };
+        let target = RemoteAddress { address: self.start + 1600, key: self.region.rkey };
+        let operations = [
+            Operation::Send,
+            Operation::SendWithImmediate(Immediate([1; 4])),
+            Operation::Write(target),
+            Operation::WriteWithImmediate(target, Immediate([2; 4])),
+            Operation::Read(target),
+            Operation::FetchAdd { target, add: 1 },
+            Operation::CompareSwap { target, compare: 1, swap: 2 },
+        ];
+        let request = SendRequest {
+            id: 1,
+            operation: operations[dice.below(if self.kind == QpType::Ud { 2 } else { 7 })],
+            flags: SendFlags::SIGNALED | [SendFlags::empty(), SendFlags::INLINE][dice.below(3) / 2],
+            sges: &[sge(1000, 8), sge(1100, 20)][..1 + dice.below(2)],
+            destination: self.ah.map_or(Destination::Connected, |ah| Destination::Datagram {
+                ah,
+                qp: self.qp.number(),
+                qkey: QKEY,
+            }),
+        };
+        // SAFETY: it names only the region.
+        let _ = unsafe { self.qp.post_send(&[request], Batch::Whole) };
+    }
+
+    /// The statuses of what has completed. A driver may refuse to read a damaged queue.
+    pub fn poll(&self) -> Vec<Status> {
+        let mut statuses = Vec::new();
+        let _ = self.cq.poll(16, &mut |completion| statuses.push(completion.status));
+        statuses
+    }
+
+    /// Gives the commands that a device may lack.
+    pub fn try_options(&self) {
+        let _ = (self.qp.query(), self.cq.resize(8 * DEPTH));
+        let _ = self.srq.as_ref().map(|srq| (srq.query(), srq.modify(None, Some(1))));
+        if let Ok(window) = self.context.alloc_window(self.pd, WindowType::Type2) {
+            self.context.dealloc_window(window.id).unwrap();
+        }
+    }
+
+    /// Destroys everything, and checks that nothing beside the region was written.
+    pub fn finish(self) {
+        self.qp.destroy().unwrap();
+        self.srq.iter().for_each(|srq| _ = srq.destroy().unwrap());
+        self.cq.destroy().unwrap();
+        self.ah.iter().for_each(|&ah| self.context.destroy_ah(ah).unwrap());
+        self.context.deregister(self.region.id).unwrap();
+        self.context.dealloc_pd(self.pd).unwrap();
+        for guard in [0, 2 * PART] {
+            assert!((guard..guard + PART).step_by(8).all(|at| self.memory.read::<u64>(at) == 0));
+        }
+    }
+}
+
+/// Each kind of queue pair that a model has, with and without a shared queue.
+pub fn shapes(model: &dyn Modelled) -> Vec<(QpType, bool)> {
+    let kinds = [QpType::Rc, QpType::Uc, QpType::Ud, QpType::Srd];
+    let all = kinds.into_iter().flat_map(|kind| [(kind, false), (kind, true)]);
+    all.filter(|&(kind, shares)| Program::new(model, &Tap::new(model), kind, shares).is_some())
+        .collect()
+}
+
+fn spec(kind: QpType, pd: PdId, cq: CqId, srq: Option<SrqId>) -> QpSpec {
+    let capacities = QpCapacities {
+        max_send_wr: DEPTH,
+        max_recv_wr: DEPTH,
+        max_send_sge: 2,
+        max_recv_sge: 2,
+        max_inline_data: 32,
+    };
+    QpSpec {
+        token: Token(0),
+        kind,
+        pd: Some(pd),
+        xrcd: None,
+        send_cq: Some(cq),
+        recv_cq: Some(cq),
+        srq,
+        capacities,
+        signal_all: false,
+        required: Operations::empty(),
+        block_own_multicast: false,
+        max_tso_header: 0,
+    }
+}
+
+fn connect(qp: &dyn QueuePair, kind: QpType, path: AddressVector) {
+    let attributes = QpAttributes {
+        port: 1,
+        qkey: QKEY,
+        access: Access::REMOTE,
+        path,
+        peer: qp.number(),
+        timeout: 14,
+        initiator_depth: 1,
+        responder_resources: 1,
+        ..Default::default()
+    };
+    let states = [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts];
+    for &[from, state] in states.array_windows() {
+        let mask = Transition::between(kind, from, state).unwrap().required | QpMask::STATE;
+        qp.modify(&QpAttributes { state, ..attributes }, mask).unwrap();
+    }
+}
