@@ -30,5 +30,6 @@ mod qedr;
 mod rdmacm;
 mod recipes;
 mod rust;
+mod shortages;
 mod strict;
 mod sysfs;

@@ -71,7 +71,11 @@ impl Engine {
             max_tso_header,
         };
         let subject = if kind == QpType::Wq { Subject::Wq } else { Subject::Qp }(spec.token);
-        self.qps.insert(Qp::new(parts, Some(Notifier::new(&creator.events, subject))));
+        let qp = Qp::new(parts, Some(Notifier::new(&creator.events, subject)));
+        if qp.is_err() && !shares_receives {
+            self.objects.receive_queues.remove(owner, receive_queue)?;
+        }
+        self.qps.insert(qp?);
         self.objects.pds.hold(pd);
         self.objects.cqs.hold(send_cq);
         self.objects.cqs.hold(recv_cq);

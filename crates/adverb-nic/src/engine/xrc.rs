@@ -222,7 +222,7 @@ impl Engine {
             block_own_multicast: false,
             max_tso_header: 0,
         };
-        self.qps.insert(Qp { established: true, ..Qp::new(parts, None) });
+        self.qps.insert(Qp { established: true, ..Qp::new(parts, None)? });
         self.xrc.domains.hold(xrcd);
         self.objects.cqs.hold(cq);
         Ok(receive_queue::Xrc { number: SrqNumber(number.0), index, xrcd, cq })

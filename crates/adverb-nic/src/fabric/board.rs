@@ -104,7 +104,7 @@ impl Board {
 }
 
 /// A store to a hole in a mapped file would be a signal on a full disk.
-fn reserve(file: &OwnedFd, offset: usize, len: usize) -> rustix::io::Result<()> {
+pub fn reserve(file: &OwnedFd, offset: usize, len: usize) -> rustix::io::Result<()> {
     match fallocate(file, FallocateFlags::KEEP_SIZE, offset as u64, len as u64) {
         Err(rustix::io::Errno::OPNOTSUPP) => Ok(()),
         result => result,

@@ -12,6 +12,7 @@ pub mod target;
 
 use std::fmt;
 use std::num::NonZeroU32;
+use std::path::Path;
 
 use adverb_verbs::{Error, Result};
 
@@ -54,6 +55,11 @@ pub struct Fabric {
 
 impl Fabric {
     pub fn join(directory: Directory) -> Result<Self> {
+        // It names the fabric's sockets, and lists the memory that may be registered.
+        if !Path::new("/proc/thread-self").exists() {
+            let reason = "/proc is not mounted, or is that of another PID namespace: mount it";
+            return Err(Error::new(libc::ENOENT, reason));
+        }
         let board = board::Board::open(&directory)?;
         let claims = Claims::take_seat(&directory)?;
         let id = claims.id();

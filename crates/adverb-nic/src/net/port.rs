@@ -19,7 +19,7 @@ use super::Interface;
 use super::outbox::Outbox;
 use super::roce::Dropped;
 use super::steering::{self, FORWARDED, LANE_AT, Lane, PROBE};
-use crate::fabric::{Claim, Fabric, NodeId, random};
+use crate::fabric::{Claim, Fabric, NodeId, board, random};
 use crate::objects::cq::clock;
 use crate::sys::lock::Backoff;
 use crate::sys::mapping::{Overlay, Shared};
@@ -82,7 +82,9 @@ impl Port {
                 Error::system(format_args!("opening UDP port {PORT} on {}", interface.name), error)
             }
         };
-        let roster = open_roster(&fabric, interface.index).map_err(failed)?;
+        let roster = open_roster(&fabric, interface.index).map_err(|error| {
+            Error::system(format_args!("sharing a UDP port through {}", fabric.directory), error)
+        })?;
         let _ = roster.secret.compare_exchange(0, random(), SeqCst, SeqCst);
         let lane = claim_lane(&fabric)?;
         roster.lanes[usize::from(lane.0)].store(0, SeqCst);
@@ -245,6 +247,7 @@ impl Roster {
 fn open_roster(fabric: &Fabric, interface: u32) -> io::Result<Shared<Roster>> {
     let namespace = fs::metadata("/proc/thread-self/ns/net")?.ino();
     let file = fabric.directory.file(&format!("roster-{namespace}-{interface}"))?;
+    board::reserve(&file, 0, size_of::<Roster>())?;
     rustix::fs::ftruncate(&file, size_of::<Roster>() as u64)?;
     Shared::map(&file, true)
 }

@@ -82,7 +82,7 @@ impl Rig {
         };
         // SAFETY: the memory outlives the table, and is reached only through spans.
         let key = unsafe { objects.keys.insert_region(owner, grant, Storage::default()) }.unwrap();
-        let qp = Qp { attributes, ..Qp::new(parts, None) };
+        let qp = Qp { attributes, ..Qp::new(parts, None).unwrap() };
         Self { qp, objects, key, memory }
     }
 

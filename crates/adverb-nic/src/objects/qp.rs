@@ -51,17 +51,17 @@ pub struct Qp {
 }
 
 impl Qp {
-    pub fn new(parts: Parts, notifier: Option<Notifier>) -> Self {
-        Self {
+    pub fn new(parts: Parts, notifier: Option<Notifier>) -> Result<Self> {
+        Ok(Self {
             parts,
             attributes: QpAttributes::default(),
-            sq: SendQueue::new(parts.kind, &parts.capacities, parts.max_tso_header),
+            sq: SendQueue::new(parts.kind, &parts.capacities, parts.max_tso_header)?,
             receive: Receive::default(),
             drain_at: 0,
             established: false,
             failure: None,
             notifier,
-        }
+        })
     }
 
     #[inline]

@@ -2,8 +2,9 @@
 
 use adverb_verbs::{
     AddressVector, Destination, Error, Failure, Operation, Operations, PdId, QKey, QpCapacities,
-    QpNumber, QpType, Refusal, Segmentation, SendFlags, SendRequest, Sge, Status,
+    QpNumber, QpType, Refusal, Result, Segmentation, SendFlags, SendRequest, Sge, Status,
 };
+use zerocopy::FromZeros;
 
 use super::grant::Denial;
 use super::keys::Keys;
@@ -77,23 +78,24 @@ impl Request {
 }
 
 impl SendQueue {
-    pub fn new(kind: QpType, capacities: &QpCapacities, max_header: u16) -> Self {
+    pub fn new(kind: QpType, capacities: &QpCapacities, max_header: u16) -> Result<Self> {
         let slots = capacities.max_send_wr.next_power_of_two() as usize;
         let (max_sge, max_inline) =
             (capacities.max_send_sge as usize, capacities.max_inline_data as usize);
         let (operation, destination, flags) =
             (Operation::Send, Destination::Connected, SendFlags::empty());
-        Self {
-            requests: vec![
-                Request { id: 0, operation, destination, length: 0, flags, sge_count: 0 };
-                slots
-            ]
-            .into(),
-            sges: vec![Sge::default(); slots * max_sge].into(),
-            inline: vec![0; slots * max_inline].into(),
-            paths: vec![AddressVector::default(); if kind.is_datagram() { slots } else { 0 }]
-                .into(),
-            headers: vec![0; slots * usize::from(max_header)].into(),
+        let blank = Request { id: 0, operation, destination, length: 0, flags, sge_count: 0 };
+        let full =
+            || Error::exhausted(format!("there is no memory for a send queue of {slots} requests"));
+        // Zeros take no memory until they are used.
+        let zeros = |each| <[u8]>::new_box_zeroed_with_elems(slots * each).map_err(|_| full());
+        let paths = if kind.is_datagram() { slots } else { 0 };
+        Ok(Self {
+            requests: filled(blank, slots).ok_or_else(full)?,
+            sges: filled(Sge::default(), slots * max_sge).ok_or_else(full)?,
+            inline: zeros(max_inline)?,
+            paths: filled(AddressVector::default(), paths).ok_or_else(full)?,
+            headers: zeros(max_header.into())?,
             max_header,
             max_sge,
             max_inline,
@@ -102,7 +104,7 @@ impl SendQueue {
             completed: 0,
             sent: 0,
             posted: 0,
-        }
+        })
     }
 
     /// Requests whose slots are not yet free.
@@ -276,6 +278,14 @@ impl SendQueue {
     fn slot(&self, position: u32) -> usize {
         position as usize & (self.requests.len() - 1)
     }
+}
+
+/// A program chooses the length, so there may be no room.
+fn filled<T: Clone>(value: T, len: usize) -> Option<Box<[T]>> {
+    let mut items = Vec::new();
+    items.try_reserve_exact(len).ok()?;
+    items.resize(len, value);
+    Some(items.into())
 }
 
 /// Whether wrapping position `a` comes before `b`.

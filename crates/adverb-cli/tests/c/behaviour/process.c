@@ -82,6 +82,24 @@ CASE(registration_touches_no_page) {
     CHECK(peak_memory() < before + MIB);
 }
 
+CASE(queue_beyond_the_memory_limit_is_refused) {
+    struct end *e = connected();
+    struct ibv_qp_init_attr attr = {.send_cq = e->send_cq,
+                                    .recv_cq = e->recv_cq,
+                                    .cap = {32768, 1, 32, 1, 1024},
+                                    .qp_type = IBV_QPT_RC};
+    struct rlimit usual;
+    OK(getrlimit(RLIMIT_DATA, &usual));
+    // The queue takes 50 MB.
+    OK(setrlimit(RLIMIT_DATA, &(struct rlimit){MIB, usual.rlim_max}));
+    struct ibv_qp *qp = ibv_create_qp(e->pd, &attr);
+    int error = errno;
+    OK(setrlimit(RLIMIT_DATA, &usual));
+    CHECK(!qp && error == ENOMEM);
+    perform(e, WRITE);
+    OK(ibv_destroy_qp(MADE(ibv_create_qp(e->pd, &attr))));
+}
+
 PAIR_CASE(four_thousand_queue_pairs) {
     enum { QPS = 4096 };
     OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1024, 1024}));

@@ -92,9 +92,21 @@ static void *run_side(void *number) {
     return NULL;
 }
 
+// With OWN_PID_NAMESPACES set, the child is process 1 of a new namespace.
+static pid_t fork_side(void) {
+    if (!getenv("OWN_PID_NAMESPACES"))
+        return fork();
+    int own = open("/proc/self/ns/pid", O_RDONLY);
+    require(!unshare(CLONE_NEWPID), "a PID namespace is made");
+    pid_t process = fork();
+    require(process ? !setns(own, CLONE_NEWPID) : getpid() == 1, "only the child is in it");
+    close(own);
+    return process;
+}
+
 // Runs the sides from `first` to `last` in a new process.
 static pid_t start(intptr_t first, intptr_t last) {
-    pid_t process = fork();
+    pid_t process = fork_side();
     require(process >= 0, "fork succeeds");
     if (process > 0)
         return process;
