@@ -25,18 +25,7 @@ pub fn prepare(spec: &RegionSpec, device_memory: &Allocations) -> Result<Registr
     );
     let host = match &spec.memory {
         Memory::Host { address } | Memory::Shared { address, .. } => {
-            let end = address.checked_add(len);
-            let end = end.ok_or_else(|| {
-                Error::invalid(format!("{length} bytes at {address:#x} wrap around"))
-            })?;
-            if on_demand {
-                check_on_demand().map_err(|_| {
-                    Error::unsupported("on-demand paging where process_vm_readv is refused")
-                })?;
-                backing = Backing::OnDemand;
-            } else {
-                protection::check(*address..end, writable)?;
-            }
+            backing = check_own(*address, len, access)?;
             if let Memory::Shared { file, offset, .. } = &spec.memory {
                 storage.file = Some((file.clone(), *offset));
             }
@@ -81,4 +70,15 @@ pub fn prepare(spec: &RegionSpec, device_memory: &Allocations) -> Result<Registr
         segment: None,
     };
     Ok(Registration { grant, storage })
+}
+
+/// Checks a range of the process's own memory, and returns how that is to be reached.
+fn check_own(address: usize, len: usize, access: Access) -> Result<Backing> {
+    let wraps = || Error::invalid(format!("{len} bytes at {address:#x} wrap around"));
+    let end = address.checked_add(len).ok_or_else(wraps)?;
+    if access.contains(Access::ON_DEMAND) {
+        let refused = |_| Error::unsupported("on-demand paging where process_vm_readv is refused");
+        return check_on_demand().map(|()| Backing::OnDemand).map_err(refused);
+    }
+    protection::check(address..end, access.contains(Access::LOCAL_WRITE)).map(|()| Backing::Mapped)
 }

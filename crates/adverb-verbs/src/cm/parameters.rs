@@ -157,6 +157,16 @@ abi_enum! {
     }
 }
 
+impl From<LookupFailure> for RejectReason {
+    fn from(failure: LookupFailure) -> Self {
+        match failure {
+            LookupFailure::NoListener => Self::NO_LISTENER,
+            LookupFailure::NoResources => Self::NO_RESOURCES,
+            LookupFailure::Rejected => Self::CONSUMER,
+        }
+    }
+}
+
 impl From<RejectReason> for LookupFailure {
     fn from(reason: RejectReason) -> Self {
         match reason {

@@ -28,7 +28,7 @@ struct World {
     mail: [VecDeque<(usize, Option<Vec<u8>>)>; 2],
     dead: [bool; 2],
     now: Instant,
-    random: u64,
+    random: fastrand::Rng,
 }
 
 struct Seat(usize, Rc<RefCell<World>>);
@@ -41,7 +41,13 @@ struct Pair {
 impl Pair {
     fn new(link: Link) -> Self {
         let (owners, mail, now) = (HashMap::new(), Default::default(), Instant::now());
-        let world = Rc::new(RefCell::new(World { owners, mail, dead: [false; 2], now, random: 1 }));
+        let world = Rc::new(RefCell::new(World {
+            owners,
+            mail,
+            dead: [false; 2],
+            now,
+            random: fastrand::Rng::with_seed(1),
+        }));
         Self {
             managers: [CLIENT, SERVER].map(|at| Manager::new(Seat(at, world.clone()), link.into())),
             world,
@@ -159,9 +165,7 @@ impl Network for Seat {
     }
 
     fn random(&self) -> u64 {
-        let random = &mut self.1.borrow_mut().random;
-        *random = random.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23);
-        *random
+        self.1.borrow_mut().random.u64(..)
     }
 
     fn now(&self) -> Instant {

@@ -57,7 +57,7 @@ fn settle(ends: &mut [End; 2], random: &mut Random, mut tamper: impl FnMut(&mut 
 #[test]
 fn each_request_takes_effect_however_the_stream_is_cut() {
     for seed in 0..20 {
-        let (mut ends, mut random, mut plan) = (ends(), Random(seed), Vec::new());
+        let (mut ends, mut random, mut plan) = (ends(), Random::new(seed), Vec::new());
         for id in 0..32 {
             let ([a, b], side) = (&mut ends, id % 2);
             let (own, peer) =
@@ -110,7 +110,7 @@ fn a_fault_terminates_the_connection_and_says_why() {
         let mut ends = ends();
         let operation = operation(&ends[1].rig);
         ends[0].rig.post(0, operation, 0, 8);
-        settle(&mut ends, &mut Random(0), |piece| piece[18] ^= damage);
+        settle(&mut ends, &mut Random::new(0), |piece| piece[18] ^= damage);
         assert!(ends.iter().all(|end| end.rig.qp.state() == QpState::Error));
         assert!(ends[0].rig.qp.failure.as_ref().unwrap().reason.contains(reason));
         assert_eq!(ends[1].rig.load(0, 8), [0; 8]);

@@ -81,7 +81,7 @@ impl Wire for Vec<Vec<u8>> {
 
 impl Weather {
     fn any(seed: u64) -> Self {
-        let mut random = Random(!seed);
+        let mut random = Random::new(!seed);
         let mut rate = || [0, 2, 20][random.below(3) as usize];
         Self { loss: rate(), reordering: rate(), duplication: rate(), corruption: rate() }
     }
@@ -89,7 +89,7 @@ impl Weather {
 
 impl World {
     fn new(kind: QpType, seed: u64, weather: Weather, adjust: impl Fn(&mut QpAttributes)) -> Self {
-        let mut random = Random(seed);
+        let mut random = Random::new(seed);
         // Sequence numbers wrap early.
         let psn = Psn(0xff_ffff - random.below(300) as u32);
         let mut attributes = QpAttributes {

@@ -4,55 +4,22 @@
 //! Markers are not implemented, and every frame has a CRC. Either end may insist on both of those.
 //! A parser's [`Malformed::Truncated`] means that more of the stream is needed.
 
+mod greeting;
+
 use std::fmt;
 
-use adverb_verbs::cm::ReadLimits;
 use adverb_verbs::{Key, RemoteAddress};
 use crc_fast::CrcAlgorithm;
 
+pub use self::greeting::{Greeting, Opener};
 use crate::Malformed;
 use crate::cursor::{Reader, Writer};
-
-/// The bytes that say whether a [`Greeting`] is a request or a reply.
-const KEYS: [&[u8; 16]; 2] = [b"MPA ID Req Frame", b"MPA ID Rep Frame"];
-const MARKERS: u8 = 0x80;
-const CRC: u8 = 0x40;
-const REJECTED: u8 = 0x20;
-const ENHANCED: u8 = 0x10;
-const MAX_PRIVATE_DATA: usize = 512;
 
 const TAGGED: u8 = 0x80;
 const LAST: u8 = 0x40;
 const DDP_VERSION: u8 = 1;
 const RDMAP_VERSION: u8 = 1 << 6;
 const CRC_LEN: usize = 4;
-
-/// What each end sends first: MPA's request or reply.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Greeting {
-    /// Whether it is the server's.
-    pub reply: bool,
-    /// Whether the server refuses the connection.
-    pub rejected: bool,
-    /// Whether its sender wants markers.
-    pub markers: bool,
-    /// Its sender's limits. Only the second revision has them, or an opener.
-    pub limits: Option<ReadLimits>,
-    /// The empty messages with which the client can tell the server that it may speak, or in a
-    /// reply, the one that it must.
-    pub opener: Opener,
-    /// Bytes for the peer's program.
-    pub private_data: Vec<u8>,
-}
-
-/// Kinds of ready-to-receive message.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Opener {
-    /// An RDMA write.
-    pub write: bool,
-    /// An RDMA read.
-    pub read: bool,
-}
 
 /// The headers of one frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,70 +108,6 @@ impl fmt::Display for Cause {
             self.0 >> 8 & 0xf,
             self.0 & 0xff
         )
-    }
-}
-
-impl Greeting {
-    /// Its bytes.
-    pub fn encode(&self) -> Vec<u8> {
-        let bit = |set, bit| if set { bit } else { 0 };
-        let flags = CRC
-            | bit(self.markers, MARKERS)
-            | bit(self.rejected, REJECTED)
-            | bit(self.limits.is_some(), ENHANCED);
-        let Opener { write, read } = self.opener;
-        let limits = Vec::from_iter(self.limits.iter().flat_map(|limits| {
-            [
-                bit(write || read, 0x80),
-                limits.responder_resources,
-                bit(write, 0x80) | bit(read, 0x40),
-                limits.initiator_depth,
-            ]
-        }));
-        let revision = if self.limits.is_some() { 2 } else { 1 };
-        let len = (limits.len() + self.private_data.len()) as u16;
-        [
-            &KEYS[usize::from(self.reply)][..],
-            &[flags, revision],
-            &len.to_be_bytes(),
-            &limits,
-            &self.private_data,
-        ]
-        .concat()
-    }
-
-    /// Reads the start of a stream, and returns how many bytes that took.
-    pub fn parse(bytes: &[u8]) -> Result<(Self, usize), Malformed> {
-        let mut input = Reader(bytes);
-        let key = input.array()?;
-        let reply =
-            KEYS.iter().position(|known| **known == key).ok_or(Malformed::Field("key"))? == 1;
-        let [flags, revision, len @ ..] = input.array::<4>()?;
-        let (len, enhanced) =
-            (usize::from(u16::from_be_bytes(len)), revision == 2 && flags & ENHANCED != 0);
-        if !matches!(revision, 1 | 2) {
-            return Err(Malformed::Field("revision"));
-        }
-        if len > MAX_PRIVATE_DATA || enhanced && len < 4 {
-            return Err(Malformed::Field("length"));
-        }
-        let (end, mut input) = (
-            bytes.len() - input.0.len() + len,
-            Reader(input.0.get(..len).ok_or(Malformed::Truncated)?),
-        );
-        let mut greeting = Self {
-            reply,
-            rejected: flags & REJECTED != 0,
-            markers: flags & MARKERS != 0,
-            ..Self::default()
-        };
-        if enhanced {
-            let word = input.u32()?;
-            let offers = |bit: u32| word >> 31 != 0 && word >> bit & 1 != 0;
-            greeting.limits = Some(ReadLimits::saturating(word >> 16 & 0x3fff, word & 0x3fff));
-            greeting.opener = Opener { write: offers(15), read: offers(14) };
-        }
-        Ok((Self { private_data: input.0.to_vec(), ..greeting }, end))
     }
 }
 

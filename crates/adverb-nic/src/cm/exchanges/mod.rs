@@ -1,0 +1,217 @@
+//! Connections with other hosts: messages as management datagrams, which may be lost or repeated.
+//!
+//! Each exchange is a peer of its own to the manager, known by the id that this end chose for it.
+//! A question is repeated until it is answered, and an answer whenever its question is.
+
+mod exchange;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use adverb_verbs::cm::{Id, Parameters, RejectReason};
+use adverb_verbs::{Gid, Mtu, QpType};
+use adverb_wire::cm::{self as wire, Addressing, Mad, Request};
+use adverb_wire::roce::Flow;
+
+use self::exchange::{Exchange, Repeat};
+use super::message::{Body, Message, Offer, Service};
+use crate::fabric::random;
+use crate::net::Lane;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// How long a question is repeated to a peer that says nothing.
+const PATIENCE: Duration = Duration::from_secs(16);
+/// How long an exchange that has ended still knows its duplicates. Linux repeats for 69 seconds.
+const MEMORY: Duration = Duration::from_secs(75);
+/// Other hosts can start no exchange while there are this many.
+const MAX_EXCHANGES: usize = 1 << 16;
+
+pub struct Exchanges {
+    lane: Lane,
+    mtu: Mtu,
+    all: HashMap<u32, Exchange>,
+    /// The server's end of each, by its client's host and id.
+    servers: HashMap<(Gid, u32), u32>,
+    /// When each question is next repeated. An entry that its exchange disowns is stale.
+    repeats: BTreeSet<(Instant, u32)>,
+    ended: VecDeque<(Instant, u32)>,
+    /// What is to be sent.
+    pub outgoing: Vec<(Flow, Mad)>,
+}
+
+impl Exchanges {
+    pub fn new(lane: Lane, mtu: Mtu) -> Self {
+        let (all, servers, repeats, ended, outgoing) = Default::default();
+        Self { lane, mtu, all, servers, repeats, ended, outgoing }
+    }
+
+    /// The client's end of a new one.
+    pub fn open(&mut self, client: Id, service: &Service, now: Instant) -> u32 {
+        let flow = Flow::new(service.client.host().to_ip(), 0, service.server.host().to_ip());
+        self.insert(Exchange::new(flow, *service, Some(client), random()), now)
+    }
+
+    pub fn send(&mut self, id: u32, body: &Body, now: Instant) {
+        let Some(exchange) = self.all.get_mut(&id).filter(|exchange| !exchange.ended) else {
+            return;
+        };
+        let body = exchange.translate(body);
+        let asks = matches!(
+            body,
+            Some(
+                wire::Body::Request(_)
+                    | wire::Body::Lookup(..)
+                    | wire::Body::Reply(_)
+                    | wire::Body::Disconnect(_)
+            )
+        );
+        let goes_on = asks || body == Some(wire::Body::Ready);
+        let (transaction, receiver) = (exchange.transaction, exchange.peer_id.unwrap_or(0));
+        exchange.said = body.map(|body| Mad { transaction, sender: id, receiver, body });
+        exchange.repeat = asks.then(|| Repeat {
+            at: now + FIRST_PAUSE,
+            pause: FIRST_PAUSE,
+            until: now + PATIENCE,
+        });
+        self.repeats.extend(exchange.repeat.as_ref().map(|repeat| (repeat.at, id)));
+        self.outgoing.extend(exchange.said.clone().map(|mad| (exchange.flow, mad)));
+        if !goes_on {
+            self.end(id, now);
+        }
+    }
+
+    /// Takes a datagram, which `back` would answer. Returns what is new in it, and its exchange.
+    pub fn receive(&mut self, back: Flow, mad: Mad, now: Instant) -> Option<(u32, Message)> {
+        let id = match mad.service() {
+            Some(_) => self.servers.get(&(back.destination, mad.sender)).copied(),
+            None => Some(mad.receiver),
+        };
+        let Some(id) = id else { return self.admit(back, mad, now) };
+        let is_its = |exchange: &&mut Exchange| {
+            exchange.flow.destination == back.destination
+                && exchange.peer_id.is_none_or(|peer| peer == mad.sender)
+        };
+        let Some(exchange) = self.all.get_mut(&id).filter(is_its) else {
+            self.outgoing.extend(mad.refusal().map(|refusal| (back, refusal)));
+            return None;
+        };
+        let (answer, body) = exchange.hear(id, mad, now);
+        self.outgoing.extend(answer.map(|answer| (back, answer)));
+        let (body, client) = (body.filter(|_| !exchange.ended)?, exchange.client);
+        (exchange.said, exchange.repeat) = (None, None);
+        if exchange.service.kind == QpType::Ud || !matches!(body, Body::Response(_) | Body::Ready) {
+            self.end(id, now);
+        }
+        Some((id, Message::from_peer(client, body)))
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.repeats.first().map(|&(at, _)| at)
+    }
+
+    /// Repeats the questions that are due, and returns the exchanges that have asked in vain.
+    pub fn expire(&mut self, now: Instant) -> Vec<u32> {
+        let mut unanswered = Vec::new();
+        while let Some(&(at, id)) = self.repeats.first().filter(|(at, _)| *at <= now) {
+            self.repeats.pop_first();
+            match self.all.get_mut(&id) {
+                Some(Exchange { repeat: Some(repeat), .. })
+                    if repeat.at == at && now >= repeat.until =>
+                {
+                    unanswered.push(id);
+                    self.end(id, now);
+                }
+                Some(Exchange { repeat: Some(repeat), said: Some(said), flow, .. })
+                    if repeat.at == at =>
+                {
+                    repeat.pause = LONGEST_PAUSE.min(2 * repeat.pause);
+                    repeat.at = now + repeat.pause;
+                    self.repeats.insert((repeat.at, id));
+                    self.outgoing.push((*flow, said.clone()));
+                }
+                _ => {}
+            }
+        }
+        unanswered
+    }
+
+    /// Takes a request that is not a duplicate.
+    fn admit(&mut self, back: Flow, mad: Mad, now: Instant) -> Option<(u32, Message)> {
+        let (addressing, kind, mtu, traffic_class, offer) = match mad.body {
+            wire::Body::Request(Request {
+                addressing, terms, kind, mtu, traffic_class, ..
+            }) => (
+                addressing,
+                kind,
+                mtu,
+                traffic_class,
+                Offer { terms: terms.parameters, psn: terms.psn },
+            ),
+            wire::Body::Lookup(addressing, private_data) => {
+                let terms = Parameters { private_data, ..Parameters::default() };
+                (addressing, QpType::Ud, self.mtu, 0, Offer { terms, ..Offer::default() })
+            }
+            _ => return None,
+        };
+        let Addressing { service, client, server } = addressing;
+        let (space, port) = service.port()?;
+        // A connection leads only to the host that asked for it.
+        if [client.ip(), server].map(Gid::from) != [back.destination, back.source] {
+            return None;
+        }
+        let server = SocketAddr::new(server, port).into();
+        let service = Service { space, kind, client: client.into(), server, traffic_class, mtu };
+        self.forget(now, self.all.len() >= MAX_EXCHANGES);
+        if self.all.len() >= MAX_EXCHANGES {
+            return None;
+        }
+        let exchange = Exchange::new(back, service, None, mad.transaction);
+        let id = self.insert(
+            Exchange { peer_id: Some(mad.sender), peer_qp: offer.terms.qp, ..exchange },
+            now,
+        );
+        self.servers.insert((back.destination, mad.sender), id);
+        if mtu.bytes() > self.mtu.bytes() {
+            log::warn!(
+                "{client} was refused: it asks for an MTU of {mtu}, but the interface carries {}; give both hosts the same MTU",
+                self.mtu
+            );
+            self.send(id, &Body::Reject(RejectReason::MTU, Vec::new()), now);
+            return None;
+        }
+        Some((id, Message::from_peer(None, Body::Request(service, offer))))
+    }
+
+    fn insert(&mut self, exchange: Exchange, now: Instant) -> u32 {
+        self.forget(now, false);
+        let unused =
+            std::iter::repeat_with(|| self.lane.id(random())).find(|id| !self.all.contains_key(id));
+        let id = unused.expect("the search has no end");
+        self.all.insert(id, exchange);
+        id
+    }
+
+    fn end(&mut self, id: u32, now: Instant) {
+        if let Some(exchange) = self.all.get_mut(&id) {
+            (exchange.ended, exchange.repeat) = (true, None);
+            self.ended.push_back((now + MEMORY, id));
+        }
+    }
+
+    /// Forgets those that ended long ago, and one at least if room is `needed`.
+    fn forget(&mut self, now: Instant, mut needed: bool) {
+        while let Some((_, id)) =
+            self.ended.pop_front_if(|(at, _)| std::mem::take(&mut needed) || *at <= now)
+        {
+            if let Some(Exchange { flow, client: None, peer_id: Some(peer), .. }) =
+                self.all.remove(&id)
+            {
+                self.servers.remove(&(flow.destination, peer));
+            }
+        }
+    }
+}
