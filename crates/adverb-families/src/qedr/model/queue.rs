@@ -12,19 +12,23 @@ pub(super) struct Queue {
     pub(super) chain: Chain<ELEMENT>,
     record: Register,
     fetched: u16,
+    /// The ring could not hold more requests than this.
+    elements: u32,
 }
 
 impl Queue {
     pub(super) fn new(ring: Lent, elements: u32, record: Register) -> Result<Self> {
         // SAFETY: the command that names the ring lends it until the queue pair is destroyed.
-        Ok(Self { chain: unsafe { Chain::borrow(ring, elements) }?, record, fetched: 0 })
+        Ok(Self { chain: unsafe { Chain::borrow(ring, elements) }?, record, fetched: 0, elements })
     }
 
-    /// If a request is waiting, counts it, and gives its id and the doorbell that announced it.
+    /// If a request is waiting, counts it, and gives its id and the doorbell that announced it. A
+    /// doorbell that counts more than the ring can hold announces nothing.
     #[inline]
     pub(super) fn claim(&mut self) -> Option<(u64, u32)> {
         let doorbell = self.record.read();
-        if (doorbell >> 16) as u16 == self.fetched {
+        let waiting = ((doorbell >> 16) as u16).wrapping_sub(self.fetched);
+        if !(1..=self.elements).contains(&waiting.into()) {
             return None;
         }
         barrier::from_device();

@@ -1,4 +1,3 @@
-
 use adverb_verbs::QpNumber;
 use adverb_verbs::cm::{Carrier, PortSpace};
 
