@@ -27,6 +27,8 @@ struct Service<'a> {
     /// How long the next spin may last. It grows when the last ended just too soon.
     spin: u64,
     spun_until: u64,
+    /// When the count of the program's polls last began.
+    counted_from: u64,
 }
 
 pub fn run(core: &Core) {
@@ -37,6 +39,7 @@ pub fn run(core: &Core) {
         sources: Vec::new(),
         spin: SPIN,
         spun_until: 0,
+        counted_from: 0,
     };
     while !core.stopping.load(Ordering::Acquire) {
         if service.look() {
@@ -81,7 +84,7 @@ impl Service<'_> {
         } else if start - self.spun_until < SPIN {
             self.spin = SPIN;
         }
-        pulse.recount();
+        self.recount(start);
         self.core.engine().set_presence(Presence::Serving);
         let (mut now, mut busy_at, mut errands_at) = (start, start, start);
         while now - busy_at < self.spin
@@ -109,8 +112,9 @@ impl Service<'_> {
         drop(engine);
         let longest = if presence == Presence::Watching { TICK } else { u64::MAX };
         while !self.core.stopping.load(Ordering::Acquire) {
-            pulse.recount();
-            self.wait(pulse.deadline().saturating_sub(clock()).min(longest));
+            let now = clock();
+            self.recount(now);
+            self.wait(pulse.deadline().saturating_sub(now).min(longest));
             if presence == Presence::Asleep
                 || !self.sources.is_empty()
                 || !pulse.is_attended()
@@ -118,6 +122,15 @@ impl Service<'_> {
             {
                 return;
             }
+        }
+    }
+
+    /// Starts the count of the program's polls afresh, unless it is recent and still adding up.
+    /// Otherwise a thread that peers keep waking would never notice that it is not needed.
+    fn recount(&mut self, now: u64) {
+        if self.core.pulse.is_attended() || now - self.counted_from >= TICK {
+            self.core.pulse.recount();
+            self.counted_from = now;
         }
     }
 

@@ -44,6 +44,8 @@ impl Engine {
     ) -> Result<usize> {
         if self.objects.cqs.get(owner, id)?.len() < limit {
             self.progress(Pace::Polling);
+        } else {
+            self.count_poll();
         }
         let (cq, mut count) = (&mut self.objects.cqs[id], 0);
         while count < limit

@@ -112,6 +112,11 @@ pub fn reserve(file: &OwnedFd, offset: usize, len: usize) -> rustix::io::Result<
 }
 
 impl Counters {
+    /// The bytes that have gone either way.
+    pub fn traffic(&self) -> u64 {
+        self.sent.bytes.get().wrapping_add(self.received.bytes.get())
+    }
+
     pub fn read(&self) -> PortCounters {
         PortCounters {
             sent_packets: self.sent.packets.get(),

@@ -17,6 +17,10 @@ use crate::sys::fork::PrivateFd;
 
 /// A program that has polled this often since the service thread last asked will poll again.
 const ATTENTIVE: u32 = 64;
+/// Traffic keeps a program from polling, so a poll counts once more for each so many bytes that the
+/// program has moved since its last, up to a limit.
+const BYTES_PER_POLL: u64 = 8 << 10;
+const WEIGHTIEST_POLL: u64 = 24;
 
 /// What the service thread can use without the engine's lock.
 pub struct Pulse {
@@ -45,6 +49,8 @@ pub struct Attention {
     service: Presence,
     /// Whether the program's last wait for an event ended while it still spun.
     spinner: bool,
+    /// The process's traffic when a poll was last counted, and the service thread's since then.
+    traffic: u64,
     /// Whether there has been traffic that no completion will bring the program to continue.
     pub streaming: bool,
     /// Whether a message may be waiting for a receive.
@@ -142,17 +148,18 @@ impl Attention {
             pulse,
             service: Presence::Watching,
             spinner: false,
+            traffic: 0,
             streaming: false,
             stalled: false,
         }
     }
 
-    #[inline]
-    pub(super) fn count_poll(&self) {
-        if !self.pulse.is_attended() {
-            self.pulse.polls.fetch_add(1, Ordering::Relaxed);
-            self.pulse.stirred.store(true, Ordering::Relaxed);
-        }
+    #[cold]
+    fn count_poll(&mut self, traffic: u64) {
+        let moved = traffic.wrapping_sub(std::mem::replace(&mut self.traffic, traffic));
+        let weight = (1 + moved / BYTES_PER_POLL).min(WEIGHTIEST_POLL);
+        self.pulse.polls.fetch_add(weight as u32, Ordering::Relaxed);
+        self.pulse.stirred.store(true, Ordering::Relaxed);
     }
 
     /// Whether the program is in a loop of polls.
@@ -172,6 +179,14 @@ impl Attention {
 }
 
 impl Engine {
+    /// Counts a poll, until the program is known to be in a loop of them.
+    #[inline(always)]
+    pub fn count_poll(&mut self) {
+        if !self.attention.pulse.is_attended() {
+            self.attention.count_poll(self.fabric.counters().traffic());
+        }
+    }
+
     /// One turn of the service thread. Returns whether more traffic is likely to need it.
     pub fn serve(&mut self, sources: &[Source]) -> bool {
         if self.attention.service == Presence::Asleep {
@@ -181,7 +196,10 @@ impl Engine {
         for &source in sources {
             self.tend(source);
         }
+        let before = self.fabric.counters().traffic();
         self.progress(Pace::Thorough);
+        let served = self.fabric.counters().traffic().wrapping_sub(before);
+        self.attention.traffic = self.attention.traffic.wrapping_add(served);
         self.attention.streaming
     }
 

@@ -25,7 +25,7 @@ impl Engine {
     #[inline(always)]
     pub fn progress(&mut self, pace: Pace) {
         if pace == Pace::Polling {
-            self.attention.count_poll();
+            self.count_poll();
         }
         if self.profile.interface.is_some() {
             self.exchange_remotely(pace);
