@@ -2,12 +2,14 @@
 
 use adverb_verbs::{Completion, Failure, QKey, QpNumber, RouteHeader, SendFlags};
 
+use super::choice::Way;
 use super::frame::{Flags, Frame, Op};
 use super::peer::PeerId;
-use super::requester::Stop;
+use super::requester::{MEDIUM, Stop};
 use super::responder::{Refused, completion};
 use crate::Link;
 use crate::engine::Engine;
+use crate::objects::cq::clock;
 use crate::objects::delivery::roce_level;
 use crate::objects::qp::{Parts, Qp, QpIndex};
 use crate::profile::{LID, Profile};
@@ -51,14 +53,19 @@ impl Engine {
         id: PeerId,
         datagram: &Datagram,
     ) -> Result<(), Stop> {
-        let (qp, frame) = (&mut self.qps[index].qp, &datagram.frame);
-        let room = self.peers[id].outbound.reserve(frame.len.into()).ok_or(Stop::Full(id))?;
+        let (qp, peer, mut frame) = (&mut self.qps[index].qp, &self.peers[id], datagram.frame);
+        let is_medium = frame.total >= MEDIUM;
+        frame.flags.set(Flags::STREAMED, is_medium && peer.copying.way() == Way::Streamed);
+        let room = peer.outbound.reserve(frame.len.into()).ok_or(Stop::Full(id))?;
         let (header, payload) = room.split_at(room.len() - frame.total as usize);
         if let Some(bytes) = &datagram.header {
             header.write(bytes);
         }
-        qp.sq.gather(&self.objects.keys, qp.parts.pd, 0, payload)?;
-        self.peers.commit(id, frame);
+        qp.sq.gather(&self.objects.keys, qp.parts.pd, 0, frame.room(payload))?;
+        let peer = self.peers.commit(id, &frame);
+        if is_medium {
+            peer.copying.count(frame.total, clock);
+        }
         self.fabric.counters().sent.add(frame.len.into());
         Ok(())
     }

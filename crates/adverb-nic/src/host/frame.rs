@@ -6,6 +6,8 @@ use adverb_verbs::{Access, Key, Operation, Psn, QpNumber, RemoteAddress, RouteHe
 use bitflags::bitflags;
 
 use super::loans::Terms;
+use crate::sys::room::{Room, Stores};
+use crate::sys::span::Span;
 
 /// The header of one piece of a message. Every piece repeats it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,6 +69,8 @@ bitflags! {
         const SCALABLE = 1 << 7;
         /// The payload says where the bytes are.
         const LENT = 1 << 8;
+        /// Its payload, or that of its answer, is stored past the caches.
+        const STREAMED = 1 << 9;
     }
 }
 
@@ -74,6 +78,9 @@ impl Flags {
     /// Those of a plain reliable message in one piece.
     pub const WHOLE_RELIABLE: Self = Self::FIRST.union(Self::LAST).union(Self::RELIABLE);
 }
+
+/// A message of up to this many bytes is never cut.
+pub const ONE_PIECE: u32 = 9 << 10;
 
 /// The payload of an atomic request.
 pub type Operands = [u64; 2];
@@ -123,6 +130,7 @@ impl Frame {
             total,
             destination: self.source,
             source: self.destination,
+            flags: self.flags & Flags::STREAMED,
             ..Self::default()
         }
     }
@@ -137,12 +145,24 @@ impl Frame {
         Key(self.key)
     }
 
-    /// Makes it the piece of its message that has `len` bytes from `offset`.
+    /// `span`, as the room for its payload.
     #[inline(always)]
-    pub fn cut(&mut self, offset: u32, len: usize) {
+    pub fn room<'a>(&self, span: Span<'a>) -> Room<'a> {
+        Room {
+            span,
+            stores: if self.has(Flags::STREAMED) { Stores::Streamed } else { Stores::Cached },
+        }
+    }
+
+    /// Makes it the piece of its message that starts at `offset`. Smaller pieces let the two copies
+    /// overlap sooner, but each that is streamed costs a fence.
+    #[inline(always)]
+    pub fn cut(&mut self, offset: u32) {
+        let small = (ONE_PIECE + 1..=128 << 10).contains(&self.total) && !self.has(Flags::STREAMED);
+        let len = (self.total - offset).min(if small { 12 << 10 } else { 32 << 10 });
         self.len = len as u16;
         self.flags.set(Flags::FIRST, offset == 0);
-        self.flags.set(Flags::LAST, offset + len as u32 == self.total);
+        self.flags.set(Flags::LAST, offset + len == self.total);
     }
 
     /// Whether its payload has the length that its kind requires. Any peer can write anything here.

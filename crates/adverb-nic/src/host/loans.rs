@@ -8,6 +8,7 @@
 use adverb_verbs::{Access, Key, QpType, RemoteAddress};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
+use super::choice::Way;
 use super::frame::{Flags, Frame, Op, Operands};
 use super::peer::{Peer, PeerId};
 use super::protocol::Outcome;
@@ -92,14 +93,14 @@ impl Engine {
         &mut self,
         index: QpIndex,
         id: PeerId,
-        frame: Frame,
+        mut frame: Frame,
         operands: Operands,
     ) -> Result<(), Stop> {
         let (Endpoint { qp, requester, .. }, peer) = (&mut self.qps[index], &self.peers[id]);
         let lent = lendable(qp, qp.sq.sent, &self.objects.keys).filter(|_| peer.conduit.is_some());
         let lent = lent.map(|(key, bytes)| (key, bytes.address()));
         if !requester.is_midway() {
-            requester.lending = lent.is_some() && peer.choice.is_lending();
+            requester.lending = lent.is_some() && peer.lending.way() == Way::Lent;
             requester.awaits_data &= requester.fetching != 0;
             // A lent read lands at once, so it would overtake an answer that is still in the ring.
             let overtakes = requester.lending && requester.awaits_data;
@@ -107,14 +108,18 @@ impl Engine {
                 return Err(Stop::Busy);
             }
         }
+        let Some((key, address)) = lent else {
+            return self.send_copied(index, id, frame, operands);
+        };
         let left = frame.total - requester.offset;
         let len = left.saturating_sub(if frame.op == Op::Write { TAIL } else { 0 }).min(PIECE);
-        if let Some((key, address)) = lent.filter(|_| requester.lending && len != 0) {
+        if requester.lending && len != 0 {
             return self.lend(User { qp: index, key }, id, frame, address, len);
         }
+        frame.flags.set(Flags::STREAMED, peer.lending.way() == Way::Streamed);
         self.send_piece(index, id, frame, operands)?;
-        if lent.is_some() && !self.qps[index].requester.is_midway() {
-            self.peers[id].choice.count(frame.total, clock);
+        if !self.qps[index].requester.is_midway() {
+            self.peers[id].lending.count(frame.total, clock);
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use adverb_verbs::QpNumber;
 use slab::Slab;
 
 use super::attention::ring;
-use super::choice::Choice;
+use super::choice::{Choice, Way};
 use super::direct::Reach;
 use super::frame::Frame;
 use super::line::Line;
@@ -73,7 +73,9 @@ pub struct Peer {
 
     /// The way to copy straight to and from it, if both allow that and the kernel does.
     pub conduit: Option<Conduit>,
-    pub choice: Choice,
+    /// How messages travel that could be lent, and those that could not.
+    pub lending: Choice<3>,
+    pub copying: Choice<2>,
     /// The loans in `outbound`, and the licence that they are good under.
     pub loans: VecDeque<Loan>,
     pub licence: u64,
@@ -129,7 +131,8 @@ impl Peer {
             stall: None,
             flows: HashMap::new(),
             conduit: None,
-            choice: Choice::new(),
+            lending: Choice::new([Way::Lent, Way::Cached, Way::Streamed]),
+            copying: Choice::new([Way::Cached, Way::Streamed]),
             loans: VecDeque::new(),
             licence: 1,
             borrowing: None,

@@ -5,7 +5,6 @@ use adverb_verbs::{EventKind, QpState, QpType, Status};
 use super::frame::{Flags, Frame, Op};
 use super::peer::PeerId;
 use super::rejection::Rejection;
-use super::requester::piece;
 use crate::engine::Engine;
 use crate::objects::grant::{Denial, Use};
 use crate::objects::keys::Keys;
@@ -100,17 +99,18 @@ impl Reply {
         keys: &Keys,
         reserve: impl FnOnce(usize) -> Option<Span<'a>>,
     ) -> Result<Option<Frame>, (QpIndex, Denial)> {
-        let mut frame = Frame { flags: Flags::FIRST | Flags::LAST, ..self.frame };
+        let mut frame =
+            Frame { flags: self.frame.flags | Flags::FIRST | Flags::LAST, ..self.frame };
         let bytes = match &mut self.content {
             Content::Nothing => &[],
             Content::Value(value) => &value.to_ne_bytes()[..],
             Content::Nak(rejection) => rejection.encode(&mut frame),
             Content::Memory { qp, asked, offset } => {
-                frame.cut(*offset, piece(frame.total, *offset));
+                frame.cut(*offset);
                 let Some(room) = reserve(frame.len.into()) else { return Ok(None) };
-                let read = keys
-                    .resolve(*asked)
-                    .and_then(|place| Ok(place.part(*offset as usize, room.len()).read(room)?));
+                let read = keys.resolve(*asked).and_then(|place| {
+                    Ok(place.part(*offset as usize, room.len()).read(frame.room(room))?)
+                });
                 *offset += u32::from(frame.len);
                 return read.map(|()| Some(frame)).map_err(|denial| (*qp, denial));
             }

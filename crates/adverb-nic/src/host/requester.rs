@@ -3,6 +3,7 @@
 use adverb_verbs::{Destination, Failure, Operation, Psn, QpNumber, QpType, SendFlags, Status};
 use zerocopy::IntoBytes;
 
+use super::choice::Way;
 use super::direct::Rent;
 use super::frame::{Flags, Frame, Op, Operands};
 use super::loans::LONG;
@@ -11,11 +12,15 @@ use super::retry::Retry;
 use super::ring::INLINE;
 use crate::engine::{Endpoint, Engine};
 use crate::objects::Objects;
+use crate::objects::cq::clock;
 use crate::objects::grant::Denial;
 use crate::objects::qp::QpIndex;
 use crate::objects::send_queue::{Request, precedes};
 use crate::profile::MAX_MESSAGE;
 use crate::sys::span::Span;
+
+/// The shortest message that can be worth streaming.
+pub(super) const MEDIUM: u32 = 2 << 10;
 
 /// A queue pair's progress as a requester.
 #[derive(Default)]
@@ -99,16 +104,6 @@ impl Requester {
     pub fn is_midway(&self) -> bool {
         self.offset != 0
     }
-}
-
-/// A message of up to this many bytes is never cut.
-pub(super) const ONE_PIECE: u32 = 9 << 10;
-
-/// How much of a message one frame carries. Smaller pieces let the two copies overlap sooner.
-#[inline(always)]
-pub(super) fn piece(total: u32, offset: u32) -> usize {
-    let most = if (ONE_PIECE + 1..=128 << 10).contains(&total) { 12 << 10 } else { 32 << 10 };
-    (total - offset).min(most) as usize
 }
 
 impl Engine {
@@ -250,10 +245,40 @@ impl Engine {
         {
             return Ok(());
         }
-        if frame.total >= LONG {
-            return self.send_long(index, id, frame, operands);
+        self.send_frame(index, id, frame, operands)
+    }
+
+    /// Sends the next frame of a request, by the way that suits it.
+    #[inline(always)]
+    pub(super) fn send_frame(
+        &mut self,
+        index: QpIndex,
+        id: PeerId,
+        frame: Frame,
+        operands: Operands,
+    ) -> Result<(), Stop> {
+        match frame.total {
+            ..MEDIUM => self.send_piece(index, id, frame, operands),
+            MEDIUM..LONG => self.send_copied(index, id, frame, operands),
+            LONG.. => self.send_long(index, id, frame, operands),
         }
-        self.send_piece(index, id, frame, operands)
+    }
+
+    /// Sends the next frame of a message that only the ring can carry.
+    #[inline(never)]
+    pub(super) fn send_copied(
+        &mut self,
+        index: QpIndex,
+        id: PeerId,
+        mut frame: Frame,
+        operands: Operands,
+    ) -> Result<(), Stop> {
+        frame.flags.set(Flags::STREAMED, self.peers[id].copying.way() == Way::Streamed);
+        self.send_piece(index, id, frame, operands)?;
+        if !self.qps[index].requester.is_midway() {
+            self.peers[id].copying.count(frame.total, clock);
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -267,9 +292,14 @@ impl Engine {
         let Endpoint { qp, requester, .. } = &mut self.qps[index];
         let outbound = &self.peers[id].outbound;
         if matches!(frame.op, Op::Send | Op::Write) {
-            frame.cut(requester.offset, piece(frame.total, requester.offset));
+            frame.cut(requester.offset);
             let room = outbound.reserve(frame.len.into()).ok_or(Stop::Full(id))?;
-            qp.sq.gather(&self.objects.keys, qp.parts.pd, requester.offset as usize, room)?;
+            qp.sq.gather(
+                &self.objects.keys,
+                qp.parts.pd,
+                requester.offset as usize,
+                frame.room(room),
+            )?;
         } else {
             (frame.len, frame.flags) = (size_of::<Operands>() as u16, frame.flags | Flags::LAST);
             frame.flags.set(Flags::FIRST, requester.offset == 0);

@@ -9,6 +9,7 @@ use std::mem;
 
 use adverb_verbs::{Failure, QpType, RNR_RETRY_FOREVER, SrqId, Status, rnr_delay};
 
+use super::choice::Way;
 use super::frame::{Frame, Op};
 use super::peer::PeerId;
 use super::rejection::Rejection;
@@ -65,7 +66,7 @@ impl Engine {
             Rejection::Fatal(failure) => {
                 self.fail_send(index, Failure { status: failure.status, reason: reason() });
             }
-            Rejection::Unlent => self.peers[endpoint.requester.peer].choice.refuse(),
+            Rejection::Unlent => self.peers[endpoint.requester.peer].lending.refuse(Way::Lent),
             Rejection::NotReady(timer) => {
                 let (tries, delay) =
                     (endpoint.qp.attributes.rnr_retry, rnr_delay(*timer).as_nanos() as u64);

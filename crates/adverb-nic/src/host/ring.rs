@@ -8,7 +8,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::frame::Frame;
+use super::frame::{Flags, Frame};
 use super::protocol::{Bell, Cursor, Job, Mark, Row, Stamp};
 use crate::sys::mapping::{Overlay, Shared};
 use crate::sys::span::Span;
@@ -152,8 +152,8 @@ impl Producer {
         self.ends[(self.written.slot % SLOTS) as usize] = end.data;
         let used = end.data.wrapping_sub(std::mem::replace(&mut self.written, end).data);
         if used != 0 {
-            (self.warmed, self.expected) =
-                (self.warmed.saturating_sub(used), frame.total.min(DATA / 4));
+            let expected = if frame.has(Flags::STREAMED) { 0 } else { frame.total.min(DATA / 4) };
+            (self.warmed, self.expected) = (self.warmed.saturating_sub(used), expected);
             // Between the pieces of one message this would only delay the next.
             if frame.total <= frame.len.into() {
                 self.warm();

@@ -5,12 +5,11 @@
 
 use adverb_verbs::{QKey, QpNumber, QpType, Status};
 
-use super::frame::{Flags, Frame, Op};
-use super::loans::LONG;
+use super::frame::{Flags, Frame, ONE_PIECE, Op};
 use super::peer::PeerId;
 use super::rejection::Rejection;
 use super::replies::Content;
-use super::requester::{ONE_PIECE, Stop};
+use super::requester::Stop;
 use super::responder::{Refused, completion};
 use crate::engine::{Endpoint, Engine};
 use crate::objects::qp::QpIndex;
@@ -59,10 +58,7 @@ impl Engine {
         if !qp.sq.is_idle() && (id != requester.peer || requester.fetching >= most_reads) {
             return Err(Stop::Busy);
         }
-        if frame.total >= LONG {
-            return self.send_long(index, id, frame, operands);
-        }
-        self.send_piece(index, id, frame, operands)
+        self.send_frame(index, id, frame, operands)
     }
 
     /// Deals with a piece of a request, and returns false if it must stay in the ring.

@@ -12,6 +12,7 @@ use super::place::Place;
 use super::table::{Handle, Owner, Table, handles};
 use crate::profile::MAX_KEYS;
 use crate::sys::mapping::Mapping;
+use crate::sys::room::Room;
 use crate::sys::span::Span;
 
 /// The place of a region or a window in the table.
@@ -206,16 +207,16 @@ impl Keys {
         pd: PdId,
         sges: &[Sge],
         offset: usize,
-        into: Span<'_>,
+        into: Room<'_>,
     ) -> Result<(), Denial> {
         self.walk(
             pd,
             sges,
             Access::empty(),
             offset,
-            into,
+            into.span,
             #[inline(always)]
-            |place, span| Ok(place.read(span)?),
+            |place, span| Ok(place.read(Room { span, ..into })?),
         )
     }
 

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::atomic::AtomicU64;
 
+use crate::sys::room::Room;
 use crate::sys::span::{Span, copy_guarded, touch_for_writing};
 
 /// How a region's bytes are reached.
@@ -55,9 +56,10 @@ impl<'a> Place<'a> {
     }
 
     #[inline(always)]
-    pub fn read(self, into: Span<'_>) -> Result<(), PageFault> {
+    pub fn read<'b>(self, into: impl Into<Room<'b>>) -> Result<(), PageFault> {
+        let room @ Room { span: into, .. } = into.into();
         match self.span() {
-            Some(span) => into.copy_from(span),
+            Some(span) => room.fill(span),
             None if self.backing == Backing::Null => into.zero(),
             None => self.copy_on_demand(into.address(), self.address, into.len())?,
         }

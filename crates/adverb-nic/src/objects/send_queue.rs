@@ -8,6 +8,7 @@ use zerocopy::FromZeros;
 
 use super::grant::Denial;
 use super::keys::Keys;
+use crate::sys::room::Room;
 use crate::sys::span::Span;
 
 /// A ring of requests. Positions count requests and wrap; in ring order they are
@@ -231,28 +232,29 @@ impl SendQueue {
 
     /// Fills `into` with the payload of the request at `sent`, from `offset` on.
     #[inline(always)]
-    pub fn gather(
+    pub fn gather<'a>(
         &mut self,
         keys: &Keys,
         pd: PdId,
         offset: usize,
-        into: Span<'_>,
+        into: impl Into<Room<'a>>,
     ) -> Result<(), Denial> {
         self.gather_at(self.sent, keys, pd, offset, into)
     }
 
     /// The same for the request at any position.
     #[inline(always)]
-    pub fn gather_at(
+    pub fn gather_at<'a>(
         &mut self,
         position: u32,
         keys: &Keys,
         pd: PdId,
         offset: usize,
-        into: Span<'_>,
+        into: impl Into<Room<'a>>,
     ) -> Result<(), Denial> {
+        let into = into.into();
         match self.inline(position) {
-            Some(bytes) => into.copy_from(bytes.part(offset, into.len())),
+            Some(bytes) => into.span.copy_from(bytes.part(offset, into.span.len())),
             None => keys.gather(pd, self.sges(position), offset, into)?,
         }
         Ok(())

@@ -8,6 +8,7 @@ pub mod lock;
 pub mod mapping;
 pub mod protection;
 pub mod range_lock;
+pub mod room;
 pub mod span;
 pub mod tcp;
 pub mod thread;
