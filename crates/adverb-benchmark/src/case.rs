@@ -17,6 +17,11 @@ pub fn measure(bench: &Bench, name: &str, size: u64) -> Result<f64> {
         ("BENCHMARK_CLIENT_CORE", bench.cores.client.to_string()),
         ("BENCHMARK_SERVER_CORE", bench.cores.server.to_string()),
     ]);
+    figure(bench, command)
+}
+
+/// Runs a program that prints its own figure.
+pub fn figure(bench: &Bench, command: Command) -> Result<f64> {
     let output = run(bench, command)?;
     let figure = output.lines().find_map(|line| line.strip_prefix("figure ")?.parse().ok());
     figure.with_context(|| format!("no figure in {output:?}"))

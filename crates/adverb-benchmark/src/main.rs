@@ -10,7 +10,9 @@ mod case;
 mod floors;
 mod hosts;
 mod measure;
+mod mpi;
 mod perftest;
+mod plot;
 mod process;
 mod report;
 mod row;
@@ -40,7 +42,7 @@ struct Arguments {
     /// Run the rows whose names start with one of these, such as send-bw or send-lat/8B
     /// [default: the rows that have a Must]
     filters: Vec<String>,
-    /// Run every row
+    /// Run every row that needs no device of the kernel's
     #[arg(short, long, conflicts_with = "filters")]
     all: bool,
     /// List the rows' names, and run nothing
@@ -55,6 +57,9 @@ struct Arguments {
     /// Print JSON, with every round, in place of Markdown
     #[arg(long)]
     json: bool,
+    /// Also draw the one-host rows that are set beside UCX, as SVG
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
     /// Print each round, and each command, on stderr
     #[arg(short, long)]
     verbose: bool,
@@ -72,12 +77,16 @@ struct Arguments {
 fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
     let rows = match arguments.filters.as_slice() {
-        [] if arguments.all || arguments.list => rows::all(),
-        [] => rows::all().into_iter().filter(|row| row.must.is_some()).collect(),
+        [] if arguments.list => rows::all(),
+        [] => {
+            let is_wanted =
+                |row: &Row| !row.needs_device() && (arguments.all || row.must.is_some());
+            rows::all().into_iter().filter(is_wanted).collect()
+        }
         filters => select(filters)?,
     };
     if arguments.list {
-        rows.iter().for_each(|row| println!("{:<24}{}", row.name(), row.title));
+        rows.iter().for_each(|row| println!("{:<28}{}", row.name(), row.title));
         return Ok(ExitCode::SUCCESS);
     }
     let bench = arguments.bench()?;
@@ -86,6 +95,10 @@ fn main() -> Result<ExitCode> {
         println!("{}", serde_json::to_string_pretty(&outcomes)?);
     } else {
         print!("{}", report::markdown(&outcomes));
+    }
+    if let Some(path) = &arguments.plot {
+        plot::draw(path, &rows, &outcomes)
+            .with_context(|| format!("drawing {}", path.display()))?;
     }
     Ok(ExitCode::from(u8::from(outcomes.iter().any(report::Outcome::failed))))
 }
@@ -96,6 +109,7 @@ impl Arguments {
         Ok(Bench {
             adverb: self.adverb.clone().unwrap_or_else(|| own_path.with_file_name("adverb")),
             cases: own_path.with_file_name("benchmark"),
+            ranks: own_path.with_file_name("benchmark-ranks"),
             ucx: self.ucx.iter().map(|prefix| Ucx::find(prefix)).collect::<Result<_>>()?,
             cores: self.cores.map_or_else(Cores::first_two, Ok)?,
             rounds: self.rounds as usize,

@@ -22,7 +22,9 @@ pub struct Bench {
     pub adverb: PathBuf,
     /// The program that holds the C cases.
     pub cases: PathBuf,
-    /// The installations of UCX.
+    /// The program that MPI's ranks run.
+    pub ranks: PathBuf,
+    /// The installations of UCX. The first is the one that runs on adverb.
     pub ucx: Vec<Ucx>,
     /// Where the two sides run.
     pub cores: Cores,
@@ -146,6 +148,20 @@ impl Bench {
                     let time = self.paced(size, move |load| ucx.time(self, test, mtu, load));
                     Entrant::new(format!("{} `{test}`", ucx.label), time)
                 }))
+            }
+            Some(Subject::UcxOnAdverb(test)) => {
+                let time =
+                    self.paced(size, move |load| self.ucx[0].time_on_adverb(self, test, load));
+                vec![Entrant::new(format!("`{test}`"), time)]
+            }
+            Some(Subject::KernelPerftest(test)) => {
+                let time = self.paced(size, move |load| test.time_on_kernel(self, load));
+                vec![Entrant::new("the kernel's device".into(), time)]
+            }
+            Some(Subject::Mpi(transport, work)) => {
+                vec![Entrant::new(transport.label().into(), move || {
+                    transport.time(self, work, size)
+                })]
             }
             Some(Subject::Floor(floor)) => {
                 let time = self.paced(size, move |load| floor.time(self.cores, load));

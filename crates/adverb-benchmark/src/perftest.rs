@@ -1,5 +1,7 @@
 //! Runs the unmodified perftest programs on adverb.
 
+use std::process::Command;
+
 use anyhow::{Context, Result};
 
 use crate::hosts::Hosts;
@@ -15,16 +17,34 @@ const MAX_INLINE: u64 = 64;
 pub struct Perftest {
     /// The program and its options, less the size and the count.
     pub command: &'static str,
-    /// The value of `adverb run --link`.
-    pub link: &'static str,
+    /// Those of `adverb run`.
+    pub options: &'static str,
 }
 
 impl Perftest {
     /// The mean seconds that one operation takes: between hosts with this `mtu`, or else on one.
     pub fn time(&self, bench: &Bench, mtu: Option<u32>, load: Load) -> Result<f64> {
-        let (hosts, port) = (Hosts::new(bench, mtu)?, process::free_port()?);
+        let hosts = Hosts::new(bench, mtu)?;
+        let options =
+            Vec::from_iter(self.options.split_whitespace().chain(hosts.options().to_vec()));
+        self.time_under(bench, &hosts, || bench.adverb_run(&options), load)
+    }
+
+    /// The same on the kernel's first device, without adverb.
+    pub fn time_on_kernel(&self, bench: &Bench, load: Load) -> Result<f64> {
+        self.time_under(bench, &Hosts::new(bench, None)?, || Command::new("env"), load)
+    }
+
+    fn time_under(
+        &self,
+        bench: &Bench,
+        hosts: &Hosts,
+        launcher: impl Fn() -> Command,
+        load: Load,
+    ) -> Result<f64> {
+        let port = process::free_port()?;
         let side = || {
-            let mut command = bench.adverb_run(&[&["--link", self.link], hosts.options()].concat());
+            let mut command = launcher();
             command.args(self.arguments(load)).arg(format!("--port={port}"));
             command
         };
@@ -44,12 +64,14 @@ impl Perftest {
         if size <= MAX_INLINE && ["ib_send", "ib_write"].iter().any(|v| line.starts_with(v)) {
             line += &format!(" --inline_size={size}");
         }
+        let queue_pairs = self.command.split_once(" -q ").and_then(|(_, n)| n.parse().ok());
+        let count = count / queue_pairs.unwrap_or(1);
         // The tables round latency to 10 ns, whereas --output prints it in full. The count has
         // to be a multiple of any list's length, and the search for the peak is quadratic in it.
         line += &if self.is_latency() {
             format!(" --output=latency --iters={}", count.max(16))
         } else {
-            format!(" --output=bandwidth --noPeak --iters={}", count.next_multiple_of(64))
+            format!(" --output=bandwidth --noPeak --iters={}", count.max(1).next_multiple_of(64))
         };
         line.split(' ').map(str::to_owned).collect()
     }
@@ -74,7 +96,7 @@ mod tests {
     #[test]
     fn figures_are_read_in_microseconds_and_mebibytes() {
         let [latency, bandwidth] =
-            ["ib_send_lat", "ib_send_bw"].map(|command| Perftest { command, link: "ib" });
+            ["ib_send_lat", "ib_send_bw"].map(|command| Perftest { command, options: "" });
         assert_eq!(latency.seconds("2.000000\n", 8), Some(2e-6));
         assert_eq!(bandwidth.seconds("Post List requested\n4.000000\n", 1 << 20), Some(0.25));
         assert_eq!(bandwidth.seconds("0.000000\n", 8), None);

@@ -17,7 +17,7 @@ pub struct Outcome {
     /// The median of the subject's figures.
     figure: Option<f64>,
     /// The median of the rounds' ratios, which is not the ratio of the medians.
-    ratio: Option<f64>,
+    pub ratio: Option<f64>,
     must: Option<Target>,
     goal: Option<Target>,
     verdict: &'static str,

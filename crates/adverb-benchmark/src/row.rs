@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use crate::api::{Path, Work};
 use crate::floors::Floor;
+use crate::mpi::Transport;
 use crate::perftest::Perftest;
 use crate::unit::{self, Unit};
 
@@ -39,6 +40,12 @@ pub enum Subject {
     Perftest(Perftest),
     /// The `ucx_perftest` test of this name, over shared memory.
     Ucx(&'static str),
+    /// The same on adverb's device.
+    UcxOnAdverb(&'static str),
+    /// The work of this name between two ranks of Open MPI.
+    Mpi(Transport, &'static str),
+    /// A perftest program without adverb.
+    KernelPerftest(Perftest),
     /// A perftest program between two hosts, whose network has this MTU.
     PerftestBetween(Perftest, u32),
     /// The same for UCX, over TCP.
@@ -70,6 +77,11 @@ impl Row {
             0 => self.stem.to_owned(),
             size => format!("{}/{}", self.stem, unit::size(size)),
         }
+    }
+
+    /// Whether it can run only where the kernel has an RDMA device.
+    pub fn needs_device(&self) -> bool {
+        matches!(self.peer, Some(Subject::KernelPerftest(_)))
     }
 
     /// Adds a peer.

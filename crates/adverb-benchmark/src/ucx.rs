@@ -29,18 +29,37 @@ impl Ucx {
     }
 
     /// The mean seconds that one operation of `test` takes: between hosts with this `mtu`, or else on one.
-    pub fn time(
+    pub fn time(&self, bench: &Bench, test: &str, mtu: Option<u32>, load: Load) -> Result<f64> {
+        let transports = if mtu.is_some() { "tcp" } else { "sm,self" };
+        self.time_under(
+            bench,
+            &Hosts::new(bench, mtu)?,
+            || Command::new("env"),
+            transports,
+            test,
+            load,
+        )
+    }
+
+    /// The same on adverb's device.
+    pub fn time_on_adverb(&self, bench: &Bench, test: &str, load: Load) -> Result<f64> {
+        let (hosts, transports) = (Hosts::new(bench, None)?, "rc_verbs,ud_verbs:aux");
+        self.time_under(bench, &hosts, || bench.adverb_run(&[]), transports, test, load)
+    }
+
+    fn time_under(
         &self,
         bench: &Bench,
+        hosts: &Hosts,
+        launcher: impl Fn() -> Command,
+        transports: &str,
         test: &str,
-        mtu: Option<u32>,
         Load { size, count }: Load,
     ) -> Result<f64> {
-        let (hosts, port) = (Hosts::new(bench, mtu)?, process::free_port()?);
-        let transports = if mtu.is_some() { "tcp" } else { "sm,self" };
+        let port = process::free_port()?;
         let side = || {
-            let mut command = Command::new(&self.program);
-            command.env("UCX_TLS", transports).args(["-p", &port.to_string()]);
+            let mut command = launcher();
+            command.arg(&self.program).env("UCX_TLS", transports).args(["-p", &port.to_string()]);
             command
         };
         let mut client = side();

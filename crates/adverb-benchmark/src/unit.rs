@@ -67,7 +67,7 @@ pub fn digits(number: f64) -> String {
 
 /// Writes a message size, which is a power of two.
 pub fn size(bytes: u64) -> String {
-    let power = (bytes.ilog2() / 10).min(3);
+    let power = (bytes.trailing_zeros() / 10).min(3);
     format!("{}{}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB"][power as usize])
 }
 

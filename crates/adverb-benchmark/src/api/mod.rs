@@ -10,7 +10,9 @@ use std::sync::atomic::Ordering::Acquire;
 
 use adverb::{Endpoint, Remote};
 use anyhow::Result;
+use tokio::runtime::Runtime;
 
+use self::safe::Safe;
 use crate::floors::duet::{Duet, spin_until};
 use crate::measure::Load;
 use crate::process::{Cores, PATIENCE};
@@ -36,8 +38,12 @@ pub enum Work {
 /// How the work is posted.
 #[derive(Clone, Copy)]
 pub enum Path {
-    /// Through the `adverb` crate.
+    /// Through the `adverb` crate, polling.
     Safe,
+    /// The same, with its blocking waits.
+    Blocking,
+    /// The same, under tokio.
+    Async,
     /// Straight to the device, with nothing kept track of.
     Raw,
 }
@@ -77,6 +83,8 @@ impl Path {
     pub fn label(self) -> &'static str {
         match self {
             Self::Safe => "safe API",
+            Self::Blocking => "blocking API",
+            Self::Async => "async API",
             Self::Raw => "raw device calls",
         }
     }
@@ -84,7 +92,9 @@ impl Path {
     /// The mean seconds that one message takes, one way.
     pub fn time(self, work: Work, cores: Cores, load: Load) -> Result<f64> {
         match self {
-            Self::Safe => time::<safe::Safe>(work, cores, load),
+            Self::Safe => time::<Safe<safe::Polling>>(work, cores, load),
+            Self::Blocking => time::<Safe<safe::Blocking>>(work, cores, load),
+            Self::Async => time::<Safe<Runtime>>(work, cores, load),
             Self::Raw => time::<raw::Raw>(work, cores, load),
         }
     }

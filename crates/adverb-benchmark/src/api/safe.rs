@@ -3,12 +3,19 @@
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
 
-use adverb::{Access, Buffer, CompletionQueue, Device, Qp, Rc, Remote, Request, SharedMemory};
+use adverb::{
+    Access, Buffer, Completion, CompletionQueue, Device, Qp, Rc, Remote, Request, SharedMemory,
+};
 use anyhow::{Context, Result, bail};
+use tokio::runtime::{Builder, Runtime};
+use tokio::time::timeout;
 
 use super::{End, MOST_POLLS, WINDOW, meet};
+use crate::process::PATIENCE;
 
-pub struct Safe {
+const SILENT: &str = "the other process does not answer";
+
+pub struct Safe<W> {
     qp: Qp<Rc>,
     sent: CompletionQueue,
     received: CompletionQueue,
@@ -16,9 +23,10 @@ pub struct Safe {
     target: Remote,
     to_send: Vec<Buffer>,
     to_receive: Vec<Buffer>,
+    waiting: W,
 }
 
-impl End for Safe {
+impl<W: Waiting> End for Safe<W> {
     fn open(socket: &UnixStream, size: usize, window: usize) -> Result<Self> {
         let device = Device::open()?;
         let (domain, sent, received) =
@@ -30,7 +38,16 @@ impl End for Safe {
         qp.receive_all(buffers()?)?;
         let memory = domain.shared_memory(size, Access::REMOTE_WRITE)?;
         let target = meet(socket, (qp.endpoint(), memory.remote()), |peer| Ok(qp.connect(peer)?))?;
-        Ok(Self { qp, sent, received, memory, target, to_send: buffers()?, to_receive: Vec::new() })
+        Ok(Self {
+            qp,
+            sent,
+            received,
+            memory,
+            target,
+            to_send: buffers()?,
+            to_receive: Vec::new(),
+            waiting: W::new()?,
+        })
     }
 
     fn word(&self) -> &AtomicU64 {
@@ -55,11 +72,11 @@ impl End for Safe {
     }
 
     fn finish(&mut self, count: usize) -> Result<()> {
-        collect(&mut self.sent, count, &mut self.to_send)
+        self.waiting.collect(&mut self.sent, count, &mut self.to_send)
     }
 
     fn take(&mut self, count: usize) -> Result<()> {
-        collect(&mut self.received, count, &mut self.to_receive)
+        self.waiting.collect(&mut self.received, count, &mut self.to_receive)
     }
 
     fn replenish(&mut self) -> Result<()> {
@@ -67,17 +84,62 @@ impl End for Safe {
     }
 }
 
-fn collect(cq: &mut CompletionQueue, mut count: usize, buffers: &mut Vec<Buffer>) -> Result<()> {
-    for _ in 0..MOST_POLLS {
-        if count == 0 {
-            return Ok(());
-        }
-        if let Some(completion) = cq.poll()? {
-            if let Some(buffer) = completion.into_buffer() {
+/// A way to wait for a completion.
+pub trait Waiting: Sized {
+    fn new() -> Result<Self>;
+
+    fn next(&self, cq: &mut CompletionQueue) -> Result<Completion>;
+
+    fn collect(
+        &self,
+        cq: &mut CompletionQueue,
+        count: usize,
+        buffers: &mut Vec<Buffer>,
+    ) -> Result<()> {
+        for _ in 0..count {
+            if let Some(buffer) = self.next(cq)?.into_buffer() {
                 buffers.push(buffer);
             }
-            count -= 1;
         }
+        Ok(())
     }
-    bail!("the other process does not answer")
+}
+
+pub struct Polling;
+pub struct Blocking;
+
+impl Waiting for Polling {
+    fn new() -> Result<Self> {
+        Ok(Self)
+    }
+
+    #[inline(always)]
+    fn next(&self, cq: &mut CompletionQueue) -> Result<Completion> {
+        for _ in 0..MOST_POLLS {
+            if let Some(completion) = cq.poll()? {
+                return Ok(completion);
+            }
+        }
+        bail!(SILENT)
+    }
+}
+
+impl Waiting for Blocking {
+    fn new() -> Result<Self> {
+        Ok(Self)
+    }
+
+    fn next(&self, cq: &mut CompletionQueue) -> Result<Completion> {
+        cq.wait_timeout(PATIENCE)?.context(SILENT)
+    }
+}
+
+impl Waiting for Runtime {
+    fn new() -> Result<Self> {
+        Ok(Builder::new_current_thread().enable_all().build()?)
+    }
+
+    fn next(&self, cq: &mut CompletionQueue) -> Result<Completion> {
+        Ok(self.block_on(async { timeout(PATIENCE, cq.wait_async()).await }).context(SILENT)??)
+    }
 }

@@ -69,8 +69,8 @@ fn doctor_fails_on_a_fabric_that_others_can_write() {
 fn the_benchmarks_timed_cases_run() {
     let sandbox = Sandbox::new();
     sandbox.install(compile("benchmark"));
-    let cases =
-        "send/latency send/*stream send/extended* connect/* group/yielding cost/idle cost/asleep";
+    let cases = "send/latency send/*stream send/extended* shapes/* connect/* \
+        group/yielding cost/idle cost/asleep";
     sandbox.run(&format!("benchmark {cases}")).succeeds().assert_unremarked();
 }
 

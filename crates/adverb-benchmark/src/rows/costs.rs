@@ -1,0 +1,64 @@
+//! The rows that move no bytes, or none through adverb.
+
+use super::{BULK, MIB, case};
+use crate::floors::Floor;
+use crate::row::Subject::{self, Case, StartUp};
+use crate::row::Target::{Figure, Ratio};
+use crate::row::{Row, Table};
+use crate::unit::Unit::{Bytes, BytesPerSecond, Cores, Seconds};
+
+const COST: Table = Table("Cost and scale");
+const FLOORS: Table = Table("Floors");
+
+pub fn cost() -> Vec<Row> {
+    let memory = |stem, title, name, mebibytes: u64| {
+        COST.row(stem, title, Bytes, case(name)).must(Figure((mebibytes * MIB) as f64))
+    };
+    let processor = |stem, title, name| COST.row(stem, title, Cores, case(name)).must(Figure(1e-3));
+    let crowded = COST.row(
+        "crowd-lat",
+        "Send latency beside 4,095 idle QPs",
+        Seconds,
+        case("send/crowded_latency"),
+    );
+    let group = COST.row(
+        "all-to-all",
+        "A round among 16 spinning processes",
+        Seconds,
+        case("group/spinning"),
+    );
+    vec![
+        COST.row("start-up", "`adverb run -- ibv_devices`", Seconds, StartUp).must(Figure(20e-3)),
+        processor("cpu-idle", "Connected and idle", "cost/idle"),
+        processor("cpu-asleep", "Asleep on a completion channel", "cost/asleep"),
+        memory("crowd-memory", "A process with 4,096 used QPs", "cost/crowd", 256),
+        Row { size: 8, ..crowded }
+            .beside(Case { name: "send/latency", label: "alone" })
+            .must(Ratio(1.2)),
+        COST.row(
+            "register-time",
+            "Register and deregister 1 GiB",
+            Seconds,
+            case("cost/registration_time"),
+        ),
+        memory("register-memory", "Added by registering 1 GiB", "cost/registration_memory", 1),
+        memory("largest-message", "Added by sending 2 GiB", "cost/largest_message", 16),
+        group.beside(Case { name: "group/yielding", label: "yielding" }).must(Ratio(4.0)),
+    ]
+}
+
+pub fn floors() -> Vec<Row> {
+    let row = |stem, title, unit, floor| FLOORS.row(stem, title, unit, Subject::Floor(floor));
+    [
+        row("floor-line", "A shared cache line", Seconds, Floor::CacheLine).at(&[8]),
+        row("floor-pwrite", "`pwrite` to `/proc/PID/mem`", Seconds, Floor::Pwrite).at(&[8]),
+        row("floor-wake", "Waking a process by eventfd", Seconds, Floor::Wake).at(&[8]),
+        row("floor-ring", "A shared ring, both cores copying", BytesPerSecond, Floor::Ring)
+            .at(BULK),
+        row("floor-memcpy", "`memcpy` to mapped memory", BytesPerSecond, Floor::Memcpy).at(BULK),
+        row("floor-vm-write", "`process_vm_writev`", BytesPerSecond, Floor::VmWrite).at(BULK),
+        row("floor-vm-halves", "The same, both ends copying half", BytesPerSecond, Floor::VmHalves)
+            .at(BULK),
+    ]
+    .concat()
+}

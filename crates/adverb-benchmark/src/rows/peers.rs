@@ -1,0 +1,163 @@
+//! The rows that set adverb beside another way to move the same bytes.
+
+use super::{BULK, KIB, MIB, perftest};
+use crate::api::{Path, Work};
+use crate::floors::Floor;
+use crate::mpi::Transport;
+use crate::perftest::Perftest;
+use crate::row::Subject::{self, Ucx};
+use crate::row::Target::{Figure, Ratio};
+use crate::row::{Row, Table};
+use crate::unit::Unit::{BytesPerSecond, MessagesPerSecond, Seconds};
+
+pub const HEAP: Table = Table("One host, heap memory");
+const SHAREABLE: Table = Table("Rust API, shareable memory");
+const HOSTS: Table = Table("Between network namespaces, heap memory");
+const MIDDLEWARE: Table = Table("Middleware on adverb, beside its own shared memory");
+const KERNEL: Table = Table("Beside the kernel's device, heap memory");
+
+pub fn heap_bandwidth() -> Vec<Row> {
+    let bandwidth = |stem, title, command| {
+        let row = HEAP.row(stem, title, BytesPerSecond, perftest(command));
+        row.beside(Ucx("tag_bw")).floor(Floor::Ring).must(Ratio(1.5)).goal(Ratio(3.0))
+    };
+    let send = bandwidth("send-bw", "Send bandwidth", "ib_send_bw");
+    let lists = perftest("ib_send_bw --post_list=64 --recv_post_list=64 --tx-depth=512");
+    let rate = HEAP.row("send-rate", "Send rate, lists of 64", MessagesPerSecond, lists);
+    [
+        send.must(Ratio(0.8)).goal(Ratio(2.0)).at(&[4 * KIB]),
+        send.at(BULK),
+        bandwidth("write-bw", "Write bandwidth", "ib_write_bw").at(BULK),
+        bandwidth("read-bw", "Read bandwidth", "ib_read_bw").at(BULK),
+        rate.beside(Ucx("tag_bw")).must(Ratio(0.5)).goal(Ratio(2.0)).at(&[8]),
+    ]
+    .concat()
+}
+
+pub fn heap_latency() -> Vec<Row> {
+    let latency = |stem, title, command| HEAP.row(stem, title, Seconds, perftest(command));
+    let one_sided =
+        |row: Row| row.beside(Subject::Floor(Floor::Pwrite)).must(Ratio(1.4)).goal(Ratio(1.1));
+    let send = latency("send-lat", "Send latency", "ib_send_lat").beside(Ucx("tag_lat"));
+    let atomic = latency("atomic-lat", "Atomic latency, target asleep", "ib_atomic_lat");
+    [
+        send.floor(Floor::CacheLine).must(Ratio(2.0)).goal(Ratio(1.0)).at(&[8]),
+        send.at(&[4 * KIB]),
+        send.must(Ratio(1.0)).goal(Ratio(0.5)).at(&[64 * KIB]),
+        one_sided(latency("write-lat", "Write latency", "ib_write_lat")).at(&[8]),
+        one_sided(latency("read-lat", "Read latency", "ib_read_lat")).at(&[8]),
+        atomic
+            .beside(Subject::Floor(Floor::CacheLine))
+            .must(Figure(1e-6))
+            .goal(Ratio(3.0))
+            .at(&[8]),
+    ]
+    .concat()
+}
+
+pub fn shareable() -> Vec<Row> {
+    let row =
+        |stem, title, unit, work| SHAREABLE.row(stem, title, unit, Subject::Rust(Path::Safe, work));
+    let write_lat = row("rust-write-lat", "Write latency", Seconds, Work::WriteLatency)
+        .beside(Ucx("ucp_put_lat"));
+    let write_bw = row("rust-write-bw", "Write bandwidth", BytesPerSecond, Work::WriteStream)
+        .beside(Ucx("ucp_put_bw"));
+    let send_lat =
+        row("rust-send-lat", "Send latency", Seconds, Work::SendLatency).beside(Ucx("tag_lat"));
+    [
+        write_lat.floor(Floor::CacheLine).must(Ratio(2.0)).goal(Ratio(1.0)).at(&[8]),
+        write_bw.floor(Floor::Memcpy).must(Ratio(0.8)).goal(Ratio(1.5)).at(BULK),
+        send_lat.floor(Floor::CacheLine).at(&[8]),
+    ]
+    .concat()
+}
+
+/// Each is set beside the same work posted raw, so that its ratio is what safety costs.
+pub fn safety() -> Vec<Row> {
+    let row = |stem, title, unit, work| {
+        let row = SHAREABLE.row(stem, title, unit, Subject::Rust(Path::Safe, work));
+        let must = Ratio(if matches!(unit, Seconds) { 1.05 } else { 0.95 });
+        row.beside(Subject::Rust(Path::Raw, work)).must(must)
+    };
+    [
+        row("safe-write-lat", "Write latency", Seconds, Work::WriteLatency).at(&[8]),
+        row("safe-send-lat", "Send latency", Seconds, Work::SendLatency).at(&[8]),
+        row("safe-write-bw", "Write bandwidth", BytesPerSecond, Work::WriteStream).at(&[64 * KIB]),
+        row("safe-write-rate", "Write rate", MessagesPerSecond, Work::WriteStream).at(&[8]),
+        row("safe-send-rate", "Send rate, lists of 32", MessagesPerSecond, Work::SendStream)
+            .at(&[8]),
+    ]
+    .concat()
+}
+
+pub fn between_hosts() -> Vec<Row> {
+    let row = |stem, title, options, command: &'static str, mtu| {
+        let (unit, peer) = if command.contains("_lat") {
+            (Seconds, "tag_lat")
+        } else {
+            (BytesPerSecond, "tag_bw")
+        };
+        let subject = Subject::PerftestBetween(Perftest { command, options }, mtu);
+        HOSTS.row(stem, title, unit, subject).beside(Subject::UcxBetween(peer, mtu))
+    };
+    let (roce, iwarp) = ("--link roce", "--link iwarp");
+    let bulk = |row: Row| row.must(Ratio(1.0)).goal(Ratio(3.0)).at(&[64 * KIB, MIB]);
+    let latency = row("net-roce-lat", "RoCEv2 send latency", roce, "ib_send_lat", 9000);
+    [
+        bulk(row("net-roce-send-bw", "RoCEv2 send, MTU 9000", roce, "ib_send_bw", 9000)),
+        bulk(row("net-roce-write-bw", "RoCEv2 write, MTU 9000", roce, "ib_write_bw", 9000)),
+        bulk(row("net-roce-read-bw", "RoCEv2 read, MTU 9000", roce, "ib_read_bw", 9000)),
+        bulk(row("net-iwarp-write-bw", "iWARP write, MTU 9000", iwarp, "ib_write_bw -R", 9000)),
+        row("net-roce-1500-bw", "RoCEv2 write, MTU 1500", roce, "ib_write_bw", 1500).at(&[MIB]),
+        row("net-iwarp-1500-bw", "iWARP write, MTU 1500", iwarp, "ib_write_bw -R", 1500).at(&[MIB]),
+        latency.must(Ratio(1.3)).goal(Ratio(0.7)).at(&[8]),
+        row("net-iwarp-lat", "iWARP send latency", iwarp, "ib_send_lat -R", 9000).at(&[8]),
+    ]
+    .concat()
+}
+
+pub fn waiting() -> Vec<Row> {
+    let row = |stem, title, path| {
+        let row = SHAREABLE.row(stem, title, Seconds, Subject::Rust(path, Work::SendLatency));
+        row.beside(Subject::Rust(Path::Safe, Work::SendLatency)).at(&[8])
+    };
+    [
+        row("blocking-lat", "Send latency, with `wait`", Path::Blocking),
+        row("async-lat", "Send latency, with `wait_async`", Path::Async),
+    ]
+    .concat()
+}
+
+pub fn middleware() -> Vec<Row> {
+    let ucx = |stem, title, unit, test| {
+        MIDDLEWARE.row(stem, title, unit, Subject::UcxOnAdverb(test)).beside(Ucx(test))
+    };
+    let mpi = |stem, title, unit, work| {
+        let subject = |transport| Subject::Mpi(transport, work);
+        MIDDLEWARE
+            .row(stem, title, unit, subject(Transport::Adverb))
+            .beside(subject(Transport::Own))
+    };
+    [
+        ucx("ucx-lat", "UCX `tag_lat` on `rc_verbs`", Seconds, "tag_lat").at(&[8]),
+        ucx("ucx-bw", "UCX `tag_bw` on `rc_verbs`", BytesPerSecond, "tag_bw").at(&[5003, MIB]),
+        mpi("mpi-lat", "Open MPI ping-pong", Seconds, "ping-pong").at(&[8, 47_111]),
+        mpi("mpi-bw", "Open MPI stream", BytesPerSecond, "stream").at(&[MIB]),
+        mpi("mpi-allreduce", "Open MPI allreduce", Seconds, "allreduce").at(&[8000]),
+    ]
+    .concat()
+}
+
+/// These need a device of the kernel's, such as rxe in `scripts/kernel-guest`.
+pub fn kernel() -> Vec<Row> {
+    let row = |stem, title, unit, command| {
+        let on_kernel = Subject::KernelPerftest(Perftest { command, options: "" });
+        KERNEL.row(stem, title, unit, perftest(command)).beside(on_kernel)
+    };
+    let write = row("kernel-write-bw", "Write bandwidth", BytesPerSecond, "ib_write_bw");
+    [
+        write.must(Ratio(5.0)).goal(Ratio(20.0)).at(&[64 * KIB]),
+        row("kernel-send-lat", "Send latency", Seconds, "ib_send_lat").at(&[8]),
+    ]
+    .concat()
+}
