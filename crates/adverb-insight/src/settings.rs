@@ -2,15 +2,13 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::fmt::Display;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use adverb_abi::is_on;
-use adverb_nic::Config;
+use adverb_nic::{Config, variable};
+use adverb_verbs::Result;
 use adverb_verbs::provider::Device;
-use adverb_verbs::{Error, Result};
 
 use crate::capture::CaptureFile;
 use crate::{Faults, layer};
@@ -68,12 +66,5 @@ impl Settings {
     pub fn wrap(&self, device: Arc<dyn Device>) -> Arc<dyn Device> {
         let is_idle = !self.strict && self.faults.is_empty() && self.capture.is_none();
         if is_idle { device } else { Arc::new(layer::Device::new(device, self.clone())) }
-    }
-}
-
-fn variable<T: FromStr<Err: Display> + Default>(name: &str) -> Result<T> {
-    match env::var_os(name).unwrap_or_default().to_string_lossy().trim() {
-        "" => Ok(T::default()),
-        text => text.parse().map_err(|error| Error::invalid(format!("{name}: {error}"))),
     }
 }

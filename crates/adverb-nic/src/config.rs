@@ -1,9 +1,11 @@
 //! The settings of the software NIC, and the environment variables that carry them.
 
+use std::fmt::Display;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::{env, fs};
 
-use adverb_verbs::Result;
+use adverb_verbs::{Error, Result};
 
 /// The settings of the software NIC.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,12 +51,7 @@ macro_rules! setting {
 
             /// The value of its variable, or the default if that is not set or is empty.
             pub fn from_env() -> ::adverb_verbs::Result<Self> {
-                match ::std::env::var_os($variable).unwrap_or_default().to_string_lossy().trim() {
-                    "" => Ok(Self::default()),
-                    text => text.parse().map_err(|error| {
-                        ::adverb_verbs::Error::invalid(format!("{}: {error}", $variable))
-                    }),
-                }
+                $crate::variable($variable)
             }
         }
 
@@ -114,8 +111,8 @@ impl Config {
     /// The defaults, overridden by whichever `ADVERB_*` variables are set and not empty.
     pub fn from_env() -> Result<Self> {
         let fabric = env::var_os(Self::FABRIC_VARIABLE).filter(|path| !path.is_empty());
-        let net = Some(text(Self::NET_VARIABLE)).filter(|name| !name.is_empty());
-        let link = match net.is_some() && text(Link::VARIABLE).is_empty() {
+        let net = Some(variable::<String>(Self::NET_VARIABLE)?).filter(|name| !name.is_empty());
+        let link = match net.is_some() && variable::<String>(Link::VARIABLE)?.is_empty() {
             true => Link::Roce,
             false => Link::from_env()?,
         };
@@ -147,8 +144,12 @@ impl Default for Config {
     }
 }
 
-fn text(name: &str) -> String {
-    env::var_os(name).unwrap_or_default().to_string_lossy().trim().into()
+/// The value of an environment variable, or the default if that is not set or is blank.
+pub fn variable<T: FromStr<Err: Display> + Default>(name: &str) -> Result<T> {
+    match env::var_os(name).unwrap_or_default().to_string_lossy().trim() {
+        "" => Ok(T::default()),
+        text => text.parse().map_err(|error| Error::invalid(format!("{name}: {error}"))),
+    }
 }
 
 /// The default ignores `TMPDIR` and `XDG_RUNTIME_DIR`, which differ between one user's terminals,

@@ -27,7 +27,7 @@ mod profile;
 mod service;
 mod sys;
 
-pub use config::{Config, Direct, Link};
+pub use config::{Config, Direct, Link, variable};
 pub use device::{Probe, SoftDevice, check_network, prepare_fabric, probe};
 pub use net::Source;
 #[doc(hidden)]
