@@ -8,6 +8,7 @@
 pub mod layout;
 
 pub mod efadv;
+pub mod mlx5dv;
 pub mod rdmacm;
 pub mod symbols;
 pub mod verbs;

@@ -27,6 +27,16 @@ fn libefa_structs_and_constants_match() {
 }
 
 #[test]
+fn libmlx5_structs_start_as_declared() {
+    let claims = claims("infiniband/mlx5dv.h", adverb_abi::mlx5dv::ALL_DECLARATIONS).into_iter();
+    let at_least = |claim: String| match claim.starts_with("sizeof(struct") {
+        true => claim.replace("==", ">="),
+        false => claim,
+    };
+    prove("infiniband/mlx5dv.h", claims.map(at_least));
+}
+
+#[test]
 fn enumerations_of_the_vocabulary_match() {
     let mut claims = Vec::new();
     macro_rules! values {
@@ -69,11 +79,15 @@ fn a_false_claim_is_caught() {
 }
 
 fn check_declarations(header: &str, modules: &[Declarations]) {
+    prove(header, claims(header, modules));
+}
+
+fn claims(header: &str, modules: &[Declarations]) -> Vec<String> {
     let text = compile(header, "", "-E").unwrap();
     let constants = modules.iter().flat_map(|module| module.constants);
     let structs = modules.iter().flat_map(|module| module.structs);
     let claims = constants.map(|(name, value)| format!("{name} == {value}"));
-    prove(header, claims.chain(structs.flat_map(|layout| claims_about(layout, &text))));
+    claims.chain(structs.flat_map(|layout| claims_about(layout, &text))).collect()
 }
 
 /// Fields that are newer than the header are left out, and then its struct may be the smaller.

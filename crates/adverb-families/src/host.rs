@@ -11,7 +11,7 @@ use adverb_verbs::{
 };
 
 use crate::driver::{Driver, DriverContext};
-use crate::{bnxt_re, efa, irdma, qedr, rxe};
+use crate::{bnxt_re, efa, irdma, mlx5, qedr, rxe};
 
 /// The devices under `sysfs` that have a driver here. Each of the others gets a warning.
 pub fn devices(sysfs: &Path) -> Result<Vec<Arc<dyn Device>>> {
@@ -36,6 +36,9 @@ fn drive(device: KernelDevice) -> Result<Arc<dyn Device>, String> {
         Some((irdma::VENDOR, part)) if irdma::serves(part) => {
             Ok(HostDevice::<irdma::Irdma>::shared(device))
         }
+        Some((mlx5::VENDOR, part)) if mlx5::serves(part) && abi == mlx5::DRIVER_ABI => {
+            Ok(HostDevice::<mlx5::Mlx5>::shared(device))
+        }
         _ if device.is_rxe() && abi == rxe::DRIVER_ABI => {
             Ok(HostDevice::<rxe::Rxe>::shared(device))
         }
@@ -44,7 +47,7 @@ fn drive(device: KernelDevice) -> Result<Arc<dyn Device>, String> {
                 .map(|(vendor, part)| format!("PCI {vendor:04x}:{part:04x}, "))
                 .unwrap_or_default();
             Err(format!(
-                "the device {name:?} ({id}ABI {abi}) is left out: there are drivers for bnxt_re, efa, irdma, qedr and rxe only"
+                "the device {name:?} ({id}ABI {abi}) is left out: there are drivers for bnxt_re, efa, irdma, mlx5, qedr and rxe only"
             ))
         }
     }
@@ -128,7 +131,8 @@ mod tests {
         };
         assert_eq!(outcome("0x1d0f", "0xefa2", "1").unwrap(), "nic0");
         assert!(outcome("0x1d0f", "0xefa2", "2").is_err());
-        let reason = outcome("0x15b3", "0x101d", "1").unwrap_err();
-        assert!(reason.starts_with(r#"the device "nic0" (PCI 15b3:101d, ABI 1) is left out"#));
+        assert!(outcome("0x15b3", "0x101d", "1").is_ok());
+        let reason = outcome("0x15b3", "0x1007", "1").unwrap_err();
+        assert!(reason.starts_with(r#"the device "nic0" (PCI 15b3:1007, ABI 1) is left out"#));
     }
 }

@@ -16,8 +16,10 @@ pub mod bnxt_re;
 mod codes;
 pub mod driver;
 pub mod efa;
+mod extents;
 mod host;
 pub mod irdma;
+pub mod mlx5;
 pub mod model;
 pub mod qedr;
 #[cfg(test)]
@@ -48,6 +50,8 @@ setting! {
         Qedr = "qedr",
         /// A model of Intel's E810, or of the device that `ADVERB_IRDMA` names.
         Irdma = "irdma",
+        /// A model of NVIDIA's ConnectX-6.
+        Mlx5 = "mlx5",
         /// The kernel's own.
         Host = "host",
     }
@@ -70,6 +74,7 @@ impl Nic {
             Self::BnxtRe => &[Link::Roce],
             Self::Qedr => &[Link::Roce, Link::Iwarp],
             Self::Irdma => irdma::links(),
+            Self::Mlx5 => &[Link::Ib, Link::Roce],
             _ => &[],
         }
     }
@@ -83,6 +88,7 @@ impl Nic {
             }
             Self::Qedr => Some(qedr::model(config.clone())),
             Self::Irdma => Some(irdma::model(config.clone())),
+            Self::Mlx5 => Some(Arc::new(ModelDevice::<mlx5::Mlx5Hardware>::new(config.clone()))),
             Self::Soft | Self::Host => None,
         }
     }

@@ -75,6 +75,7 @@ pub fn attributes() -> DeviceAttributes {
         atomics: AtomicScope::Global,
         on_demand: check_on_demand().ok().map(|()| on_demand()),
         raw_packets: None,
+        rate_limits: None,
         clock_khz: 1_000_000,
         timestamp_mask: u64::MAX,
         ack_delay: 15,

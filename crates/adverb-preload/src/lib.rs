@@ -9,6 +9,7 @@ pub mod edge;
 
 pub mod devices;
 mod efadv;
+mod mlx5dv;
 mod rdmacm;
 pub mod report;
 mod stock;

@@ -17,6 +17,15 @@ pub const CHANGE_PD: u32 = 1 << 1;
 /// Among the changes of a re-registration: the access.
 pub const CHANGE_ACCESS: u32 = 1 << 2;
 
+/// Among the flags of a completion queue: its entries have timestamps.
+pub const CQ_TIMESTAMPS: u32 = 1 << 0;
+/// Among the flags of a completion queue: an overrun is no error.
+pub const CQ_IGNORES_OVERRUN: u32 = 1 << 1;
+/// Among the flags of a queue pair: it is spared its own multicast.
+pub const QP_BLOCKS_OWN_MULTICAST: u32 = 1 << 1;
+/// The type of an XRC shared receive queue.
+pub const SRQ_XRC: u32 = 1;
+
 /// A request that a kernel answers.
 pub trait Command: Layout {
     /// Its number.
@@ -25,6 +34,15 @@ pub trait Command: Layout {
     const DOING: &str;
     /// Its answer.
     type Response: Layout;
+}
+
+/// A command whose extended form adds flags. The answer to that starts as its own does.
+pub trait Extensible: Command {
+    /// That form.
+    type Extended: Command;
+
+    /// The same request, with `flags`.
+    fn extend(self, flags: u32) -> Self::Extended;
 }
 
 macro_rules! commands {
@@ -61,11 +79,13 @@ commands! {
     DeallocWindow = 16, "freeing a window" -> ();
     CreateChannel = 17, "creating a completion channel" -> i32;
     CreateCq = 18, "creating a CQ" -> CqCreated;
+    CreateCqEx = EXTENDED | 18, "creating a CQ" -> CqCreatedEx;
     ResizeCq = 19, "resizing a CQ" -> CqResized;
     DestroyCq = 20, "destroying a CQ" -> CqDestroyed;
     PollCq = 21, "polling a CQ" -> [u32; 2];
     ArmCq = 23, "arming a CQ" -> ();
     CreateQp = 24, "creating a QP" -> QpCreated;
+    CreateQpEx = EXTENDED | 24, "creating a QP" -> QpCreatedEx;
     QueryQp = 25, "querying a QP" -> Qp;
     ModifyQp = 26, "modifying a QP" -> ();
     ModifyQpEx = EXTENDED | 26, "modifying a QP" -> QpModified;
@@ -77,6 +97,10 @@ commands! {
     ModifySrq = 33, "modifying an SRQ" -> ();
     QuerySrq = 34, "querying an SRQ" -> Srq;
     DestroySrq = 35, "destroying an SRQ" -> u32;
+    OpenXrcd = 37, "opening an XRC domain" -> u32;
+    CloseXrcd = 38, "closing an XRC domain" -> ();
+    CreateXrcSrq = 39, "creating an SRQ" -> SrqCreated;
+    OpenQp = 40, "opening a QP" -> QpCreated;
 }
 
 layouts! {
@@ -155,6 +179,10 @@ layouts! {
     CreateCq[24] { token: u64, capacity: u32, vector: u32, channel: i32, reserved: u32 }
     /// The answer to [`CreateCq`].
     CqCreated[8] { handle: u32, capacity: u32 }
+    /// Creates a completion queue that has flags.
+    CreateCqEx[32] { base: CreateCq, flags: u32, reserved: u32 }
+    /// The answer to [`CreateCqEx`].
+    CqCreatedEx[16] { base: CqCreated, comp_mask: u32, length: u32 }
     /// Resizes a completion queue.
     ResizeCq[8] { handle: u32, capacity: u32 }
     /// The answer to [`ResizeCq`].
@@ -173,13 +201,17 @@ layouts! {
         max_send_wr: u32, max_recv_wr: u32, max_send_sge: u32, max_recv_sge: u32,
         max_inline_data: u32,
     }
-    /// Creates a queue pair.
+    /// Creates a queue pair. An XRC target has its domain as its `pd`.
     CreateQp[48] {
         token: u64, pd: u32, send_cq: u32, recv_cq: u32, srq: u32, capacities: Capacities,
         signal_all: u8, kind: u8, has_srq: u8, reserved: u8,
     }
     /// The answer to [`CreateQp`].
     QpCreated[32] { handle: u32, number: u32, capacities: Capacities, reserved: u32 }
+    /// Creates a queue pair that has flags. `comp_mask` says whether it has an indirection `table`.
+    CreateQpEx[64] { base: CreateQp, comp_mask: u32, flags: u32, table: u32, source_qp: u32 }
+    /// The answer to [`CreateQpEx`].
+    QpCreatedEx[40] { base: QpCreated, comp_mask: u32, length: u32 }
     /// A path, as queue pairs hold it.
     Path[32] {
         gid: [u8; 16], flow_label: u32, lid: u16, reserved: u16, source_index: u8, hop_limit: u8,
@@ -229,8 +261,36 @@ layouts! {
     /// Destroys a shared receive queue, and is answered with how many of its events were read.
     DestroySrq[8] { handle: u32, reserved: u32 }
 
+    /// Opens the XRC domain of a descriptor, or with -1 a private one. `flags` are those of `open`.
+    OpenXrcd[8] { file: i32, flags: i32 }
+    /// Closes an XRC domain.
+    CloseXrcd[4] { handle: u32 }
+    /// Creates a shared receive queue of any type.
+    CreateXrcSrq[40] {
+        token: u64, kind: u32, pd: u32, max_wr: u32, max_sge: u32, limit: u32, max_tags: u32,
+        xrcd: u32, cq: u32,
+    }
+    /// Opens an XRC target.
+    OpenQp[24] { token: u64, xrcd: u32, number: u32, kind: u8, reserved: [u8; 7] }
+
     /// A record in a context's event file. `subject` is a token, or a port's number.
     Event[16] { subject: u64, kind: u32, reserved: u32 }
+}
+
+impl Extensible for CreateCq {
+    type Extended = CreateCqEx;
+
+    fn extend(self, flags: u32) -> CreateCqEx {
+        CreateCqEx { base: self, flags, reserved: 0 }
+    }
+}
+
+impl Extensible for CreateQp {
+    type Extended = CreateQpEx;
+
+    fn extend(self, flags: u32) -> CreateQpEx {
+        CreateQpEx { base: self, flags, ..Default::default() }
+    }
 }
 
 impl PostSend {

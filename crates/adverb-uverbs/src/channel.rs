@@ -37,6 +37,9 @@ pub trait Channel: AsFd + Send + Sync {
     /// Lets a model look at a queue: after each doorbell, and before each poll.
     fn turn(&self, _queue: Queue) {}
 
+    /// Has a model keep looking at a queue, whose doorbells the program now rings with no call.
+    fn watch(&self, _queue: Queue) {}
+
     /// Gives up every object, although queues may still hold the channel.
     fn close(&self) {}
 }
@@ -52,6 +55,8 @@ pub enum Queue {
     SharedRecv(u32),
     /// A completion queue.
     Completion(u32),
+    /// The clock, which is about to be read.
+    Clock,
     /// Whichever a doorbell that all queues share has named.
     Any,
 }

@@ -222,7 +222,7 @@ impl<'a> Invocation<'a> {
 
 /// The error of a method that a device does not have, as a kernel without any gives it.
 pub fn unknown() -> Error {
-    Error::new(libc::ENOTTY, "the device has no such method").routine()
+    Error::new(libc::EPROTONOSUPPORT, "the device has no such method").routine()
 }
 
 fn length(attributes: usize) -> u16 {

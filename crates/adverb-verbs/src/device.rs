@@ -104,6 +104,17 @@ abi_enum! {
     }
 }
 
+/// The rates that a device can hold a send queue to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RateLimits {
+    /// The lowest, in kbit/s.
+    pub least: u32,
+    /// The highest, in kbit/s.
+    pub most: u32,
+    /// The types of queue pair that can have one, each as the bit of its number.
+    pub types: u32,
+}
+
 /// A device's identity, features and limits. A limit of zero means that the feature is absent.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DeviceAttributes {
@@ -131,6 +142,8 @@ pub struct DeviceAttributes {
     pub on_demand: Option<OnDemandPaging>,
     /// Its support for Ethernet frames.
     pub raw_packets: Option<RawPackets>,
+    /// Its support for rate limits.
+    pub rate_limits: Option<RateLimits>,
     /// The rate of the clock that stamps completions, in kHz.
     pub clock_khz: u64,
     /// The valid bits of a completion's timestamp.

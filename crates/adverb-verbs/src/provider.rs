@@ -300,7 +300,7 @@ pub trait SharedReceiveQueue: Send + Sync {
 }
 
 /// A queue pair.
-pub trait QueuePair: Send + Sync {
+pub trait QueuePair: Any + Send + Sync {
     /// Its address on the fabric.
     fn number(&self) -> QpNumber;
 
@@ -349,6 +349,11 @@ pub trait QueuePair: Send + Sync {
 
     /// The failure that began its flush, if the device knows why.
     fn failure(&self) -> Option<Failure> {
+        None
+    }
+
+    /// If it is a layer over another queue pair, that one.
+    fn beneath(&self) -> Option<&dyn QueuePair> {
         None
     }
 

@@ -14,12 +14,13 @@ pub const STOCK: &str = "libadverb-stock.so";
 
 /// Each function that [`STOCK`] takes over, and its entry point. The last two would let a program
 /// ring doorbells with no call at which a model could look at them.
-pub const STOCK_FUNCTIONS: [(&str, &str); 7] = [
+pub const STOCK_FUNCTIONS: [(&str, &str); 8] = [
     ("open", "stock_open"),
     ("write", "stock_write"),
     ("ioctl", "stock_ioctl"),
     ("close", "stock_close"),
     ("socket", "stock_socket"),
+    ("mlx5dv_init_obj", "stock_mlx5dv_init_obj"),
     ("efadv_query_cq", "unsupported_errno"),
     ("efadv_query_qp_wqs", "unsupported_errno"),
 ];

@@ -71,7 +71,7 @@ declare! {
         modify_flow_action_esp: Unused,
         destroy_flow_action: Unused,
         create_flow_action_esp: Unused,
-        modify_qp_rate_limit: Unused,
+        modify_qp_rate_limit: slot!(*mut ibv_qp, *mut ibv_qp_rate_limit_attr => c_int),
         alloc_parent_domain:
             slot!(*mut ibv_context, *mut ibv_parent_domain_init_attr => *mut ibv_pd),
         dealloc_td: slot!(*mut ibv_td => c_int),

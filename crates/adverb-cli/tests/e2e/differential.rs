@@ -182,6 +182,56 @@ fn irdma_first_generation() {
     });
 }
 
+const MLX5: Subject = Subject {
+    nic: "mlx5",
+    sges: 14,
+    inline: 220,
+    builder: true,
+    misreported: &[
+        // The stock driver says that a send or write had an immediate.
+        ("opcode=0 flags=2", "opcode=0 flags=0"),
+        ("opcode=1 flags=2", "opcode=1 flags=0"),
+        ("built=1 count=1 taken=0 error=22", "built=1 count=1 taken=0 error=12"),
+    ],
+    ..BNXT_RE
+};
+
+fn compare_all_releases(subject: &Subject) {
+    compare(subject);
+    if newer_rdma_core().is_some() {
+        compare(&Subject { newer: true, ..*subject });
+    }
+}
+
+#[test]
+fn mlx5_rc() {
+    compare_all_releases(&MLX5);
+}
+
+#[test]
+fn mlx5_uc_with_wide_entries() {
+    let mode = &[("MLX5_CQE_SIZE", "128")];
+    compare_all_releases(&Subject {
+        kind: 3,
+        operations: 0b1111,
+        sges: 3,
+        inline: 44,
+        mode,
+        ..MLX5
+    });
+}
+
+#[test]
+fn mlx5_ud() {
+    compare_all_releases(&Subject { kind: 4, operations: 0b1100, sges: 4, inline: 60, ..MLX5 });
+}
+
+#[test]
+fn mlx5_srq_with_old_entries() {
+    let mode = &[("ADVERB_MLX5_CQE_VERSION", "0")];
+    compare_all_releases(&Subject { shared: true, sges: 7, inline: 108, mode, ..MLX5 });
+}
+
 #[test]
 fn efa_ud() {
     compare(&EFA);

@@ -23,6 +23,7 @@ mod isolation;
 mod loader;
 mod matrix;
 mod middleware;
+mod mlx5;
 mod network;
 mod perftest;
 mod pyverbs;

@@ -4,7 +4,7 @@ use crate::harness::{LINKS, Port, Sandbox};
 
 const ITERATIONS: u64 = 200;
 /// UCX 1.22 needs this here and on Soft-RoCE, as `docs/recipes.md` explains. 1.13 lacks it.
-const WEAK_FENCE: &str = "UCX_FENCE_MODE=weak UCX_WARN_UNUSED_ENV_VARS=n";
+pub const WEAK_FENCE: &str = "UCX_FENCE_MODE=weak UCX_WARN_UNUSED_ENV_VARS=n";
 
 fn ucx_perftest(transports: &str, tests: &[(&str, u64)]) {
     for link in LINKS {

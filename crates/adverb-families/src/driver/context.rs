@@ -12,15 +12,16 @@ use adverb_verbs::provider::{
 };
 use adverb_verbs::{
     AddressVector, AhId, AsyncEvent, CqId, CqSpec, DeviceAttributes, Error, Key, Memory, PdId,
-    PortAttributes, QpSpec, Region, RegionId, RegionSpec, Result, SrqSpec, Window, WindowId,
-    WindowType,
+    PortAttributes, QpNumber, QpSpec, QpType, Region, RegionId, RegionSpec, Result, SrqId, SrqSpec,
+    Token, Window, WindowId, WindowType, XrcdId, XrcdSpec,
 };
 
+use super::bare::BareQp;
 use super::cq::{DriverCq, Reader};
 use super::events::{AsyncEvents, DriverChannel, Listeners};
 use super::qp::DriverQp;
 use super::srq::DriverSrq;
-use super::{Creation, Driver, KnownRegion, KnownWindow};
+use super::{Creation, Driver, Extras, KnownRegion, KnownWindow};
 
 /// An open device of the family `D`, whether real or modelled.
 pub struct DriverContext<D: Driver> {
@@ -109,15 +110,25 @@ impl<D: Driver> DriverContext<D> {
         spec: &QpSpec,
         options: D::QpOptions,
     ) -> Result<Box<dyn QueuePair>> {
-        Ok(Box::new(DriverQp::create(self, spec, options)?))
+        Ok(match spec.kind {
+            QpType::XrcRecv => Box::new(BareQp::create_target(self, spec)?),
+            _ => Box::new(DriverQp::create(self, spec, options)?),
+        })
+    }
+
+    /// Takes note that the program will post to a shared receive queue by itself.
+    pub(crate) fn watch_srq(&self, srq: SrqId) {
+        self.channel().watch(Queue::SharedRecv(srq.0));
     }
 
     fn note_region(&self, handle: u32, [lkey, rkey]: [u32; 2], spec: &RegionSpec) -> Region {
         let region = Region { id: RegionId(handle), lkey: Key(lkey), rkey: Key(rkey) };
         if let Some(keys) = self.driver.keys() {
-            keys.regions
-                .lock()
-                .insert(region.id, KnownRegion { region, pd: spec.pd, access: spec.access });
+            let known = KnownRegion { region, pd: spec.pd, access: spec.access };
+            let old = keys.regions.lock().insert(region.id, known);
+            let mut extents = keys.extents.lock();
+            old.inspect(|old| extents.remove(old.region.lkey.0));
+            extents.insert(lkey, spec);
         }
         region
     }
@@ -133,7 +144,7 @@ impl<D: Driver> Context for DriverContext<D> {
     }
 
     fn alloc_pd(&self) -> Result<PdId> {
-        D::alloc_pd(self.channel()).map(PdId)
+        self.driver.alloc_pd(self.channel()).map(PdId)
     }
 
     fn dealloc_pd(&self, pd: PdId) -> Result<()> {
@@ -172,10 +183,12 @@ impl<D: Driver> Context for DriverContext<D> {
 
     fn deregister(&self, region: RegionId) -> Result<()> {
         // The handle may be given out again at once, so it leaves the table in the same step.
-        let known = self.driver.keys().map(|keys| keys.regions.lock());
+        let known = self.driver.keys().map(|keys| (keys.regions.lock(), keys));
         self.channel().call(&abi::DeregisterRegion { handle: region.0 })?;
-        if let Some(mut known) = known {
-            known.remove(&region);
+        if let Some((mut known, keys)) = known
+            && let Some(old) = known.remove(&region)
+        {
+            keys.extents.lock().remove(old.region.lkey.0);
         }
         Ok(())
     }
@@ -219,6 +232,7 @@ impl<D: Driver> Context for DriverContext<D> {
         let &handle = handles.get(&ah).ok_or_else(|| foreign("address handle"))?;
         self.channel().call(&abi::DestroyAh { handle })?;
         handles.remove(&ah);
+        self.driver.forget_ah(ah.0 as u16);
         Ok(())
     }
 
@@ -236,6 +250,31 @@ impl<D: Driver> Context for DriverContext<D> {
 
     fn create_qp(&self, spec: &QpSpec) -> Result<Box<dyn QueuePair>> {
         self.create_qp_with(spec, Default::default())
+    }
+
+    fn open_xrcd(&self, spec: &XrcdSpec<'_>) -> Result<XrcdId> {
+        D::EXTRAS.check(Extras::XRC, true)?;
+        let flags =
+            (libc::O_CREAT * i32::from(spec.create)) | (libc::O_EXCL * i32::from(spec.exclusive));
+        let file = spec.file.map_or(-1, |file| file.as_raw_fd());
+        self.channel().call(&abi::OpenXrcd { file, flags }).map(XrcdId)
+    }
+
+    fn close_xrcd(&self, xrcd: XrcdId) -> Result<()> {
+        self.channel().call(&abi::CloseXrcd { handle: xrcd.0 })
+    }
+
+    fn open_qp(&self, xrcd: XrcdId, number: QpNumber, token: Token) -> Result<Box<dyn QueuePair>> {
+        Ok(Box::new(BareQp::open_target(self, xrcd, number, token)?))
+    }
+
+    fn clock(&self) -> Result<u64> {
+        self.line.turn(Queue::Clock);
+        self.driver.clock()
+    }
+
+    fn wall_clock(&self, timestamp: u64) -> Result<u64> {
+        self.driver.wall_clock(timestamp)
     }
 }
 

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use adverb_nic::Lock;
 use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::CompletionQueue;
-use adverb_verbs::{Completion, CqId, CqSpec, Error, EventsDelivered, Notify, QpNumber, Result};
+use adverb_verbs::{Completion, CqId, CqSpec, EventsDelivered, Notify, QpNumber, Result};
 
 use super::context::{Cqs, Line};
 use super::events::Listeners;
 use super::lifetime::Lifetime;
-use super::{Completions, Creation, Directory, Driver, DriverContext, EventCount};
+use super::{Completions, Creation, Directory, Driver, DriverContext, EventCount, Extras};
 
 /// A completion queue of the family `D`.
 pub struct DriverCq<D: Driver> {
@@ -32,19 +32,34 @@ pub(super) struct Reader<C: Completions> {
     /// Completions that had to leave the ring before they were polled.
     backlog: VecDeque<Completion>,
     pub(super) qps: Directory<C::Tracker>,
+    /// Whether the program reads the ring itself, so that nothing else may empty it.
+    is_exposed: bool,
 }
 
 impl<C: Completions> Reader<C> {
     /// Drops the completions of a queue pair that the device has stopped. No entry is left that
     /// could be mistaken for one of its later requests, or for its successor's.
     pub(super) fn purge(&mut self, qp: QpNumber) {
+        self.drain();
+        self.backlog.retain(|completion| completion.qp != qp);
+        self.ring.forget(qp);
+    }
+
+    /// The same for an XRC queue that has been destroyed, which is listed as `alias`.
+    pub(super) fn remove_xrc(&mut self, alias: QpNumber) {
+        self.drain();
+        self.backlog.retain(|completion| completion.detail != alias.0);
+        self.qps.remove(alias);
+    }
+
+    fn drain(&mut self) {
         let before = self.backlog.len();
-        self.backlog.extend(std::iter::from_fn(|| self.ring.next(&self.qps)));
+        if !self.is_exposed {
+            self.backlog.extend(std::iter::from_fn(|| self.ring.next(&self.qps)));
+        }
         if self.backlog.len() != before {
             self.ring.acknowledge();
         }
-        self.backlog.retain(|completion| completion.qp != qp);
-        self.ring.forget(qp);
     }
 
     /// A model must see the doorbell under the lock, before another thread's poll overwrites it.
@@ -101,14 +116,21 @@ impl<D: Driver> DriverCq<D> {
         look(&self.reader.lock().ring)
     }
 
+    /// The same, for a program that will read and arm the ring itself.
+    pub(crate) fn expose<T>(&self, look: impl FnOnce(&D::Completions) -> T) -> T {
+        let mut reader = self.reader.lock();
+        reader.is_exposed = true;
+        self.line.channel.watch(Queue::Completion(self.id.0));
+        look(&reader.ring)
+    }
+
     pub(super) fn create(
         context: &DriverContext<D>,
         spec: &CqSpec,
         options: D::CqOptions,
     ) -> Result<Self> {
-        if spec.timestamps || spec.ignore_overrun {
-            return Err(Error::unsupported("timestamps, or ignoring a CQ's overrun"));
-        }
+        D::EXTRAS.check(Extras::TIMESTAMPS, spec.timestamps)?;
+        D::EXTRAS.check(Extras::IGNORING_OVERRUN, spec.ignore_overrun)?;
         let request = abi::CreateCq {
             token: spec.token.0,
             capacity: spec.capacity,
@@ -120,12 +142,16 @@ impl<D: Driver> DriverCq<D> {
         let (created, ring) = Creation::run(
             context.channel(),
             request,
-            |creation| context.driver.create_cq(creation, events.clone(), options),
+            |creation| {
+                creation.flags = (abi::CQ_TIMESTAMPS * u32::from(spec.timestamps))
+                    | (abi::CQ_IGNORES_OVERRUN * u32::from(spec.ignore_overrun));
+                context.driver.create_cq(creation, events.clone(), options)
+            },
             |created| abi::DestroyCq { handle: created.handle, reserved: 0 },
         )?;
         let id = CqId(created.handle);
-        let reader =
-            Arc::new(Lock::new(Reader { ring, backlog: VecDeque::new(), qps: Directory::new() }));
+        let (backlog, qps) = (VecDeque::new(), Directory::new());
+        let reader = Arc::new(Lock::new(Reader { ring, backlog, qps, is_exposed: false }));
         context.cqs.lock().insert(id, reader.clone());
         if let Some(channel) = spec.channel {
             let (reader, line) = (reader.clone(), context.line.clone());
@@ -167,7 +193,7 @@ impl<D: Driver> CompletionQueue for DriverCq<D> {
     fn resize(&self, capacity: u32) -> Result<()> {
         let mut reader = self.reader.lock();
         self.lifetime.check()?;
-        let Reader { ring, backlog, qps } = &mut *reader;
+        let Reader { ring, backlog, qps, .. } = &mut *reader;
         let mut drain =
             |ring: &mut D::Completions| backlog.extend(std::iter::from_fn(|| ring.next(qps)));
         self.capacity

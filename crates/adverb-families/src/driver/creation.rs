@@ -1,8 +1,9 @@
 //! The command that makes an object, which is undone if the driver cannot finish it.
 
-use adverb_uverbs::abi::Command;
+use adverb_uverbs::abi::{Command, Extensible};
 use adverb_uverbs::{Channel, Layout};
 use adverb_verbs::Result;
+use zerocopy::IntoBytes;
 
 /// An object in the making. A driver adjusts the request, executes it, and maps the queues.
 pub struct Creation<'a, C: Command> {
@@ -10,6 +11,8 @@ pub struct Creation<'a, C: Command> {
     pub channel: &'a dyn Channel,
     /// The common part of the command.
     pub request: C,
+    /// What only the extended form of the command can carry.
+    pub flags: u32,
     created: Option<C::Response>,
 }
 
@@ -33,6 +36,28 @@ impl<'a, C: Command> Creation<'a, C> {
         Ok(answer)
     }
 
+    /// The same, in the extended form if there are [`flags`](Self::flags).
+    ///
+    /// # Safety
+    ///
+    /// As for [`Channel::execute`].
+    pub unsafe fn lend_flagged<R: Layout>(
+        &mut self,
+        driver: &impl Layout,
+    ) -> Result<(C::Response, R)>
+    where
+        C: Extensible,
+    {
+        if self.flags == 0 {
+            // SAFETY: the caller's promise.
+            return unsafe { self.lend(driver) };
+        }
+        // SAFETY: the caller's promise.
+        let (extended, own) =
+            unsafe { self.channel.lend(&self.request.extend(self.flags), driver) }?;
+        Ok((*self.created.insert(Layout::from_prefix(extended.as_bytes())), own))
+    }
+
     /// Changes what the program is told of the object, where the kernel counts in other units.
     pub fn amend(&mut self, change: impl FnOnce(&mut C::Response)) {
         self.created.as_mut().map(change);
@@ -45,7 +70,7 @@ impl<'a, C: Command> Creation<'a, C> {
         make: impl FnOnce(&mut Self) -> Result<T>,
         undo: impl FnOnce(C::Response) -> U,
     ) -> Result<(C::Response, T)> {
-        let mut creation = Self { channel, request, created: None };
+        let mut creation = Self { channel, request, flags: 0, created: None };
         match (make(&mut creation), creation.created) {
             (Ok(object), created) => Ok((created.expect("the driver sent its command"), object)),
             (Err(error), created) => {

@@ -1,17 +1,20 @@
 //! The regions and windows of a context. A bind names them by handle, and its descriptor by key.
 
 use std::collections::HashMap;
+use std::ops::Deref;
 
 use adverb_nic::Lock;
 use adverb_verbs::{Access, Bind, Key, PdId, Region, RegionId, Result, WindowId, WindowType};
 
 use super::foreign;
+use crate::extents::Extents;
 
 /// What a driver that has windows knows of them, and of regions.
 #[derive(Default)]
 pub struct Keys {
     pub(super) regions: Lock<HashMap<RegionId, KnownRegion>>,
     pub(super) windows: Lock<HashMap<WindowId, KnownWindow>>,
+    pub(super) extents: Lock<Extents>,
 }
 
 /// A registered region.
@@ -37,6 +40,12 @@ pub struct KnownWindow {
 }
 
 impl Keys {
+    /// The regions by their local keys. None is deregistered while this is held.
+    #[inline]
+    pub(crate) fn extents(&self) -> impl Deref<Target = Extents> {
+        self.extents.lock()
+    }
+
     /// The window of a bind, and its region if it names one.
     pub fn resolve(&self, bind: &Bind) -> Result<(KnownWindow, Option<KnownRegion>)> {
         let window = self.windows.lock().get(&bind.window).copied();

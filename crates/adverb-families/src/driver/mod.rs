@@ -3,6 +3,7 @@
 //! A family implements [`Driver`] for its part of each command, [`WorkQueue`] to encode requests
 //! and [`Completions`] to decode their ends. [`DriverContext`] makes a verbs context of those.
 
+mod bare;
 mod context;
 mod cq;
 mod creation;
@@ -24,6 +25,7 @@ use adverb_verbs::{
     Completion, DeviceAttributes, Error, Notify, QpMask, QpNumber, QpSpec, QpState, RecvRequest,
     Result, SendRequest,
 };
+use bitflags::bitflags;
 pub use context::DriverContext;
 pub(crate) use context::foreign;
 pub use cq::DriverCq;
@@ -34,6 +36,34 @@ pub use handles::{Handle, Handles};
 pub use inline::{inline_pieces, inline_words};
 pub use keys::{Keys, KnownRegion, KnownWindow};
 pub use qp::DriverQp;
+
+bitflags! {
+    /// What a driver and its device can do beyond the usual.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Extras: u8 {
+        /// Completions can have timestamps.
+        const TIMESTAMPS = 1 << 0;
+        /// A completion queue can ignore overruns.
+        const IGNORING_OVERRUN = 1 << 1;
+        /// A queue pair can be spared its own multicast.
+        const BLOCKING_OWN_MULTICAST = 1 << 2;
+        /// A send queue can be held to a rate.
+        const RATE_LIMITS = 1 << 3;
+        /// The XRC transport.
+        const XRC = 1 << 4;
+    }
+}
+
+impl Extras {
+    /// Refuses a `feature` that is wanted, unless it is among these.
+    pub(crate) fn check(self, feature: Self, is_wanted: bool) -> Result<()> {
+        match (feature - self).iter_names().next().filter(|_| is_wanted) {
+            None => Ok(()),
+            Some(("XRC", _)) => Err(Error::unsupported("XRC")),
+            Some((name, _)) => Err(Error::unsupported(&name.to_lowercase().replace('_', " "))),
+        }
+    }
+}
 
 /// The user-space half of a family's driver, with what it learnt when it opened the device.
 #[allow(unused_variables, reason = "the optional parts name their arguments for the reader")]
@@ -53,6 +83,8 @@ pub trait Driver: Sized + Send + Sync + 'static {
     const QUERY: QpMask;
     /// The number by which methods name its half in the kernel, if that registers descriptors.
     const NUMBER: Option<u32> = None;
+    /// What it can do beyond the usual. Flags then need [`Creation::lend_flagged`].
+    const EXTRAS: Extras = Extras::empty();
 
     /// Makes the channel a context.
     fn open(channel: &dyn Channel) -> Result<(Self, abi::ContextCreated)>;
@@ -61,7 +93,7 @@ pub trait Driver: Sized + Send + Sync + 'static {
     fn attributes(&self) -> DeviceAttributes;
 
     /// Allocates a protection domain, and returns its handle.
-    fn alloc_pd(channel: &dyn Channel) -> Result<u32> {
+    fn alloc_pd(&self, channel: &dyn Channel) -> Result<u32> {
         channel.call(&abi::AllocPd {})
     }
 
@@ -83,6 +115,9 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// Creates an address handle, and returns the number that descriptors name it by. That
     /// becomes the low half of its [`AhId`](adverb_verbs::AhId).
     fn create_ah(&self, creation: &mut Creation<'_, abi::CreateAh>) -> Result<u16>;
+
+    /// Takes note that the address handle with this number has been destroyed.
+    fn forget_ah(&self, number: u16) {}
 
     /// Creates a completion queue.
     fn create_cq(
@@ -112,6 +147,30 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// Creates a shared receive queue.
     fn create_srq(&self, creation: &mut Creation<'_, abi::CreateSrq>) -> Result<Self::RecvQueue> {
         Err(Error::unsupported("shared receive queues"))
+    }
+
+    /// Creates an XRC queue. Its completion queue lists its tracker under the number returned,
+    /// which no queue pair can have, and which its completions carry as their `detail`.
+    fn create_xrc_srq(
+        &self,
+        creation: &mut Creation<'_, abi::CreateXrcSrq>,
+    ) -> Result<(Self::RecvQueue, QpNumber, <Self::Completions as Completions>::Tracker)> {
+        Err(Error::unsupported("XRC"))
+    }
+
+    /// Creates an XRC target, which has no queues.
+    fn create_xrc_target(&self, creation: &mut Creation<'_, abi::CreateQp>) -> Result<()> {
+        Err(Error::unsupported("XRC"))
+    }
+
+    /// Reads the clock that stamps completions.
+    fn clock(&self) -> Result<u64> {
+        Err(Error::unsupported("reading its clock"))
+    }
+
+    /// Nanoseconds since the Unix epoch at a reading of that clock.
+    fn wall_clock(&self, timestamp: u64) -> Result<u64> {
+        Err(Error::unsupported("wall-clock timestamps"))
     }
 
     /// Changes a shared receive queue's size or limit.
@@ -144,6 +203,12 @@ pub trait WorkQueue: Send + 'static {
 
     /// Checks a request for a queue pair in `state`, and returns how much room it takes.
     fn check(&self, request: &Self::Request<'_>, state: QpState) -> Result<u32>;
+
+    /// What a refusal in `state` becomes, if it is of a batch that posts whole or not at all.
+    #[inline(always)]
+    fn batch_refusal(refusal: Error, _state: QpState) -> Error {
+        refusal
+    }
 
     /// The room that a request of `units` takes with its padding, after `ahead` more are written.
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use adverb_nic::Lock;
 use adverb_uverbs::Queue;
-use adverb_verbs::{Batch, PostError, QpState, Refusal, Result};
+use adverb_verbs::{Batch, Error, PostError, QpState, Refusal, Result};
 
 use super::WorkQueue;
 use super::context::Line;
@@ -33,7 +33,8 @@ impl<Q: WorkQueue> Poster<Q> {
             // SAFETY: the caller's promise.
             return unsafe { self.post_list(queue, *state, line, requests, batch) };
         };
-        admit(queue, request, *state, 0, queue.room())?;
+        admit(queue, request, *state, 0, queue.room())
+            .map_err(|error| refuse::<Q>(error, *state, batch))?;
         // SAFETY: it was just admitted, and the rest is the caller's promise.
         unsafe { queue.write(request) };
         Ok(self.ring(queue, line)?)
@@ -50,7 +51,8 @@ impl<Q: WorkQueue> Poster<Q> {
     ) -> Result<(), PostError> {
         let room = queue.room();
         let admit = |taken, (index, request)| {
-            admit(queue, request, state, taken, room).map_err(|error| PostError { index, error })
+            admit(queue, request, state, taken, room)
+                .map_err(|error| PostError { index, error: refuse::<Q>(error, state, batch) })
         };
         let refusal = requests.iter().enumerate().try_fold(0, admit).err();
         let admitted = match (&refusal, batch) {
@@ -74,6 +76,11 @@ impl<Q: WorkQueue> Poster<Q> {
         line.turn(self.name);
         Ok(())
     }
+}
+
+#[inline(always)]
+fn refuse<Q: WorkQueue>(error: Error, state: QpState, batch: Batch) -> Error {
+    if batch == Batch::Whole { Q::batch_refusal(error, state) } else { error }
 }
 
 /// Checks a request that follows `taken` units of a batch, and returns how many are taken then.

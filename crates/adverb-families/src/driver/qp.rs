@@ -8,14 +8,14 @@ use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::QueuePair;
 use adverb_verbs::{
     Batch, CqId, Error, EventsDelivered, Gid, Lid, PostError, QpAttributes, QpCapacities, QpMask,
-    QpNumber, QpSpec, QpState, RecvRequest, Result, SendRequest,
+    QpNumber, QpSpec, QpState, QpType, RecvRequest, Result, SendRequest,
 };
 
 use super::context::{Cqs, Line};
 use super::cq::Reader;
 use super::lifetime::Lifetime;
 use super::posting::Poster;
-use super::{Creation, Driver, DriverContext, Queues, WorkQueue, foreign};
+use super::{Creation, Driver, DriverContext, Extras, Queues, WorkQueue, foreign};
 
 /// A queue pair of the family `D`.
 ///
@@ -38,10 +38,10 @@ impl<D: Driver> DriverQp<D> {
         spec: &QpSpec,
         options: D::QpOptions,
     ) -> Result<Self> {
-        if spec.xrcd.is_some() || spec.block_own_multicast {
-            return Err(Error::unsupported("XRC, or blocking a QP's own multicast"));
-        }
-        let (Some(pd), Some(send_cq), Some(recv_cq)) = (spec.pd, spec.send_cq, spec.recv_cq) else {
+        D::EXTRAS.check(Extras::XRC, spec.kind == QpType::XrcSend)?;
+        D::EXTRAS.check(Extras::BLOCKING_OWN_MULTICAST, spec.block_own_multicast)?;
+        let recv_cq = if spec.kind == QpType::XrcSend { spec.send_cq } else { spec.recv_cq };
+        let (Some(pd), Some(send_cq), Some(recv_cq)) = (spec.pd, spec.send_cq, recv_cq) else {
             return Err(Error::invalid("a QP needs a PD, a send CQ and a receive CQ"));
         };
         let table = context.cqs.lock();
@@ -62,7 +62,10 @@ impl<D: Driver> DriverQp<D> {
         let (created, Queues { send, recv, tracker }) = Creation::run(
             context.channel(),
             request,
-            |creation| context.driver.create_qp(creation, spec, options),
+            |creation| {
+                creation.flags = abi::QP_BLOCKS_OWN_MULTICAST * u32::from(spec.block_own_multicast);
+                context.driver.create_qp(creation, spec, options)
+            },
             |created| abi::DestroyQp { handle: created.handle, reserved: 0 },
         )?;
         let (handle, number) = (created.handle, QpNumber(created.number));
@@ -80,6 +83,13 @@ impl<D: Driver> DriverQp<D> {
             table: context.cqs.clone(),
             lifetime: Lifetime::new("QP"),
         })
+    }
+
+    /// Looks at the family's send queue, for a program that will write descriptors itself.
+    pub(crate) fn expose<T>(&self, look: impl FnOnce(&D::SendQueue) -> T) -> T {
+        self.line.channel.watch(Queue::Recv(self.handle));
+        self.line.channel.watch(Queue::Send(self.handle));
+        look(&self.send.locked.lock().0)
     }
 
     fn call<C: Command>(&self, request: &C) -> Result<C::Response> {
@@ -109,6 +119,19 @@ impl<D: Driver> DriverQp<D> {
     }
 }
 
+/// The command that sets the attributes in `mask`.
+pub(super) fn modification(
+    handle: u32,
+    attributes: &QpAttributes,
+    mask: QpMask,
+) -> Result<abi::ModifyQp> {
+    if mask.intersects(QpMask::ALT_PATH | QpMask::PATH_MIG_STATE) {
+        return Err(Error::unsupported("alternate paths"));
+    }
+    let (path, attributes) = ((&attributes.path).into(), attributes.into());
+    Ok(abi::ModifyQp { path, handle, mask: mask.bits(), attributes, ..Default::default() })
+}
+
 impl<D: Driver> QueuePair for DriverQp<D> {
     fn number(&self) -> QpNumber {
         self.number
@@ -123,19 +146,15 @@ impl<D: Driver> QueuePair for DriverQp<D> {
     }
 
     fn modify(&self, attributes: &QpAttributes, mask: QpMask) -> Result<()> {
-        if mask.intersects(QpMask::RATE_LIMIT | QpMask::ALT_PATH | QpMask::PATH_MIG_STATE) {
-            return Err(Error::unsupported("rate limits or alternate paths"));
-        }
-        let request = abi::ModifyQp {
-            path: (&attributes.path).into(),
-            handle: self.handle,
-            mask: mask.bits(),
-            attributes: attributes.into(),
-            ..Default::default()
-        };
+        D::EXTRAS.check(Extras::RATE_LIMITS, mask.contains(QpMask::RATE_LIMIT))?;
+        let base = modification(self.handle, attributes, mask)?;
         self.change(mask.contains(QpMask::STATE).then_some(attributes.state), |queue| {
             self.lifetime.check()?;
-            D::modify_qp(&*self.line.channel, &request, queue)
+            if !mask.contains(QpMask::RATE_LIMIT) {
+                return D::modify_qp(&*self.line.channel, &base, queue);
+            }
+            self.call(&abi::ModifyQpEx { base, rate_limit: attributes.rate_limit, reserved: 0 })
+                .map(drop)
         })
     }
 

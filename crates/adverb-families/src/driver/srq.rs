@@ -1,38 +1,69 @@
 //! Shared receive queues.
 
+use std::sync::Arc;
+
+use adverb_nic::Lock;
 use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::SharedReceiveQueue;
 use adverb_verbs::{
-    Batch, Error, EventsDelivered, PostError, QpState, RecvRequest, Result, SrqAttributes, SrqId,
-    SrqNumber, SrqSpec,
+    Batch, EventsDelivered, PostError, QpNumber, QpState, RecvRequest, Result, SrqAttributes,
+    SrqId, SrqNumber, SrqSpec, XrcdId,
 };
 
 use super::context::Line;
+use super::cq::Reader;
 use super::lifetime::Lifetime;
 use super::posting::Poster;
-use super::{Creation, Driver, DriverContext, WorkQueue};
+use super::{Creation, Driver, DriverContext, WorkQueue, foreign};
 
 pub(super) struct DriverSrq<D: Driver> {
     queue: Poster<D::RecvQueue>,
     line: Line,
     handle: u32,
+    xrc: Option<Xrc<D>>,
     lifetime: Lifetime,
+}
+
+/// An XRC queue's number, and where its completion queue lists it.
+struct Xrc<D: Driver> {
+    number: SrqNumber,
+    alias: QpNumber,
+    reader: Arc<Lock<Reader<D::Completions>>>,
 }
 
 impl<D: Driver> DriverSrq<D> {
     pub(super) fn create(context: &DriverContext<D>, spec: &SrqSpec) -> Result<Self> {
-        let SrqSpec { token, pd, max_wr, max_sge, xrc: None } = *spec else {
-            return Err(Error::unsupported("XRC"));
+        let SrqSpec { token, pd, max_wr, max_sge, xrc } = *spec;
+        let undo =
+            |created: abi::SrqCreated| abi::DestroySrq { handle: created.handle, reserved: 0 };
+        let (token, pd) = (token.0, pd.0);
+        let Some((XrcdId(xrcd), cq)) = xrc else {
+            let request = abi::CreateSrq { token, pd, max_wr, max_sge, limit: 0 };
+            let make = |creation: &mut Creation<'_, _>| context.driver.create_srq(creation);
+            let (created, queue) = Creation::run(context.channel(), request, make, undo)?;
+            return Ok(Self::new(context, created.handle, queue, None));
         };
-        let (abi::SrqCreated { handle, .. }, queue) = Creation::run(
-            context.channel(),
-            abi::CreateSrq { token: token.0, pd: pd.0, max_wr, max_sge, limit: 0 },
-            |creation| context.driver.create_srq(creation),
-            |created| abi::DestroySrq { handle: created.handle, reserved: 0 },
-        )?;
+        let reader = context.cqs.lock().get(&cq).cloned().ok_or_else(|| foreign("CQ"))?;
+        let (kind, cq) = (abi::SRQ_XRC, cq.0);
+        let request =
+            abi::CreateXrcSrq { token, kind, pd, max_wr, max_sge, xrcd, cq, ..Default::default() };
+        let make = |creation: &mut Creation<'_, _>| context.driver.create_xrc_srq(creation);
+        let (created, (queue, alias, tracker)) =
+            Creation::run(context.channel(), request, make, undo)?;
+        reader.lock().qps.insert(alias, tracker);
+        let xrc = Xrc { number: SrqNumber(created.number), alias, reader };
+        Ok(Self::new(context, created.handle, queue, Some(xrc)))
+    }
+
+    fn new(
+        context: &DriverContext<D>,
+        handle: u32,
+        queue: D::RecvQueue,
+        xrc: Option<Xrc<D>>,
+    ) -> Self {
         // It has no states, and takes requests as a ready queue pair's receive queue does.
         let queue = Poster::new(queue, QpState::Rts, Queue::SharedRecv(handle));
-        Ok(Self { queue, line: context.line.clone(), handle, lifetime: Lifetime::new("SRQ") })
+        Self { queue, line: context.line.clone(), handle, xrc, lifetime: Lifetime::new("SRQ") }
     }
 }
 
@@ -42,7 +73,7 @@ impl<D: Driver> SharedReceiveQueue for DriverSrq<D> {
     }
 
     fn number(&self) -> Option<SrqNumber> {
-        None
+        self.xrc.as_ref().map(|xrc| xrc.number)
     }
 
     fn query(&self) -> Result<SrqAttributes> {
@@ -72,6 +103,7 @@ impl<D: Driver> SharedReceiveQueue for DriverSrq<D> {
         let request = abi::DestroySrq { handle: self.handle, reserved: 0 };
         let asynchronous = self.lifetime.end(|| self.line.channel.call(&request))?;
         self.queue.locked.lock().0.release(&*self.line.channel);
+        self.xrc.iter().for_each(|xrc| xrc.reader.lock().remove_xrc(xrc.alias));
         Ok(EventsDelivered { completion: 0, asynchronous })
     }
 }

@@ -90,6 +90,12 @@ impl Issuer {
         tag
     }
 
+    /// The tag that will be issued next. There must be a free one.
+    #[inline(always)]
+    pub fn upcoming(&self) -> u16 {
+        self.pool.slot(self.issued).free.load(Relaxed)
+    }
+
     /// Frees every tag. No completion may be left for the polling side.
     pub fn reset(&mut self) {
         for (tag, slot) in self.pool.slots.iter().enumerate() {

@@ -17,6 +17,7 @@ use slab::Slab;
 use super::commands::answer;
 use super::interrupts::{self, Bell, Next, Outlets};
 use super::queues::Machine;
+use super::watch::Watch;
 use super::{DeviceMemory, Hardware, ModelDevice, memory};
 use crate::driver::{Directory, Driver};
 
@@ -49,12 +50,14 @@ impl<H: Hardware> Model<H> {
         let limits = self.device.attributes()?;
         let completion_vectors = limits.completion_vectors;
         let mut memory = DeviceMemory::new(self.file.clone());
-        let hardware = H::open(
+        let mut hardware = H::open(
             self.device.gid(1, 0)?.map(|entry| entry.gid).unwrap_or_default(),
             &mut memory,
             call,
         )?;
         let nic = self.device.nic().open()?;
+        hardware.plug(&self.device.port(1)?);
+        hardware.tick(&*nic);
         let (wake, bell) =
             (Arc::<dyn CompletionChannel>::from(nic.create_channel()?), Bell::new()?);
         let (outlets, events) = Outlets::new(bell.clone())?;
@@ -68,7 +71,9 @@ impl<H: Hardware> Model<H> {
             qps: Slab::new(),
             cqs: Slab::new(),
             srqs: Slab::new(),
+            targets: Slab::new(),
             numbers: Directory::new(),
+            watch: Watch::default(),
             regions: HashMap::new(),
             limits,
             memory,
@@ -140,6 +145,14 @@ impl<H: Hardware> Channel for Model<H> {
             && let Some(machine) = &mut *self.machine.lock()
         {
             machine.turn(queue);
+        }
+    }
+
+    fn watch(&self, queue: Queue) {
+        if !self.generation.is_inherited()
+            && let Some(machine) = &mut *self.machine.lock()
+        {
+            machine.watch(queue);
         }
     }
 

@@ -2,23 +2,26 @@
 
 use std::os::fd::IntoRawFd;
 
-use adverb_uverbs::abi::{self, Command};
+use adverb_uverbs::abi::{self, Command, Extensible};
 
 use adverb_uverbs::{Call, Queue, copy_prefix};
 use adverb_verbs::{
     AddressVector, AhId, CqSpec, Error, Gid, Lid, Operations, PdId, QpAttributes, QpMask, QpSpec,
-    QpState, QpType, RegionId, Result, Token, WindowId,
+    QpState, QpType, RegionId, Result, Token, WindowId, XrcdId,
 };
 use slab::Slab;
 use zerocopy::IntoBytes;
 
 use super::interrupts::Source;
 use super::queues::{Cq, Machine, Qp};
-use super::{Descriptors, Hardware, Reporter, trace};
-use crate::driver::{Driver, foreign};
+use super::{Descriptors, Hardware, Reporter, Standins, trace, xrc};
+use crate::driver::{Driver, Extras, foreign};
 
 const MODIFIED: abi::QpModified =
     abi::QpModified { comp_mask: 0, length: size_of::<abi::QpModified>() as u32 };
+
+const CQ_CREATED: u32 = size_of::<abi::CqCreatedEx>() as u32;
+const QP_CREATED: u32 = size_of::<abi::QpCreatedEx>() as u32;
 
 /// Decodes the common part of a request, and encodes that of the response that `handle` gives.
 pub(super) fn answer<C: Command>(
@@ -47,6 +50,7 @@ impl<H: Hardware> Machine<H> {
         }
         // A doorbell is for the queue as it was when it rang.
         self.turn(Queue::Any);
+        self.hardware.tick(&*self.nic);
         commands! {
             AllocPd(_, call) => self.nic.alloc_pd().inspect(|&pd| self.hardware.add_pd(pd, call)).map(|pd| pd.0),
             DeallocPd(request, _) => self.nic.dealloc_pd(PdId(request.handle)),
@@ -60,18 +64,24 @@ impl<H: Hardware> Machine<H> {
             CreateAh(request, call) => self.create_ah(&request, call),
             DestroyAh(request, _) => self.destroy_ah(AhId(request.handle)),
             CreateChannel(_, _) => self.outlets.create_channel().map(IntoRawFd::into_raw_fd),
-            CreateCq(request, call) => self.create_cq(&request, call),
+            CreateCq(request, call) => self.create_cq(&request.extend(0), call),
+            CreateCqEx(request, call) => self.create_cq(&request, call).map(|base| abi::CqCreatedEx { base, comp_mask: 0, length: CQ_CREATED }),
             ResizeCq(request, call) => self.resize_cq(&request, call),
             DestroyCq(request, _) => self.destroy_cq(request.handle),
             PollCq(request, _) => find(&mut self.cqs, request.handle, "CQ")?.ring.polled().map(|()| [0; 2]),
-            CreateSrq(request, call) => self.create_srq(&request, call),
+            CreateSrq(request, call) => self.create_srq(&request, None, call),
             ModifySrq(request, _) => self.modify_srq(&request),
             QuerySrq(request, _) => self.query_srq(request.handle),
             DestroySrq(request, _) => self.destroy_srq(request.handle),
-            CreateQp(request, call) => self.create_qp(&request, call),
+            OpenXrcd(request, _) => self.open_xrcd(&request),
+            CloseXrcd(request, _) => self.nic.close_xrcd(XrcdId(request.handle)),
+            CreateXrcSrq(request, call) => self.create_xrc_srq(&request, call),
+            OpenQp(request, _) => self.open_target(&request),
+            CreateQp(request, call) => self.create_qp(&request.extend(0), call),
+            CreateQpEx(request, call) => self.create_qp(&request, call).map(|base| abi::QpCreatedEx { base, comp_mask: 0, length: QP_CREATED }),
             QueryQp(request, _) => self.query_qp(&request),
-            ModifyQp(request, call) => self.modify_qp(&request, call),
-            ModifyQpEx(request, call) => self.modify_qp(&request.base, call).map(|()| MODIFIED),
+            ModifyQp(request, call) => self.modify_qp(&request, 0, call),
+            ModifyQpEx(request, call) => self.modify_qp(&request.base, request.rate_limit, call).map(|()| MODIFIED),
             Attach(request, _) => self.member(request.handle)?.nic.attach(Gid(request.gid), Lid(request.lid)),
             Detach(request, _) => self.member(request.handle)?.nic.detach(Gid(request.gid), Lid(request.lid)),
             DestroyQp(request, _) => self.destroy_qp(request.handle),
@@ -92,9 +102,13 @@ impl<H: Hardware> Machine<H> {
 
     fn create_cq(
         &mut self,
-        request: &abi::CreateCq,
+        &abi::CreateCqEx { base: request, flags, .. }: &abi::CreateCqEx,
         call: &mut Call<'_>,
     ) -> Result<abi::CqCreated> {
+        let [timestamps, ignore_overrun] =
+            [abi::CQ_TIMESTAMPS, abi::CQ_IGNORES_OVERRUN].map(|flag| flags & flag != 0);
+        H::Driver::EXTRAS.check(Extras::TIMESTAMPS, timestamps)?;
+        H::Driver::EXTRAS.check(Extras::IGNORING_OVERRUN, ignore_overrun)?;
         let channel = (request.channel >= 0).then_some(request.channel);
         channel.map_or(Ok(()), |channel| self.outlets.check_channel(channel))?;
         let handle = self.cqs.vacant_key();
@@ -103,7 +117,8 @@ impl<H: Hardware> Machine<H> {
             capacity: request.capacity,
             channel: Some(self.wake.id()),
             vector: request.vector,
-            ..CqSpec::default()
+            timestamps,
+            ignore_overrun,
         };
         let ring = self.hardware.create_cq(&mut self.memory, &mut spec, call)?;
         let (nic, capacity) = (self.nic.create_cq(&spec)?, ring.capacity());
@@ -126,21 +141,17 @@ impl<H: Hardware> Machine<H> {
 
     fn destroy_cq(&mut self, handle: u32) -> Result<abi::CqDestroyed> {
         find(&mut self.cqs, handle, "CQ")?.nic.destroy()?;
+        self.watch.remove(Queue::Completion(handle));
         Ok(self.outlets.close(&self.cqs.remove(handle as usize).source))
     }
 
-    fn create_qp(
-        &mut self,
-        request: &abi::CreateQp,
-        call: &mut Call<'_>,
-    ) -> Result<abi::QpCreated> {
-        let kind = QpType::from_raw(request.kind.into())
-            .ok_or_else(|| Error::unsupported("this type of QP"))?;
+    /// What a command asks for, in the software NIC's terms.
+    fn qp_spec(&mut self, request: &abi::CreateQp, kind: QpType, flags: u32) -> Result<QpSpec> {
+        H::Driver::EXTRAS.check(Extras::BLOCKING_OWN_MULTICAST, flags != 0)?;
         let srq = (request.has_srq != 0).then(|| find(&mut self.srqs, request.srq, "SRQ"));
         let srq = srq.transpose()?.map(|srq| srq.nic.id());
-        let handle = self.qps.vacant_key();
-        let mut spec = QpSpec {
-            token: Token(handle as u64),
+        Ok(QpSpec {
+            token: Token(self.qps.vacant_key() as u64),
             kind,
             pd: Some(PdId(request.pd)),
             xrcd: None,
@@ -150,9 +161,25 @@ impl<H: Hardware> Machine<H> {
             capacities: request.capacities.into(),
             signal_all: request.signal_all != 0,
             required: Operations::empty(),
-            block_own_multicast: false,
+            block_own_multicast: flags != 0,
             max_tso_header: 0,
-        };
+        })
+    }
+
+    fn create_qp(
+        &mut self,
+        &abi::CreateQpEx { base: mut request, comp_mask, flags, .. }: &abi::CreateQpEx,
+        call: &mut Call<'_>,
+    ) -> Result<abi::QpCreated> {
+        let is_plain = comp_mask == 0 && flags & !abi::QP_BLOCKS_OWN_MULTICAST == 0;
+        let kind = QpType::from_raw(request.kind.into()).filter(|_| is_plain);
+        let kind = kind.ok_or_else(|| Error::unsupported("this type of QP, or its flags"))?;
+        match kind {
+            QpType::XrcRecv => return self.create_target(&request),
+            QpType::XrcSend => request.recv_cq = request.send_cq,
+            _ => {}
+        }
+        let (handle, mut spec) = (self.qps.vacant_key(), self.qp_spec(&request, kind, flags)?);
         self.hardware.plan_qp(&mut spec, call)?;
         let nic =
             self.nic.create_qp(&QpSpec { capacities: self.hardware.backing(&spec), ..spec })?;
@@ -167,6 +194,7 @@ impl<H: Hardware> Machine<H> {
             state: QpState::Reset,
             rings,
             nic,
+            standins: Standins::new(self.nic.clone(), PdId(request.pd)),
             spec,
             send_cq,
             recv_cq,
@@ -185,32 +213,49 @@ impl<H: Hardware> Machine<H> {
         if !unknown.is_empty() {
             return Err(Error::unsupported(&format!("querying {unknown}")));
         }
-        let qp = find(&mut self.qps, request.handle, "QP")?;
-        let attributes = qp.nic.query()?;
+        let (attributes, spec) = match xrc::place_of(request.handle) {
+            Some(place) => (find(&mut self.targets, place, "QP")?.nic.query()?, None),
+            None => find(&mut self.qps, request.handle, "QP")
+                .and_then(|qp| Ok((qp.nic.query()?, Some(qp.spec))))?,
+        };
         Ok(abi::Qp {
             path: (&attributes.path).into(),
-            capacities: qp.spec.capacities.into(),
+            capacities: spec.map(|spec| spec.capacities).unwrap_or_default().into(),
             attributes: abi::Attributes {
-                signal_all: qp.spec.signal_all.into(),
+                signal_all: spec.is_some_and(|spec| spec.signal_all).into(),
                 ..(&attributes).into()
             },
             ..Default::default()
         })
     }
 
-    fn modify_qp(&mut self, request: &abi::ModifyQp, call: &mut Call<'_>) -> Result<()> {
+    fn modify_qp(
+        &mut self,
+        request: &abi::ModifyQp,
+        rate_limit: u32,
+        call: &mut Call<'_>,
+    ) -> Result<()> {
+        let mut attributes = QpAttributes { rate_limit, ..QpAttributes::try_from(request)? };
+        let mut mask = QpMask::from_bits_retain(request.mask);
+        if let Some(place) = xrc::place_of(request.handle) {
+            return self.modify_target(place, attributes, mask);
+        }
+        let is_paced = mask.contains(QpMask::RATE_LIMIT);
+        H::Driver::EXTRAS.check(Extras::RATE_LIMITS, is_paced)?;
         self.settle_shared(request.handle);
         let qp = find(&mut self.qps, request.handle, "QP")?;
-        let (mut attributes, mut mask) =
-            (QpAttributes::try_from(request)?, QpMask::from_bits_retain(request.mask));
         H::plan_change(qp.spec.kind, qp.nic.query()?.state, &mut attributes, &mut mask)?;
-        qp.nic.modify(&attributes, mask)?;
+        qp.nic.modify(&QpAttributes { rate_limit: 0, ..attributes }, mask)?;
         if mask.contains(QpMask::STATE) && attributes.state == QpState::Reset {
             trace("reset", 0, &[]);
             qp.rings.reset();
         }
         qp.state = qp.nic.query()?.state;
         qp.rings.changed(qp.state, call);
+        if is_paced {
+            qp.rings.limit_rate(rate_limit);
+            self.watch(Queue::Send(request.handle));
+        }
         self.fetch_receives(request.handle as usize);
         self.fetch_sends(request.handle as usize);
         Ok(())
@@ -225,10 +270,15 @@ impl<H: Hardware> Machine<H> {
     }
 
     fn destroy_qp(&mut self, handle: u32) -> Result<u32> {
+        if let Some(place) = xrc::place_of(handle) {
+            return self.destroy_target(place);
+        }
         self.settle_shared(handle);
         find(&mut self.qps, handle, "QP")?.nic.destroy()?;
         let qp = self.qps.remove(handle as usize);
         self.numbers.remove(qp.nic.number());
+        self.watch.remove(Queue::Send(handle));
+        self.watch.remove(Queue::Recv(handle));
         Ok(self.outlets.close(&qp.source).async_events)
     }
 }

@@ -86,11 +86,10 @@ impl<H: Hardware> Device for ModelDevice<H> {
     }
 
     fn attributes(&self) -> Result<DeviceAttributes> {
-        let (vendor, part) = H::NAMEPLATE.pci_id;
         let nic = DeviceAttributes { raw_packets: None, ..self.nic.attributes()? };
         Ok(DeviceAttributes {
-            vendor_id: vendor.into(),
-            part_id: part.into(),
+            vendor_id: H::VENDOR_ID,
+            part_id: H::NAMEPLATE.pci_id.1.into(),
             ..H::attributes(nic)
         })
     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use adverb_nic::spawn_deaf;
 use adverb_uverbs::abi;
@@ -14,7 +15,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use super::pipe::Pipe;
 
 /// How often records that found a descriptor full are tried again.
-const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+pub(super) const RETRY: Duration = Duration::from_millis(1);
 
 /// The descriptors that a context's driver reads.
 pub(super) struct Outlets {
@@ -87,6 +88,10 @@ impl Outlets {
         abi::CqDestroyed { completion_events: completions, async_events: asynchronous }
     }
 
+    pub(super) fn wake_thread(&self) {
+        self.bell.ring();
+    }
+
     /// Returns whether every record has now reached its descriptor.
     pub(super) fn flush(&mut self) -> bool {
         self.channels.values_mut().fold(self.asynchronous.flush(), |all, pipe| pipe.flush() && all)
@@ -111,7 +116,8 @@ impl Bell {
 /// What the thread does next.
 pub(super) enum Next {
     Sleep,
-    Retry,
+    /// It comes back within this time.
+    Return(Duration),
     Stop,
 }
 
@@ -126,17 +132,19 @@ pub(super) fn start(
         loop {
             let timeout = match serve() {
                 Next::Sleep => None,
-                Next::Retry => Some(&RETRY),
+                Next::Return(delay) => Timespec::try_from(delay).ok(),
                 Next::Stop => return,
             };
             let watched = [nic.events().as_fd(), wake.as_fd(), bell.0.as_fd()];
             let mut watched = watched.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
-            let _ = poll(&mut watched, timeout);
+            let _ = poll(&mut watched, timeout.as_ref());
             // A program that closes descriptors it does not own would make this spin.
             if watched.iter().any(|file| !file.revents().difference(PollFlags::IN).is_empty()) {
                 return;
             }
-            let _ = rustix::io::read(&bell.0, &mut [0; 8]);
+            if matches!(&watched, [.., bell] if !bell.revents().is_empty()) {
+                let _ = rustix::io::read(&bell.0, &mut [0; 8]);
+            }
         }
     };
     spawn_deaf("adverb-model", body)

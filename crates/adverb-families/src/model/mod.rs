@@ -13,11 +13,15 @@ mod pipe;
 mod queues;
 mod regions;
 mod shared;
+mod standins;
 mod trace;
+mod watch;
+mod xrc;
 
 use adverb_nic::Config;
 use adverb_uverbs::method::{self, Invocation};
 use adverb_uverbs::{Call, abi};
+use adverb_verbs::provider::Context;
 use adverb_verbs::{
     AddressVector, AhId, Completion, CqSpec, DeviceAttributes, Error, Gid, Notify, PdId,
     PortAttributes, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType,
@@ -26,6 +30,7 @@ use adverb_verbs::{
 pub use device::{ModelDevice, Modelled};
 pub use memory::{Block, DeviceMemory};
 pub use regions::bind;
+pub use standins::Standins;
 pub use trace::trace;
 
 use crate::driver::Driver;
@@ -59,6 +64,14 @@ pub struct Quirks {
     pub one_doorbell: bool,
     /// Only the releases that modify by the extended command have extended queue pairs.
     pub late_extended_qps: bool,
+    /// The driver replaces the function that completes a batch, whenever the state changes.
+    pub replaces_complete: bool,
+}
+
+impl Quirks {
+    /// Those of a family that needs none.
+    pub const NONE: Self =
+        Self { one_doorbell: false, late_extended_qps: false, replaces_complete: false };
 }
 
 /// The queue that a doorbell names. Those other than queue pairs go by their spec's token.
@@ -88,12 +101,14 @@ pub trait Hardware: Sized + Send + 'static {
 
     /// Who it is.
     const NAMEPLATE: Nameplate;
+    /// What it reports as its vendor.
+    const VENDOR_ID: u32 = Self::NAMEPLATE.pci_id.0 as u32;
     /// Whether a region can be re-registered.
     const REREGISTERS: bool = false;
     /// Whether requests complete in order, so that a malformed one ends its queue pair.
     const ORDERED: bool = true;
     /// What special care it needs.
-    const QUIRKS: Quirks = Quirks { one_doorbell: false, late_extended_qps: false };
+    const QUIRKS: Quirks = Quirks::NONE;
 
     /// The settings that the software NIC needs under it, given the user's.
     fn configure(config: Config) -> Config;
@@ -106,6 +121,12 @@ pub trait Hardware: Sized + Send + 'static {
 
     /// Creates a context on a port that has the software NIC's first GID as its `address`.
     fn open(address: Gid, memory: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self>;
+
+    /// Takes note of its port, before any command that follows opening.
+    fn plug(&mut self, port: &PortAttributes) {}
+
+    /// Brings up to date a clock that its driver can read.
+    fn tick(&mut self, nic: &dyn Context) {}
 
     /// Completes the answer to a query of the device, whose common part is `device`.
     fn describe(device: &mut abi::DeviceEx, call: &mut Call<'_>) {}
@@ -130,6 +151,9 @@ pub trait Hardware: Sized + Send + 'static {
     fn add_region(&mut self, region: &Region, spec: &RegionSpec, call: &Call<'_>) -> Result<()> {
         Ok(())
     }
+
+    /// Takes note that a region has been re-registered.
+    fn change_region(&mut self, region: &Region, spec: &RegionSpec) {}
 
     /// Forgets a region.
     fn remove_region(&mut self, region: RegionId) {}
@@ -163,6 +187,9 @@ pub trait Hardware: Sized + Send + 'static {
         Err(Error::unsupported("shared receive queues"))
     }
 
+    /// Answers the driver for a shared receive queue that now exists. An XRC one has a `number`.
+    fn number_srq(&mut self, token: u32, number: Option<u32>, call: &mut Call<'_>) {}
+
     /// Checks a queue pair that is about to be created, and makes `spec` say what it is granted.
     fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()>;
 
@@ -194,7 +221,11 @@ pub trait Hardware: Sized + Send + 'static {
 /// A request's `id` is the family's own, and holds whatever its entry will need.
 pub trait Descriptors<H>: Send {
     /// Decodes the next send that the driver has announced.
-    fn next_send(&mut self, hardware: &H) -> Option<Result<SendRequest<'_>, Malformed>>;
+    fn next_send(
+        &mut self,
+        hardware: &H,
+        standins: &mut Standins,
+    ) -> Option<Result<SendRequest<'_>, Malformed>>;
 
     /// Decodes the next receive that the driver has announced.
     fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>>;
@@ -204,6 +235,9 @@ pub trait Descriptors<H>: Send {
 
     /// Takes note of a modification that has left the queue pair in `state`, and answers the driver.
     fn changed(&mut self, _state: QpState, _call: &mut Call<'_>) {}
+
+    /// Holds its sends to a rate, or with zero to none. It then gets turns without calls.
+    fn limit_rate(&mut self, _kilobits_per_second: u32) {}
 
     /// Takes note of a [shared doorbell](Hardware::take_doorbell).
     fn hear(&mut self, _doorbell: u64) {}
@@ -240,6 +274,12 @@ pub trait Reporter<H: Hardware>: Send {
 
     /// Encodes a completion of `qp`.
     fn write(&mut self, hardware: &H, qp: &mut H::Qp, completion: &Completion);
+
+    /// Encodes a completion of an XRC queue, whose target has no rings.
+    fn write_xrc(&mut self, _hardware: &H, _completion: &Completion) {}
+
+    /// Takes note that the program will read and arm it with no call.
+    fn watch(&mut self) {}
 
     /// Moves to a ring of `capacity`, and returns what the software NIC must hold for it. Every
     /// completion that the old ring had room for is there.

@@ -11,9 +11,11 @@ use adverb_verbs::{
 };
 use slab::Slab;
 
-use super::interrupts::{Next, Outlets, Source};
+use super::interrupts::{Next, Outlets, RETRY, Source};
 use super::shared::Srq;
-use super::{Descriptors, DeviceMemory, Hardware, Malformed, Reporter, Rung};
+use super::watch::Watch;
+use super::xrc::{self, Target};
+use super::{Descriptors, DeviceMemory, Hardware, Malformed, Reporter, Rung, Standins};
 use crate::driver::Directory;
 
 /// An open context. The software NIC knows each queue by its handle here, as its token.
@@ -22,6 +24,8 @@ pub(super) struct Machine<H: Hardware> {
     pub(super) qps: Slab<Qp<H>>,
     pub(super) cqs: Slab<Cq<H>>,
     pub(super) srqs: Slab<Srq>,
+    pub(super) targets: Slab<Target>,
+    pub(super) watch: Watch,
     /// The handles of the queue pairs.
     pub(super) numbers: Directory<usize>,
     pub(super) regions: HashMap<RegionId, abi::RegisterRegion>,
@@ -36,6 +40,7 @@ pub(super) struct Machine<H: Hardware> {
 pub(super) struct Qp<H: Hardware> {
     pub(super) rings: H::Qp,
     pub(super) nic: Box<dyn QueuePair>,
+    pub(super) standins: Standins,
     pub(super) spec: QpSpec,
     /// Its state after the latest modification. It may have failed since.
     pub(super) state: QpState,
@@ -85,12 +90,13 @@ impl<H: Hardware> Machine<H> {
     }
 
     #[inline]
-    fn run(&mut self, queue: Queue) {
+    pub(super) fn run(&mut self, queue: Queue) {
         match queue {
             Queue::Send(qp) => self.fetch_sends(qp as usize),
             Queue::Recv(qp) => self.fetch_receives(qp as usize),
             Queue::Completion(cq) => self.report(cq as usize),
             Queue::SharedRecv(srq) => self.fetch_shared(srq as usize),
+            Queue::Clock => self.hardware.tick(&*self.nic),
             Queue::Any => {}
         }
     }
@@ -114,15 +120,18 @@ impl<H: Hardware> Machine<H> {
                 None => {}
             }
         }
-        if self.outlets.flush() { Next::Sleep } else { Next::Retry }
+        let delay = self.look_around();
+        let retry = (!self.outlets.flush()).then_some(RETRY);
+        delay.into_iter().chain(retry).min().map_or(Next::Sleep, Next::Return)
     }
 
     /// Sends wait in their ring until the queue pair is ready for them.
     pub(super) fn fetch_sends(&mut self, handle: usize) {
         while let Some(qp) = self.qps.get_mut(handle)
             && !matches!(qp.state, QpState::Reset | QpState::Init | QpState::Rtr)
-            && let Some(fetched) = qp.rings.next_send(&self.hardware)
+            && let Some(fetched) = qp.rings.next_send(&self.hardware, &mut qp.standins)
         {
+            self.watch.stir();
             let posted = fetched.and_then(|request| {
                 // SAFETY: inline bytes lie in the rings' own copy, and any other memory is what
                 // the driver lent when it posted.
@@ -185,8 +194,10 @@ impl<H: Hardware> Machine<H> {
         let room = cq.ring.room() as usize;
         // The NIC reports an overrun by an event, as hardware does.
         let written = cq.nic.poll(room, &mut |completion| {
-            if let Some(&qp) = self.numbers.get(completion.qp) {
-                cq.ring.write(&self.hardware, &mut self.qps[qp].rings, completion);
+            self.watch.stir();
+            match self.numbers.get(completion.qp) {
+                Some(&qp) => cq.ring.write(&self.hardware, &mut self.qps[qp].rings, completion),
+                None => cq.ring.write_xrc(&self.hardware, completion),
             }
         });
         if due || cq.armed == Some(Notify::Next) && matches!(written, Ok(1..)) {
@@ -198,6 +209,9 @@ impl<H: Hardware> Machine<H> {
         let (source, subject): (_, fn(_) -> _) = match event.subject {
             Subject::Cq(Token(cq)) => {
                 (self.cqs.get_mut(cq as usize).map(|cq| &mut cq.source), Subject::Cq)
+            }
+            Subject::Qp(Token(qp)) if let Some(place) = xrc::place_of(qp as u32) => {
+                (self.targets.get_mut(place as usize).map(|target| &mut target.source), Subject::Qp)
             }
             Subject::Qp(Token(qp)) => {
                 (self.qps.get_mut(qp as usize).map(|qp| &mut qp.source), Subject::Qp)

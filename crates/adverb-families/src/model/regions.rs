@@ -86,8 +86,10 @@ impl<H: Hardware> Machine<H> {
             access: source(abi::CHANGE_ACCESS).access,
             ..source(abi::CHANGE_RANGE)
         };
+        let spec = self.plan_region(&merged)?;
         // SAFETY: the caller's promise.
-        let region = unsafe { self.nic.reregister(RegionId(handle), &self.plan_region(&merged)?) }?;
+        let region = unsafe { self.nic.reregister(RegionId(handle), &spec) }?;
+        self.hardware.change_region(&region, &spec);
         self.regions.insert(region.id, merged);
         Ok([region.lkey.0, region.rkey.0])
     }

@@ -1,9 +1,10 @@
 //! Shared receive queues.
 
-use adverb_uverbs::{Call, abi};
+use adverb_uverbs::{Call, Queue, abi};
 use adverb_verbs::provider::SharedReceiveQueue;
 use adverb_verbs::{
-    Batch, DeviceCapabilities, Key, PdId, RecvRequest, Result, Sge, SrqSpec, Token, ensure,
+    Batch, CqId, DeviceCapabilities, Key, PdId, RecvRequest, Result, Sge, SrqSpec, Token, XrcdId,
+    ensure,
 };
 
 use super::commands::find;
@@ -24,16 +25,23 @@ impl<H: Hardware> Machine<H> {
     pub(super) fn create_srq(
         &mut self,
         request: &abi::CreateSrq,
+        xrc: Option<(XrcdId, CqId)>,
         call: &mut Call<'_>,
     ) -> Result<abi::SrqCreated> {
         let abi::CreateSrq { token, pd, max_wr, max_sge, .. } = *request;
         let handle = self.srqs.vacant_key() as u32;
-        let mut spec =
-            SrqSpec { token: Token(handle.into()), pd: PdId(pd), max_wr, max_sge, xrc: None };
+        let mut spec = SrqSpec { token: Token(handle.into()), pd: PdId(pd), max_wr, max_sge, xrc };
         let ring = self.hardware.create_srq(&mut self.memory, &mut spec, call)?;
         let nic = self.nic.create_srq(&spec)?;
+        let number = nic.number().map(|number| number.0);
+        self.hardware.number_srq(handle, number, call);
         self.srqs.insert(Srq { ring, nic, source: Source::new(token, None) });
-        Ok(abi::SrqCreated { handle, max_wr: spec.max_wr, max_sge: spec.max_sge, number: handle })
+        Ok(abi::SrqCreated {
+            handle,
+            max_wr: spec.max_wr,
+            max_sge: spec.max_sge,
+            number: number.unwrap_or(handle),
+        })
     }
 
     pub(super) fn modify_srq(&mut self, request: &abi::ModifySrq) -> Result<()> {
@@ -51,6 +59,7 @@ impl<H: Hardware> Machine<H> {
 
     pub(super) fn destroy_srq(&mut self, handle: u32) -> Result<u32> {
         find(&mut self.srqs, handle, "SRQ")?.nic.destroy()?;
+        self.watch.remove(Queue::SharedRecv(handle));
         Ok(self.outlets.close(&self.srqs.remove(handle as usize).source).async_events)
     }
 

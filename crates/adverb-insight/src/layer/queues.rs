@@ -118,6 +118,10 @@ impl QueuePair for Qp {
         Ok(self.session.created(Kind::Flow, self.device.create_flow(rule)?))
     }
 
+    fn beneath(&self) -> Option<&dyn QueuePair> {
+        Some(&*self.device)
+    }
+
     fn failure(&self) -> Option<Failure> {
         self.device.failure()
     }

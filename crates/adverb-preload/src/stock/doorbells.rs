@@ -7,6 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::mem::offset_of;
 use std::ptr;
 use std::sync::OnceLock;
 
@@ -15,11 +16,14 @@ use adverb_families::model::{Nameplate, Quirks};
 use adverb_nic::Lock;
 use adverb_uverbs::abi::{self, Command};
 use adverb_uverbs::{Call, Layout, Queue};
+use adverb_verbs::QpType;
 
 use super::Session;
 use crate::edge;
 
 type StartPoll = unsafe extern "C" fn(*mut ibv_cq_ex, *mut ibv_poll_cq_attr) -> c_int;
+type Start = unsafe extern "C" fn(*mut ibv_qp_ex);
+type ReadClock = unsafe extern "C" fn(*mut ibv_context, *mut ibv_values_ex) -> c_int;
 type Complete = unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int;
 
 /// The driver's own functions.
@@ -29,6 +33,8 @@ pub(super) struct Doorbells {
     /// Held from before a call until the model has seen its doorbell, if there is only one.
     gate: Option<Lock<()>>,
     table: OnceLock<ibv_context_ops>,
+    read_clock: OnceLock<ReadClock>,
+    starts: Lock<BTreeMap<u32, Patch<Start>>>,
     cqs: Lock<BTreeMap<u32, Patch<StartPoll>>>,
     qps: Lock<BTreeMap<u32, Patch<Complete>>>,
 }
@@ -47,6 +53,8 @@ impl Doorbells {
             quirks,
             gate,
             table: OnceLock::new(),
+            read_clock: OnceLock::new(),
+            starts: Lock::default(),
             cqs: Lock::default(),
             qps: Lock::default(),
         }
@@ -62,40 +70,94 @@ impl Doorbells {
         // SAFETY: the caller's promise, and the nameplate says which structs those queues have.
         unsafe {
             match call.number {
-                abi::CreateCq::NUMBER => {
+                abi::CreateCq::NUMBER | abi::CreateCqEx::NUMBER => {
                     let address = abi::CreateCq::from_prefix(call.request).token;
-                    self.table.get_or_init(|| patch_context((*at::<ibv_cq>(address)).context));
+                    self.patch_tables((*at::<ibv_cq>(address)).context);
                     self.cqs.lock().insert(created, Patch { address, original: None });
                 }
                 abi::CreateSrq::NUMBER => {
                     let address = abi::CreateSrq::from_prefix(call.request).token;
-                    self.table.get_or_init(|| patch_context((*at::<ibv_srq>(address)).context));
+                    self.patch_tables((*at::<ibv_srq>(address)).context);
                 }
-                abi::CreateQp::NUMBER => {
-                    let abi::CreateQp { token, send_cq, recv_cq, .. } =
-                        Layout::from_prefix(call.request);
-                    if self.nameplate.stock_extended_qps {
-                        self.qps.lock().insert(created, Patch { address: token, original: None });
-                    }
-                    for cq in
-                        [send_cq, recv_cq].into_iter().filter(|_| self.nameplate.stock_extended_cqs)
-                    {
-                        patch(
-                            &self.cqs,
-                            cq,
-                            |cq: *mut ibv_cq_ex| &raw mut (*cq).start_poll,
-                            start_poll,
-                        );
-                    }
+                abi::CreateXrcSrq::NUMBER => {
+                    let abi::CreateXrcSrq { kind, cq, .. } = Layout::from_prefix(call.request);
+                    (kind == abi::SRQ_XRC).then(|| self.patch_cq(cq));
+                }
+                abi::CreateQp::NUMBER | abi::CreateQpEx::NUMBER => {
+                    self.add_qp(created, &Layout::from_prefix(call.request));
                 }
                 abi::ModifyQp::NUMBER if self.quirks.late_extended_qps => {}
                 abi::ModifyQp::NUMBER | abi::ModifyQpEx::NUMBER => {
                     let qp = abi::ModifyQp::from_prefix(call.request).handle;
-                    patch(&self.qps, qp, |qp: *mut ibv_qp_ex| &raw mut (*qp).wr_complete, complete);
+                    match self.quirks.replaces_complete {
+                        true => patch(
+                            &self.starts,
+                            qp,
+                            |qp: *mut ibv_qp_ex| &raw mut (*qp).wr_start,
+                            start,
+                        ),
+                        false => patch(
+                            &self.qps,
+                            qp,
+                            |qp: *mut ibv_qp_ex| &raw mut (*qp).wr_complete,
+                            complete,
+                        ),
+                    }
                 }
                 _ => {}
             }
         }
+    }
+
+    /// # Safety
+    ///
+    /// The context must be live, and the first call must come before it has queues.
+    unsafe fn patch_tables(&self, context: *mut ibv_context) {
+        // SAFETY: the caller's promise, and libibverbs makes each context part of an extended one.
+        self.table.get_or_init(|| unsafe {
+            let extended =
+                context.byte_sub(offset_of!(verbs_context, context)).cast::<verbs_context>();
+            if let Some(original) = (*extended).query_rt_values {
+                self.read_clock.get_or_init(|| original);
+                (*extended).query_rt_values = Some(read_clock);
+            }
+            patch_context(context)
+        });
+    }
+
+    /// # Safety
+    ///
+    /// The handle must be that of a live queue.
+    unsafe fn patch_cq(&self, handle: u32) {
+        if self.nameplate.stock_extended_cqs {
+            // SAFETY: the caller's promise, and the nameplate's.
+            unsafe {
+                patch(
+                    &self.cqs,
+                    handle,
+                    |cq: *mut ibv_cq_ex| &raw mut (*cq).start_poll,
+                    start_poll,
+                );
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The request must have succeeded.
+    unsafe fn add_qp(&self, handle: u32, request: &abi::CreateQp) {
+        let abi::CreateQp { token: address, send_cq, recv_cq, kind, .. } = *request;
+        let cqs: &[_] = match QpType::from_raw(kind.into()) {
+            Some(QpType::XrcRecv) => return,
+            Some(QpType::XrcSend) => &[send_cq],
+            _ => &[send_cq, recv_cq],
+        };
+        if self.nameplate.stock_extended_qps {
+            self.qps.lock().insert(handle, Patch { address, original: None });
+            self.starts.lock().insert(handle, Patch { address, original: None });
+        }
+        // SAFETY: the queue pair uses them.
+        cqs.iter().for_each(|&cq| unsafe { self.patch_cq(cq) });
     }
 }
 
@@ -189,6 +251,36 @@ wrappers! {
         before Completion, |own, handle| own.cqs.lock().get(&handle).and_then(|cq| cq.original);
     complete(qp: ibv_qp_ex as ibv_qp):
         after Send, |own, handle| own.qps.lock().get(&handle).and_then(|qp| qp.original);
+}
+
+/// Starts a batch, and puts ours back in place of whichever function the driver now completes it by.
+unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
+    // SAFETY: the program passes its live queue pair, which starting a batch locks.
+    unsafe {
+        let ibv_qp { context, handle, .. } = (*qp).qp_base;
+        let Some(Session { doorbells, .. }) = Session::find((*context).cmd_fd) else { return };
+        let original = doorbells.starts.lock().get(&handle).and_then(|qp| qp.original);
+        original.inspect(|original| original(qp));
+        if let Some(current) =
+            (*qp).wr_complete.filter(|&current| !ptr::fn_addr_eq(current, complete as Complete))
+        {
+            doorbells.qps.lock().entry(handle).and_modify(|qp| qp.original = Some(current));
+            (*qp).wr_complete = Some(complete);
+        }
+    }
+}
+
+unsafe extern "C" fn read_clock(context: *mut ibv_context, values: *mut ibv_values_ex) -> c_int {
+    // SAFETY: the program passes its open context, and keeps the contract of the driver's function.
+    unsafe {
+        let Some(session) = Session::find((*context).cmd_fd) else { return libc::EBADF };
+        turn(session, Queue::Clock);
+        session
+            .doorbells
+            .read_clock
+            .get()
+            .map_or(libc::EOPNOTSUPP, |original| original(context, values))
+    }
 }
 
 fn turn(session: &Session, queue: Queue) {

@@ -5,6 +5,7 @@
 //! Every program calls these for all its files, so with any other descriptor each is as safe as the
 //! function behind it: in a signal handler, after a fork, or when cancelled.
 
+mod direct;
 mod doorbells;
 mod session;
 

@@ -34,7 +34,7 @@ pub fn of(devices: &[Arc<dyn Device>], nameplate: Option<Nameplate>) -> Result<V
         }
         verbs.link("device", format_args!("../../infiniband/{name}/device"));
         let mut folder = top.folder(format_args!("{DEVICES}/{name}"));
-        let target = format_args!("../../../../infiniband_verbs/{node}");
+        let target = format_args!("../../../../../class/infiniband_verbs/{node}");
         folder.link(format_args!("device/infiniband_verbs/{node}"), target);
         describe_device(&mut folder, device.as_ref())?;
         if let Some(nameplate) = nameplate {
@@ -90,14 +90,25 @@ fn describe_function(folder: &mut Folder<'_>, nameplate: Nameplate) {
     folder.file("device/modalias", format_args!("pci:{ids}bc02sc00i00"));
     folder.link("device/driver", format_args!("drivers/{driver}"));
     folder.file(format_args!("device/drivers/{driver}/uevent"), "");
-    // Programs read the function's address from the name that `device` resolves to.
-    let (old, new) =
-        (format!("{}/device/", folder.path), format!("{}/{PCI_ADDRESS}/", folder.path));
-    let moved = Vec::from_iter(folder.view.extract_if(.., |path, _| path.starts_with(&old)));
-    folder
-        .view
-        .extend(moved.into_iter().map(|(path, entry)| (path.replacen(&old, &new, 1), entry)));
-    folder.link("device", PCI_ADDRESS);
+    folder.link("device", format_args!("../../../{PCI_ADDRESS}"));
+    plug_in(folder.view, &folder.path);
+}
+
+/// Moves a device's directory into that of its PCI function, and leaves a link, as Linux has it.
+/// Programs find the function by resolving either that link or `device`.
+fn plug_in(view: &mut View, path: &str) {
+    let function = format!("devices/platform/pci0000:00/{PCI_ADDRESS}");
+    let home = path.replacen("/sys/class", &function, 1);
+    let inside = format!("{path}/");
+    for (old, entry) in Vec::from_iter(view.extract_if(.., |old, _| old.starts_with(&inside))) {
+        let rest = &old[inside.len()..];
+        let new = match rest.strip_prefix("device/") {
+            Some(rest) => format!("/sys/{function}/{rest}"),
+            None => format!("/sys/{home}/{rest}"),
+        };
+        view.insert(new, entry);
+    }
+    view.insert(path.into(), Entry::Link(format!("../../{home}")));
 }
 
 fn describe_port(folder: &mut Folder<'_>, port: &PortAttributes) {

@@ -74,28 +74,31 @@ impl Context {
 
 entry! {
     fn ibv_open_device(device: Handle<Device>) -> Handle<Context> {
-        let commands =
-            File::open("/dev/null").map_err(|e| Error::system("opening /dev/null", e))?;
-        let vectors = device.inner.attributes()?.completion_vectors;
-        let inner = device.inner.open()?;
-        let inlined::Functions { table, wr_complete } = inlined::specialise(&*inner, classic_table());
-        let context = ibv_context {
-            device: device.as_ptr(),
-            ops: table,
-            cmd_fd: commands.as_raw_fd(),
-            async_fd: inner.events().as_fd().as_raw_fd(),
-            num_comp_vectors: saturated(vectors),
-            abi_compat: VERBS_ABI_IS_EXTENDED,
-            ..Default::default()
-        };
-        let c = Shared::new(extended_table(context));
-        Ok(Handle::new(Context { c, device: device.inner, inner, wr_complete, _commands: commands }))
+        open_device(device)
     }
 
     fn ibv_close_device(context: Released<Context>) -> MinusOne {
         context.free();
         Ok(())
     }
+}
+
+pub(crate) fn open_device(device: Handle<Device>) -> Result<Handle<Context>> {
+    let commands = File::open("/dev/null").map_err(|e| Error::system("opening /dev/null", e))?;
+    let vectors = device.inner.attributes()?.completion_vectors;
+    let inner = device.inner.open()?;
+    let inlined::Functions { table, wr_complete } = inlined::specialise(&*inner, classic_table());
+    let context = ibv_context {
+        device: device.as_ptr(),
+        ops: table,
+        cmd_fd: commands.as_raw_fd(),
+        async_fd: inner.events().as_fd().as_raw_fd(),
+        num_comp_vectors: saturated(vectors),
+        abi_compat: VERBS_ABI_IS_EXTENDED,
+        ..Default::default()
+    };
+    let c = Shared::new(extended_table(context));
+    Ok(Handle::new(Context { c, device: device.inner, inner, wr_complete, _commands: commands }))
 }
 
 fn classic_table() -> ibv_context_ops {
@@ -130,6 +133,7 @@ fn extended_table(context: ibv_context) -> verbs_context {
         destroy_wq: Some(ibv_destroy_wq),
         modify_wq: Some(ibv_modify_wq),
         create_wq: Some(ibv_create_wq),
+        modify_qp_rate_limit: Some(ibv_modify_qp_rate_limit),
         query_rt_values: Some(ibv_query_rt_values_ex),
         create_cq_ex: Some(ibv_create_cq_ex),
         query_device_ex: Some(ibv_query_device_ex),

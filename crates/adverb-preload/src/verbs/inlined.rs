@@ -13,6 +13,7 @@ use adverb_families::bnxt_re::BnxtRe;
 use adverb_families::driver::{Driver, DriverContext, DriverCq, DriverQp};
 use adverb_families::efa::Efa;
 use adverb_families::irdma::Irdma;
+use adverb_families::mlx5::Mlx5;
 use adverb_families::qedr::Qedr;
 use adverb_verbs::provider::{self, QueuePair};
 use adverb_verbs::{Batch, Error, Operation, SendRequest};
@@ -31,7 +32,7 @@ pub(super) struct Functions {
 
 /// Puts the functions of `context`'s own driver in `table`, if it has one.
 pub(super) fn specialise(context: &dyn provider::Context, table: ibv_context_ops) -> Functions {
-    let candidates = [of::<Efa>, of::<BnxtRe>, of::<Irdma>, of::<Qedr>];
+    let candidates = [of::<Efa>, of::<BnxtRe>, of::<Irdma>, of::<Mlx5>, of::<Qedr>];
     let general = Functions { table, wr_complete: None };
     candidates.iter().find_map(|of| of(context, table)).unwrap_or(general)
 }
@@ -56,10 +57,10 @@ macro_rules! post {
             bad_wr: *mut *mut $type,
         ) -> c_int {
             // SAFETY: the program keeps the contract of the verb, and reached this through the
-            // table of the queue pair's context, all of whose queue pairs have this type.
+            // table of the queue pair's context, where those with queues have this type.
             unsafe {
                 match (Handle::<Qp>::from_ptr(qp), list.as_ref()) {
-                    (Some(qp), Some($wr)) if $wr.next.is_null() && $usual => {
+                    (Some(qp), Some($wr)) if $wr.next.is_null() && qp.has_queues && $usual => {
                         edge::fast::<Errno, _>(
                             stringify!($general),
                             #[inline(always)]

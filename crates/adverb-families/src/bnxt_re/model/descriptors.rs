@@ -16,7 +16,7 @@ use crate::bnxt_re::geometry::{self, Format, STATIC_SLOTS, SendGeometry, Table};
 use crate::bnxt_re::layouts::{
     Buffer, HEAD_SLOTS, Header, Knock, MAX_PAYLOAD_SLOTS, SLOT, SendHead,
 };
-use crate::model::{Descriptors, Malformed, SharedDescriptors, trace};
+use crate::model::{Descriptors, Malformed, SharedDescriptors, Standins, trace};
 
 /// A queue pair's rings. A send's id is the count of those before it, as entries wrap that.
 pub struct WorkRings {
@@ -160,6 +160,7 @@ impl Descriptors<BnxtReHardware> for WorkRings {
     fn next_send(
         &mut self,
         hardware: &BnxtReHardware,
+        _: &mut Standins,
     ) -> Option<Result<SendRequest<'_>, Malformed>> {
         if self.fetched == self.announced || self.progress.has_left_sends() {
             return None;

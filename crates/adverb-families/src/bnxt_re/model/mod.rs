@@ -73,7 +73,7 @@ impl Hardware for BnxtReHardware {
         stock_extended_cqs: false,
         stock_extended_qps: true,
     };
-    const QUIRKS: Quirks = Quirks { one_doorbell: true, late_extended_qps: true };
+    const QUIRKS: Quirks = Quirks { one_doorbell: true, late_extended_qps: true, ..Quirks::NONE };
 
     /// A doorbell has 20 bits for a QP's number, and stock drivers report 16 of a sender's.
     fn configure(config: Config) -> Config {

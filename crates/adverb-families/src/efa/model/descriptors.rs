@@ -16,7 +16,7 @@ use crate::efa::layouts::{
     Buffer, KEY_MASK, RecvDescriptor, SEND_PAYLOAD, SendDescriptor, code, from_status, operation,
     to_immediate, to_status,
 };
-use crate::model::{Block, Descriptors, DeviceMemory, Malformed, trace};
+use crate::model::{Block, Descriptors, DeviceMemory, Malformed, Standins, trace};
 
 /// Where the receive doorbell lies in the page that it shares with the send doorbell.
 const RECV_DOORBELL: usize = 64;
@@ -204,7 +204,11 @@ impl WorkRings {
 
 impl Descriptors<EfaHardware> for WorkRings {
     #[inline]
-    fn next_send(&mut self, hardware: &EfaHardware) -> Option<Result<SendRequest<'_>, Malformed>> {
+    fn next_send(
+        &mut self,
+        hardware: &EfaHardware,
+        _: &mut Standins,
+    ) -> Option<Result<SendRequest<'_>, Malformed>> {
         let descriptor = self.send.next("send")?;
         let id = Origin { tag: descriptor.tag, sub_cq: self.send.sub_cq }.into();
         Some(self.decode_send(hardware, &descriptor, id).map_err(|(code, reason)| {

@@ -57,6 +57,10 @@ impl Irdma {
     }
 }
 
+fn allocate_pd(channel: &dyn Channel) -> Result<u32> {
+    Ok(channel.call_with::<_, abi::Numbered>(&uverbs::AllocPd {}, &())?.0)
+}
+
 impl Driver for Irdma {
     type SendQueue = SendQueue;
     type RecvQueue = RecvQueue;
@@ -86,7 +90,7 @@ impl Driver for Irdma {
             },
             device,
             doorbells: channel.map(device.doorbell_key, PAGE, Direction::Both)?,
-            lender: Lender::new(Self::alloc_pd(channel)?),
+            lender: Lender::new(allocate_pd(channel)?),
             keys: Arc::default(),
         };
         Ok((driver, created))
@@ -96,8 +100,8 @@ impl Driver for Irdma {
         self.attributes.clone()
     }
 
-    fn alloc_pd(channel: &dyn Channel) -> Result<u32> {
-        Ok(channel.call_with::<_, abi::Numbered>(&uverbs::AllocPd {}, &())?.0)
+    fn alloc_pd(&self, channel: &dyn Channel) -> Result<u32> {
+        allocate_pd(channel)
     }
 
     unsafe fn lend_region<C: Command>(channel: &dyn Channel, request: &C) -> Result<C::Response> {

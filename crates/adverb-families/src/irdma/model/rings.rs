@@ -18,7 +18,7 @@ use crate::irdma::geometry::{Geometry, Shape};
 use crate::irdma::layouts::{
     Generation, HEADER, QUANTUM, VALID, fragment_quanta, header, opcode, validity,
 };
-use crate::model::{Block, Descriptors, Malformed, trace};
+use crate::model::{Block, Descriptors, Malformed, Standins, trace};
 
 /// A queue pair's rings.
 pub struct WorkRings {
@@ -144,6 +144,7 @@ impl<const FIRST: bool, const IWARP: bool> Descriptors<IrdmaHardware<FIRST, IWAR
     fn next_send(
         &mut self,
         hardware: &IrdmaHardware<FIRST, IWARP>,
+        _: &mut Standins,
     ) -> Option<Result<SendRequest<'_>, Malformed>> {
         let id = self.fetch_send()?.into();
         let request = self.latest.send(&self.identity, &hardware.ahs, id);

@@ -114,7 +114,7 @@ impl Driver for Qedr {
         self.attributes.clone()
     }
 
-    fn alloc_pd(channel: &dyn Channel) -> Result<u32> {
+    fn alloc_pd(&self, channel: &dyn Channel) -> Result<u32> {
         Ok(channel.call_with::<_, abi::PdAllocated>(&uverbs::AllocPd {}, &())?.0)
     }
 

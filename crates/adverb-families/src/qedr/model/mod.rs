@@ -20,7 +20,7 @@ use sends::SendRing;
 use super::layouts::{KEY_BITS, MAX_SGE, SEND_ELEMENTS, SRQ_ELEMENTS};
 use super::{DRIVER_ABI, Qedr, VENDOR, abi, rules};
 use crate::model::{
-    Block, Descriptors, DeviceMemory, Hardware, Malformed, Nameplate, SharedDescriptors,
+    Block, Descriptors, DeviceMemory, Hardware, Malformed, Nameplate, SharedDescriptors, Standins,
 };
 
 const FIRMWARE: [u8; 4] = [8, 59, 1, 0];
@@ -245,7 +245,7 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
 
 impl<H> Descriptors<H> for WorkRings {
     #[inline]
-    fn next_send(&mut self, _: &H) -> Option<Result<SendRequest<'_>, Malformed>> {
+    fn next_send(&mut self, _: &H, _: &mut Standins) -> Option<Result<SendRequest<'_>, Malformed>> {
         self.send.next()
     }
 

@@ -81,6 +81,9 @@ fn extended(device: &DeviceAttributes) -> ibv_device_attr_ex {
         xrc_odp_caps: device.on_demand.map_or(0, |paging| paging.xrc.bits()),
         completion_timestamp_mask: device.timestamp_mask,
         hca_core_clock: device.clock_khz,
+        packet_pacing_caps: device
+            .rate_limits
+            .map_or([0; 3], |rates| [rates.least, rates.most, rates.types]),
         device_cap_flags_ex: device.capabilities.bits(),
         max_dm_size: device.max_device_memory,
         phys_port_cnt_ex: device.ports.into(),

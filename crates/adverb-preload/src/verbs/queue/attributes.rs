@@ -2,7 +2,8 @@
 
 use adverb_abi::verbs::*;
 use adverb_verbs::{
-    Access, Mtu, Psn, QKey, QpAttributes, QpCapacities, QpMask, QpNumber, QpState, Result,
+    Access, Error, Mtu, Psn, QKey, QpAttributes, QpCapacities, QpMask, QpNumber, QpState, Result,
+    ensure,
 };
 
 use super::Qp;
@@ -10,6 +11,16 @@ use crate::edge::{Errno, Handle, Out};
 use crate::verbs::{ah_attr_from_c, ah_attr_to_c, enumerated};
 
 entry! {
+    fn ibv_modify_qp_rate_limit(qp: Handle<Qp>, attr: &ibv_qp_rate_limit_attr) -> Errno {
+        if qp.context.device.attributes()?.rate_limits.is_none() {
+            return Err(Error::unsupported("rate limits"));
+        }
+        ensure!(attr.comp_mask == 0, "comp_mask must be 0");
+        ensure!(attr.max_burst_sz == 0 && attr.typical_pkt_sz == 0, "the device cannot shape bursts");
+        let attributes = QpAttributes { rate_limit: attr.rate_limit, ..QpAttributes::default() };
+        qp.inner.modify(&attributes, QpMask::RATE_LIMIT).map_err(|error| qp.blame(error))
+    }
+
     fn ibv_modify_qp(qp: Handle<Qp>, attr: &ibv_qp_attr, attr_mask: u32) -> Errno {
         let mask = QpMask::from_bits_retain(attr_mask);
         let attributes = qp_attr_from_c(attr, mask)?;

@@ -19,6 +19,8 @@ pub(crate) struct Qp {
     pub inner: Box<dyn QueuePair>,
     pub(super) kind: QpType,
     pub(super) signal_all: bool,
+    /// An XRC target or an RSS queue pair has none, and so is of another type in its driver.
+    pub has_queues: bool,
     /// Whether the program asked for the builder. If not, the staging has no room.
     has_builder: bool,
     pub staging: Section<Staging>,
@@ -137,6 +139,7 @@ impl Qp {
             inner,
             kind,
             signal_all: false,
+            has_queues: false,
             has_builder: false,
             staging: Section::new(Staging::default(), false),
             async_events: Acknowledgements::default(),
@@ -148,6 +151,20 @@ impl Qp {
 ///
 /// The pointers that the queue pair's type uses must each be null or live.
 unsafe fn create(context: Handle<Context>, attr: &ibv_qp_init_attr_ex) -> Result<Handle<Qp>> {
+    // SAFETY: the caller's promise.
+    unsafe { create_plain_qp_by(context, attr, |spec| context.inner.create_qp(spec)) }
+}
+
+/// Creates a queue pair of any type that is no vendor's own.
+///
+/// # Safety
+///
+/// As for [`create`].
+pub(crate) unsafe fn create_plain_qp_by(
+    context: Handle<Context>,
+    attr: &ibv_qp_init_attr_ex,
+    make: impl FnOnce(&QpSpec) -> Result<Box<dyn QueuePair>>,
+) -> Result<Handle<Qp>> {
     let kind = match attr.qp_type {
         IBV_QPT_DRIVER => return Err(Error::unsupported("this type of QP")),
         raw => enumerated(
@@ -163,7 +180,7 @@ unsafe fn create(context: Handle<Context>, attr: &ibv_qp_init_attr_ex) -> Result
         return Ok(Handle::new(Qp::new(context, inner, kind, base)));
     }
     // SAFETY: the caller's promise.
-    unsafe { create_qp_by(context, kind, attr, |spec| context.inner.create_qp(spec)) }
+    unsafe { create_qp_by(context, kind, attr, make) }
 }
 
 /// # Safety
@@ -185,12 +202,14 @@ pub(crate) unsafe fn create_qp_by(
         srq: Handle::or_null(parts.srq),
         ..Default::default()
     };
-    let has_builder = attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
+    let has_queues = kind != QpType::XrcRecv;
+    let has_builder = has_queues && attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
     let single_threaded = parts.pd.is_some_and(|pd| pd.is_single_threaded());
     Handle::with_token(|token| {
         let spec = parts.spec(token, kind, attr)?;
         let inner = make(&spec)?;
-        let mut qp = Qp { signal_all: spec.signal_all, ..Qp::new(context, inner, kind, base) };
+        let mut qp =
+            Qp { signal_all: spec.signal_all, has_queues, ..Qp::new(context, inner, kind, base) };
         if has_builder {
             let staging = Staging::new(qp.inner.capacities(), spec.max_tso_header);
             let staging = staging.or_else(|error| qp.inner.destroy().and(Err(error)))?;

@@ -2,6 +2,8 @@
 //!
 //! The other side can change this memory at any time, so it is copied in and out, never borrowed.
 
+pub mod barrier;
+
 use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
 use std::ptr;
@@ -56,12 +58,20 @@ impl Mapping {
 
     /// Zeroed pages for a driver to lend to its device.
     pub fn private(length: usize) -> Result<Arc<Self>> {
-        let (length, both) =
-            (length.next_multiple_of(page_size()), ProtFlags::READ | ProtFlags::WRITE);
+        Self::anonymous(length.next_multiple_of(page_size()), MapFlags::PRIVATE)
+    }
+
+    /// The same in huge pages, which the administrator must have set aside.
+    pub fn huge(length: usize) -> Result<Arc<Self>> {
+        let flags = MapFlags::PRIVATE | MapFlags::HUGETLB | MapFlags::HUGE_2MB;
+        Self::anonymous(length.next_multiple_of(2 << 20), flags)
+    }
+
+    fn anonymous(length: usize, flags: MapFlags) -> Result<Arc<Self>> {
+        let both = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused address.
-        let address =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), length, both, MapFlags::PRIVATE) }
-                .map_err(|error| Error::system("allocating a queue", error))?;
+        let address = unsafe { mm::mmap_anonymous(ptr::null_mut(), length, both, flags) }
+            .map_err(|error| Error::system("allocating a queue", error))?;
         Ok(Arc::new(Self { address: address.expose_provenance(), length, owned: true }))
     }
 
@@ -154,9 +164,17 @@ impl Register {
 
     /// Clears `bits`, losing no store of the other side's, and returns what it held. For models.
     pub fn take(&self, bits: u32) -> u32 {
-        // SAFETY: as in `write`.
-        let word = unsafe { AtomicU32::from_ptr(ptr::with_exposed_provenance_mut(self.address)) };
-        word.fetch_and(!bits, Ordering::AcqRel)
+        self.atomic().fetch_and(!bits, Ordering::AcqRel)
+    }
+
+    /// The same, but it stores `value`.
+    pub fn replace(&self, value: u32) -> u32 {
+        self.atomic().swap(value, Ordering::AcqRel)
+    }
+
+    fn atomic(&self) -> &AtomicU32 {
+        // SAFETY: as in `write`, and the mapping lives as long as `self`.
+        unsafe { AtomicU32::from_ptr(ptr::with_exposed_provenance_mut(self.address)) }
     }
 }
 
@@ -169,6 +187,12 @@ pub struct Area {
 }
 
 impl Area {
+    /// Where it starts.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.address as u64
+    }
+
     /// How many bytes it has.
     #[inline]
     pub fn size(&self) -> usize {
@@ -235,7 +259,7 @@ impl Area {
 }
 
 /// A ring of descriptors, whose number is a power of two. Indices run freely, and wrap here.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Ring<T> {
     address: usize,
     stride: usize,
@@ -412,37 +436,6 @@ pub fn page_size() -> usize {
 
 fn misfit() -> Error {
     Error::new(libc::EPROTO, "the device described a queue that does not fit its memory")
-}
-
-/// Barriers between the processor and a device, which lies outside the domain of CPU fences.
-pub mod barrier {
-    macro_rules! barriers {
-        ($($(#[$meta:meta])* $name:ident: $x86_64:literal, $aarch64:literal;)+) => {$(
-            $(#[$meta])*
-            #[inline(always)]
-            pub fn $name() {
-                // SAFETY: a barrier changes no state.
-                unsafe {
-                    std::cfg_select! {
-                        target_arch = "x86_64" => std::arch::asm!($x86_64, options(nostack, preserves_flags)),
-                        target_arch = "aarch64" => std::arch::asm!($aarch64, options(nostack, preserves_flags)),
-                    }
-                }
-            }
-        )+};
-    }
-
-    barriers! {
-        /// The device sees earlier stores to memory before later stores, such as a doorbell.
-        to_device: "", "dmb oshst";
-        /// Later loads and stores follow an earlier load, such as that of a phase bit.
-        from_device: "", "dmb oshld";
-        /// Earlier stores to write-combining memory leave the processor before later stores.
-        flush_writes: "sfence", "dsb st";
-        /// Earlier stores precede later ones to write-combining memory, given that a lock was
-        /// taken in between. On x86-64 taking it was barrier enough.
-        start_writes_locked: "", "dsb st";
-    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,128 @@
+//! Real programs on the model of mlx5, under both drivers.
+
+use crate::harness::{LINKS, Port, Sandbox, compile, newer_rdma_core};
+use crate::middleware::WEAK_FENCE;
+use crate::rdmacm::served;
+
+const RUST: &str = "--nic mlx5";
+const STOCK: &str = "--nic mlx5 --driver stock";
+
+/// The variables that change the descriptors or the entries.
+const MODES: [&str; 3] = [
+    "MLX5_CQE_SIZE=128",
+    "MLX5_SCATTER_TO_CQE=0",
+    "ADVERB_MLX5_CQE_VERSION=0 MLX5_QP_SIGNATURE=1 MLX5_SRQ_SIGNATURE=1",
+];
+/// The conformance cases of what only mlx5 has among the families.
+const CONFORMANCE: &str = "conformance transfer/* unreliable/* windows/* multicast/*";
+
+fn cases(options: &str) -> Sandbox {
+    let sandbox = Sandbox::with(options);
+    sandbox.install(compile("mlx5")).install(compile("ordered")).install(compile("conformance"));
+    sandbox
+}
+
+#[test]
+fn the_cases_pass() {
+    let sandbox = cases(RUST);
+    for command in ["mlx5", "ordered", CONFORMANCE, "conformance xrc/*"] {
+        sandbox.run(command).succeeds();
+    }
+    for mode in MODES {
+        sandbox.run(&format!("env {mode} mlx5 device/short*")).succeeds();
+    }
+    sandbox.run("env ADVERB_MLX5_CQE_VERSION=0 conformance xrc/*").succeeds();
+    sandbox.plain(&format!("adverb run {RUST} --link roce -- mlx5 direct/path*")).succeeds();
+}
+
+#[test]
+fn the_cases_pass_under_stock_drivers() {
+    let sandbox = cases(STOCK);
+    let newer =
+        newer_rdma_core().map(|libraries| format!("LD_LIBRARY_PATH={}", libraries.display()));
+    for release in [String::new()].into_iter().chain(newer) {
+        for command in ["mlx5 device/* direct/*", "ordered", CONFORMANCE] {
+            sandbox.run(&format!("env {release} {command}")).succeeds();
+        }
+        for mode in MODES {
+            sandbox.run(&format!("env {release} {mode} mlx5 device/short*")).succeeds();
+        }
+    }
+}
+
+#[test]
+fn both_drivers_describe_the_same_device() {
+    for link in LINKS {
+        let [ours, stock] = [RUST, STOCK].map(|options| {
+            Sandbox::with(&format!("{options} --link {link}")).run("ibv_devinfo -v").succeeds()
+        });
+        ours.assert_prints("mlx5_0").assert_prints("0x02c9").assert_prints("4123");
+        assert_eq!(ours.stdout.contains("Ethernet"), link == "roce");
+        assert_eq!(ours.stdout, stock.stdout);
+    }
+}
+
+#[test]
+fn the_drivers_talk_to_each_other_and_to_other_devices() {
+    let sandbox = Sandbox::new();
+    let [rust_roce, stock_roce] = [RUST, STOCK].map(|options| format!("{options} --link roce"));
+    for (sides, command) in [
+        ([RUST, STOCK], "ibv_rc_pingpong -c -e -N"),
+        ([STOCK, RUST], "ibv_uc_pingpong -c"),
+        ([RUST, STOCK], "ibv_ud_pingpong -c"),
+        ([STOCK, RUST], "ibv_srq_pingpong -c"),
+        ([RUST, STOCK], "ib_write_lat -F -I 828 -s 828"),
+        ([STOCK, RUST], "ib_read_bw -F"),
+        ([RUST, STOCK], "ib_atomic_bw -F"),
+        ([STOCK, RUST], "ib_send_bw -F -c XRC"),
+        ([RUST, STOCK], "ib_send_lat -F -c XRC"),
+        ([RUST, ""], "ibv_ud_pingpong -c"),
+        ([&rust_roce, "--nic irdma"], "ibv_ud_pingpong -g 1 -c"),
+        (["--nic bnxt_re", &stock_roce], "ibv_ud_pingpong -g 1 -c"),
+        ([&rust_roce, "--nic qedr"], "ibv_rc_pingpong -g 1 -c"),
+    ] {
+        sandbox.exchange(sides, command);
+    }
+}
+
+#[test]
+fn rping_validates_its_data() {
+    for (options, link) in [RUST, STOCK].into_iter().zip(LINKS) {
+        let sandbox = Sandbox::with(&format!("{options} --link {link}"));
+        let rping = |side| format!("rping -V -C 300 -a 127.0.0.1 {side}");
+        let [_, client] = served(&sandbox, "tcp 7174", &rping("-s"), &rping("-c -v"));
+        client.assert_prints("rdma-ping-299");
+    }
+}
+
+/// UCX writes descriptors and reads entries itself.
+#[test]
+fn ucx_runs_its_own_transports_without_devx() {
+    for (options, link, transports, test) in [
+        (RUST, "ib", "rc_mlx5", "am_lat -d mlx5_0:1 -x rc_mlx5"),
+        (RUST, "ib", "ud_mlx5", "am_lat -d mlx5_0:1 -x ud_mlx5"),
+        (RUST, "roce", "rc_mlx5,ud_mlx5:aux", "tag_bw -s 20000"),
+        (RUST, "roce", "ud_mlx5", "tag_bw -s 20000"),
+        (STOCK, "ib", "rc_mlx5,ud_mlx5:aux", "ucp_fadd"),
+    ] {
+        let (sandbox, port) = (Sandbox::with(&format!("{options} --link {link}")), Port::free());
+        let program = format!("ucx_perftest -p {port} -n 1000 -w 10 -t {test}");
+        let server = format!("env {WEAK_FENCE} UCX_TLS={transports} {program}");
+        let outputs = sandbox.pair(&server, &format!("{server} localhost"), &port);
+        outputs[1].assert_prints("Final:");
+        for output in outputs {
+            assert!(!output.stdout.contains("UCX  "), "UCX logged a warning or an error");
+            output.assert_unremarked();
+        }
+    }
+}
+
+#[test]
+fn rdma_cores_own_tests_pass() {
+    for options in [RUST, STOCK] {
+        let sandbox = Sandbox::with(options);
+        let suite = "pyverbs-suite --dev mlx5_0 test_(qpex|cqex|cq|mlx5_cq)[.]";
+        let output = sandbox.install("scripts/pyverbs-suite").run(suite).succeeds();
+        assert!(output.stdout.matches("\tpass\t").count() >= 25);
+    }
+}

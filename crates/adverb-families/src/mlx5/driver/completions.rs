@@ -1,0 +1,241 @@
+//! Decoding completions.
+
+use std::sync::Arc;
+
+use adverb_uverbs::dma::{Mapping, barrier};
+use adverb_uverbs::{Channel, abi as uverbs};
+use adverb_verbs::{Completion, CompletionOpcode, Notify, QpNumber, Result, Sge, Status};
+use zerocopy::IntoBytes;
+
+use super::direct::{CqLayout, RingLayout};
+use super::doorbell::ArmingBell;
+use super::receive::{Receives, Shared};
+use super::send::Sends;
+use super::settings;
+use crate::driver::{Completions, Directory, EventCount, Keys};
+use crate::mlx5::abi;
+use crate::mlx5::geometry::CqShape;
+use crate::mlx5::layouts::{ArmingWord, Body, LOW_24, Trailer, kind, record};
+use crate::mlx5::rings::{Count, EntryRing};
+
+/// A completion queue. Entries of both versions name their queue pair, so only XRC's differ here.
+pub struct Mlx5Completions {
+    ring: EntryRing,
+    consumed: u32,
+    record: Count,
+    arming: Count,
+    bell: ArmingBell,
+    events: EventCount,
+    keys: Arc<Keys>,
+    /// The ring that follows the mark of a resize.
+    successor: Option<EntryRing>,
+    pub(super) handle: u32,
+    pub(super) layout: CqLayout,
+}
+
+/// The polling side of a queue pair, or of an XRC SRQ.
+#[derive(Clone)]
+pub struct Tracker {
+    pub(super) sends: Option<Sends>,
+    pub(super) receives: Option<Receives>,
+}
+
+impl Tracker {
+    pub(super) fn of_xrc(shared: Arc<Shared>) -> Self {
+        Self { sends: None, receives: Some(shared.into()) }
+    }
+}
+
+/// What a completion queue lists the XRC SRQ with this index or number as.
+pub(super) fn alias(index: u32) -> QpNumber {
+    QpNumber(!LOW_24 | index)
+}
+
+fn allocate(shape: CqShape) -> Result<(EntryRing, RingLayout)> {
+    let memory = settings::allocate("HUGE_CQ", shape.bytes())?;
+    let ring = EntryRing::new(&memory, shape)?;
+    ring.clear();
+    Ok((
+        ring,
+        RingLayout { address: memory.address(), entries: shape.entries, stride: shape.entry_size },
+    ))
+}
+
+impl Mlx5Completions {
+    /// A queue that the device is yet to number.
+    pub(super) fn new(
+        shape: CqShape,
+        bell: ArmingBell,
+        events: EventCount,
+        keys: Arc<Keys>,
+    ) -> Result<Self> {
+        let ((ring, place), page) = (allocate(shape)?, Mapping::private(record::SIZE)?);
+        Ok(Self {
+            ring,
+            consumed: 0,
+            record: Count::new(&page, record::CONSUMED)?,
+            arming: Count::new(&page, record::ARMING)?,
+            layout: CqLayout {
+                ring: place,
+                record: page.address(),
+                doorbells: bell.page(),
+                number: 0,
+            },
+            bell,
+            events,
+            keys,
+            successor: None,
+            handle: 0,
+        })
+    }
+
+    #[inline(always)]
+    fn decode(&self, trailer: Trailer, qps: &Directory<Tracker>) -> Option<Completion> {
+        let (qp, body) = (trailer.qp(), self.ring.body(self.consumed));
+        let mut completion = match trailer.kind() {
+            kind::SENT | kind::SEND_FAILED => {
+                self.sent(trailer, &body, qps.get(qp)?.sends.as_ref()?)?
+            }
+            kind::WRITE_IMMEDIATE..=kind::RECEIVED_INVALIDATE | kind::RECV_FAILED => {
+                let (tracker, detail) = match qps.get(qp) {
+                    Some(tracker) => (tracker, 0),
+                    None => {
+                        let alias = alias(body.index.get());
+                        (qps.get(alias)?, alias.0)
+                    }
+                };
+                Completion { detail, ..self.received(trailer, &body, tracker.receives.as_ref()?)? }
+            }
+            _ => return None,
+        };
+        completion.qp = qp;
+        if trailer.kind() >= kind::SEND_FAILED {
+            body.decode_failure(&mut completion);
+        } else {
+            completion.timestamp = body.timestamp.get();
+        }
+        Some(completion)
+    }
+
+    /// A descriptor is read before it is retired, since another thread may then overwrite it.
+    #[inline(always)]
+    fn sent(&self, trailer: Trailer, body: &Body, sends: &Sends) -> Option<Completion> {
+        let (block, mut status) = (trailer.counter.get().into(), Status::Success);
+        if trailer.holds_message() {
+            status = self.scatter(trailer, body.length.get(), sends.ring.buffers(block));
+        }
+        Some(Completion { status, ..sends.retire(block)? })
+    }
+
+    #[inline(always)]
+    fn received(&self, trailer: Trailer, body: &Body, receives: &Receives) -> Option<Completion> {
+        let mut completion = Completion { opcode: CompletionOpcode::Recv, ..Completion::default() };
+        let index = trailer.counter.get();
+        if trailer.holds_message() {
+            let ring = match receives {
+                Receives::Own(_, ring) => ring,
+                Receives::Shared(shared) => &shared.ring,
+            };
+            completion.status =
+                self.scatter(trailer, body.length.get(), ring.buffers(index.into()));
+        }
+        completion.id = match receives {
+            Receives::Own(ledger, _) => ledger.retire_at(index.into())?.id,
+            Receives::Shared(shared) => shared.tags.lock().retire(index),
+        };
+        if trailer.kind() != kind::RECV_FAILED {
+            body.decode_receipt(trailer.kind(), &mut completion);
+            if trailer.state & Trailer::HOLDS_32 == 0 {
+                self.ring.source(self.consumed).decode(&mut completion);
+            }
+        }
+        Some(completion)
+    }
+
+    /// Copies a message out of its entry. A buffer is found through its region, which need not lie
+    /// where requests address it, and may have gone since the message came.
+    #[inline(never)]
+    fn scatter(&self, trailer: Trailer, length: u32, buffers: impl Iterator<Item = Sge>) -> Status {
+        let (message, extents) = (self.ring.message(self.consumed, trailer), self.keys.extents());
+        let Some(mut rest) = message.as_bytes().get(..length as usize) else {
+            return Status::LocalLength;
+        };
+        for buffer in buffers {
+            let (piece, later) = rest.split_at(rest.len().min(buffer.length as usize));
+            // SAFETY: the request lent this buffer until its completion, which is this.
+            if !unsafe { extents.write(buffer.key.0, buffer.address, piece) } {
+                return Status::LocalProtection;
+            }
+            rest = later;
+            if rest.is_empty() {
+                break;
+            }
+        }
+        if rest.is_empty() { Status::Success } else { Status::LocalLength }
+    }
+
+    /// Steps over an entry that gave no completion.
+    #[cold]
+    fn pass(&mut self, trailer: Trailer) {
+        if let Some(successor) = self.successor.take_if(|_| trailer.kind() == kind::RESIZED) {
+            self.ring = successor;
+        }
+        self.consumed = self.consumed.wrapping_add(1);
+        self.acknowledge();
+    }
+}
+
+impl Completions for Mlx5Completions {
+    type Tracker = Tracker;
+
+    #[inline(always)]
+    fn next(&mut self, qps: &Directory<Tracker>) -> Option<Completion> {
+        loop {
+            let trailer = self.ring.trailer(self.consumed)?;
+            if let Some(completion) = self.decode(trailer, qps) {
+                self.consumed = self.consumed.wrapping_add(1);
+                return Some(completion);
+            }
+            self.pass(trailer);
+        }
+    }
+
+    #[inline(always)]
+    fn acknowledge(&mut self) {
+        // The device may reuse an entry as soon as it sees this.
+        barrier::from_device();
+        self.record.set(self.consumed & LOW_24);
+    }
+
+    fn arm(&mut self, _: &dyn Channel, notify: Notify) -> Result<()> {
+        let word = ArmingWord::new(notify, self.events.get(), self.consumed);
+        self.arming.set(word.0);
+        self.bell.ring(word, self.layout.number);
+        Ok(())
+    }
+
+    /// The device ends the old ring with a mark before it answers, and counts on in the new.
+    fn resize(
+        &mut self,
+        channel: &dyn Channel,
+        capacity: u32,
+        drain: &mut dyn FnMut(&mut Self),
+    ) -> Result<u32> {
+        let shape = CqShape::new(capacity, self.ring.shape.entry_size)?;
+        if shape.entries != self.ring.shape.entries {
+            let (ring, place) = allocate(shape)?;
+            let request = uverbs::ResizeCq { handle: self.handle, capacity: shape.entries - 1 };
+            let lent = abi::ResizeCq {
+                ring: place.address,
+                entry_size: place.stride as u16,
+                reserved: [0; 3],
+            };
+            // SAFETY: the queue keeps the ring until it is resized again or destroyed.
+            unsafe { channel.lend::<_, ()>(&request, &lent) }?;
+            (self.successor, self.layout.ring) = (Some(ring), place);
+            drain(self);
+            self.acknowledge();
+        }
+        Ok(shape.entries - 1)
+    }
+}

@@ -1,0 +1,213 @@
+//! Creating queues. Each one's rings lie in one piece of the driver's own memory.
+
+use std::sync::{Arc, Weak};
+
+use adverb_uverbs::abi as uverbs;
+use adverb_uverbs::dma::Mapping;
+use adverb_verbs::{
+    AtomicScope, Error, Operations, QpCapacities, QpSpec, QpType, Result, SrqId, ensure,
+};
+
+use super::completions::{Mlx5Completions, Tracker};
+use super::direct::{QpLayout, RingLayout};
+use super::receive::{RecvQueue, Shared};
+use super::send::{SendParts, SendQueue};
+use super::{CqOptions, Mlx5, QpOptions, Scatter, settings};
+use crate::driver::{Creation, EventCount, Queues, foreign};
+use crate::mlx5::abi;
+use crate::mlx5::geometry::{CqShape, RecvShape, SendShape, check_limit};
+use crate::mlx5::layouts::{BLOCK, record};
+use crate::mlx5::rings::{Count, RecvRing, SendRing};
+
+/// A queue pair's receive ring, then its send ring, then a block for its record.
+struct QpMemory {
+    mapping: Arc<Mapping>,
+    send: SendShape,
+    recv: RecvShape,
+}
+
+impl QpMemory {
+    fn new(kind: QpType, send: SendShape, recv: RecvShape) -> Result<Self> {
+        let length = recv.bytes() + (send.blocks as usize + 1) * BLOCK;
+        Ok(Self { mapping: settings::allocate(settings::huge_switch(kind), length)?, send, recv })
+    }
+
+    fn record(&self) -> usize {
+        self.recv.bytes() + self.send.blocks as usize * BLOCK
+    }
+
+    fn count(&self, which: usize) -> Result<Count> {
+        Count::new(&self.mapping, self.record() + which)
+    }
+
+    fn lent(&self) -> abi::CreateQp {
+        abi::CreateQp {
+            rings: self.mapping.address(),
+            record: self.mapping.address() + self.record() as u64,
+            send_blocks: self.send.blocks,
+            recv_entries: self.recv.entries,
+            recv_shift: if self.recv.entries == 0 { 0 } else { self.recv.stride().ilog2() },
+            ..Default::default()
+        }
+    }
+
+    fn capacities(&self, asked: &QpCapacities) -> QpCapacities {
+        QpCapacities {
+            max_send_wr: self.send.depth,
+            max_send_sge: asked.max_send_sge,
+            max_inline_data: self.send.max_inline,
+            max_recv_wr: self.recv.entries,
+            max_recv_sge: self.recv.max_sge(),
+        }
+    }
+
+    fn layout(&self, (register, register_size): (u64, u32)) -> QpLayout {
+        let abi::CreateQp { rings, record, send_blocks, recv_entries, recv_shift, .. } =
+            self.lent();
+        let address = rings + self.recv.bytes() as u64;
+        QpLayout {
+            record,
+            send: RingLayout { address, entries: send_blocks, stride: BLOCK as u32 },
+            recv: RingLayout { address: rings, entries: recv_entries, stride: 1 << recv_shift },
+            register,
+            register_size,
+        }
+    }
+}
+
+impl Mlx5 {
+    /// What a command is to give as a queue's index, if the driver has use for that `own` one.
+    pub(super) fn index(&self, own: u32) -> u32 {
+        if self.limits.cqe_version == 0 { abi::NO_INDEX } else { own }
+    }
+
+    pub(super) fn find_srq(&self, srq: SrqId) -> Result<Arc<Shared>> {
+        self.srqs.lock().get(&srq).and_then(Weak::upgrade).ok_or_else(|| foreign("SRQ"))
+    }
+
+    pub(super) fn completions(
+        &self,
+        creation: &mut Creation<'_, uverbs::CreateCq>,
+        events: EventCount,
+        options: CqOptions,
+    ) -> Result<Mlx5Completions> {
+        check_limit("cqe", creation.request.capacity, self.attributes.max_cqe)?;
+        let entry_size = options.entry_size.map_or_else(settings::entry_size, Ok)?;
+        let shape = CqShape::new(creation.request.capacity, entry_size)?;
+        if let Some(format) = options.compression {
+            let is_offered = u32::from(format) & self.described.compression_formats != 0;
+            ensure!(is_offered, "the device cannot compress CQEs in the format {format:#x}");
+        }
+        let bell = self.doorbells.arming()?;
+        let mut queue = Mlx5Completions::new(shape, bell, events, self.keys.clone())?;
+        let lent = abi::CreateCq {
+            ring: queue.layout.ring.address,
+            record: queue.layout.record,
+            entry_size,
+            compresses: options.compression.is_some().into(),
+            compression_format: options.compression.unwrap_or(0),
+            ..Default::default()
+        };
+        creation.request.capacity = shape.entries - 1;
+        // SAFETY: the context keeps the ring and the record until the queue is destroyed.
+        let (created, abi::Numbered { number, .. }) = unsafe { creation.lend_flagged(&lent) }?;
+        (queue.handle, queue.layout.number) = (created.handle, number);
+        Ok(queue)
+    }
+
+    pub(super) fn queue_pair(
+        &self,
+        creation: &mut Creation<'_, uverbs::CreateQp>,
+        spec: &QpSpec,
+        options: QpOptions,
+    ) -> Result<Queues<Self>> {
+        let (operations, signed) = (self.operations(spec)?, settings::is_signed("QP"));
+        let shared = spec.srq.map(|srq| self.find_srq(srq)).transpose()?;
+        let memory = self.qp_memory(spec, operations, signed)?;
+        let scatter = match options.scatter.unwrap_or_else(settings::scatter) {
+            Scatter::Never => 0,
+            Scatter::Usual => abi::SCATTERS,
+            Scatter::Always => abi::SCATTERS | abi::SCATTERS_ANSWERS,
+        };
+        let flags = scatter | (abi::SIGNED * u32::from(signed));
+        let capacities = memory.capacities(&spec.capacities);
+        creation.request.capacities = capacities.into();
+        let lent = abi::CreateQp { flags, index: self.index(0), ..memory.lent() };
+        // SAFETY: the completion queues keep the memory until the queue pair is destroyed.
+        let (created, abi::QpCreated { register, .. }) = unsafe { creation.lend_flagged(&lent) }?;
+        creation.amend(|created| created.capacities = capacities.into());
+
+        let bell = self.doorbells.sending(register)?;
+        let parts = SendParts {
+            ring: SendRing::new(&memory.mapping, memory.recv.bytes(), memory.send.blocks)?,
+            record: memory.count(record::SEND_BLOCKS)?,
+            layout: memory.layout(bell.layout()),
+            bell,
+            paths: self.paths.table(),
+            keys: self.keys.clone(),
+        };
+        let spec = QpSpec { capacities, required: operations, ..*spec };
+        let send = SendQueue::new(parts, memory.send, &spec, created.number, signed);
+        let recv = match &shared {
+            Some(_) => None,
+            None => Some(RecvQueue::own(
+                RecvRing::new(&memory.mapping, memory.recv)?,
+                memory.count(record::RECEIVES)?,
+                created.number,
+            )),
+        };
+        let receives = recv.as_ref().map(RecvQueue::tracker).or(shared.map(Into::into));
+        let tracker = Tracker { sends: Some(send.tracker()), receives };
+        Ok(Queues { send, recv: recv.filter(|_| spec.kind != QpType::XrcSend), tracker })
+    }
+
+    /// What a queue pair can do, which includes what it requires.
+    fn operations(&self, spec: &QpSpec) -> Result<Operations> {
+        if !matches!(spec.kind, QpType::Rc | QpType::Uc | QpType::Ud | QpType::XrcSend) {
+            return Err(Error::invalid(format!("mlx5 has no QPs of type {}", spec.kind)));
+        }
+        let mut operations = spec.kind.operations() - Operations::ATOMIC_WRITE;
+        if self.attributes.atomics == AtomicScope::None {
+            operations -= Operations::FETCHING_ATOMICS;
+        }
+        let missing = spec.required - operations;
+        if !missing.is_empty() {
+            return Err(Error::unsupported(&format!("{missing} on {}", spec.kind)));
+        }
+        Ok(operations)
+    }
+
+    /// Descriptors have room for the operations that are required, or for all if none is.
+    fn qp_memory(&self, spec: &QpSpec, operations: Operations, signed: bool) -> Result<QpMemory> {
+        let QpSpec { kind, required, capacities: asked, .. } = *spec;
+        let roomy = if required.is_empty() { operations } else { required };
+        let send = SendShape::new(kind, roomy, &asked, &self.limits)?;
+        let receives =
+            if spec.srq.is_some() || kind == QpType::XrcSend { 0 } else { asked.max_recv_wr };
+        let recv = RecvShape::own(receives, asked.max_recv_sge, signed, &self.limits)?;
+        QpMemory::new(kind, send, recv)
+    }
+
+    /// Makes a shared receive queue, for which `create` sends the command with the granted sizes.
+    pub(super) fn shared_queue(
+        &self,
+        max_wr: u32,
+        max_sge: u32,
+        create: impl FnOnce((u32, u32), &abi::CreateSrq) -> Result<(uverbs::SrqCreated, abi::Numbered)>,
+    ) -> Result<(RecvQueue, Arc<Shared>)> {
+        let (shape, index) =
+            (RecvShape::shared(max_wr.max(1), max_sge, &self.limits)?, self.indices.take()?);
+        let memory = Mapping::private(shape.bytes() + record::SIZE)?;
+        let lent = abi::CreateSrq {
+            ring: memory.address(),
+            record: memory.address() + shape.bytes() as u64,
+            flags: abi::SIGNED * u32::from(settings::is_signed("SRQ")),
+            index: self.index(index.value() as u32),
+            ..Default::default()
+        };
+        let (created, numbered) = create((shape.entries - 1, shape.max_sge()), &lent)?;
+        let (queue, shared) = RecvQueue::shared(&memory, shape, numbered.number, index)?;
+        self.srqs.lock().insert(SrqId(created.handle), Arc::downgrade(&shared));
+        Ok((queue, shared))
+    }
+}

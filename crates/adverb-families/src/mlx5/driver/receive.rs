@@ -1,0 +1,193 @@
+//! Encoding receives. Their only doorbell is the count in the record.
+
+use std::sync::Arc;
+
+use adverb_nic::Lock;
+use adverb_uverbs::Channel;
+use adverb_uverbs::dma::{Mapping, barrier};
+use adverb_verbs::{CompletionOpcode, QpState, RecvRequest, Refusal, Result, check_entries};
+
+use super::direct::{RingLayout, SrqLayout};
+use crate::driver::ledger::{Ledger, Recorder};
+use crate::driver::tags::{Issuer, Tags};
+use crate::driver::{Handle, WorkQueue};
+use crate::mlx5::geometry::RecvShape;
+use crate::mlx5::layouts::{Buffer, RecvHeader, recv_signature};
+use crate::mlx5::rings::{Count, RecvRing};
+
+/// A receive queue, shared or not.
+pub struct RecvQueue {
+    ring: RecvRing,
+    record: Count,
+    posted: u32,
+    max_sge: u32,
+    order: Order,
+}
+
+enum Order {
+    /// A queue pair's own descriptors are used in turn.
+    Own { recorder: Recorder, qp: u32 },
+    /// Each shared one names the next, so one must always be free.
+    Shared { issuer: Issuer, shared: Arc<Shared> },
+}
+
+/// What a shared receive queue's queue pairs and completion queues know of it.
+pub struct Shared {
+    pub tags: Lock<Tags>,
+    pub ring: RecvRing,
+    pub record: Count,
+    pub number: u32,
+    index: Handle,
+    address: u64,
+}
+
+/// The polling side of a receive queue.
+#[derive(Clone)]
+pub enum Receives {
+    Own(Ledger, RecvRing),
+    Shared(Arc<Shared>),
+}
+
+impl From<Arc<Shared>> for Receives {
+    fn from(shared: Arc<Shared>) -> Self {
+        Self::Shared(shared)
+    }
+}
+
+impl Shared {
+    pub fn index(&self) -> u32 {
+        self.index.value() as u32
+    }
+
+    pub fn layout(&self) -> SrqLayout {
+        let (address, shape) = (self.address, self.ring.shape);
+        let ring = RingLayout { address, entries: shape.entries, stride: shape.stride() as u32 };
+        SrqLayout { ring, record: address + shape.bytes() as u64, number: self.number }
+    }
+}
+
+impl RecvQueue {
+    pub(super) fn own(ring: RecvRing, record: Count, qp: u32) -> Self {
+        let recorder = Recorder::new(ring.shape.entries, ring.shape.entries);
+        Self {
+            max_sge: ring.shape.max_sge(),
+            ring,
+            record,
+            posted: 0,
+            order: Order::Own { recorder, qp },
+        }
+    }
+
+    /// A shared queue whose record follows its ring in `memory`.
+    pub(super) fn shared(
+        memory: &Arc<Mapping>,
+        shape: RecvShape,
+        number: u32,
+        index: Handle,
+    ) -> Result<(Self, Arc<Shared>)> {
+        let (ring, issuer) = (RecvRing::new(memory, shape)?, Issuer::new(shape.entries));
+        for next in 1..shape.entries {
+            ring.descriptor(next - 1).put(&link(next as u16));
+        }
+        let record = || Count::new(memory, shape.bytes());
+        let (tags, address) = (Lock::new(issuer.tags()), memory.address());
+        let shared = Arc::new(Shared {
+            tags,
+            ring: ring.clone(),
+            record: record()?,
+            number,
+            index,
+            address,
+        });
+        let order = Order::Shared { issuer, shared: shared.clone() };
+        Ok((Self { ring, record: record()?, posted: 0, max_sge: shape.max_sge(), order }, shared))
+    }
+
+    pub(super) fn tracker(&self) -> Receives {
+        match &self.order {
+            Order::Own { recorder, .. } => Receives::Own(recorder.ledger(), self.ring.clone()),
+            Order::Shared { shared, .. } => shared.clone().into(),
+        }
+    }
+
+    /// Signs the descriptor that is being posted, which has so many `buffers`.
+    #[cold]
+    fn sign(&self, qp: u32, buffers: u32) {
+        let mut descriptor = self.ring.descriptor(self.posted);
+        descriptor.clone().put(&RecvHeader::default());
+        let signature =
+            recv_signature(&descriptor.clone().bytes(1 + buffers), qp, self.posted as u16);
+        descriptor.put(&RecvHeader { signature, ..RecvHeader::default() });
+    }
+}
+
+#[inline(always)]
+fn link(next: u16) -> RecvHeader {
+    RecvHeader { next: next.into(), ..RecvHeader::default() }
+}
+
+impl WorkQueue for RecvQueue {
+    type Request<'a> = RecvRequest<'a>;
+
+    #[inline(always)]
+    fn check(&self, request: &RecvRequest<'_>, state: QpState) -> Result<u32> {
+        if state == QpState::Reset {
+            return Err(Refusal::State(state).into());
+        }
+        check_entries(request.sges, self.max_sge)?;
+        Ok(1)
+    }
+
+    #[inline(always)]
+    fn room(&self) -> u32 {
+        match &self.order {
+            Order::Own { recorder, .. } => recorder.room(),
+            Order::Shared { issuer, .. } => issuer.room() - 1,
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write(&mut self, &RecvRequest { id, sges }: &RecvRequest<'_>) {
+        let mut to = match &mut self.order {
+            Order::Own { recorder, .. } => {
+                recorder.record(1, id, 0, CompletionOpcode::Recv);
+                let mut to = self.ring.descriptor(self.posted);
+                to.skip(self.ring.shape.header);
+                to
+            }
+            Order::Shared { issuer, .. } => {
+                let mut to = self.ring.descriptor(issuer.issue(id).into());
+                to.put(&link(issuer.upcoming()));
+                to
+            }
+        };
+        let mut buffers = 0;
+        // A length of zero would mean 2 GiB.
+        for sge in sges.iter().filter(|sge| sge.length != 0) {
+            to.put(&Buffer::from(sge));
+            buffers += 1;
+        }
+        if buffers < self.max_sge {
+            to.put(&Buffer::END);
+        }
+        if let (1, Order::Own { qp, .. }) = (self.ring.shape.header, &self.order) {
+            self.sign(*qp, buffers);
+        }
+        self.posted = self.posted.wrapping_add(1);
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, _: &dyn Channel) -> Result<()> {
+        barrier::to_device();
+        self.record.set(self.posted & 0xffff);
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        if let Order::Own { recorder, .. } = &mut self.order {
+            recorder.restart(0);
+            self.record.set(0);
+            self.posted = 0;
+        }
+    }
+}

@@ -1,0 +1,333 @@
+//! Encoding sends.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use adverb_uverbs::Channel;
+use adverb_uverbs::dma::{Ring, barrier};
+use adverb_verbs::{
+    Access, Bind, Completion, Destination, Error, Key, Operation, Operations, QpCapacities,
+    QpNumber, QpSpec, QpState, QpType, Refusal, Result, SendRequest, Sge, WindowType,
+    check_entries, ensure,
+};
+
+use super::direct::QpLayout;
+use super::doorbell::SendBell;
+use crate::driver::ledger::{Ledger, Recorder};
+use crate::driver::{Keys, WorkQueue, inline_pieces};
+use crate::mlx5::geometry::SendShape;
+use crate::mlx5::layouts::{
+    BLOCK_SEGMENTS, Binding, Buffer, Control, INLINE, INLINE_HEADER, LOCAL, MAX_WINDOW, Path,
+    SEGMENT, XrcTarget, encode_operation, head_segments, opcode, signature,
+};
+use crate::mlx5::rings::{Count, Segments, SendRing};
+
+/// What a send queue writes to and reads from.
+pub struct SendParts {
+    pub ring: SendRing,
+    pub record: Count,
+    pub bell: SendBell,
+    pub paths: Ring<Path>,
+    pub keys: Arc<Keys>,
+    pub layout: QpLayout,
+}
+
+/// A send queue. Its ring has room for the longest descriptors, so only requests are counted.
+pub struct SendQueue {
+    pub(super) parts: SendParts,
+    recorder: Recorder,
+    starts: Starts,
+    /// The count of blocks written, and what that was before the latest descriptor and at the
+    /// latest doorbell.
+    blocks: u32,
+    latest: u32,
+    rung: u32,
+    latest_segments: u32,
+    /// The least fence of the next request.
+    fence: u8,
+    /// `Control::SIGNALED` if every send is.
+    implied: u8,
+    signed: bool,
+    kind: QpType,
+    number: u32,
+    operations: Operations,
+    capacities: QpCapacities,
+    max_segments: u32,
+}
+
+/// For each block of the ring, the count of requests before the one that starts there.
+#[derive(Clone)]
+struct Starts(Arc<[AtomicU32]>);
+
+impl Starts {
+    #[inline(always)]
+    fn of(&self, block: u32) -> &AtomicU32 {
+        &self.0[block as usize & (self.0.len() - 1)]
+    }
+}
+
+/// The polling side of a send queue.
+#[derive(Clone)]
+pub struct Sends {
+    ledger: Ledger,
+    starts: Starts,
+    pub ring: SendRing,
+}
+
+impl Sends {
+    /// Retires the request that starts at `block`, and all before it.
+    #[inline(always)]
+    pub fn retire(&self, block: u32) -> Option<Completion> {
+        self.ledger.retire_at(self.starts.of(block).load(Ordering::Relaxed))
+    }
+}
+
+impl SendQueue {
+    /// A queue with the capacities of `spec`, and the operations that it requires.
+    pub(super) fn new(
+        parts: SendParts,
+        shape: SendShape,
+        spec: &QpSpec,
+        number: u32,
+        signed: bool,
+    ) -> Self {
+        Self {
+            parts,
+            recorder: Recorder::new(shape.depth, shape.depth),
+            starts: Starts((0..shape.blocks.max(1)).map(|_| AtomicU32::new(0)).collect()),
+            blocks: 0,
+            latest: 0,
+            rung: 0,
+            latest_segments: 0,
+            fence: 0,
+            implied: Control::SIGNALED * u8::from(spec.signal_all),
+            signed,
+            kind: spec.kind,
+            number,
+            operations: spec.required,
+            capacities: spec.capacities,
+            max_segments: shape.segments,
+        }
+    }
+
+    pub(super) fn tracker(&self) -> Sends {
+        let (ledger, starts) = (self.recorder.ledger(), self.starts.clone());
+        Sends { ledger, starts, ring: self.parts.ring.clone() }
+    }
+
+    /// Checks the size of a request that is not a send, since only those always have room.
+    fn check_size(&self, request: &SendRequest<'_>, length: u64) -> Result<()> {
+        let operation = request.operation.kind();
+        let data = match request.is_inline() {
+            true => inline_segments(length as usize),
+            false if LOCAL.contains(operation) => 0,
+            false => request.sges.len() as u32,
+        };
+        ensure!(
+            head_segments(self.kind, operation) + data <= self.max_segments.max(BLOCK_SEGMENTS),
+            "the QP's descriptors have no room for this {operation}: add that to send_ops_flags"
+        );
+        Ok(())
+    }
+
+    /// The key and the segments of a bind.
+    fn binding(&self, bind: &Bind) -> Result<(Key, Binding)> {
+        if bind.length > MAX_WINDOW {
+            return Err(Error::unsupported("windows of more than 2 GiB"));
+        }
+        let (window, region) = self.parts.keys.resolve(bind)?;
+        if window.kind == WindowType::Type1 {
+            let access = region.map_or(bind.access, |region| region.access | bind.access);
+            let is_zero_based = access.contains(Access::ZERO_BASED);
+            ensure!(!is_zero_based, "neither a type 1 window nor its region can be zero-based");
+        }
+        let key = region.map_or(Key(0), |known| known.region.lkey);
+        let binding = Binding {
+            tag: window.key.0 as u8,
+            qp: (window.kind == WindowType::Type2).then_some(QpNumber(self.number)),
+            target: (&Sge { address: bind.address, length: bind.length as u32, key }).into(),
+            access: bind.access,
+        };
+        Ok((window.key, binding))
+    }
+
+    /// Writes a change of a key, and returns that key. A window that has gone since the check gets
+    /// none, and so fails.
+    #[cold]
+    fn put_change(&self, operation: &Operation, mut to: Segments<'_>) -> (u32, u32) {
+        let invalidation = |key| (key, Binding::invalidation(QpNumber(self.number)));
+        let (key, binding) = match operation {
+            Operation::Bind(bind) => self.binding(bind).unwrap_or_else(|_| invalidation(Key(0))),
+            Operation::LocalInvalidate(key) => invalidation(*key),
+            _ => invalidation(Key(0)),
+        };
+        binding.encode(&mut to);
+        (key.0, to.at)
+    }
+
+    #[inline(always)]
+    fn put_destination(&self, destination: Destination, to: &mut Segments<'_>) {
+        match destination {
+            Destination::Connected => {}
+            Destination::Datagram { ah, qp, qkey } => {
+                let mut path = self.parts.paths.read(ah.0);
+                path.local.aim(qp, qkey);
+                to.put(&path);
+            }
+            Destination::Xrc(srq) => to.put(&XrcTarget { srq: srq.0.into(), reserved: [0; 3] }),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The entries must be readable memory.
+    #[inline(always)]
+    unsafe fn put_inline(&self, sges: &[Sge], length: u32, to: &mut Segments<'_>) {
+        if length == 0 {
+            return;
+        }
+        let (ring, first) = (&self.parts.ring, to.at);
+        to.clone().put(&[(INLINE | length).to_be(), 0, 0, 0]);
+        let mut written = INLINE_HEADER as usize;
+        // SAFETY: the caller's promise.
+        for piece in unsafe { inline_pieces(sges) } {
+            let (offset, fitting) = ring.span(first, written, piece.len());
+            ring.bytes.write_bytes(offset, &piece[..fitting]);
+            if fitting != piece.len() {
+                ring.bytes.write_bytes(0, &piece[fitting..]);
+            }
+            written += piece.len();
+        }
+        to.skip(inline_segments(length as usize));
+    }
+
+    /// Writes all but the control segment, and returns the opcode and the word for that.
+    ///
+    /// # Safety
+    ///
+    /// As for [`WorkQueue::write`].
+    #[inline(always)]
+    unsafe fn put_rest(
+        &self,
+        request: &SendRequest<'_>,
+        length: u32,
+        to: &mut Segments<'_>,
+    ) -> (u8, u32) {
+        if LOCAL.contains(request.operation.kind()) {
+            let key;
+            (key, to.at) = self.put_change(&request.operation, to.clone());
+            return (opcode::UMR, key);
+        }
+        self.put_destination(request.destination, to);
+        let coded = encode_operation(&request.operation, to);
+        if request.is_inline() {
+            // SAFETY: the caller's promise.
+            unsafe { self.put_inline(request.sges, length, to) };
+        } else {
+            // A length of zero would mean 2 GiB.
+            for sge in request.sges.iter().filter(|sge| sge.length != 0) {
+                to.put(&Buffer::from(sge));
+            }
+        }
+        coded
+    }
+
+    #[cold]
+    fn sign_latest(&self) {
+        let mut descriptor = self.parts.ring.descriptor(self.latest);
+        let signature = signature(&descriptor.clone().bytes(self.latest_segments));
+        let control: Control = descriptor.clone().take();
+        descriptor.put(&Control { signature, ..control });
+    }
+}
+
+#[inline(always)]
+fn inline_segments(length: usize) -> u32 {
+    (INLINE_HEADER as usize + length).div_ceil(SEGMENT) as u32
+}
+
+#[inline(always)]
+fn is_early(state: QpState) -> bool {
+    matches!(state, QpState::Reset | QpState::Init | QpState::Rtr)
+}
+
+#[cold]
+fn refuse(refusal: Refusal) -> Error {
+    refusal.with_errno(match refusal {
+        Refusal::State(_) | Refusal::Entries { .. } | Refusal::Inline { .. } => libc::ENOMEM,
+        _ => libc::EINVAL,
+    })
+}
+
+impl WorkQueue for SendQueue {
+    type Request<'a> = SendRequest<'a>;
+
+    #[inline(always)]
+    fn check(&self, request: &SendRequest<'_>, state: QpState) -> Result<u32> {
+        if is_early(state) {
+            return Err(refuse(Refusal::State(state)));
+        }
+        // The limit holds for inline requests too.
+        check_entries(request.sges, self.capacities.max_send_sge.max(1)).map_err(refuse)?;
+        let length = request.check(self.kind, self.operations, &self.capacities).map_err(refuse)?;
+        match request.operation {
+            Operation::Send | Operation::SendWithImmediate(_) => return Ok(1),
+            Operation::Bind(ref bind) => _ = self.binding(bind)?,
+            _ => {}
+        }
+        self.check_size(request, length).map(|()| 1)
+    }
+
+    #[cold]
+    fn batch_refusal(refusal: Error, state: QpState) -> Error {
+        if is_early(state) { Refusal::State(state).into() } else { refusal }
+    }
+
+    #[inline(always)]
+    fn room(&self) -> u32 {
+        self.recorder.room()
+    }
+
+    #[inline(always)]
+    unsafe fn write(&mut self, request: &SendRequest<'_>) {
+        let (block, length) = (self.blocks, Sge::total(request.sges).min(u32::MAX.into()) as u32);
+        let mut start = self.parts.ring.descriptor(block);
+        let mut rest = start.clone();
+        rest.skip(1);
+        // SAFETY: the caller's promise.
+        let (opcode, word) = unsafe { self.put_rest(request, length, &mut rest) };
+        let segments = rest.at.wrapping_sub(start.at);
+        start.put(&Control {
+            block: (block as u16).into(),
+            opcode,
+            qp_segments: (self.number << 8 | segments).into(),
+            flags: self.implied | Control::flags_for(request.flags, self.fence),
+            word: word.into(),
+            ..Control::default()
+        });
+        self.fence = Control::SMALL_FENCE * u8::from(opcode == opcode::UMR);
+        (self.latest, self.latest_segments) = (block, segments);
+        self.blocks = block.wrapping_add(segments.div_ceil(BLOCK_SEGMENTS));
+        if self.signed {
+            self.sign_latest();
+        }
+        self.starts.of(block).store(self.recorder.position(), Ordering::Relaxed);
+        self.recorder.record(1, request.id, length, request.operation.completion_opcode());
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, _: &dyn Channel) -> Result<()> {
+        barrier::to_device();
+        self.parts.record.set(self.blocks & 0xffff);
+        let alone = (self.latest == self.rung).then_some(self.latest_segments);
+        self.parts.bell.ring(&self.parts.ring, self.latest, alone);
+        self.rung = self.blocks;
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        self.parts.record.set(0);
+        self.recorder.restart(0);
+        (self.blocks, self.rung, self.fence) = (0, 0, 0);
+    }
+}

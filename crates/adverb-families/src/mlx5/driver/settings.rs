@@ -1,0 +1,52 @@
+//! The environment variables that rdma-core's driver reads, with the meanings that it gives them.
+
+use std::env;
+use std::sync::Arc;
+
+use adverb_uverbs::dma::Mapping;
+use adverb_verbs::{Error, QpType, Result};
+
+use super::Scatter;
+
+fn value(name: &str) -> Option<String> {
+    env::var_os(name).map(|value| value.to_string_lossy().trim().into())
+}
+
+pub fn entry_size() -> Result<u32> {
+    match value("MLX5_CQE_SIZE").as_deref() {
+        None | Some("64") => Ok(64),
+        Some("128") => Ok(128),
+        Some(other) => Err(Error::invalid(format!("MLX5_CQE_SIZE is {other:?}, not 64 or 128"))),
+    }
+}
+
+pub fn scatter() -> Scatter {
+    if value("MLX5_SCATTER_TO_CQE").as_deref() == Some("0") {
+        Scatter::Never
+    } else {
+        Scatter::Usual
+    }
+}
+
+/// Whether the descriptors of a "QP" or an "SRQ" are signed.
+pub fn is_signed(object: &str) -> bool {
+    value(&format!("MLX5_{object}_SIGNATURE")).is_some()
+}
+
+/// The variable that puts the rings of this kind of queue pair in huge pages.
+pub fn huge_switch(kind: QpType) -> &'static str {
+    match kind {
+        QpType::Rc => "HUGE_RC",
+        QpType::Uc => "HUGE_UC",
+        QpType::Ud => "HUGE_UD",
+        _ => "HUGE_NA",
+    }
+}
+
+/// Memory for rings, in huge pages if the variable `switch` says so.
+pub fn allocate(switch: &str, length: usize) -> Result<Arc<Mapping>> {
+    match value(switch).as_deref() {
+        Some("y") => Mapping::huge(length).map_err(|error| error.about(format_args!("{switch}=y"))),
+        _ => Mapping::private(length),
+    }
+}

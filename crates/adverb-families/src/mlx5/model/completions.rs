@@ -1,0 +1,173 @@
+//! Encoding completions.
+
+use adverb_uverbs::Call;
+use adverb_uverbs::dma::Mapping;
+use adverb_verbs::{Completion, CompletionOpcode, Notify, Result, Status, ensure};
+
+use super::receives::queue_of;
+use super::{MAX_CQE, Mlx5Hardware, WorkRings};
+use crate::mlx5::abi;
+use crate::mlx5::geometry::{CqShape, check_limit};
+use crate::mlx5::layouts::{ArmingWord, Entry, LOW_24, Trailer, kind, record};
+use crate::mlx5::rings::{Count, EntryRing, Message};
+use crate::model::{Arming, Reporter, trace};
+
+/// No arming has this value. A first one can be all zeros, so the record holds this until it comes.
+const UNARMED: u32 = u32::MAX;
+
+/// A completion queue's ring.
+pub struct CompletionRing {
+    ring: EntryRing,
+    written: u32,
+    consumed: Count,
+    arming: Count,
+    /// What the driver's count was at the latest resize, and how many marks that leaves out. A
+    /// stock driver steps over a mark without recording that it has.
+    unrecorded: (u32, u32),
+    ignores_overrun: bool,
+    /// Whether the program arms it with no call, so that the model hears of that late.
+    is_watched: bool,
+}
+
+impl CompletionRing {
+    pub(super) fn new(
+        request: &abi::CreateCq,
+        shape: CqShape,
+        ignores_overrun: bool,
+    ) -> Result<Self> {
+        // SAFETY: the command that names the record lends it until the queue is destroyed.
+        let counts = unsafe { Mapping::borrowed(request.record, record::SIZE) }?;
+        let (ring, arming) = (borrow(request.ring, shape)?, Count::new(&counts, record::ARMING)?);
+        arming.set(UNARMED);
+        let consumed = Count::new(&counts, record::CONSUMED)?;
+        Ok(Self {
+            ring,
+            written: 0,
+            consumed,
+            arming,
+            unrecorded: (0, 0),
+            ignores_overrun,
+            is_watched: false,
+        })
+    }
+
+    #[inline]
+    fn unread(&self) -> u32 {
+        let (consumed, (then, marks)) = (self.consumed.get(), self.unrecorded);
+        let unread = self.written.wrapping_sub(consumed) & LOW_24;
+        unread.saturating_sub(if consumed == then { marks } else { 0 })
+    }
+
+    #[inline]
+    fn publish(&mut self, entry: &Entry, message: Option<Message>) {
+        self.ring.publish(self.written, entry, message.as_ref());
+        self.written = self.written.wrapping_add(1);
+    }
+
+    /// The entry of a completion whose queue has this `index`.
+    #[inline]
+    fn entry(completion: &Completion, index: u32) -> Entry {
+        let mut entry = Entry::encode(completion);
+        (entry.body.index, entry.trailer.counter) = (index.into(), (completion.id as u16).into());
+        entry
+    }
+
+    /// Whether a completion's message is one that fits in an entry.
+    #[inline]
+    fn has_room_for(&self, completion: &Completion) -> bool {
+        use CompletionOpcode::{CompareSwap, FetchAdd, Read, Recv};
+        matches!(completion.opcode, Recv | Read | CompareSwap | FetchAdd)
+            && completion.status == Status::Success
+            && (1..=self.ring.message_size()).contains(&completion.length)
+    }
+
+    #[inline]
+    fn write_send(&mut self, hardware: &Mlx5Hardware, qp: &WorkRings, completion: &Completion) {
+        let mut entry = Self::entry(completion, qp.index.unwrap_or(0));
+        entry.trailer.opcode_qp |= ((completion.id >> u16::BITS) as u32) << 24;
+        // rdma-core 44 would look for an answer in the wrong half of a wide entry.
+        let scatters = qp.scatters_answers && self.ring.shape.entry_size == 64;
+        let send = qp.send.as_ref().filter(|_| scatters && self.has_room_for(completion));
+        let buffers = send.map(|send| send.ring.buffers(entry.trailer.counter.get().into()));
+        let message = buffers.and_then(|buffers| hardware.message(buffers, completion.length));
+        self.publish(&entry, message);
+    }
+
+    #[inline]
+    fn write_receive(&mut self, hardware: &Mlx5Hardware, qp: &WorkRings, completion: &Completion) {
+        let shared = queue_of(completion.id).and_then(|token| hardware.srqs.get(&token));
+        let entry =
+            Self::entry(completion, qp.index.unwrap_or(shared.map_or(0, |view| view.number)));
+        let ring = shared.map(|view| &view.ring).or(qp.recv.as_ref().map(|own| own.ring()));
+        let ring = ring.filter(|_| qp.scatters_receives && self.has_room_for(completion));
+        let buffers = ring.map(|ring| ring.buffers(entry.trailer.counter.get().into()));
+        let message = buffers.and_then(|buffers| hardware.message(buffers, completion.length));
+        self.publish(&entry, message);
+    }
+}
+
+fn borrow(address: u64, shape: CqShape) -> Result<EntryRing> {
+    // SAFETY: the command that names a ring lends it until the queue is resized or destroyed.
+    EntryRing::new(&unsafe { Mapping::borrowed(address, shape.bytes()) }?, shape)
+}
+
+impl Reporter<Mlx5Hardware> for CompletionRing {
+    fn capacity(&self) -> u32 {
+        self.ring.shape.entries - 1
+    }
+
+    /// A queue that ignores overruns has its unread entries overwritten.
+    #[inline]
+    fn room(&self) -> u32 {
+        let capacity = self.ring.shape.entries - 1;
+        if self.ignores_overrun { capacity } else { capacity.saturating_sub(self.unread()) }
+    }
+
+    #[inline]
+    fn write(&mut self, hardware: &Mlx5Hardware, qp: &mut WorkRings, completion: &Completion) {
+        match completion.opcode.is_receive() {
+            true => self.write_receive(hardware, qp, completion),
+            false => self.write_send(hardware, qp, completion),
+        }
+    }
+
+    fn write_xrc(&mut self, hardware: &Mlx5Hardware, completion: &Completion) {
+        if let Some(view) = queue_of(completion.id).and_then(|token| hardware.srqs.get(&token)) {
+            self.publish(&Self::entry(completion, view.index.unwrap_or(view.number)), None);
+        }
+    }
+
+    /// The driver moves the unread entries itself.
+    fn resize(&mut self, _: &mut Mlx5Hardware, capacity: u32, call: &mut Call<'_>) -> Result<u32> {
+        let request: abi::ResizeCq = call.driver_request()?;
+        check_limit("cqe", capacity, MAX_CQE)?;
+        let (shape, unread) = (CqShape::new(capacity, request.entry_size.into())?, self.unread());
+        let fits = unread < shape.entries.min(self.ring.shape.entries);
+        ensure!(fits, "the CQ holds {unread} completions, more than {capacity}");
+        let ring = borrow(request.ring, shape)?;
+        self.publish(&Entry { trailer: Trailer::of(kind::RESIZED), ..Entry::default() }, None);
+        let consumed = self.consumed.get();
+        self.unrecorded = (consumed, (self.written.wrapping_sub(consumed) & LOW_24) - unread);
+        self.ring = ring;
+        Ok(shape.entries - 1)
+    }
+
+    fn watch(&mut self) {
+        self.is_watched = true;
+    }
+
+    /// A late arming may follow the solicited entry that it was for, so then any entry answers it.
+    #[inline]
+    fn take_arming(&mut self) -> Option<Arming> {
+        if self.arming.get() == UNARMED {
+            return None;
+        }
+        let word = ArmingWord(self.arming.replace(UNARMED));
+        trace("completion", word.0, &[]);
+        let notify = if self.is_watched { Notify::Next } else { word.notify() };
+        Some(Arming {
+            notify,
+            due: notify == Notify::Next && word.consumed() != self.written & LOW_24,
+        })
+    }
+}

@@ -1,0 +1,353 @@
+//! The model's control path: a ConnectX-6.
+
+mod completions;
+mod pace;
+mod pages;
+mod pair;
+mod receives;
+mod sends;
+
+use std::collections::HashMap;
+
+use adverb_nic::{Config, Link, SoftDevice, setting};
+use adverb_uverbs::dma::page_size;
+use adverb_uverbs::{Call, abi as uverbs};
+use adverb_verbs::provider::Context;
+use adverb_verbs::{
+    Access, AddressVector, AhId, AtomicScope, CqSpec, DeviceAttributes, DeviceCapabilities, Error,
+    Gid, LinkLayer, Memory, PdId, PortAttributes, QpAttributes, QpCapacities, QpMask, QpNumber,
+    QpSpec, QpState, QpType, RateLimits, Region, RegionId, RegionSpec, Result, Sge, SrqSpec,
+    Transport, ensure,
+};
+use completions::CompletionRing;
+use pages::Pages;
+use pair::WorkRings;
+use receives::{SharedRing, SharedView};
+use zerocopy::IntoBytes;
+
+use super::geometry::{CqShape, RecvShape, check_limit};
+use super::layouts::SEGMENT;
+use super::rings::Message;
+use super::{DRIVER_ABI, Mlx5, VENDOR, VENDOR_ID, abi};
+use crate::extents::Extents;
+use crate::model::{DeviceMemory, Hardware, Nameplate, Quirks, SharedDescriptors};
+
+const FIRMWARE: [u16; 3] = [20, 39, 1002];
+/// Records and entries count in 16 bits.
+const MAX_WR: u32 = 1 << 15;
+const MAX_CQE: u32 = (1 << 22) - 1;
+const SEND_SIZE: u16 = 1024;
+const RECV_SIZE: u16 = 512;
+/// The most buffers in any descriptor. Linux reports two fewer, to leave room for a remote address.
+const MAX_BUFFERS: u32 = RECV_SIZE as u32 / SEGMENT as u32;
+const MAX_READS: u32 = 16;
+const RATE_LIMITS: RateLimits = RateLimits {
+    least: 1,
+    most: 100_000_000,
+    types: 1 << QpType::Rc as u8 | 1 << QpType::XrcSend as u8,
+};
+/// Basic SRQs are numbered from here, above every queue pair and XRC SRQ.
+const FIRST_SRQ: u32 = 0xf8_0000;
+/// Entries may be compressed with a hash or with a checksum. The model never does either.
+const COMPRESSION_FORMATS: u32 = 0b11;
+
+setting! {
+    /// The latest version of completion entries that the model writes.
+    CqeVersion in "ADVERB_MLX5_CQE_VERSION" {
+        /// They carry an index of the driver's choice.
+        #[default]
+        Indexed = "1",
+        /// They carry the number of a shared receive queue.
+        Numbered = "0",
+    }
+}
+
+/// The model of an mlx5 device.
+pub struct Mlx5Hardware {
+    limits: abi::ContextOpened,
+    pages: Pages,
+    is_ethernet: bool,
+    /// The regions that requests address as the process does, by their handles.
+    extents: Extents,
+    /// By their tokens. One stays until its token is used again.
+    srqs: HashMap<u32, SharedView>,
+}
+
+impl Mlx5Hardware {
+    /// What the NIC has put in the first of `buffers`, if that holds all `length` bytes of it.
+    ///
+    /// A stock driver copies such a message from its entry to the address in the descriptor. So it
+    /// goes in no entry unless that address is the process's own.
+    #[inline]
+    fn message(&self, mut buffers: impl Iterator<Item = Sge>, length: u32) -> Option<Message> {
+        let (buffer, mut message) = (buffers.next()?, Message::default());
+        let room = message.as_mut_bytes().get_mut(..length as usize)?;
+        let region = SoftDevice::handle_of(buffer.key);
+        // SAFETY: the request lent this buffer until its completion, which is yet to be written.
+        (length <= buffer.length && unsafe { self.extents.read(region, buffer.address, room) })
+            .then_some(message)
+    }
+
+    /// Checks the index that a driver has chosen, and returns it if entries are to carry it.
+    fn index(&self, index: u32) -> Result<Option<u32>> {
+        let is_indexed = self.limits.cqe_version != 0;
+        ensure!(!is_indexed || index < abi::NO_INDEX, "a queue's user index cannot be {index:#x}");
+        Ok(is_indexed.then_some(index))
+    }
+}
+
+impl Hardware for Mlx5Hardware {
+    type Driver = Mlx5;
+    type Qp = WorkRings;
+    type Cq = CompletionRing;
+
+    const NAMEPLATE: Nameplate = Nameplate {
+        name: "mlx5_0",
+        driver: "mlx5_core",
+        driver_abi: DRIVER_ABI,
+        pci_id: (VENDOR, 0x101b),
+        transport: Transport::Ib,
+        stock_library: "libmlx5.so.1",
+        stock_extended_cqs: true,
+        stock_extended_qps: true,
+    };
+    const VENDOR_ID: u32 = VENDOR_ID;
+    const REREGISTERS: bool = true;
+    const QUIRKS: Quirks = Quirks { replaces_complete: true, ..Quirks::NONE };
+
+    fn configure(config: Config) -> Config {
+        Config { link: if config.link == Link::Ib { Link::Ib } else { Link::Roce }, ..config }
+    }
+
+    fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
+        let [major, minor, patch] = FIRMWARE;
+        DeviceAttributes {
+            firmware: format!("{major}.{minor}.{patch:04}"),
+            capabilities: (nic.capabilities - DeviceCapabilities::SRQ_RESIZE)
+                | DeviceCapabilities::MEM_MGT_EXTENSIONS,
+            atomics: AtomicScope::Device,
+            max_ah: 1 << u16::BITS,
+            max_cqe: MAX_CQE,
+            max_qp_wr: MAX_WR,
+            max_sge: MAX_BUFFERS - 2,
+            max_read_sge: MAX_BUFFERS - 2,
+            max_initiator_depth: MAX_READS,
+            max_responder_resources: MAX_READS,
+            max_total_responder_resources: MAX_READS * nic.max_qp,
+            max_srq_wr: MAX_WR - 1,
+            max_srq_sge: MAX_BUFFERS - 1,
+            rate_limits: Some(RATE_LIMITS),
+
+            on_demand: None,
+            max_device_memory: 0,
+            ..nic
+        }
+    }
+
+    fn port(nic: PortAttributes) -> PortAttributes {
+        nic
+    }
+
+    /// It offers doorbells as an older kernel does, with no need for ioctls.
+    fn open(_: Gid, memory: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self> {
+        let request: abi::OpenContext = call.driver_request()?;
+        if request.flags & abi::DEVX != 0 {
+            return Err(Error::unsupported("DEVX"));
+        }
+        let latest = u8::from(CqeVersion::from_env()? == CqeVersion::Indexed);
+        let pages = Pages::new(memory, &request)?;
+        let limits = abi::ContextOpened {
+            max_qp: 1 << u16::BITS,
+            register_size: pages::REGISTER_SIZE,
+            registers: pages.registers(),
+            cache_line: 64,
+            send_size: SEND_SIZE,
+            recv_size: RECV_SIZE,
+            max_send_blocks: MAX_WR,
+            max_recv_wr: MAX_WR,
+            max_srq_wr: MAX_WR,
+            ports: 1,
+            present: abi::HAS_CLOCK,
+            length: size_of::<abi::ContextOpened>().min(call.driver_response.len()) as u32,
+            cqe_version: request.max_cqe_version.min(latest),
+            driver_data: abi::DATA_IN_QUERY_DEVICE | abi::DATA_IN_CREATE_AH,
+            clock_info_versions: 1,
+            page_shift: page_size().ilog2(),
+            doorbell_pages_per_page: 1,
+            dynamic_registers: pages::MAX_REGISTERS,
+            ..Default::default()
+        };
+        call.answer_driver(&limits);
+        Ok(Self {
+            limits,
+            pages,
+            is_ethernet: false,
+            extents: Extents::default(),
+            srqs: HashMap::new(),
+        })
+    }
+
+    fn plug(&mut self, port: &PortAttributes) {
+        self.is_ethernet = port.link_layer == LinkLayer::Ethernet;
+    }
+
+    fn describe(device: &mut uverbs::DeviceEx, call: &mut Call<'_>) {
+        device.base.firmware = FIRMWARE.iter().fold(0, |all, &part| all << 16 | u64::from(part));
+        call.answer_driver(&abi::DeviceDescribed {
+            length: size_of::<abi::DeviceDescribed>().min(call.driver_response.len()) as u32,
+            max_compressed: 64,
+            compression_formats: COMPRESSION_FORMATS,
+            least_rate: RATE_LIMITS.least,
+            most_rate: RATE_LIMITS.most,
+            paced_types: RATE_LIMITS.types,
+            ..Default::default()
+        });
+    }
+
+    fn tick(&mut self, nic: &dyn Context) {
+        self.pages.tick(nic);
+    }
+
+    fn add_pd(&mut self, pd: PdId, call: &mut Call<'_>) {
+        call.answer_driver(&abi::PdAllocated { number: pd.0 + 1 });
+    }
+
+    fn check_region(&self, spec: &RegionSpec) -> Result<()> {
+        if spec.access.contains(Access::ON_DEMAND) {
+            return Err(Error::unsupported("on-demand paging"));
+        }
+        Ok(())
+    }
+
+    fn add_region(&mut self, region: &Region, spec: &RegionSpec, _: &Call<'_>) -> Result<()> {
+        self.change_region(region, spec);
+        Ok(())
+    }
+
+    fn change_region(&mut self, region: &Region, spec: &RegionSpec) {
+        match spec.memory {
+            Memory::Host { address } if address as u64 == spec.start() => {
+                self.extents.insert(region.id.0, spec);
+            }
+            _ => self.remove_region(region.id),
+        }
+    }
+
+    fn remove_region(&mut self, region: RegionId) {
+        self.extents.remove(region.0);
+    }
+
+    /// The next hop is known by its GID alone, so any address will do for it.
+    fn add_ah(&mut self, _: AhId, path: &AddressVector, call: &mut Call<'_>) -> Result<()> {
+        let [.., a, b, c, d] = path.global.unwrap_or_default().destination.0;
+        let length = size_of::<abi::AhCreated>() as u32;
+        call.answer_driver(&abi::AhCreated { length, mac: [2, 0, a, b, c, d], reserved: [0; 6] });
+        Ok(())
+    }
+
+    fn remove_ah(&mut self, _: AhId) {}
+
+    fn create_cq(
+        &mut self,
+        _: &mut DeviceMemory,
+        spec: &mut CqSpec,
+        call: &mut Call<'_>,
+    ) -> Result<CompletionRing> {
+        let request: abi::CreateCq = call.driver_request()?;
+        check_limit("cqe", spec.capacity, MAX_CQE)?;
+        let shape = CqShape::new(spec.capacity, request.entry_size)?;
+        let format = u32::from(request.compression_format);
+        let is_offered = format.is_power_of_two() && format & COMPRESSION_FORMATS != 0;
+        if request.flags != 0 || request.compresses != 0 && (!is_offered || shape.entry_size != 64)
+        {
+            return Err(Error::unsupported("padded CQEs, or this compression of them"));
+        }
+        let ring = CompletionRing::new(&request, shape, spec.ignore_overrun)?;
+        call.answer_driver(&abi::Numbered { number: spec.token.0 as u32 + 1, reserved: 0 });
+        // The device stamps every entry, so a stock driver does not ask it to.
+        (spec.capacity, spec.timestamps) = (shape.entries - 1, true);
+        Ok(ring)
+    }
+
+    fn create_srq(
+        &mut self,
+        _: &mut DeviceMemory,
+        spec: &mut SrqSpec,
+        call: &mut Call<'_>,
+    ) -> Result<Box<dyn SharedDescriptors>> {
+        let request: abi::CreateSrq = call.driver_request()?;
+        let shape = RecvShape::shared(spec.max_wr, spec.max_sge, &self.limits)?;
+        let index = if spec.xrc.is_some() { self.index(request.index)? } else { None };
+        let token = spec.token.0 as u32;
+        let (ring, view) = SharedRing::new(&request, shape, token, index)?;
+        self.srqs.insert(token, view);
+        (spec.max_wr, spec.max_sge) = (shape.entries.max(2) - 1, shape.max_sge());
+        Ok(Box::new(ring))
+    }
+
+    fn number_srq(&mut self, token: u32, number: Option<u32>, call: &mut Call<'_>) {
+        let number = number.unwrap_or(FIRST_SRQ + token);
+        self.srqs.entry(token).and_modify(|view| view.number = number);
+        call.answer_driver(&abi::Numbered { number, reserved: 0 });
+    }
+
+    /// It counts blocks as requests, since a program that writes descriptors may fill each.
+    fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()> {
+        let request: abi::CreateQp = call.driver_request()?;
+        let recv = pair::check(&request, spec)?;
+        self.index(request.index)?;
+        spec.capacities = QpCapacities {
+            max_send_wr: request.send_blocks,
+            max_recv_wr: recv.entries,
+            max_recv_sge: recv.max_sge(),
+            ..spec.capacities
+        };
+        Ok(())
+    }
+
+    fn backing(&self, spec: &QpSpec) -> QpCapacities {
+        QpCapacities { max_send_sge: sends::max_sges(&spec.capacities), ..spec.capacities }
+    }
+
+    fn create_qp(
+        &mut self,
+        _: &mut DeviceMemory,
+        spec: &QpSpec,
+        number: QpNumber,
+        call: &mut Call<'_>,
+    ) -> Result<WorkRings> {
+        let request: abi::CreateQp = call.driver_request()?;
+        let (register, lease) = self.pages.lend_register();
+        let rings = WorkRings::new(&request, spec, number, self.index(request.index)?, lease)?;
+        call.answer_driver(&abi::QpCreated { register: register.0, ..Default::default() });
+        Ok(rings)
+    }
+
+    fn plan_change(
+        _: QpType,
+        _: QpState,
+        attributes: &mut QpAttributes,
+        mask: &mut QpMask,
+    ) -> Result<()> {
+        for (bit, name, value, limit) in [
+            (
+                QpMask::MAX_QP_RD_ATOMIC,
+                "max_rd_atomic",
+                attributes.initiator_depth.into(),
+                MAX_READS,
+            ),
+            (
+                QpMask::MAX_DEST_RD_ATOMIC,
+                "max_dest_rd_atomic",
+                attributes.responder_resources.into(),
+                MAX_READS,
+            ),
+            (QpMask::RATE_LIMIT, "rate_limit", attributes.rate_limit, RATE_LIMITS.most),
+        ] {
+            if mask.contains(bit) {
+                check_limit(name, value, limit)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! A queue pair's rings.
+
+use adverb_uverbs::Call;
+use adverb_uverbs::dma::Mapping;
+use adverb_verbs::{
+    Completion, CompletionOpcode, Error, QpNumber, QpSpec, QpState, QpType, RecvRequest, Result,
+    SendRequest, Status, ensure,
+};
+
+use super::pace::Pace;
+use super::pages::Lease;
+use super::receives::OwnRing;
+use super::sends::SendReader;
+use super::{MAX_BUFFERS, MAX_WR, Mlx5Hardware, RECV_SIZE};
+use crate::mlx5::abi;
+use crate::mlx5::geometry::{RecvShape, check_limit};
+use crate::mlx5::layouts::{BLOCK, SEGMENT, record};
+use crate::mlx5::rings::{Count, RecvRing, SendRing};
+use crate::model::{Descriptors, Malformed, Standins};
+
+pub struct WorkRings {
+    pub(super) send: Option<SendReader>,
+    pub(super) recv: Option<OwnRing>,
+    /// What its entries of version 1 carry.
+    pub(super) index: Option<u32>,
+    /// Whether short receives, and short answers to its requests, arrive in their entries.
+    pub(super) scatters_receives: bool,
+    pub(super) scatters_answers: bool,
+    _register: Lease,
+}
+
+/// Checks a driver's request for a queue pair, and returns the shape of its receive ring.
+pub(super) fn check(request: &abi::CreateQp, spec: &QpSpec) -> Result<RecvShape> {
+    let known = abi::SIGNED | abi::NAMES_REGISTER | abi::SCATTERS | abi::SCATTERS_ANSWERS;
+    let is_offered = matches!(spec.kind, QpType::Rc | QpType::Uc | QpType::Ud | QpType::XrcSend);
+    if !is_offered || request.flags & !known != 0 {
+        return Err(Error::unsupported("DC, or these flags of a QP"));
+    }
+    let abi::CreateQp { send_blocks, recv_entries: entries, recv_shift, flags, .. } = *request;
+    for (name, count) in [("the send ring's size", send_blocks), ("max_recv_wr", entries)] {
+        ensure!(count == 0 || count.is_power_of_two(), "{name} is {count}, not a power of two");
+        check_limit(name, count, MAX_WR)?;
+    }
+    check_limit("max_send_sge", spec.capacities.max_send_sge, MAX_BUFFERS)?;
+    if entries == 0 {
+        return Ok(RecvShape::default());
+    }
+    let header = flags & abi::SIGNED;
+    let shifts = SEGMENT.ilog2() + header..=RECV_SIZE.ilog2();
+    ensure!(shifts.contains(&recv_shift), "a receive cannot have 2^{recv_shift} bytes");
+    Ok(RecvShape { entries, shift: recv_shift - SEGMENT.ilog2(), header })
+}
+
+impl WorkRings {
+    pub(super) fn new(
+        request: &abi::CreateQp,
+        spec: &QpSpec,
+        number: QpNumber,
+        index: Option<u32>,
+        register: Lease,
+    ) -> Result<Self> {
+        let (shape, blocks, has) =
+            (check(request, spec)?, request.send_blocks, |flag| request.flags & flag != 0);
+        // SAFETY: the command that names these lends them until the queue pair is destroyed.
+        let borrow = |address, length| unsafe { Mapping::borrowed(address, length) };
+        let counts = borrow(request.record, record::SIZE)?;
+        let send = (blocks != 0).then(|| -> Result<_> {
+            let memory =
+                borrow(request.rings.wrapping_add(shape.bytes() as u64), blocks as usize * BLOCK)?;
+            let (ring, count) =
+                (SendRing::new(&memory, 0, blocks)?, Count::new(&counts, record::SEND_BLOCKS)?);
+            Ok(SendReader::new(ring, count, spec, number, has(abi::SIGNED)))
+        });
+        let recv = (shape.entries != 0 && spec.srq.is_none() && spec.kind != QpType::XrcSend).then(
+            || -> Result<_> {
+                let ring = RecvRing::new(&borrow(request.rings, shape.bytes())?, shape)?;
+                Ok(OwnRing::new(ring, Count::new(&counts, record::RECEIVES)?, number))
+            },
+        );
+        let scatters_answers =
+            spec.kind == QpType::Rc && (spec.signal_all || has(abi::SCATTERS_ANSWERS));
+        Ok(Self {
+            send: send.transpose()?,
+            recv: recv.transpose()?,
+            index,
+            scatters_receives: has(abi::SCATTERS) && matches!(spec.kind, QpType::Rc | QpType::Uc),
+            scatters_answers: has(abi::SCATTERS) && scatters_answers,
+            _register: register,
+        })
+    }
+}
+
+impl Descriptors<Mlx5Hardware> for WorkRings {
+    #[inline]
+    fn next_send(
+        &mut self,
+        hardware: &Mlx5Hardware,
+        standins: &mut Standins,
+    ) -> Option<Result<SendRequest<'_>, Malformed>> {
+        self.send.as_mut()?.next(hardware.is_ethernet, standins)
+    }
+
+    #[inline]
+    fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>> {
+        self.recv.as_mut()?.next()
+    }
+
+    fn reset(&mut self) {
+        self.send.iter_mut().for_each(SendReader::reset);
+        self.recv.iter_mut().for_each(OwnRing::reset);
+    }
+
+    /// Nothing holds up a flush.
+    fn changed(&mut self, state: QpState, _: &mut Call<'_>) {
+        if matches!(state, QpState::Error | QpState::Reset) {
+            self.limit_rate(0);
+        }
+    }
+
+    fn limit_rate(&mut self, kilobits_per_second: u32) {
+        self.send.iter_mut().for_each(|send| send.pace = Pace::new(kilobits_per_second));
+    }
+}
+
+#[cold]
+pub(super) fn malformed(id: u64, opcode: CompletionOpcode, fault: String) -> Malformed {
+    let status = Status::LocalQpOperation;
+    Malformed {
+        completion: Completion { id, opcode, status, ..Completion::default() },
+        reason: format!("its descriptor is malformed: {fault}"),
+    }
+}

@@ -1,0 +1,153 @@
+//! Decoding receives, of a queue pair or shared.
+//!
+//! A request's id is what its entry gives as its place. A shared one has its queue above that.
+
+use adverb_uverbs::dma::{Mapping, barrier};
+use adverb_verbs::{CompletionOpcode, QpNumber, RecvRequest, Result, Sge};
+
+use super::pair::malformed;
+use crate::mlx5::abi::CreateSrq;
+use crate::mlx5::geometry::RecvShape;
+use crate::mlx5::layouts::{RecvHeader, SEGMENT, record, recv_signature};
+use crate::mlx5::rings::{Count, RecvRing};
+use crate::model::{Malformed, SharedDescriptors, trace};
+
+/// The token of the shared queue that a request came from.
+pub(super) fn queue_of(id: u64) -> Option<u32> {
+    ((id >> u16::BITS) as u32).checked_sub(1)
+}
+
+/// What both kinds of ring have.
+struct Reader {
+    ring: RecvRing,
+    record: Count,
+    fetched: u16,
+    /// What the latest request refers to.
+    sges: Vec<Sge>,
+}
+
+impl Reader {
+    fn new(ring: RecvRing, record: Count) -> Self {
+        Self { sges: Vec::with_capacity(ring.shape.max_sge() as usize), ring, record, fetched: 0 }
+    }
+
+    /// If a request is waiting, counts it, and gives the count before it.
+    #[inline]
+    fn claim(&mut self) -> Option<u16> {
+        let (count, waiting) =
+            (self.fetched, (self.record.get() as u16).wrapping_sub(self.fetched));
+        // No ring holds more than it has descriptors, so such a record is not believed.
+        if !(1..=self.ring.shape.entries).contains(&waiting.into()) {
+            return None;
+        }
+        barrier::from_device();
+        self.fetched = count.wrapping_add(1);
+        Some(count)
+    }
+
+    /// Reads a descriptor's buffers, and returns how many it has.
+    #[inline]
+    fn read(&mut self, index: u16) -> u32 {
+        self.sges.clear();
+        self.sges.extend(self.ring.buffers(index.into()));
+        let count = self.sges.len() as u32;
+        if log::log_enabled!(log::Level::Trace) {
+            let header = self.ring.shape.header;
+            let bytes = self.ring.descriptor(index.into()).bytes(header + count);
+            trace("recv", self.record.get() & 0xffff, &bytes[header as usize * SEGMENT..]);
+        }
+        self.sges.retain(|sge| sge.length != 0);
+        count
+    }
+}
+
+/// A queue pair's own receives.
+pub(super) struct OwnRing {
+    reader: Reader,
+    number: QpNumber,
+}
+
+impl OwnRing {
+    pub(super) fn new(ring: RecvRing, record: Count, number: QpNumber) -> Self {
+        Self { reader: Reader::new(ring, record), number }
+    }
+
+    pub(super) fn ring(&self) -> &RecvRing {
+        &self.reader.ring
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.reader.fetched = 0;
+    }
+
+    #[inline]
+    pub(super) fn next(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>> {
+        let count = self.reader.claim()?;
+        let (id, buffers) = (count.into(), self.reader.read(count));
+        if self.ring().shape.header != 0 && !self.is_signed(count, buffers) {
+            return Some(Err(malformed(
+                id,
+                CompletionOpcode::Recv,
+                "its signature is wrong".into(),
+            )));
+        }
+        Some(Ok(RecvRequest { id, sges: &self.reader.sges }))
+    }
+
+    /// A stock driver's signature takes in the end of the list, if it left out an empty buffer.
+    #[cold]
+    fn is_signed(&self, count: u16, buffers: u32) -> bool {
+        (buffers..=self.ring().shape.max_sge().min(buffers + 1)).any(|buffers| {
+            let bytes = self.ring().descriptor(count.into()).bytes(1 + buffers);
+            recv_signature(&bytes, self.number.0, count) == 0
+        })
+    }
+}
+
+/// Shared receives. Each names the next, which is read before it can complete and be linked anew.
+pub(super) struct SharedRing {
+    reader: Reader,
+    head: u16,
+    token: u32,
+}
+
+/// What a shared queue's entries need of it.
+pub(super) struct SharedView {
+    pub(super) ring: RecvRing,
+    pub(super) number: u32,
+    /// What the entries of an XRC queue carry in version 1.
+    pub(super) index: Option<u32>,
+}
+
+impl SharedRing {
+    pub(super) fn new(
+        request: &CreateSrq,
+        shape: RecvShape,
+        token: u32,
+        index: Option<u32>,
+    ) -> Result<(Self, SharedView)> {
+        // SAFETY: the command that names these lends them until the queue is destroyed.
+        let (memory, counts) = unsafe {
+            (
+                Mapping::borrowed(request.ring, shape.bytes())?,
+                Mapping::borrowed(request.record, record::SIZE)?,
+            )
+        };
+        let ring = RecvRing::new(&memory, shape)?;
+        let reader = Reader::new(ring.clone(), Count::new(&counts, record::RECEIVES)?);
+        Ok((Self { reader, head: 0, token }, SharedView { ring, number: 0, index }))
+    }
+}
+
+impl SharedDescriptors for SharedRing {
+    #[inline]
+    fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>> {
+        self.reader.claim()?;
+        let (ring, index) = (&self.reader.ring, self.head);
+        let RecvHeader { next, .. } = ring.descriptor(index.into()).take();
+        self.head = next.get() & (ring.shape.entries - 1) as u16;
+        self.reader.read(index);
+        let id = u64::from(self.token + 1) << u16::BITS | u64::from(index);
+        Some(Ok(RecvRequest { id, sges: &self.reader.sges }))
+    }
+}

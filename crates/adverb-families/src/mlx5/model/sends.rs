@@ -1,0 +1,255 @@
+//! Decoding sends. A request's id is its opcode, above the 16-bit count of the blocks before it.
+
+use std::mem::offset_of;
+
+use adverb_uverbs::dma::barrier;
+use adverb_verbs::{
+    CompletionOpcode, Destination, Key, Operation, Operations, QpCapacities, QpNumber, QpSpec,
+    QpType, Result, SendFlags, SendRequest, Sge, SrqNumber,
+};
+
+use super::pace::Pace;
+use super::pair::malformed;
+use super::{MAX_BUFFERS, SEND_SIZE};
+use crate::mlx5::layouts::{
+    BLOCK, BLOCK_SEGMENTS, Buffer, Control, Global, INLINE, INLINE_HEADER, LOW_24, Local, Operands,
+    Path, SEGMENT, XrcTarget, decode_change, decode_operation, head_segments, opcode, signature,
+};
+use crate::mlx5::rings::{Count, Segments, SendRing};
+use crate::model::{Malformed, Standins, trace};
+
+const MAX_SEGMENTS: u32 = SEND_SIZE as u32 / SEGMENT as u32;
+
+/// How many entries the NIC must take in a request. The device does not hold a program that writes
+/// descriptors to its capacities, so this covers any descriptor that fits in a doorbell.
+pub(super) fn max_sges(granted: &QpCapacities) -> u32 {
+    granted.max_send_sge.max(16)
+}
+
+pub(super) struct SendReader {
+    pub(super) ring: SendRing,
+    record: Count,
+    fetched: u16,
+    kind: QpType,
+    number: QpNumber,
+    signed: bool,
+    max_inline: u32,
+    pub(super) pace: Option<Pace>,
+    /// What the latest request refers to.
+    sges: Vec<Sge>,
+}
+
+/// What a descriptor's data segments hold, besides its entries.
+#[derive(Default)]
+struct Data {
+    /// A bit for each entry that is inline bytes, which lie in the ring.
+    inline: u128,
+    /// How many bytes at the end of the descriptor are only padding.
+    padding: usize,
+}
+
+impl SendReader {
+    pub(super) fn new(
+        ring: SendRing,
+        record: Count,
+        spec: &QpSpec,
+        number: QpNumber,
+        signed: bool,
+    ) -> Self {
+        let (kind, max_inline) = (spec.kind, spec.capacities.max_inline_data);
+        let sges = Vec::with_capacity(MAX_BUFFERS as usize);
+        Self { ring, record, fetched: 0, kind, number, signed, max_inline, pace: None, sges }
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.fetched = 0;
+    }
+
+    #[inline]
+    pub(super) fn next(
+        &mut self,
+        is_ethernet: bool,
+        standins: &mut Standins,
+    ) -> Option<Result<SendRequest<'_>, Malformed>> {
+        let (announced, block) = (self.record.get() as u16, self.fetched);
+        let waiting = u32::from(announced.wrapping_sub(block));
+        if waiting == 0 || self.pace.as_ref().is_some_and(|pace| !pace.is_due()) {
+            return None;
+        }
+        barrier::from_device();
+        let control: Control = self.ring.descriptor(block.into()).take();
+        let id = u64::from(control.opcode) << 16 | u64::from(block);
+        let fail = |fault| Some(Err(malformed(id, CompletionOpcode::Send, fault)));
+        if let Err(fault) = self.check(&control, waiting) {
+            // Nothing says where the next one starts.
+            self.fetched = announced;
+            return fail(fault);
+        }
+        self.fetched = block.wrapping_add(control.segments().div_ceil(BLOCK_SEGMENTS) as u16);
+        match self.decode(&control, is_ethernet, standins) {
+            Ok((operation, destination, flags)) => {
+                self.pace.iter_mut().for_each(|pace| pace.spend(Sge::total(&self.sges)));
+                Some(Ok(SendRequest { id, operation, flags, sges: &self.sges, destination }))
+            }
+            Err(fault) => fail(fault),
+        }
+    }
+
+    /// Checks that a descriptor is this queue's next, and lies within the `waiting` blocks.
+    #[inline]
+    fn check(&self, control: &Control, waiting: u32) -> Result<(), String> {
+        let (segments, qp) = (control.segments(), QpNumber(control.qp_segments.get() >> 8));
+        if waiting as usize > self.ring.bytes.size() / BLOCK {
+            return Err(format!("the record announces {waiting} blocks, more than the ring has"));
+        }
+        if qp != self.number || control.block != self.fetched {
+            return Err(format!(
+                "it says that it is block {} of QP {qp}, not block {}",
+                control.block, self.fetched
+            ));
+        }
+        if !(1..=MAX_SEGMENTS.min(waiting * BLOCK_SEGMENTS)).contains(&segments) {
+            return Err(format!(
+                "it has {segments} segments, and the record announces {waiting} blocks"
+            ));
+        }
+        if self.signed && signature(&self.ring.descriptor(self.fetched.into()).bytes(segments)) != 0
+        {
+            return Err("its signature is wrong".into());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn decode(
+        &mut self,
+        control: &Control,
+        is_ethernet: bool,
+        standins: &mut Standins,
+    ) -> Result<(Operation, Destination, SendFlags), String> {
+        let mut from = self.ring.descriptor(control.block.get().into());
+        let end = from.at + control.segments();
+        from.skip(1);
+        let (operation, destination) = match control.opcode {
+            _ if control.modifier != 0 => return Err(format!("its opmod is {}", control.modifier)),
+            opcode::NOP => {
+                (standins.nothing().map_err(|error| error.to_string())?, Destination::Connected)
+            }
+            opcode::UMR => {
+                (decode_change(Key(control.word.get()), &mut from)?, Destination::Connected)
+            }
+            code => {
+                let destination = destination(self.kind, &mut from, is_ethernet, standins)?;
+                let operation = decode_operation(control, &mut from);
+                (operation.ok_or_else(|| format!("its opcode is {code:#04x}"))?, destination)
+            }
+        };
+        self.sges.clear();
+        if control.opcode == opcode::NOP {
+            from.at = end;
+        }
+        let data = gather(&self.ring, from, end, &mut self.sges)?;
+        if log::log_enabled!(log::Level::Trace) {
+            self.show(control, data.padding);
+        }
+        let mut flags = control.send_flags();
+        if data.inline != 0 {
+            flags |= self.place_inline(&operation, data.inline, standins)?;
+        }
+        Ok((operation, destination, flags))
+    }
+
+    /// The NIC copies a request that is all inline. For any other it reads the ring as a region.
+    #[inline]
+    fn place_inline(
+        &mut self,
+        operation: &Operation,
+        inline: u128,
+        standins: &mut Standins,
+    ) -> Result<SendFlags, String> {
+        if !Operations::CARRYING.contains(operation.kind()) {
+            return Err(format!("{} cannot have inline bytes", operation.kind()));
+        }
+        if inline.count_ones() as usize == self.sges.len()
+            && Sge::total(&self.sges) <= self.max_inline.into()
+        {
+            return Ok(SendFlags::INLINE);
+        }
+        // SAFETY: the ring is lent until its queue pair is destroyed.
+        let key =
+            unsafe { standins.key_of(&self.ring.bytes) }.map_err(|error| error.to_string())?;
+        let pieces = self.sges.iter_mut().enumerate().filter(|(at, _)| inline >> at & 1 != 0);
+        pieces.for_each(|(_, sge)| sge.key = key);
+        Ok(SendFlags::empty())
+    }
+
+    /// Logs a descriptor, less the bytes that mean nothing and are left from an earlier lap.
+    #[cold]
+    fn show(&self, control: &Control, padding: usize) {
+        let mut bytes = self.ring.descriptor(control.block.get().into()).bytes(control.segments());
+        if !control.has_word() {
+            bytes[SEGMENT - size_of::<u32>()..SEGMENT].fill(0);
+        }
+        if control.opcode == opcode::FETCH_ADD {
+            let operands = head_segments(self.kind, Operations::ATOMIC_FETCH_AND_ADD) as usize - 1;
+            bytes[operands * SEGMENT..][offset_of!(Operands, compare)..SEGMENT].fill(0);
+        }
+        trace("send", self.record.get(), &bytes[..bytes.len() - padding]);
+    }
+}
+
+#[inline]
+fn destination(
+    kind: QpType,
+    from: &mut Segments<'_>,
+    is_ethernet: bool,
+    standins: &mut Standins,
+) -> Result<Destination, String> {
+    Ok(match kind {
+        QpType::Ud => {
+            let local: Local = from.take();
+            let global = if local.is_extended() { from.take() } else { Global::default() };
+            let (path, (qp, qkey)) =
+                (Path { local, global }.decode(is_ethernet), local.recipient());
+            let ah = standins.handle_of(&path).map_err(|error| error.to_string())?;
+            Destination::Datagram { ah, qp, qkey }
+        }
+        QpType::XrcSend => Destination::Xrc(SrqNumber(from.take::<XrcTarget>().srq.get() & LOW_24)),
+        _ => Destination::Connected,
+    })
+}
+
+/// Reads the data segments before `end`.
+#[inline]
+fn gather(
+    ring: &SendRing,
+    mut from: Segments<'_>,
+    end: u32,
+    sges: &mut Vec<Sge>,
+) -> Result<Data, String> {
+    let mut data = Data::default();
+    while from.at < end {
+        let (at, buffer) = (from.at, from.take::<Buffer>());
+        let length = (buffer.length.get() & !INLINE) as usize;
+        data.padding = 0;
+        if buffer.length.get() & INLINE == 0 {
+            sges.push(buffer.into());
+            continue;
+        }
+        let size = INLINE_HEADER as usize + length;
+        from.skip(size.div_ceil(SEGMENT) as u32 - 1);
+        data.padding = size.next_multiple_of(SEGMENT) - size;
+        let (offset, fitting) = ring.span(at, INLINE_HEADER as usize, length);
+        for (offset, length) in [(offset, fitting), (0, length - fitting)] {
+            if length != 0 {
+                data.inline |= 1 << sges.len();
+                let address = ring.bytes.address() + offset as u64;
+                sges.push(Sge { address, length: length as u32, key: Key(0) });
+            }
+        }
+    }
+    if from.at != end {
+        return Err("it has too few segments for its opcode and its inline bytes".into());
+    }
+    Ok(data)
+}

@@ -1,0 +1,255 @@
+//! The three kinds of ring, as both the driver and the model see them.
+
+use std::iter;
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use adverb_uverbs::Layout;
+use adverb_uverbs::dma::{Area, Mapping, Register, Ring, barrier};
+use adverb_verbs::{Result, Sge};
+
+use super::geometry::{CqShape, RecvShape};
+use super::layouts::{
+    BLOCK, BLOCK_SEGMENTS, Body, Buffer, Control, Entry, SEGMENT, Segment, Source, Trailer,
+    decode_operation, kind,
+};
+
+/// A count in a queue's record.
+pub struct Count(Register);
+
+impl Count {
+    pub fn new(record: &Arc<Mapping>, offset: usize) -> Result<Self> {
+        record.register(offset).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> u32 {
+        u32::from_be(self.0.read())
+    }
+
+    #[inline(always)]
+    pub fn set(&self, count: u32) {
+        self.0.write(count.to_be());
+    }
+
+    /// Sets it, and returns what it was, losing no store of the driver's.
+    pub fn replace(&self, count: u32) -> u32 {
+        u32::from_be(self.0.replace(count.to_be()))
+    }
+}
+
+/// A place in a ring of segments, which moves on as they are written or read.
+#[derive(Clone)]
+pub struct Segments<'a> {
+    ring: &'a Ring<Segment>,
+    /// It runs freely.
+    pub at: u32,
+}
+
+impl Segments<'_> {
+    #[inline(always)]
+    pub fn put<T: Layout>(&mut self, value: &T) {
+        const { assert!(size_of::<T>().is_multiple_of(SEGMENT)) };
+        for segment in value.as_bytes().as_chunks::<SEGMENT>().0 {
+            self.ring.write(self.at, &zerocopy::transmute!(*segment));
+            self.skip(1);
+        }
+    }
+
+    #[inline(always)]
+    pub fn take<T: Layout>(&mut self) -> T {
+        const { assert!(size_of::<T>().is_multiple_of(SEGMENT)) };
+        let mut value = T::new_zeroed();
+        for segment in value.as_mut_bytes().as_chunks_mut::<SEGMENT>().0 {
+            *segment = zerocopy::transmute!(self.ring.read(self.at));
+            self.skip(1);
+        }
+        value
+    }
+
+    #[inline(always)]
+    pub fn skip(&mut self, count: u32) {
+        self.at = self.at.wrapping_add(count);
+    }
+
+    /// A copy of the next `count` segments.
+    pub fn bytes(mut self, count: u32) -> Vec<u8> {
+        (0..count).flat_map(|_| self.take::<[u8; SEGMENT]>()).collect()
+    }
+
+    /// The next `count` buffers, or those before the end of a receive.
+    #[inline]
+    fn buffers(mut self, count: u32) -> impl Iterator<Item = Sge> {
+        let buffers = iter::repeat_with(move || self.take::<Buffer>()).take(count as usize);
+        let (length, key) = (Buffer::END.length, Buffer::END.key);
+        buffers
+            .take_while(move |buffer| (buffer.length, buffer.key) != (length, key))
+            .map(Sge::from)
+    }
+}
+
+/// A send ring. A descriptor may wrap at any segment.
+#[derive(Clone)]
+pub struct SendRing {
+    segments: Ring<Segment>,
+    pub bytes: Area,
+}
+
+impl SendRing {
+    /// A ring of no blocks has a view of one, which is never used.
+    pub fn new(memory: &Arc<Mapping>, offset: usize, blocks: u32) -> Result<Self> {
+        let blocks = blocks.max(1);
+        Ok(Self {
+            segments: memory.ring(offset, blocks * BLOCK_SEGMENTS, SEGMENT)?,
+            bytes: memory.area(offset, blocks as usize * BLOCK)?,
+        })
+    }
+
+    /// The start of the descriptor that follows so many blocks.
+    #[inline(always)]
+    pub fn descriptor(&self, block: u32) -> Segments<'_> {
+        Segments { ring: &self.segments, at: block.wrapping_mul(BLOCK_SEGMENTS) }
+    }
+
+    /// The `length` bytes that start `skip` bytes into a segment: their offset in the ring, and how
+    /// many of them lie before its end. The rest lie at its start.
+    #[inline(always)]
+    pub fn span(&self, segment: u32, skip: usize, length: usize) -> (usize, usize) {
+        let size = self.bytes.size();
+        let offset = (segment as usize * SEGMENT + skip) & (size - 1);
+        (offset, length.min(size - offset))
+    }
+
+    /// Where the answer to a read or an atomic on RC lands.
+    pub fn buffers(&self, block: u32) -> impl Iterator<Item = Sge> {
+        let mut segments = self.descriptor(block);
+        let start = segments.at;
+        let control: Control = segments.take();
+        let is_known = decode_operation(&control, &mut segments).is_some();
+        let count = control.segments().saturating_sub(segments.at.wrapping_sub(start));
+        segments.buffers(if is_known { count } else { 0 })
+    }
+}
+
+/// A receive ring, shared or not.
+#[derive(Clone)]
+pub struct RecvRing {
+    segments: Ring<Segment>,
+    pub shape: RecvShape,
+}
+
+impl RecvRing {
+    /// It lies at the start of `memory`. An empty one has a view of a segment, which is never used.
+    pub fn new(memory: &Arc<Mapping>, shape: RecvShape) -> Result<Self> {
+        Ok(Self { segments: memory.ring(0, shape.entries.max(1) << shape.shift, SEGMENT)?, shape })
+    }
+
+    /// The start of a descriptor.
+    #[inline(always)]
+    pub fn descriptor(&self, index: u32) -> Segments<'_> {
+        Segments { ring: &self.segments, at: index << self.shape.shift }
+    }
+
+    /// Where a descriptor's message lands.
+    #[inline]
+    pub fn buffers(&self, index: u32) -> impl Iterator<Item = Sge> {
+        let mut segments = self.descriptor(index);
+        segments.skip(self.shape.header);
+        segments.buffers(self.shape.max_sge())
+    }
+}
+
+/// A completion ring.
+pub struct EntryRing {
+    /// Each entry is the last of one or two of these.
+    halves: Ring<Entry>,
+    /// 1 if it is two.
+    wide: u32,
+    pub shape: CqShape,
+}
+
+/// The room that an entry has for a message.
+pub type Message = [u64; 8];
+
+impl EntryRing {
+    pub fn new(memory: &Arc<Mapping>, shape: CqShape) -> Result<Self> {
+        let wide = shape.entry_size / 128;
+        Ok(Self { halves: memory.ring(0, shape.entries << wide, size_of::<Entry>())?, wide, shape })
+    }
+
+    /// Marks every entry as not yet written.
+    pub fn clear(&self) {
+        for count in 0..self.shape.entries {
+            self.put(count, offset_of!(Entry, trailer), &Trailer::of(kind::UNWRITTEN));
+        }
+    }
+
+    /// The trailer of the entry that follows `count` others, if the device has written that.
+    #[inline(always)]
+    pub fn trailer(&self, count: u32) -> Option<Trailer> {
+        let trailer: Trailer = self.halves.read_at(self.half(count), offset_of!(Entry, trailer));
+        let is_written = trailer.state & Trailer::OWNER == self.owner(count)
+            && trailer.kind() != kind::UNWRITTEN;
+        is_written.then(barrier::from_device).map(|()| trailer)
+    }
+
+    #[inline(always)]
+    pub fn body(&self, count: u32) -> Body {
+        self.halves.read_at(self.half(count), offset_of!(Entry, body))
+    }
+
+    #[inline(always)]
+    pub fn source(&self, count: u32) -> Source {
+        self.halves.read_at(self.half(count), offset_of!(Entry, source))
+    }
+
+    /// The room in which an entry's trailer says that it holds its message.
+    #[inline]
+    pub fn message(&self, count: u32, trailer: Trailer) -> Message {
+        let before = u32::from(trailer.state & Trailer::HOLDS_64 != 0);
+        self.halves.read_at(self.half(count).wrapping_sub(before), 0)
+    }
+
+    /// The most bytes of a message that an entry holds.
+    pub fn message_size(&self) -> u32 {
+        self.shape.entry_size / 2
+    }
+
+    /// Writes an entry, and with it the `message` of that entry's length.
+    #[inline]
+    pub fn publish(&self, count: u32, entry: &Entry, message: Option<&Message>) {
+        let mut trailer = entry.trailer;
+        self.put(count, 0, &entry.unused);
+        self.put(count, offset_of!(Entry, source), &entry.source);
+        self.put(count, offset_of!(Entry, body), &entry.body);
+        match message {
+            Some(&[a, b, c, d, ..]) if entry.body.length.get() <= 32 => {
+                self.put(count, 0, &[a, b, c, d]);
+                trailer.state |= Trailer::HOLDS_32;
+            }
+            Some(message) => {
+                self.halves.write_at(self.half(count).wrapping_sub(1), 0, message);
+                trailer.state |= Trailer::HOLDS_64;
+            }
+            None => {}
+        }
+        trailer.state |= self.owner(count);
+        barrier::to_device();
+        self.put(count, offset_of!(Entry, trailer), &trailer);
+    }
+
+    #[inline(always)]
+    fn put(&self, count: u32, offset: usize, part: &impl Layout) {
+        self.halves.write_at(self.half(count), offset, part);
+    }
+
+    #[inline(always)]
+    fn half(&self, count: u32) -> u32 {
+        count << self.wide | self.wide
+    }
+
+    #[inline(always)]
+    fn owner(&self, count: u32) -> u8 {
+        u8::from(count & self.shape.entries != 0)
+    }
+}

@@ -1,0 +1,84 @@
+//! The queues that need turns although no call is made.
+//!
+//! The model's thread looks at them on a timer. A thread that spun instead would keep a program
+//! that also spins off its core for milliseconds at a time.
+
+use std::mem;
+use std::time::Duration;
+
+use adverb_uverbs::Queue;
+
+use super::queues::Machine;
+use super::{Hardware, Reporter};
+
+/// The time between looks while there is traffic. The kernel adds its slack, of 50 µs by default.
+const SHORTEST: Duration = Duration::from_micros(10);
+const LONGEST: Duration = Duration::from_millis(1);
+/// After so many vain looks, the time doubles.
+const PATIENCE: u32 = 32;
+
+#[derive(Default)]
+pub(super) struct Watch {
+    /// Receives come first and completions last, so that one look carries a request through.
+    queues: Vec<Queue>,
+    is_stirred: bool,
+    vain_looks: u32,
+}
+
+impl Watch {
+    /// Takes note that a request or a completion has moved.
+    #[inline(always)]
+    pub(super) fn stir(&mut self) {
+        self.is_stirred = true;
+    }
+
+    pub(super) fn remove(&mut self, queue: Queue) {
+        self.queues.retain(|&watched| watched != queue);
+    }
+
+    fn delay(&mut self) -> Duration {
+        self.vain_looks =
+            if mem::take(&mut self.is_stirred) { 0 } else { self.vain_looks.saturating_add(1) };
+        SHORTEST.saturating_mul(2u32.saturating_pow(self.vain_looks / PATIENCE)).min(LONGEST)
+    }
+}
+
+impl<H: Hardware> Machine<H> {
+    pub(super) fn watch(&mut self, queue: Queue) {
+        if let Queue::Completion(cq) = queue {
+            self.cqs.get_mut(cq as usize).into_iter().for_each(|cq| cq.ring.watch());
+        }
+        self.watch.remove(queue);
+        self.watch.queues.push(queue);
+        self.watch.queues.sort_by_key(|queue| match queue {
+            Queue::Send(_) => 1,
+            Queue::Completion(_) => 2,
+            _ => 0,
+        });
+        self.watch.stir();
+        self.outlets.wake_thread();
+    }
+
+    /// Gives each watched queue a turn, and says when to do so again, if there are any.
+    pub(super) fn look_around(&mut self) -> Option<Duration> {
+        for at in 0..self.watch.queues.len() {
+            self.run(self.watch.queues[at]);
+        }
+        (!self.watch.queues.is_empty()).then(|| self.watch.delay())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_timer_backs_off_until_something_moves() {
+        let mut watch = Watch::default();
+        let delays = Vec::from_iter((0..10_000).map(|_| watch.delay()));
+        assert!(delays.is_sorted());
+        assert_eq!((delays[0], delays[9_999]), (SHORTEST, LONGEST));
+        watch.stir();
+        assert_eq!(watch.delay(), SHORTEST);
+    }
+}
