@@ -188,6 +188,9 @@ static void post_receives(const struct end *e) {
         // Some families give this for too many entries as well.
         full = abs(error) == ENOMEM && (uint32_t)bad->num_sge <= e->options.sges;
         waiting += bad - wrs;
+        // A faulty request that meets a full queue is refused for either reason.
+        if (error && !full && waiting >= DEPTH)
+            error = 1;
         printf("receives: count=%d taken=%td error=%d\n", count, bad - wrs, error);
     }
 }
