@@ -3,6 +3,7 @@
 //! A request leaves out the address of its response, which belongs to the [framing](crate::Call).
 
 use crate::Layout;
+use crate::steering::*;
 
 /// The version in `/sys/class/infiniband_verbs/abi_version`.
 pub const VERSION: u32 = 6;
@@ -97,6 +98,13 @@ commands! {
     ModifySrq = 33, "modifying an SRQ" -> ();
     QuerySrq = 34, "querying an SRQ" -> Srq;
     DestroySrq = 35, "destroying an SRQ" -> u32;
+    CreateFlow = EXTENDED | 50, "creating a flow rule" -> FlowCreated;
+    DestroyFlow = EXTENDED | 51, "destroying a flow rule" -> ();
+    CreateWq = EXTENDED | 52, "creating a work queue" -> WqCreated;
+    ModifyWq = EXTENDED | 53, "modifying a work queue" -> ();
+    DestroyWq = EXTENDED | 54, "destroying a work queue" -> WqDestroyed;
+    CreateTable = EXTENDED | 55, "creating an indirection table" -> TableCreated;
+    DestroyTable = EXTENDED | 56, "destroying an indirection table" -> ();
     OpenXrcd = 37, "opening an XRC domain" -> u32;
     CloseXrcd = 38, "closing an XRC domain" -> ();
     CreateXrcSrq = 39, "creating an SRQ" -> SrqCreated;
@@ -126,9 +134,9 @@ layouts! {
     /// Asks for all the attributes, and the driver's.
     QueryDeviceEx[8] { comp_mask: u32, reserved: u32 }
     /// The answer to [`QueryDeviceEx`], up to the last field in use here.
-    DeviceEx[232] {
+    DeviceEx[256] {
         base: Device, comp_mask: u32, length: u32, on_demand: [u64; 3], timestamp_mask: u64,
-        clock_khz: u64, capabilities: u64,
+        clock_khz: u64, capabilities: u64, steering: Steering,
     }
 
     /// Asks for a port's attributes.

@@ -30,7 +30,7 @@ layouts! {
     ExtendedHeader[16] { response: u64, request_words: u16, response_words: u16, reserved: u32 }
 }
 
-/// Room for any request or response.
+/// Room for any response, and any request of a fixed length.
 pub(crate) const FRAME: usize = 512;
 
 impl<'a> Call<'a> {
@@ -96,7 +96,11 @@ impl<'a> Call<'a> {
     ) -> Result<(), E> {
         let mut answer = [0u8; FRAME];
         let address = answer.as_mut_ptr().expose_provenance() as u64;
-        let (mut frame, mut length) = ([0; FRAME], size_of::<Header>());
+        let (mut short, mut long, mut length) = ([0; FRAME], Vec::new(), size_of::<Header>());
+        if self.request.len() > FRAME / 2 {
+            long.resize(FRAME + self.request.len(), 0);
+        }
+        let frame: &mut [u8] = if long.is_empty() { &mut short } else { &mut long };
         let mut append = |bytes: &[u8]| {
             frame[length..][..bytes.len()].copy_from_slice(bytes);
             length += bytes.len();
@@ -122,7 +126,7 @@ impl<'a> Call<'a> {
             _ => (words(self.request), words(self.response)),
         };
         copy_prefix(
-            &mut frame,
+            frame,
             Header { number: self.number, request_words, response_words }.as_bytes(),
         );
         write(&frame[..length])?;
@@ -178,6 +182,23 @@ mod tests {
         round_trip::<QueryPort>(16);
         round_trip::<QueryDeviceEx>(24);
         round_trip::<DeallocPd>(0);
+    }
+
+    #[test]
+    fn a_request_may_be_long() {
+        let (number, request) = (QueryDeviceEx::NUMBER, &[7; 8 * FRAME][..]);
+        let mut call = Call {
+            number,
+            request,
+            driver_request: &[],
+            response: &mut [],
+            driver_response: &mut [],
+        };
+        let answer = |frame: &[u8]| {
+            // SAFETY: `framed` names its own buffer.
+            unsafe { Call::unframe(frame) }.map(|seen| assert_eq!(seen.request, request))
+        };
+        call.framed(answer).unwrap();
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use adverb_verbs::{Error, Result};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::abi::{Command, RegisterRegion, ReregisterRegion};
+use crate::abi::{Command, EXTENDED, RegisterRegion, ReregisterRegion};
 use crate::dma::{Direction, Mapping};
 use crate::method::{self, Invocation, Method};
 use crate::{Call, Layout};
@@ -78,6 +78,15 @@ impl dyn Channel + '_ {
         unsafe { self.lend(request, driver) }
     }
 
+    /// Carries out a command that has nothing for the driver, and whose request goes on in `rest`.
+    pub fn call_long<C: Command>(&self, request: &C, rest: &[u8]) -> Result<C::Response> {
+        const { assert!(C::NUMBER & EXTENDED != 0) };
+        let mut bytes = [request.as_bytes(), rest].concat();
+        bytes.resize(bytes.len().next_multiple_of(8), 0);
+        // SAFETY: no extended command names memory in its common part.
+        unsafe { self.exchange::<C, ()>(&bytes, &[]) }.map(|(response, ())| response)
+    }
+
     /// Carries out a command that names memory.
     ///
     /// # Safety
@@ -88,11 +97,23 @@ impl dyn Channel + '_ {
         request: &C,
         driver: &impl Layout,
     ) -> Result<(C::Response, R)> {
+        // SAFETY: the caller's promise.
+        unsafe { self.exchange::<C, R>(request.as_bytes(), driver.as_bytes()) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`execute`](Channel::execute).
+    unsafe fn exchange<C: Command, R: Layout>(
+        &self,
+        request: &[u8],
+        driver_request: &[u8],
+    ) -> Result<(C::Response, R)> {
         let (mut response, mut driver_response) = (C::Response::new_zeroed(), R::new_zeroed());
         let mut call = Call {
             number: C::NUMBER,
-            request: request.as_bytes(),
-            driver_request: driver.as_bytes(),
+            request,
+            driver_request,
             response: response.as_mut_bytes(),
             driver_response: driver_response.as_mut_bytes(),
         };

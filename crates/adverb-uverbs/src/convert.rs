@@ -30,6 +30,7 @@ impl From<&abi::DeviceEx> for DeviceAttributes {
             atomics: AtomicScope::from_raw(base.atomics).unwrap_or_default(),
             clock_khz: device.clock_khz,
             timestamp_mask: device.timestamp_mask,
+            raw_packets: device.steering.decode(),
             ..Self::default()
         }
     }
@@ -48,6 +49,7 @@ impl From<&DeviceAttributes> for abi::DeviceEx {
         alike!(Self, device, [clock_khz timestamp_mask] base,
             length: size_of::<Self>() as u32,
             capabilities: device.capabilities.bits(),
+            steering: device.raw_packets.map(Into::into).unwrap_or_default(),
             ..Self::default()
         )
     }

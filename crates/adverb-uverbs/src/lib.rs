@@ -15,6 +15,7 @@ pub mod dma;
 mod events;
 mod kernel;
 pub mod method;
+pub mod steering;
 
 pub use call::*;
 pub use channel::*;

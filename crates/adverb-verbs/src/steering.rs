@@ -2,7 +2,7 @@
 
 use bitflags::bitflags;
 
-use crate::{PdId, Result, TableId, ensure};
+use crate::{Error, PdId, QpState, Result, TableId, ensure};
 
 /// The limits of a device that has raw packet queue pairs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -114,12 +114,41 @@ pub struct FlowRule {
 }
 
 impl FlowRule {
+    /// The type of the specification that gives a [`tag`](Self::tag).
+    pub const TAG: u32 = 0x1000;
+    /// The type of the one that [`drops`](Self::drops).
+    pub const DROP: u32 = 0x1001;
+
+    /// Adds a specification of the ABI. The `body` of a filter is its value, and then its mask.
+    pub fn specify(&mut self, kind: u32, body: &[u8]) -> Result<()> {
+        let (value, mask) = body.split_at(body.len() / 2);
+        let (value, mask) = (Fields::new(&[value]), Fields::new(&[mask]));
+        match (Layer::from_raw(kind), kind) {
+            (Some(layer), _) => self.filters.push(Filter { layer, value, mask }),
+            (_, Self::TAG) => self.tag = body.first_chunk().copied().map_or(0, u32::from_ne_bytes),
+            (_, Self::DROP) => self.drops = true,
+            _ => return Err(Error::unsupported(&format!("flow specifications of type {kind:#x}"))),
+        }
+        Ok(())
+    }
+
     /// Checks that its parts go together.
     pub fn check(&self) -> Result<()> {
         let (kind, is_normal) = (self.kind, self.kind == FlowKind::Normal);
         ensure!(is_normal || !self.dont_trap, "{kind} cannot have IBV_FLOW_ATTR_FLAGS_DONT_TRAP");
         ensure!(!(self.drops && self.dont_trap), "a rule that drops a frame also traps it");
         Ok(())
+    }
+}
+
+impl QpState {
+    /// The states of a work queue, in the order in which the ABI numbers them.
+    pub const OF_WQ: [Self; 3] = [Self::Reset, Self::Rtr, Self::Error];
+
+    /// The state of a work queue that the ABI numbers `raw`.
+    pub fn of_wq(raw: u32) -> Result<Self> {
+        let state = Self::OF_WQ.get(raw as usize).copied();
+        state.ok_or_else(|| Error::invalid(format!("a work queue's state cannot be {raw}")))
     }
 }
 

@@ -8,17 +8,10 @@ use super::{ibv_context, ibv_cq, ibv_pd, ibv_recv_wr};
 
 declare! {
     const IBV_FLOW_ATTR_FLAGS_DONT_TRAP: u32 = 1 << 1;
-    const IBV_FLOW_SPEC_ACTION_TAG: u32 = 0x1000;
-    const IBV_FLOW_SPEC_ACTION_DROP: u32 = 0x1001;
     const IBV_RAW_PACKET_CAP_IP_CSUM: u32 = 1 << 2;
     const IBV_RX_HASH_FUNC_TOEPLITZ: u8 = 1 << 0;
     const IBV_WQT_RQ: u32 = 0;
     const IBV_WQ_INIT_ATTR_FLAGS: u32 = 1 << 0;
-    const IBV_WQ_ATTR_STATE: u32 = 1 << 0;
-    const IBV_WQ_ATTR_CURR_STATE: u32 = 1 << 1;
-    const IBV_WQS_RESET: u32 = 0;
-    const IBV_WQS_RDY: u32 = 1;
-    const IBV_WQS_ERR: u32 = 2;
 
     struct ibv_flow { comp_mask: u32, context: *mut ibv_context, handle: u32 }
 

@@ -1,15 +1,16 @@
-//! Queue pairs that have no queues, such as XRC targets.
+//! Queue pairs that have no queues: XRC targets, and those for RSS.
 
 use adverb_uverbs::abi::{self, Command};
 use adverb_verbs::provider::QueuePair;
 use adverb_verbs::{
-    Batch, Error, EventsDelivered, PostError, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec,
-    QpType, RecvRequest, Result, SendRequest, Token, XrcdId,
+    Batch, Error, EventsDelivered, FlowId, FlowRule, PostError, QpAttributes, QpCapacities, QpMask,
+    QpNumber, QpSpec, QpType, RecvRequest, Result, SendRequest, Token, XrcdId,
 };
 
 use super::context::Line;
 use super::lifetime::Lifetime;
 use super::qp::modification;
+use super::steering::create_flow;
 use super::{Creation, Driver, DriverContext, Extras};
 
 pub(super) struct BareQp {
@@ -93,6 +94,11 @@ impl QueuePair for BareQp {
 
     unsafe fn post_recv(&self, _: &[RecvRequest<'_>], _: Batch) -> Result<(), PostError> {
         Err(Error::invalid("a QP of this type has no receive queue").into())
+    }
+
+    fn create_flow(&self, rule: &FlowRule) -> Result<FlowId> {
+        self.lifetime.check()?;
+        create_flow(&self.line, self.handle, rule)
     }
 
     fn destroy(&self) -> Result<EventsDelivered> {

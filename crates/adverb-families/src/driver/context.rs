@@ -6,14 +6,15 @@ use std::sync::Arc;
 
 use adverb_nic::Lock;
 use adverb_uverbs::method::RegisterDescriptor;
+use adverb_uverbs::steering::{DestroyFlow, DestroyTable};
 use adverb_uverbs::{Channel, EventFile, Queue, abi};
 use adverb_verbs::provider::{
     CompletionChannel, CompletionQueue, Context, EventSource, QueuePair, SharedReceiveQueue,
 };
 use adverb_verbs::{
-    AddressVector, AhId, AsyncEvent, CqId, CqSpec, DeviceAttributes, Error, Key, Memory, PdId,
-    PortAttributes, QpNumber, QpSpec, QpType, Region, RegionId, RegionSpec, Result, SrqId, SrqSpec,
-    Token, Window, WindowId, WindowType, XrcdId, XrcdSpec,
+    AddressVector, AhId, AsyncEvent, CqId, CqSpec, DeviceAttributes, Error, FlowId, Key, Memory,
+    PdId, PortAttributes, QpNumber, QpSpec, QpType, Region, RegionId, RegionSpec, Result, RssSpec,
+    SrqId, SrqSpec, TableId, Token, Window, WindowId, WindowType, XrcdId, XrcdSpec,
 };
 
 use super::bare::BareQp;
@@ -21,6 +22,7 @@ use super::cq::{DriverCq, Reader};
 use super::events::{AsyncEvents, DriverChannel, Listeners};
 use super::qp::DriverQp;
 use super::srq::DriverSrq;
+use super::steering::{self, DriverWq, Wqs};
 use super::{Creation, Driver, Extras, KnownRegion, KnownWindow};
 
 /// An open device of the family `D`, whether real or modelled.
@@ -29,6 +31,7 @@ pub struct DriverContext<D: Driver> {
     pub(super) line: Line,
     pub(super) listeners: Arc<Listeners>,
     pub(super) cqs: Arc<Cqs<D>>,
+    pub(super) wqs: Arc<Wqs>,
     events: AsyncEvents,
     completion_vectors: u32,
     ahs: Lock<Ahs>,
@@ -73,6 +76,7 @@ impl<D: Driver> DriverContext<D> {
             line: Line { give_turn: channel.takes_turns().then_some(Line::give_turn), channel },
             listeners: Arc::default(),
             cqs: Arc::default(),
+            wqs: Arc::default(),
             // SAFETY: the command made the descriptor for its caller.
             events: AsyncEvents(unsafe { EventFile::adopt(created.async_fd) }),
             completion_vectors: created.completion_vectors,
@@ -87,7 +91,9 @@ impl<D: Driver> DriverContext<D> {
 
     /// The device's features and limits.
     pub fn attributes(&self) -> DeviceAttributes {
-        DeviceAttributes { completion_vectors: self.completion_vectors, ..self.driver.attributes() }
+        let all = self.driver.attributes();
+        let raw_packets = all.raw_packets.filter(|_| D::EXTRAS.contains(Extras::RAW_PACKETS));
+        DeviceAttributes { completion_vectors: self.completion_vectors, raw_packets, ..all }
     }
 
     /// The state of a port.
@@ -112,6 +118,7 @@ impl<D: Driver> DriverContext<D> {
     ) -> Result<Box<dyn QueuePair>> {
         Ok(match spec.kind {
             QpType::XrcRecv => Box::new(BareQp::create_target(self, spec)?),
+            QpType::Wq => Box::new(DriverWq::create(self, spec)?),
             _ => Box::new(DriverQp::create(self, spec, options)?),
         })
     }
@@ -250,6 +257,22 @@ impl<D: Driver> Context for DriverContext<D> {
 
     fn create_qp(&self, spec: &QpSpec) -> Result<Box<dyn QueuePair>> {
         self.create_qp_with(spec, Default::default())
+    }
+
+    fn create_table(&self, queues: &[QpNumber]) -> Result<TableId> {
+        steering::create_table(self, queues)
+    }
+
+    fn destroy_table(&self, table: TableId) -> Result<()> {
+        self.channel().call(&DestroyTable { comp_mask: 0, handle: table.0 })
+    }
+
+    fn create_rss_qp(&self, spec: &RssSpec) -> Result<Box<dyn QueuePair>> {
+        Ok(Box::new(steering::create_rss_qp(self, spec)?))
+    }
+
+    fn destroy_flow(&self, flow: FlowId) -> Result<()> {
+        self.channel().call(&DestroyFlow { comp_mask: 0, handle: flow.0 })
     }
 
     fn open_xrcd(&self, spec: &XrcdSpec<'_>) -> Result<XrcdId> {

@@ -17,13 +17,15 @@ mod lifetime;
 mod posting;
 mod qp;
 mod srq;
+mod steering;
 pub mod tags;
 
 use adverb_uverbs::abi::Command;
+use adverb_uverbs::steering::CreateWq;
 use adverb_uverbs::{Channel, abi};
 use adverb_verbs::{
     Completion, DeviceAttributes, Error, Notify, QpMask, QpNumber, QpSpec, QpState, RecvRequest,
-    Result, SendRequest,
+    Result, RssSpec, SendRequest,
 };
 use bitflags::bitflags;
 pub use context::DriverContext;
@@ -51,6 +53,8 @@ bitflags! {
         const RATE_LIMITS = 1 << 3;
         /// The XRC transport.
         const XRC = 1 << 4;
+        /// Raw packet queue pairs, flow rules and RSS.
+        const RAW_PACKETS = 1 << 5;
     }
 }
 
@@ -163,6 +167,23 @@ pub trait Driver: Sized + Send + Sync + 'static {
         Err(Error::unsupported("XRC"))
     }
 
+    /// Creates a work queue, and returns its tracker too.
+    fn create_wq(
+        &self,
+        creation: &mut Creation<'_, CreateWq>,
+    ) -> Result<(Self::RecvQueue, <Self::Completions as Completions>::Tracker)> {
+        Err(Error::unsupported("RSS"))
+    }
+
+    /// Creates an RSS queue pair, which has no queues.
+    fn create_rss_qp(
+        &self,
+        creation: &mut Creation<'_, abi::CreateQpEx>,
+        spec: &RssSpec,
+    ) -> Result<()> {
+        Err(Error::unsupported("RSS"))
+    }
+
     /// Reads the clock that stamps completions.
     fn clock(&self) -> Result<u64> {
         Err(Error::unsupported("reading its clock"))
@@ -209,6 +230,9 @@ pub trait WorkQueue: Send + 'static {
     fn batch_refusal(refusal: Error, _state: QpState) -> Error {
         refusal
     }
+
+    /// Takes note that its queue pair has been moved to `state`.
+    fn enter(&mut self, _state: QpState) {}
 
     /// The room that a request of `units` takes with its padding, after `ahead` more are written.
     #[inline(always)]

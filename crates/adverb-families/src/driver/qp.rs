@@ -7,14 +7,15 @@ use adverb_uverbs::abi::Command;
 use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::QueuePair;
 use adverb_verbs::{
-    Batch, CqId, Error, EventsDelivered, Gid, Lid, PostError, QpAttributes, QpCapacities, QpMask,
-    QpNumber, QpSpec, QpState, QpType, RecvRequest, Result, SendRequest,
+    Batch, CqId, Error, EventsDelivered, FlowId, FlowRule, Gid, Lid, PostError, QpAttributes,
+    QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, RecvRequest, Result, SendRequest,
 };
 
 use super::context::{Cqs, Line};
 use super::cq::Reader;
 use super::lifetime::Lifetime;
 use super::posting::Poster;
+use super::steering::create_flow;
 use super::{Creation, Driver, DriverContext, Extras, Queues, WorkQueue, foreign};
 
 /// A queue pair of the family `D`.
@@ -113,7 +114,10 @@ impl<D: Driver> DriverQp<D> {
                 recv.iter_mut().for_each(|recv| recv.0.reset());
             }
             send.1 = state;
-            recv.iter_mut().for_each(|recv| recv.1 = state);
+            if let Some((queue, known)) = recv.as_deref_mut() {
+                queue.enter(state);
+                *known = state;
+            }
         }
         Ok(response)
     }
@@ -188,6 +192,11 @@ impl<D: Driver> QueuePair for DriverQp<D> {
 
     fn detach(&self, group: Gid, lid: Lid) -> Result<()> {
         self.call(&abi::Detach { gid: group.0, handle: self.handle, lid: lid.0, reserved: 0 })
+    }
+
+    fn create_flow(&self, rule: &FlowRule) -> Result<FlowId> {
+        self.lifetime.check()?;
+        create_flow(&self.line, self.handle, rule)
     }
 
     fn destroy(&self) -> Result<EventsDelivered> {

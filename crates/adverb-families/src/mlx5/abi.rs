@@ -13,6 +13,10 @@ pub const HAS_CLOCK: u32 = 1 << 0;
 /// In [`ContextOpened::driver_data`]: these commands have a part for the driver.
 pub const DATA_IN_QUERY_DEVICE: u8 = 1 << 0;
 pub const DATA_IN_CREATE_AH: u8 = 1 << 1;
+/// In [`ContextOpened::least_inline`]: no part of a frame need lie in its descriptor.
+pub const NO_INLINE_HEADER: u8 = 1;
+/// The one function of [`CreateRss`].
+pub const TOEPLITZ: u8 = 1 << 0;
 /// The index of every queue, where entries are of version 0.
 pub const NO_INDEX: u32 = 0xff_ffff;
 
@@ -73,10 +77,18 @@ layouts! {
     ResizeCq[16] { ring: u64, entry_size: u16, reserved: [u16; 3] }
     CreateSrq[32] { ring: u64, record: u64, flags: u32, padding: u32, index: u32, reserved: u32 }
 
-    /// The receive ring comes first in `rings`. Its descriptors have `1 << recv_shift` bytes.
+    /// The receive ring comes first in `rings`. Its descriptors have `1 << recv_shift` bytes. Only a
+    /// raw packet queue pair has a `separate_send_ring`.
     CreateQp[56] {
         rings: u64, record: u64, send_blocks: u32, recv_entries: u32, recv_shift: u32, flags: u32,
         index: u32, register: u32, separate_send_ring: u64, reserved: u64,
+    }
+    CreateWq[48] {
+        ring: u64, record: u64, entries: u32, shift: u32, index: u32, flags: u32, striding: [u32; 4],
+    }
+    CreateRss[152] {
+        fields: u64, function: u8, key_length: u8, reserved: [u8; 6], key: [u8; 128], comp_mask: u32,
+        flags: u32,
     }
     QpCreated[40] { register: u32, reserved: [u32; 9] }
 

@@ -30,12 +30,14 @@ impl SendShape {
         kind: QpType,
         operations: Operations,
         asked: &QpCapacities,
+        tso_header: u16,
         limits: &ContextOpened,
     ) -> Result<Self> {
         if asked.max_send_wr == 0 {
             return Ok(Self::default());
         }
-        let head = SEGMENT_BYTES * head_segments(kind, operations);
+        let head = SEGMENT_BYTES * head_segments(kind, operations)
+            + u32::from(tso_header).next_multiple_of(SEGMENT_BYTES);
         let spare = u32::from(limits.send_size).saturating_sub(head);
         check_limit("max_send_sge", asked.max_send_sge, spare / SEGMENT_BYTES)?;
         // No query reports this limit, so libfabric searches for it with queues of one request.

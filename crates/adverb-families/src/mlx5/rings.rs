@@ -120,6 +120,16 @@ impl SendRing {
         (offset, length.min(size - offset))
     }
 
+    /// Stores `bytes` from `skip` bytes into a segment.
+    #[inline(always)]
+    pub fn write(&self, segment: u32, skip: usize, bytes: &[u8]) {
+        let (offset, fitting) = self.span(segment, skip, bytes.len());
+        self.bytes.write_bytes(offset, &bytes[..fitting]);
+        if fitting != bytes.len() {
+            self.bytes.write_bytes(0, &bytes[fitting..]);
+        }
+    }
+
     /// Where the answer to a read or an atomic on RC lands.
     pub fn buffers(&self, block: u32) -> impl Iterator<Item = Sge> {
         let mut segments = self.descriptor(block);

@@ -72,6 +72,7 @@ impl<H: Hardware> Model<H> {
             cqs: Slab::new(),
             srqs: Slab::new(),
             targets: Slab::new(),
+            unannounced: Vec::new(),
             numbers: Directory::new(),
             watch: Watch::default(),
             regions: HashMap::new(),

@@ -3,7 +3,7 @@
 use std::os::fd::IntoRawFd;
 
 use adverb_uverbs::abi::{self, Command, Extensible};
-
+use adverb_uverbs::steering::QP_HAS_TABLE;
 use adverb_uverbs::{Call, Queue, copy_prefix};
 use adverb_verbs::{
     AddressVector, AhId, CqSpec, Error, Gid, Lid, Operations, PdId, QpAttributes, QpMask, QpSpec,
@@ -44,7 +44,7 @@ impl<H: Hardware> Machine<H> {
             ($($type:ident($request:pat, $call:pat) => $body:expr,)+) => {
                 match call.number {
                     $(abi::$type::NUMBER => answer::<abi::$type>(call, |$request, $call| $body),)+
-                    _ => Err(Error::unsupported("this verb")),
+                    _ => self.steer(call),
                 }
             };
         }
@@ -168,18 +168,33 @@ impl<H: Hardware> Machine<H> {
 
     fn create_qp(
         &mut self,
-        &abi::CreateQpEx { base: mut request, comp_mask, flags, .. }: &abi::CreateQpEx,
+        &abi::CreateQpEx { base: mut request, comp_mask, flags, table, .. }: &abi::CreateQpEx,
         call: &mut Call<'_>,
     ) -> Result<abi::QpCreated> {
+        if (comp_mask, flags, request.kind) == (QP_HAS_TABLE, 0, QpType::Raw as u8) {
+            return self.create_rss_qp(&request, table, call);
+        }
         let is_plain = comp_mask == 0 && flags & !abi::QP_BLOCKS_OWN_MULTICAST == 0;
-        let kind = QpType::from_raw(request.kind.into()).filter(|_| is_plain);
+        let kind =
+            QpType::from_raw(request.kind.into()).filter(|&kind| is_plain && kind != QpType::Wq);
         let kind = kind.ok_or_else(|| Error::unsupported("this type of QP, or its flags"))?;
         match kind {
             QpType::XrcRecv => return self.create_target(&request),
             QpType::XrcSend => request.recv_cq = request.send_cq,
             _ => {}
         }
-        let (handle, mut spec) = (self.qps.vacant_key(), self.qp_spec(&request, kind, flags)?);
+        self.add_qp(&request, kind, flags, call)
+    }
+
+    /// Creates a queue pair that has rings, or a work queue.
+    pub(super) fn add_qp(
+        &mut self,
+        request: &abi::CreateQp,
+        kind: QpType,
+        flags: u32,
+        call: &mut Call<'_>,
+    ) -> Result<abi::QpCreated> {
+        let (handle, mut spec) = (self.qps.vacant_key(), self.qp_spec(request, kind, flags)?);
         self.hardware.plan_qp(&mut spec, call)?;
         let nic =
             self.nic.create_qp(&QpSpec { capacities: self.hardware.backing(&spec), ..spec })?;
@@ -235,15 +250,26 @@ impl<H: Hardware> Machine<H> {
         rate_limit: u32,
         call: &mut Call<'_>,
     ) -> Result<()> {
-        let mut attributes = QpAttributes { rate_limit, ..QpAttributes::try_from(request)? };
-        let mut mask = QpMask::from_bits_retain(request.mask);
-        if let Some(place) = xrc::place_of(request.handle) {
-            return self.modify_target(place, attributes, mask);
+        let attributes = QpAttributes { rate_limit, ..QpAttributes::try_from(request)? };
+        let mask = QpMask::from_bits_retain(request.mask);
+        match xrc::place_of(request.handle) {
+            Some(place) => self.modify_target(place, attributes, mask),
+            None => self.change_qp(request.handle, attributes, mask, call),
         }
+    }
+
+    /// Modifies a queue pair that has rings, or a work queue.
+    pub(super) fn change_qp(
+        &mut self,
+        handle: u32,
+        mut attributes: QpAttributes,
+        mut mask: QpMask,
+        call: &mut Call<'_>,
+    ) -> Result<()> {
         let is_paced = mask.contains(QpMask::RATE_LIMIT);
         H::Driver::EXTRAS.check(Extras::RATE_LIMITS, is_paced)?;
-        self.settle_shared(request.handle);
-        let qp = find(&mut self.qps, request.handle, "QP")?;
+        self.settle_shared(handle);
+        let qp = find(&mut self.qps, handle, "QP")?;
         H::plan_change(qp.spec.kind, qp.nic.query()?.state, &mut attributes, &mut mask)?;
         qp.nic.modify(&QpAttributes { rate_limit: 0, ..attributes }, mask)?;
         if mask.contains(QpMask::STATE) && attributes.state == QpState::Reset {
@@ -252,12 +278,15 @@ impl<H: Hardware> Machine<H> {
         }
         qp.state = qp.nic.query()?.state;
         qp.rings.changed(qp.state, call);
-        if is_paced {
-            qp.rings.limit_rate(rate_limit);
-            self.watch(Queue::Send(request.handle));
+        if (qp.spec.kind, qp.state) == (QpType::Raw, QpState::Rtr) {
+            self.unannounced.push(handle as usize);
         }
-        self.fetch_receives(request.handle as usize);
-        self.fetch_sends(request.handle as usize);
+        if is_paced {
+            qp.rings.limit_rate(attributes.rate_limit);
+            self.watch(Queue::Send(handle));
+        }
+        self.fetch_receives(handle as usize);
+        self.fetch_sends(handle as usize);
         Ok(())
     }
 
@@ -269,7 +298,7 @@ impl<H: Hardware> Machine<H> {
         find(&mut self.qps, handle, "QP")
     }
 
-    fn destroy_qp(&mut self, handle: u32) -> Result<u32> {
+    pub(super) fn destroy_qp(&mut self, handle: u32) -> Result<u32> {
         if let Some(place) = xrc::place_of(handle) {
             return self.destroy_target(place);
         }

@@ -13,7 +13,7 @@ use adverb_verbs::{
 
 use super::channel::Model;
 use super::{Hardware, Nameplate, Quirks};
-use crate::driver::DriverContext;
+use crate::driver::{Driver, DriverContext, Extras};
 
 /// A modelled device of any family.
 pub trait Modelled: Device {
@@ -86,7 +86,8 @@ impl<H: Hardware> Device for ModelDevice<H> {
     }
 
     fn attributes(&self) -> Result<DeviceAttributes> {
-        let nic = DeviceAttributes { raw_packets: None, ..self.nic.attributes()? };
+        let mut nic = self.nic.attributes()?;
+        nic.raw_packets.take_if(|_| !H::Driver::EXTRAS.contains(Extras::RAW_PACKETS));
         Ok(DeviceAttributes {
             vendor_id: H::VENDOR_ID,
             part_id: H::NAMEPLATE.pci_id.1.into(),

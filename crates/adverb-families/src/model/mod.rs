@@ -14,6 +14,7 @@ mod queues;
 mod regions;
 mod shared;
 mod standins;
+mod steering;
 mod trace;
 mod watch;
 mod xrc;
@@ -23,9 +24,10 @@ use adverb_uverbs::method::{self, Invocation};
 use adverb_uverbs::{Call, abi};
 use adverb_verbs::provider::Context;
 use adverb_verbs::{
-    AddressVector, AhId, Completion, CqSpec, DeviceAttributes, Error, Gid, Notify, PdId,
-    PortAttributes, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType,
-    RecvRequest, Region, RegionId, RegionSpec, Result, SendRequest, SrqSpec, Transport,
+    AddressVector, AhId, Completion, CqSpec, DeviceAttributes, Error, FlowRule, Gid, HashFields,
+    HashKey, Notify, PdId, PortAttributes, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec,
+    QpState, QpType, RecvRequest, Region, RegionId, RegionSpec, Result, SendRequest, SrqSpec,
+    Transport,
 };
 pub use device::{ModelDevice, Modelled};
 pub use memory::{Block, DeviceMemory};
@@ -206,6 +208,16 @@ pub trait Hardware: Sized + Send + 'static {
         number: QpNumber,
         call: &mut Call<'_>,
     ) -> Result<Self::Qp>;
+
+    /// Reads the hash of an RSS queue pair from the driver's request.
+    fn plan_rss(call: &Call<'_>) -> Result<(HashFields, HashKey)> {
+        Err(Error::unsupported("RSS"))
+    }
+
+    /// Checks a flow rule that is about to be created.
+    fn check_flow(rule: &FlowRule) -> Result<()> {
+        Err(Error::unsupported("flow rules"))
+    }
 
     /// Checks a modification, and adds to it what the device itself decides.
     fn plan_change(

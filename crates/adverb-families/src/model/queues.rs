@@ -25,6 +25,8 @@ pub(super) struct Machine<H: Hardware> {
     pub(super) cqs: Slab<Cq<H>>,
     pub(super) srqs: Slab<Srq>,
     pub(super) targets: Slab<Target>,
+    /// The raw packet queue pairs in RTR. See [`Machine::fetch_unannounced`].
+    pub(super) unannounced: Vec<usize>,
     pub(super) watch: Watch,
     /// The handles of the queue pairs.
     pub(super) numbers: Directory<usize>,
@@ -184,6 +186,9 @@ impl<H: Hardware> Machine<H> {
     }
 
     pub(super) fn report(&mut self, handle: usize) {
+        if !self.unannounced.is_empty() {
+            self.fetch_unannounced();
+        }
         let Some(cq) = self.cqs.get_mut(handle) else { return };
         let mut due = false;
         if let Some(arming) = cq.ring.take_arming() {
@@ -215,6 +220,9 @@ impl<H: Hardware> Machine<H> {
             }
             Subject::Qp(Token(qp)) => {
                 (self.qps.get_mut(qp as usize).map(|qp| &mut qp.source), Subject::Qp)
+            }
+            Subject::Wq(Token(wq)) => {
+                (self.qps.get_mut(wq as usize).map(|wq| &mut wq.source), Subject::Wq)
             }
             Subject::Srq(Token(srq)) => {
                 let mut srq = self.srqs.get_mut(srq as usize);

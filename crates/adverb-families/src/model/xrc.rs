@@ -101,7 +101,7 @@ impl<H: Hardware> Machine<H> {
         Token(u64::from(TARGET) + self.targets.vacant_key() as u64)
     }
 
-    fn add_target(&mut self, nic: Box<dyn QueuePair>, token: u64) -> abi::QpCreated {
+    pub(super) fn add_target(&mut self, nic: Box<dyn QueuePair>, token: u64) -> abi::QpCreated {
         let (handle, number) = (self.next_target().0 as u32, nic.number().0);
         self.targets.insert(Target { nic, source: Source::new(token, None) });
         abi::QpCreated { handle, number, ..Default::default() }

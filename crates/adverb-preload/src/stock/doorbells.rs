@@ -15,6 +15,7 @@ use adverb_abi::verbs::*;
 use adverb_families::model::{Nameplate, Quirks};
 use adverb_nic::Lock;
 use adverb_uverbs::abi::{self, Command};
+use adverb_uverbs::steering::{CreateWq, ModifyWq, WqCreated};
 use adverb_uverbs::{Call, Layout, Queue};
 use adverb_verbs::QpType;
 
@@ -24,6 +25,7 @@ use crate::edge;
 type StartPoll = unsafe extern "C" fn(*mut ibv_cq_ex, *mut ibv_poll_cq_attr) -> c_int;
 type Start = unsafe extern "C" fn(*mut ibv_qp_ex);
 type ReadClock = unsafe extern "C" fn(*mut ibv_context, *mut ibv_values_ex) -> c_int;
+type PostWq = unsafe extern "C" fn(*mut ibv_wq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
 type Complete = unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int;
 
 /// The driver's own functions.
@@ -37,6 +39,7 @@ pub(super) struct Doorbells {
     starts: Lock<BTreeMap<u32, Patch<Start>>>,
     cqs: Lock<BTreeMap<u32, Patch<StartPoll>>>,
     qps: Lock<BTreeMap<u32, Patch<Complete>>>,
+    wqs: Lock<BTreeMap<u32, Patch<PostWq>>>,
 }
 
 /// A queue's struct, and the function that was in it.
@@ -57,6 +60,7 @@ impl Doorbells {
             starts: Lock::default(),
             cqs: Lock::default(),
             qps: Lock::default(),
+            wqs: Lock::default(),
         }
     }
 
@@ -82,6 +86,13 @@ impl Doorbells {
                 abi::CreateXrcSrq::NUMBER => {
                     let abi::CreateXrcSrq { kind, cq, .. } = Layout::from_prefix(call.request);
                     (kind == abi::SRQ_XRC).then(|| self.patch_cq(cq));
+                }
+                abi::CreateQpEx::NUMBER
+                    if abi::CreateQpEx::from_prefix(call.request).comp_mask != 0 => {}
+                CreateWq::NUMBER => self.add_wq(call),
+                ModifyWq::NUMBER => {
+                    let wq = ModifyWq::from_prefix(call.request).handle;
+                    patch(&self.wqs, wq, |wq: *mut ibv_wq| &raw mut (*wq).post_recv, post_wq_recv);
                 }
                 abi::CreateQp::NUMBER | abi::CreateQpEx::NUMBER => {
                     self.add_qp(created, &Layout::from_prefix(call.request));
@@ -140,6 +151,19 @@ impl Doorbells {
                 );
             }
         }
+    }
+
+    /// # Safety
+    ///
+    /// The call must have created a work queue.
+    unsafe fn add_wq(&self, call: &Call<'_>) {
+        let CreateWq { token: address, cq, .. } = Layout::from_prefix(call.request);
+        self.wqs.lock().insert(
+            WqCreated::from_prefix(call.response).handle,
+            Patch { address, original: None },
+        );
+        // SAFETY: the work queue uses it.
+        unsafe { self.patch_cq(cq) };
     }
 
     /// # Safety
@@ -241,6 +265,8 @@ wrappers! {
         after Recv, |own, _| own.table.get().and_then(|table| table.post_recv);
     post_srq_recv(srq: ibv_srq as ibv_srq, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr):
         after SharedRecv, |own, _| own.table.get().and_then(|table| table.post_srq_recv);
+    post_wq_recv(wq: ibv_wq as ibv_wq, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr):
+        after Recv, |own, handle| own.wqs.lock().get(&handle).and_then(|wq| wq.original);
     bind_mw(qp: ibv_qp as ibv_qp, mw: *mut ibv_mw, bind: *mut ibv_mw_bind):
         after Send, |own, _| own.table.get().and_then(|table| table.bind_mw);
     poll_cq(cq: ibv_cq as ibv_cq, count: c_int, wc: *mut ibv_wc):

@@ -17,7 +17,35 @@ PAIR_CASE(arrive_whole_and_padded) {
         ON(REQUESTER)
             send_packet(e, PACKET(.length = length), length < 20 ? IBV_SEND_INLINE : 0);
         ON(RESPONDER)
-            CHECK_EQ(arrives(e, .length = length).qp_num, e->qp->qp_num);
+            arrives(e, .length = length);
+    }
+}
+
+PAIR_CASE(a_completion_names_its_qp) {
+    struct end *e = wired();
+    ON(REQUESTER)
+        transmit(e);
+    ON(RESPONDER)
+        CHECK_EQ(arrives(e).qp_num, e->qp->qp_num);
+}
+
+PAIR_CASE(receives_from_init_serve_in_rtr_and_again_after_reset) {
+    struct end *e = side == REQUESTER ? station(NULL) : early_station(NULL);
+    ON(RESPONDER)
+        steer(e->qp, RULE(), SPEC(ipv4, IPV4));
+    for (int round = 0; round < 2; round++) {
+        ON(RESPONDER) {
+            enter(e, IBV_QPS_RTR);
+            expect_nothing(e->recv_cq);
+        }
+        ON(REQUESTER)
+            transmit(e, .seed = round);
+        ON(RESPONDER) {
+            CHECK_EQ(arrives(e, .seed = round).wr_id, 5 * round);
+            enter(e, IBV_QPS_RESET);
+            enter(e, IBV_QPS_INIT);
+            receive(e, .id = 5, AT(e, 5 * SLOT), .length = SLOT);
+        }
     }
 }
 
@@ -83,6 +111,28 @@ PAIR_CASE(tso_cuts_a_stream_into_segments) {
                 p.length = is_last ? STREAM - p.seed : MSS;
                 p.tcp_flags = ACK | (p.seed ? 0 : CWR) | (is_last ? PSH | FIN : 0);
                 await_packet(e, p);
+            }
+    }
+}
+
+// The first frame leaves the others out of step with a ring of descriptors, so one straddles its
+// end.
+PAIR_CASE(tso_goes_round_the_send_queue) {
+    struct end *e = wired();
+    ON(REQUESTER)
+        transmit(e);
+    ON(RESPONDER)
+        arrives(e);
+    for (uint32_t round = 0; round < 160; round++) {
+        ON(REQUESTER)
+            post_tso(e, PACKET(OVER_TCP, .sequence = round, .length = 0), round % 2);
+        ON(RESPONDER)
+            for (size_t at = 0; at < STREAM; at += MSS) {
+                size_t length = at + MSS < STREAM ? MSS : STREAM - at;
+                uint64_t slot = arrives(e, OVER_TCP, .sequence = round + at, .id = at / MSS,
+                                        .seed = at, .length = length)
+                                    .wr_id;
+                receive(e, .id = slot, AT(e, slot * SLOT), .length = SLOT);
             }
     }
 }

@@ -1,7 +1,7 @@
 // Work queues, and the hash that spreads frames over them.
 #include "station.h"
 
-enum { LOG_QUEUES = 4, QUEUES = 1 << LOG_QUEUES };
+enum { QUEUES = 16, LOG_TABLE = 11 };
 
 // The key and some vectors of Microsoft's "Verifying the RSS Hash Calculation".
 static uint8_t key[40] =
@@ -57,11 +57,13 @@ static struct ibv_qp *create_rss(struct end *e, struct ibv_rwq_ind_table *table,
 // TCP is hashed with its ports, and UDP without.
 PAIR_CASE(frames_go_where_the_published_hashes_say) {
     struct end *e = station(NULL);
-    struct ibv_wq *queues[QUEUES];
+    struct ibv_wq *queues[1 << LOG_TABLE];
     ON(RESPONDER) {
         for (int i = 0; i < QUEUES; i++)
             offer(e, queues[i] = create_wq(e), i);
-        struct ibv_rwq_ind_table *table = MADE(create_table(e, queues, LOG_QUEUES));
+        for (size_t i = QUEUES; i < COUNT(queues); i++)
+            queues[i] = queues[i % (QUEUES - 1)];
+        struct ibv_rwq_ind_table *table = MADE(create_table(e, queues, LOG_TABLE));
         uint64_t ports = IBV_RX_HASH_SRC_PORT_TCP | IBV_RX_HASH_DST_PORT_TCP,
                  ipv4 = IBV_RX_HASH_SRC_IPV4 | IBV_RX_HASH_DST_IPV4,
                  ipv6 = IBV_RX_HASH_SRC_IPV6 | IBV_RX_HASH_DST_IPV6;
@@ -78,10 +80,9 @@ PAIR_CASE(frames_go_where_the_published_hashes_say) {
         ON(REQUESTER)
             send_packet(e, packet, 0);
         ON(RESPONDER) {
-            int chosen = (i % 2 ? v->with_ports : v->addresses) % QUEUES;
-            struct ibv_wc wc = HERE(await_packet(e, packet));
-            CHECK_EQ(wc.wr_id, chosen);
-            CHECK_EQ(wc.qp_num, queues[chosen]->wq_num);
+            int entry = (i % 2 ? v->with_ports : v->addresses) % COUNT(queues);
+            int chosen = entry < QUEUES ? entry : entry % (QUEUES - 1);
+            CHECK_EQ(await_packet(e, packet).wr_id, chosen);
             offer(e, queues[chosen], chosen);
         }
     }
@@ -114,6 +115,14 @@ CASE(each_object_holds_those_beneath_it) {
     CHECK_EQ(ibv_destroy_cq(e->recv_cq), EBUSY);
     OK(ibv_destroy_wq(wq));
     OK(ibv_destroy_cq(e->recv_cq));
+}
+
+CASE(nothing_can_be_posted_to_an_rss_qp) {
+    struct end *e = opened();
+    struct ibv_rwq_ind_table *table = MADE(create_table(e, (struct ibv_wq *[]){create_wq(e)}, 0));
+    adopt_qp(e, MADE(create_rss(e, table, 0, sizeof key)));
+    CHECK_EQ(try_post(e), EINVAL);
+    CHECK_EQ(try_receive(e), EINVAL);
 }
 
 CASE(closing_the_device_takes_everything) {

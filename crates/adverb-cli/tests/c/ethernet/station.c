@@ -60,7 +60,7 @@ size_t build(void *frame, struct packet p) {
     return start + length - (uint8_t *)frame;
 }
 
-struct end *station(const struct end *other) {
+struct end *early_station(const struct end *other) {
     struct options options = OPTIONS(.type = IBV_QPT_RAW_PACKET);
     struct end *e = other ? copy_end(other, options) : open_end(options);
     struct ibv_cq_init_attr_ex tagged = {
@@ -81,19 +81,25 @@ struct end *station(const struct end *other) {
         .max_tso_header = MAX_HEADER,
         .send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_TSO,
     };
-    ready(adopt_qp(e, require_made(ibv_create_qp_ex(e->context, &init), "a raw packet QP")));
+    enter(adopt_qp(e, require_made(ibv_create_qp_ex(e->context, &init), "a raw packet QP")),
+          IBV_QPS_INIT);
     for (int slot = 0; slot < SLOTS; slot++)
         require_equal(try_receive(e, .id = slot, AT(e, slot * SLOT), .length = SLOT), 0,
                       "a receive");
     return e;
 }
 
-void ready(struct end *e) {
-    for (enum ibv_qp_state state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
-        struct ibv_qp_attr attr = {.qp_state = state, .port_num = PORT};
-        int mask = IBV_QP_STATE | (state == IBV_QPS_INIT ? IBV_QP_PORT : 0);
-        require_equal(ibv_modify_qp(e->qp, &attr, mask), 0, "ibv_modify_qp");
-    }
+struct end *station(const struct end *other) {
+    struct end *e = early_station(other);
+    enter(e, IBV_QPS_RTR);
+    enter(e, IBV_QPS_RTS);
+    return e;
+}
+
+void enter(struct end *e, enum ibv_qp_state state) {
+    struct ibv_qp_attr attr = {.qp_state = state, .port_num = PORT};
+    int mask = IBV_QP_STATE | (state == IBV_QPS_INIT ? IBV_QP_PORT : 0);
+    require_equal(ibv_modify_qp(e->qp, &attr, mask), 0, "ibv_modify_qp");
 }
 
 void send_packet(struct end *e, struct packet packet, unsigned flags) {

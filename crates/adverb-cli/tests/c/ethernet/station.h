@@ -41,7 +41,9 @@ size_t build(void *frame, struct packet packet);
 // A new raw packet queue pair in RTS, with its own completion queues and buffer, and with receives
 // in all its slots. It is in the context of `other`, unless that is NULL.
 struct end *station(const struct end *other);
-void ready(struct end *e);
+// The same, in INIT.
+struct end *early_station(const struct end *other);
+void enter(struct end *e, enum ibv_qp_state state);
 
 #define transmit(e, ...) HERE(send_packet(e, PACKET(__VA_ARGS__), 0))
 void send_packet(struct end *e, struct packet packet, unsigned flags);

@@ -94,6 +94,35 @@ CASE(inline_bytes_and_a_buffer_make_one_message) {
     }
 }
 
+// A sniffer gets its own frame back. InfiniBand has no frames.
+CASE(frame_starts_in_its_descriptor) {
+    struct end *e = opened(.type = IBV_QPT_RAW_PACKET);
+    struct ibv_qp_init_attr init = {.qp_type = IBV_QPT_RAW_PACKET,
+                                    .send_cq = e->send_cq,
+                                    .recv_cq = e->recv_cq,
+                                    .cap = {4, 4, 2, 2, 0}};
+    struct ibv_qp *qp = ibv_create_qp(e->pd, &init);
+    CHECK_EQ(qp ? 0 : errno, is_roce(e) ? 0 : EOPNOTSUPP);
+    if (!qp)
+        return;
+    for (struct ibv_qp_attr to = {.port_num = PORT}; to.qp_state++ < IBV_QPS_RTS;)
+        OK(ibv_modify_qp(qp, &to, IBV_QP_STATE | (to.qp_state == IBV_QPS_INIT ? IBV_QP_PORT : 0)));
+    MADE(ibv_create_flow(qp, &(struct ibv_flow_attr){.type = IBV_FLOW_ATTR_SNIFFER, .port = PORT}));
+    struct direct d = take_over(adopt_qp(e, qp));
+    enum { HEADER = 18 };
+    struct {
+        struct mlx5_wqe_eth_seg start;
+        struct mlx5_wqe_data_seg buffer;
+    } data = {.start.inline_hdr_sz = htobe16(HEADER)};
+    fill((char *)&data + sizeof data.start - HEADER, HEADER, 0);
+    fill(e->buffer, LENGTH, HEADER);
+    mlx5dv_set_data_seg(&data.buffer, LENGTH, e->mr->lkey, e->self.buffer);
+    write_receive(&d);
+    next_entry(&d.sent, MLX5_CQE_REQ, write_send(&d, MLX5_OPCODE_SEND, &data, sizeof data));
+    CHECK_EQ(be32toh(next_entry(&d.received, MLX5_CQE_RESP_SEND, 0)->byte_cnt), HEADER + LENGTH);
+    expect_filled(e->buffer + HALF, HEADER + LENGTH, 0);
+}
+
 static struct direct with_entries_of(uint16_t size, uint32_t qp_flags) {
     struct end *e = opened();
     struct mlx5dv_cq_init_attr sized = {.comp_mask = MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE,

@@ -9,13 +9,14 @@ use zerocopy::IntoBytes;
 
 use super::direct::{CqLayout, RingLayout};
 use super::doorbell::ArmingBell;
+use super::frames::Receivers;
 use super::receive::{Receives, Shared};
 use super::send::Sends;
 use super::settings;
 use crate::driver::{Completions, Directory, EventCount, Keys};
 use crate::mlx5::abi;
 use crate::mlx5::geometry::CqShape;
-use crate::mlx5::layouts::{ArmingWord, Body, LOW_24, Trailer, kind, record};
+use crate::mlx5::layouts::{ArmingWord, Body, LOW_24, Trailer, decode_frame, kind, record};
 use crate::mlx5::rings::{Count, EntryRing};
 
 /// A completion queue. Entries of both versions name their queue pair, so only XRC's differ here.
@@ -27,6 +28,7 @@ pub struct Mlx5Completions {
     bell: ArmingBell,
     events: EventCount,
     keys: Arc<Keys>,
+    receivers: Receivers,
     /// The ring that follows the mark of a resize.
     successor: Option<EntryRing>,
     pub(super) handle: u32,
@@ -68,6 +70,7 @@ impl Mlx5Completions {
         bell: ArmingBell,
         events: EventCount,
         keys: Arc<Keys>,
+        receivers: Receivers,
     ) -> Result<Self> {
         let ((ring, place), page) = (allocate(shape)?, Mapping::private(record::SIZE)?);
         Ok(Self {
@@ -84,6 +87,7 @@ impl Mlx5Completions {
             bell,
             events,
             keys,
+            receivers,
             successor: None,
             handle: 0,
         })
@@ -91,10 +95,16 @@ impl Mlx5Completions {
 
     #[inline(always)]
     fn decode(&self, trailer: Trailer, qps: &Directory<Tracker>) -> Option<Completion> {
-        let (qp, body) = (trailer.qp(), self.ring.body(self.consumed));
+        let (mut qp, body) = (trailer.qp(), self.ring.body(self.consumed));
         let mut completion = match trailer.kind() {
             kind::SENT | kind::SEND_FAILED => {
                 self.sent(trailer, &body, qps.get(qp)?.sends.as_ref()?)?
+            }
+            kind::RECEIVED | kind::RECV_FAILED
+                if let Some(number) = self.receivers.find(body.index.get()) =>
+            {
+                qp = number;
+                self.received_frame(trailer, qps.get(number)?)?
             }
             kind::WRITE_IMMEDIATE..=kind::RECEIVED_INVALIDATE | kind::RECV_FAILED => {
                 let (tracker, detail) = match qps.get(qp) {
@@ -148,6 +158,17 @@ impl Mlx5Completions {
             if trailer.state & Trailer::HOLDS_32 == 0 {
                 self.ring.source(self.consumed).decode(&mut completion);
             }
+        }
+        Some(completion)
+    }
+
+    #[inline(always)]
+    fn received_frame(&self, trailer: Trailer, tracker: &Tracker) -> Option<Completion> {
+        let Receives::Own(ledger, _) = tracker.receives.as_ref()? else { return None };
+        let mut completion = ledger.retire_at(trailer.counter.get().into())?;
+        if trailer.kind() == kind::RECEIVED {
+            completion.length = self.ring.body(self.consumed).length.get();
+            decode_frame(&self.ring.source(self.consumed), trailer, &mut completion);
         }
         Some(completion)
     }

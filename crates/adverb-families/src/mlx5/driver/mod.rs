@@ -4,6 +4,7 @@ mod clock;
 mod completions;
 pub mod direct;
 mod doorbell;
+mod frames;
 mod paths;
 mod queues;
 mod receive;
@@ -14,13 +15,16 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use adverb_nic::Lock;
+use adverb_uverbs::steering::CreateWq;
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{
-    DeviceAttributes, DeviceCapabilities, PdId, QpMask, QpNumber, QpSpec, RateLimits, Result, SrqId,
+    DeviceAttributes, DeviceCapabilities, PdId, QpMask, QpNumber, QpSpec, RateLimits, RawPackets,
+    Result, RssSpec, SrqId,
 };
 use clock::Clock;
 use completions::{Mlx5Completions, Tracker};
 use doorbell::Doorbells;
+use frames::Receivers;
 use paths::Paths;
 use receive::{RecvQueue, Shared};
 use send::SendQueue;
@@ -40,6 +44,7 @@ pub struct Mlx5 {
     srqs: Lock<HashMap<SrqId, Weak<Shared>>>,
     /// What entries of version 1 name XRC SRQs by.
     indices: Handles,
+    receivers: Receivers,
     /// The device's own numbers for protection domains.
     domains: Lock<HashMap<PdId, u32>>,
 }
@@ -92,7 +97,8 @@ impl Driver for Mlx5 {
         let (created, limits): (_, abi::ContextOpened) =
             channel.call_with(&uverbs::GetContext {}, &request)?;
         let (device, described) = channel.call_with(&uverbs::QueryDeviceEx::default(), &())?;
-        let attributes = attributes(&device, &described);
+        let mut attributes = attributes(&device, &described);
+        attributes.raw_packets.take_if(|_| !frames::suits(&limits));
         let driver = Self {
             doorbells: Doorbells::map(channel, &limits)?,
             clock: Clock::map(channel, &limits)?,
@@ -100,6 +106,7 @@ impl Driver for Mlx5 {
             keys: Arc::default(),
             srqs: Lock::default(),
             indices: Handles::new(attributes.max_srq.min(abi::NO_INDEX - 1))?,
+            receivers: Receivers::new(attributes.max_qp)?,
             domains: Lock::default(),
             attributes,
             limits,
@@ -177,6 +184,18 @@ impl Driver for Mlx5 {
         creation.execute::<abi::QpCreated>(&request).map(drop)
     }
 
+    fn create_wq(&self, creation: &mut Creation<'_, CreateWq>) -> Result<(RecvQueue, Tracker)> {
+        self.work_queue(creation)
+    }
+
+    fn create_rss_qp(
+        &self,
+        creation: &mut Creation<'_, uverbs::CreateQpEx>,
+        spec: &RssSpec,
+    ) -> Result<()> {
+        creation.execute::<abi::QpCreated>(&frames::hash(spec)).map(drop)
+    }
+
     fn clock(&self) -> Result<u64> {
         self.clock.read()
     }
@@ -196,6 +215,7 @@ fn attributes(device: &uverbs::DeviceEx, described: &abi::DeviceDescribed) -> De
         capabilities: all.capabilities - DeviceCapabilities::SRQ_RESIZE,
         max_ah: all.max_ah.min(paths::MAX_PATHS),
         rate_limits: (most != 0).then_some(RateLimits { least, most, types }),
+        raw_packets: all.raw_packets.map(|raw| RawPackets { max_tso: described.tso[0], ..raw }),
         ..all
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use adverb_uverbs::abi as uverbs;
-use adverb_uverbs::dma::Mapping;
+use adverb_uverbs::dma::{Mapping, page_size};
 use adverb_verbs::{
     AtomicScope, Error, Operations, QpCapacities, QpSpec, QpType, Result, SrqId, ensure,
 };
@@ -13,7 +13,7 @@ use super::direct::{QpLayout, RingLayout};
 use super::receive::{RecvQueue, Shared};
 use super::send::{SendParts, SendQueue};
 use super::{CqOptions, Mlx5, QpOptions, Scatter, settings};
-use crate::driver::{Creation, EventCount, Queues, foreign};
+use crate::driver::{Creation, EventCount, Handle, Queues, foreign};
 use crate::mlx5::abi;
 use crate::mlx5::geometry::{CqShape, RecvShape, SendShape, check_limit};
 use crate::mlx5::layouts::{BLOCK, record};
@@ -22,22 +22,44 @@ use crate::mlx5::rings::{Count, RecvRing, SendRing};
 /// A queue pair's receive ring, then its send ring, then a block for its record.
 struct QpMemory {
     mapping: Arc<Mapping>,
+    /// Where the send ring starts. That of a raw packet queue pair is lent apart, in its own pages.
+    send_start: usize,
     send: SendShape,
     recv: RecvShape,
 }
 
 impl QpMemory {
     fn new(kind: QpType, send: SendShape, recv: RecvShape) -> Result<Self> {
-        let length = recv.bytes() + (send.blocks as usize + 1) * BLOCK;
-        Ok(Self { mapping: settings::allocate(settings::huge_switch(kind), length)?, send, recv })
+        let send_start =
+            recv.bytes().next_multiple_of(if kind == QpType::Raw { page_size() } else { 1 });
+        let length = send_start + (send.blocks as usize + 1) * BLOCK;
+        Ok(Self {
+            mapping: settings::allocate(settings::huge_switch(kind), length)?,
+            send_start,
+            send,
+            recv,
+        })
     }
 
     fn record(&self) -> usize {
-        self.recv.bytes() + self.send.blocks as usize * BLOCK
+        self.send_start + self.send.blocks as usize * BLOCK
     }
 
     fn count(&self, which: usize) -> Result<Count> {
         Count::new(&self.mapping, self.record() + which)
+    }
+
+    /// The queue pair's own receive queue, which has a handle and an index if it is for frames.
+    fn receives(&self, qp: u32, receiver: Option<(Handle, u32)>) -> Result<RecvQueue> {
+        let queue = RecvQueue::own(
+            RecvRing::new(&self.mapping, self.recv)?,
+            self.count(record::RECEIVES)?,
+            qp,
+        );
+        Ok(match receiver {
+            Some((handle, _)) => queue.for_frames(handle, Some(self.count(record::SIZE)?)),
+            None => queue,
+        })
     }
 
     fn lent(&self) -> abi::CreateQp {
@@ -64,7 +86,7 @@ impl QpMemory {
     fn layout(&self, (register, register_size): (u64, u32)) -> QpLayout {
         let abi::CreateQp { rings, record, send_blocks, recv_entries, recv_shift, .. } =
             self.lent();
-        let address = rings + self.recv.bytes() as u64;
+        let address = rings + self.send_start as u64;
         QpLayout {
             record,
             send: RingLayout { address, entries: send_blocks, stride: BLOCK as u32 },
@@ -99,7 +121,8 @@ impl Mlx5 {
             ensure!(is_offered, "the device cannot compress CQEs in the format {format:#x}");
         }
         let bell = self.doorbells.arming()?;
-        let mut queue = Mlx5Completions::new(shape, bell, events, self.keys.clone())?;
+        let mut queue =
+            Mlx5Completions::new(shape, bell, events, self.keys.clone(), self.receivers.clone())?;
         let lent = abi::CreateCq {
             ring: queue.layout.ring.address,
             record: queue.layout.record,
@@ -122,9 +145,11 @@ impl Mlx5 {
         options: QpOptions,
     ) -> Result<Queues<Self>> {
         let (operations, signed) = (self.operations(spec)?, settings::is_signed("QP"));
+        let tso = self.tso_limits(spec)?;
         let shared = spec.srq.map(|srq| self.find_srq(srq)).transpose()?;
         let memory = self.qp_memory(spec, operations, signed)?;
         let scatter = match options.scatter.unwrap_or_else(settings::scatter) {
+            _ if spec.kind == QpType::Raw => 0,
             Scatter::Never => 0,
             Scatter::Usual => abi::SCATTERS,
             Scatter::Always => abi::SCATTERS | abi::SCATTERS_ANSWERS,
@@ -132,30 +157,29 @@ impl Mlx5 {
         let flags = scatter | (abi::SIGNED * u32::from(signed));
         let capacities = memory.capacities(&spec.capacities);
         creation.request.capacities = capacities.into();
-        let lent = abi::CreateQp { flags, index: self.index(0), ..memory.lent() };
+        let mut lent = abi::CreateQp { flags, index: self.index(0), ..memory.lent() };
+        let receiver = (spec.kind == QpType::Raw).then(|| self.receivers.add()).transpose()?;
+        if let Some((_, index)) = receiver {
+            (lent.index, lent.separate_send_ring) = (index, lent.rings + memory.send_start as u64);
+        }
         // SAFETY: the completion queues keep the memory until the queue pair is destroyed.
         let (created, abi::QpCreated { register, .. }) = unsafe { creation.lend_flagged(&lent) }?;
         creation.amend(|created| created.capacities = capacities.into());
 
         let bell = self.doorbells.sending(register)?;
         let parts = SendParts {
-            ring: SendRing::new(&memory.mapping, memory.recv.bytes(), memory.send.blocks)?,
+            ring: SendRing::new(&memory.mapping, memory.send_start, memory.send.blocks)?,
             record: memory.count(record::SEND_BLOCKS)?,
             layout: memory.layout(bell.layout()),
             bell,
             paths: self.paths.table(),
             keys: self.keys.clone(),
+            tso,
         };
         let spec = QpSpec { capacities, required: operations, ..*spec };
         let send = SendQueue::new(parts, memory.send, &spec, created.number, signed);
-        let recv = match &shared {
-            Some(_) => None,
-            None => Some(RecvQueue::own(
-                RecvRing::new(&memory.mapping, memory.recv)?,
-                memory.count(record::RECEIVES)?,
-                created.number,
-            )),
-        };
+        let recv =
+            shared.is_none().then(|| memory.receives(created.number, receiver)).transpose()?;
         let receives = recv.as_ref().map(RecvQueue::tracker).or(shared.map(Into::into));
         let tracker = Tracker { sends: Some(send.tracker()), receives };
         Ok(Queues { send, recv: recv.filter(|_| spec.kind != QpType::XrcSend), tracker })
@@ -163,7 +187,10 @@ impl Mlx5 {
 
     /// What a queue pair can do, which includes what it requires.
     fn operations(&self, spec: &QpSpec) -> Result<Operations> {
-        if !matches!(spec.kind, QpType::Rc | QpType::Uc | QpType::Ud | QpType::XrcSend) {
+        if !matches!(
+            spec.kind,
+            QpType::Rc | QpType::Uc | QpType::Ud | QpType::XrcSend | QpType::Raw
+        ) {
             return Err(Error::invalid(format!("mlx5 has no QPs of type {}", spec.kind)));
         }
         let mut operations = spec.kind.operations() - Operations::ATOMIC_WRITE;
@@ -181,7 +208,7 @@ impl Mlx5 {
     fn qp_memory(&self, spec: &QpSpec, operations: Operations, signed: bool) -> Result<QpMemory> {
         let QpSpec { kind, required, capacities: asked, .. } = *spec;
         let roomy = if required.is_empty() { operations } else { required };
-        let send = SendShape::new(kind, roomy, &asked, &self.limits)?;
+        let send = SendShape::new(kind, roomy, &asked, spec.max_tso_header, &self.limits)?;
         let receives =
             if spec.srq.is_some() || kind == QpType::XrcSend { 0 } else { asked.max_recv_wr };
         let recv = RecvShape::own(receives, asked.max_recv_sge, signed, &self.limits)?;

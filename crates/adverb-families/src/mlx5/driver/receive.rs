@@ -1,5 +1,6 @@
 //! Encoding receives. Their only doorbell is the count in the record.
 
+use std::mem;
 use std::sync::Arc;
 
 use adverb_nic::Lock;
@@ -22,6 +23,12 @@ pub struct RecvQueue {
     posted: u32,
     max_sge: u32,
     order: Order,
+    /// What its entries name it by, if it receives frames.
+    _handle: Option<Handle>,
+    /// A raw packet queue pair's record must stay zero until RTR. So until then `record` is a spare
+    /// word, and this is the true one; afterwards they are the other way round.
+    other_record: Option<Count>,
+    is_ready: bool,
 }
 
 enum Order {
@@ -75,7 +82,19 @@ impl RecvQueue {
             record,
             posted: 0,
             order: Order::Own { recorder, qp },
+            _handle: None,
+            other_record: None,
+            is_ready: false,
         }
+    }
+
+    /// Makes it one that receives frames, and with a `spare` word one of a raw packet queue pair.
+    pub(super) fn for_frames(mut self, handle: Handle, spare: Option<Count>) -> Self {
+        if let Order::Own { qp, .. } = self.order {
+            handle.assign(qp);
+        }
+        self.other_record = spare.map(|spare| mem::replace(&mut self.record, spare));
+        Self { _handle: Some(handle), ..self }
     }
 
     /// A shared queue whose record follows its ring in `memory`.
@@ -100,7 +119,19 @@ impl RecvQueue {
             address,
         });
         let order = Order::Shared { issuer, shared: shared.clone() };
-        Ok((Self { ring, record: record()?, posted: 0, max_sge: shape.max_sge(), order }, shared))
+        Ok((
+            Self {
+                ring,
+                record: record()?,
+                posted: 0,
+                max_sge: shape.max_sge(),
+                order,
+                _handle: None,
+                other_record: None,
+                is_ready: false,
+            },
+            shared,
+        ))
     }
 
     pub(super) fn tracker(&self) -> Receives {
@@ -181,6 +212,16 @@ impl WorkQueue for RecvQueue {
         barrier::to_device();
         self.record.set(self.posted & 0xffff);
         Ok(())
+    }
+
+    fn enter(&mut self, state: QpState) {
+        let is_ready = !matches!(state, QpState::Reset | QpState::Init);
+        if let Some(other) = &mut self.other_record
+            && mem::replace(&mut self.is_ready, is_ready) != is_ready
+        {
+            mem::swap(&mut self.record, other);
+            self.record.set(self.posted & 0xffff);
+        }
     }
 
     fn reset(&mut self) {

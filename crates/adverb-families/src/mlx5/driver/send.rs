@@ -13,6 +13,7 @@ use adverb_verbs::{
 
 use super::direct::QpLayout;
 use super::doorbell::SendBell;
+use super::frames::{TsoLimits, put_offloads};
 use crate::driver::ledger::{Ledger, Recorder};
 use crate::driver::{Keys, WorkQueue, inline_pieces};
 use crate::mlx5::geometry::SendShape;
@@ -30,6 +31,7 @@ pub struct SendParts {
     pub paths: Ring<Path>,
     pub keys: Arc<Keys>,
     pub layout: QpLayout,
+    pub tso: TsoLimits,
 }
 
 /// A send queue. Its ring has room for the longest descriptors, so only requests are counted.
@@ -191,11 +193,7 @@ impl SendQueue {
         let mut written = INLINE_HEADER as usize;
         // SAFETY: the caller's promise.
         for piece in unsafe { inline_pieces(sges) } {
-            let (offset, fitting) = ring.span(first, written, piece.len());
-            ring.bytes.write_bytes(offset, &piece[..fitting]);
-            if fitting != piece.len() {
-                ring.bytes.write_bytes(0, &piece[fitting..]);
-            }
+            ring.write(first, written, piece);
             written += piece.len();
         }
         to.skip(inline_segments(length as usize));
@@ -219,6 +217,10 @@ impl SendQueue {
             return (opcode::UMR, key);
         }
         self.put_destination(request.destination, to);
+        if self.kind == QpType::Raw {
+            // SAFETY: the caller's promise.
+            to.at = unsafe { put_offloads(&self.parts.ring, &{ *request }, to.clone()) };
+        }
         let coded = encode_operation(&request.operation, to);
         if request.is_inline() {
             // SAFETY: the caller's promise.
@@ -272,6 +274,7 @@ impl WorkQueue for SendQueue {
         let length = request.check(self.kind, self.operations, &self.capacities).map_err(refuse)?;
         match request.operation {
             Operation::Send | Operation::SendWithImmediate(_) => return Ok(1),
+            Operation::Tso(cut) => self.parts.tso.check(&cut, length)?,
             Operation::Bind(ref bind) => _ = self.binding(bind)?,
             _ => {}
         }

@@ -28,7 +28,7 @@ pub fn scatter() -> Scatter {
     }
 }
 
-/// Whether the descriptors of a "QP" or an "SRQ" are signed.
+/// Whether the descriptors of a "QP", an "SRQ" or an "RWQ" are signed.
 pub fn is_signed(object: &str) -> bool {
     value(&format!("MLX5_{object}_SIGNATURE")).is_some()
 }
@@ -39,6 +39,7 @@ pub fn huge_switch(kind: QpType) -> &'static str {
         QpType::Rc => "HUGE_RC",
         QpType::Uc => "HUGE_UC",
         QpType::Ud => "HUGE_UD",
+        QpType::Raw => "HUGE_RAW_ETH",
         _ => "HUGE_NA",
     }
 }

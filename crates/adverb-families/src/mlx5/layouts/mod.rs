@@ -1,6 +1,7 @@
 //! Descriptors, completion entries and doorbells. All are big-endian.
 
 mod entry;
+mod frame;
 mod path;
 mod send;
 mod window;
@@ -8,6 +9,7 @@ mod window;
 use adverb_uverbs::layouts;
 use adverb_verbs::{Key, Sge};
 pub use entry::*;
+pub use frame::*;
 pub use path::*;
 pub use send::*;
 pub use window::*;

@@ -36,6 +36,7 @@ pub mod opcode {
     pub const WRITE_IMMEDIATE: u8 = 0x09;
     pub const SEND: u8 = 0x0a;
     pub const SEND_IMMEDIATE: u8 = 0x0b;
+    pub const TSO: u8 = 0x0e;
     pub const READ: u8 = 0x10;
     pub const COMPARE_SWAP: u8 = 0x11;
     pub const FETCH_ADD: u8 = 0x12;
@@ -87,6 +88,7 @@ pub fn head_segments(kind: QpType, operations: Operations) -> u32 {
     let destination = match kind {
         QpType::Ud => PATH_SEGMENTS,
         QpType::XrcSend => 1,
+        QpType::Raw => 2,
         _ => 0,
     };
     let has = |some| u32::from(operations.intersects(some));
@@ -109,6 +111,7 @@ pub fn encode_operation(operation: &Operation, to: &mut Segments<'_>) -> (u8, u3
             (opcode::COMPARE_SWAP, 0, target, Some((swap, compare)))
         }
         Operation::FetchAdd { target, add } => (opcode::FETCH_ADD, 0, target, Some((add, 0))),
+        Operation::Tso(_) => return (opcode::TSO, 0),
         _ => return (opcode::SEND, 0),
     };
     to.put(&Target { address: remote.address.into(), key: remote.key.0.into(), reserved: 0 });

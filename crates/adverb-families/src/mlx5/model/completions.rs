@@ -96,8 +96,11 @@ impl CompletionRing {
     #[inline]
     fn write_receive(&mut self, hardware: &Mlx5Hardware, qp: &WorkRings, completion: &Completion) {
         let shared = queue_of(completion.id).and_then(|token| hardware.srqs.get(&token));
-        let entry =
+        let mut entry =
             Self::entry(completion, qp.index.unwrap_or(shared.map_or(0, |view| view.number)));
+        if qp.takes_frames && completion.status == Status::Success {
+            entry.describe_frame(completion, qp.index.is_some());
+        }
         let ring = shared.map(|view| &view.ring).or(qp.recv.as_ref().map(|own| own.ring()));
         let ring = ring.filter(|_| qp.scatters_receives && self.has_room_for(completion));
         let buffers = ring.map(|ring| ring.buffers(entry.trailer.counter.get().into()));

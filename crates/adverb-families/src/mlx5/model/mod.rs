@@ -1,6 +1,7 @@
 //! The model's control path: a ConnectX-6.
 
 mod completions;
+mod frames;
 mod pace;
 mod pages;
 mod pair;
@@ -15,9 +16,9 @@ use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::provider::Context;
 use adverb_verbs::{
     Access, AddressVector, AhId, AtomicScope, CqSpec, DeviceAttributes, DeviceCapabilities, Error,
-    Gid, LinkLayer, Memory, PdId, PortAttributes, QpAttributes, QpCapacities, QpMask, QpNumber,
-    QpSpec, QpState, QpType, RateLimits, Region, RegionId, RegionSpec, Result, Sge, SrqSpec,
-    Transport, ensure,
+    FlowRule, Gid, HashFields, HashKey, LinkLayer, Memory, PdId, PortAttributes, QpAttributes,
+    QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, RateLimits, Region, RegionId,
+    RegionSpec, Result, Sge, SrqSpec, Transport, ensure,
 };
 use completions::CompletionRing;
 use pages::Pages;
@@ -171,6 +172,7 @@ impl Hardware for Mlx5Hardware {
             length: size_of::<abi::ContextOpened>().min(call.driver_response.len()) as u32,
             cqe_version: request.max_cqe_version.min(latest),
             driver_data: abi::DATA_IN_QUERY_DEVICE | abi::DATA_IN_CREATE_AH,
+            least_inline: abi::NO_INLINE_HEADER,
             clock_info_versions: 1,
             page_shift: page_size().ilog2(),
             doorbell_pages_per_page: 1,
@@ -193,7 +195,7 @@ impl Hardware for Mlx5Hardware {
 
     fn describe(device: &mut uverbs::DeviceEx, call: &mut Call<'_>) {
         device.base.firmware = FIRMWARE.iter().fold(0, |all, &part| all << 16 | u64::from(part));
-        call.answer_driver(&abi::DeviceDescribed {
+        let described = abi::DeviceDescribed {
             length: size_of::<abi::DeviceDescribed>().min(call.driver_response.len()) as u32,
             max_compressed: 64,
             compression_formats: COMPRESSION_FORMATS,
@@ -201,7 +203,8 @@ impl Hardware for Mlx5Hardware {
             most_rate: RATE_LIMITS.most,
             paced_types: RATE_LIMITS.types,
             ..Default::default()
-        });
+        };
+        call.answer_driver(&frames::describe(device, described));
     }
 
     fn tick(&mut self, nic: &dyn Context) {
@@ -293,8 +296,9 @@ impl Hardware for Mlx5Hardware {
 
     /// It counts blocks as requests, since a program that writes descriptors may fill each.
     fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()> {
-        let request: abi::CreateQp = call.driver_request()?;
+        let request = frames::request(spec.kind, call)?;
         let recv = pair::check(&request, spec)?;
+        spec.max_tso_header = if spec.kind == QpType::Raw { frames::MAX_TSO_HEADER } else { 0 };
         self.index(request.index)?;
         spec.capacities = QpCapacities {
             max_send_wr: request.send_blocks,
@@ -316,11 +320,23 @@ impl Hardware for Mlx5Hardware {
         number: QpNumber,
         call: &mut Call<'_>,
     ) -> Result<WorkRings> {
-        let request: abi::CreateQp = call.driver_request()?;
+        let request = frames::request(spec.kind, call)?;
+        let index = self.index(request.index)?;
+        if spec.kind == QpType::Wq {
+            return WorkRings::new(&request, spec, number, index, None);
+        }
         let (register, lease) = self.pages.lend_register();
-        let rings = WorkRings::new(&request, spec, number, self.index(request.index)?, lease)?;
+        let rings = WorkRings::new(&request, spec, number, index, Some(lease))?;
         call.answer_driver(&abi::QpCreated { register: register.0, ..Default::default() });
         Ok(rings)
+    }
+
+    fn plan_rss(call: &Call<'_>) -> Result<(HashFields, HashKey)> {
+        frames::plan_rss(call)
+    }
+
+    fn check_flow(rule: &FlowRule) -> Result<()> {
+        frames::check_flow(rule)
     }
 
     fn plan_change(

@@ -26,13 +26,14 @@ pub struct WorkRings {
     /// Whether short receives, and short answers to its requests, arrive in their entries.
     pub(super) scatters_receives: bool,
     pub(super) scatters_answers: bool,
-    _register: Lease,
+    pub(super) takes_frames: bool,
+    _register: Option<Lease>,
 }
 
 /// Checks a driver's request for a queue pair, and returns the shape of its receive ring.
 pub(super) fn check(request: &abi::CreateQp, spec: &QpSpec) -> Result<RecvShape> {
     let known = abi::SIGNED | abi::NAMES_REGISTER | abi::SCATTERS | abi::SCATTERS_ANSWERS;
-    let is_offered = matches!(spec.kind, QpType::Rc | QpType::Uc | QpType::Ud | QpType::XrcSend);
+    let is_offered = spec.kind != QpType::Srd && (spec.kind != QpType::Raw || spec.srq.is_none());
     if !is_offered || request.flags & !known != 0 {
         return Err(Error::unsupported("DC, or these flags of a QP"));
     }
@@ -57,7 +58,7 @@ impl WorkRings {
         spec: &QpSpec,
         number: QpNumber,
         index: Option<u32>,
-        register: Lease,
+        register: Option<Lease>,
     ) -> Result<Self> {
         let (shape, blocks, has) =
             (check(request, spec)?, request.send_blocks, |flag| request.flags & flag != 0);
@@ -65,8 +66,11 @@ impl WorkRings {
         let borrow = |address, length| unsafe { Mapping::borrowed(address, length) };
         let counts = borrow(request.record, record::SIZE)?;
         let send = (blocks != 0).then(|| -> Result<_> {
-            let memory =
-                borrow(request.rings.wrapping_add(shape.bytes() as u64), blocks as usize * BLOCK)?;
+            let start = match spec.kind {
+                QpType::Raw => request.separate_send_ring,
+                _ => request.rings.wrapping_add(shape.bytes() as u64),
+            };
+            let memory = borrow(start, blocks as usize * BLOCK)?;
             let (ring, count) =
                 (SendRing::new(&memory, 0, blocks)?, Count::new(&counts, record::SEND_BLOCKS)?);
             Ok(SendReader::new(ring, count, spec, number, has(abi::SIGNED)))
@@ -85,6 +89,7 @@ impl WorkRings {
             index,
             scatters_receives: has(abi::SCATTERS) && matches!(spec.kind, QpType::Rc | QpType::Uc),
             scatters_answers: has(abi::SCATTERS) && scatters_answers,
+            takes_frames: matches!(spec.kind, QpType::Raw | QpType::Wq),
             _register: register,
         })
     }

@@ -5,15 +5,16 @@ use std::mem::offset_of;
 use adverb_uverbs::dma::barrier;
 use adverb_verbs::{
     CompletionOpcode, Destination, Key, Operation, Operations, QpCapacities, QpNumber, QpSpec,
-    QpType, Result, SendFlags, SendRequest, Sge, SrqNumber,
+    QpType, Result, Segmentation, SendFlags, SendRequest, Sge, SrqNumber,
 };
 
 use super::pace::Pace;
 use super::pair::malformed;
 use super::{MAX_BUFFERS, SEND_SIZE};
 use crate::mlx5::layouts::{
-    BLOCK, BLOCK_SEGMENTS, Buffer, Control, Global, INLINE, INLINE_HEADER, LOW_24, Local, Operands,
-    Path, SEGMENT, XrcTarget, decode_change, decode_operation, head_segments, opcode, signature,
+    BLOCK, BLOCK_SEGMENTS, Buffer, Control, Global, INLINE, INLINE_HEADER, LOW_24, Local, Offloads,
+    Operands, Path, SEGMENT, XrcTarget, decode_change, decode_operation, head_segments, opcode,
+    signature,
 };
 use crate::mlx5::rings::{Count, Segments, SendRing};
 use crate::model::{Malformed, Standins, trace};
@@ -37,6 +38,7 @@ pub(super) struct SendReader {
     pub(super) pace: Option<Pace>,
     /// What the latest request refers to.
     sges: Vec<Sge>,
+    header: Vec<u8>,
 }
 
 /// What a descriptor's data segments hold, besides its entries.
@@ -58,7 +60,18 @@ impl SendReader {
     ) -> Self {
         let (kind, max_inline) = (spec.kind, spec.capacities.max_inline_data);
         let sges = Vec::with_capacity(MAX_BUFFERS as usize);
-        Self { ring, record, fetched: 0, kind, number, signed, max_inline, pace: None, sges }
+        Self {
+            ring,
+            record,
+            fetched: 0,
+            kind,
+            number,
+            signed,
+            max_inline,
+            pace: None,
+            sges,
+            header: Vec::new(),
+        }
     }
 
     pub(super) fn reset(&mut self) {
@@ -130,8 +143,25 @@ impl SendReader {
         let mut from = self.ring.descriptor(control.block.get().into());
         let end = from.at + control.segments();
         from.skip(1);
+        self.sges.clear();
+        let (mut data, mut flags) = (Data::default(), control.send_flags());
         let (operation, destination) = match control.opcode {
             _ if control.modifier != 0 => return Err(format!("its opmod is {}", control.modifier)),
+            opcode::NOP if self.kind == QpType::Raw => (Operation::Send, Destination::Connected),
+            code @ (opcode::SEND | opcode::TSO) if self.kind == QpType::Raw => {
+                let (start, offloads) = (from.at, from.take::<Offloads>());
+                from.skip(offloads.segments() - 1);
+                if from.at > end {
+                    return Err("it has too few segments for its header".into());
+                }
+                flags |= offloads.send_flags();
+                let header = Header { ring: &self.ring, start, offloads };
+                let operation = match code {
+                    opcode::TSO => header.segmentation(&mut self.header),
+                    _ => header.prefix(&mut data, &mut self.sges),
+                };
+                (operation, Destination::Connected)
+            }
             opcode::NOP => {
                 (standins.nothing().map_err(|error| error.to_string())?, Destination::Connected)
             }
@@ -144,15 +174,13 @@ impl SendReader {
                 (operation.ok_or_else(|| format!("its opcode is {code:#04x}"))?, destination)
             }
         };
-        self.sges.clear();
         if control.opcode == opcode::NOP {
             from.at = end;
         }
-        let data = gather(&self.ring, from, end, &mut self.sges)?;
+        data.gather(&self.ring, from, end, &mut self.sges)?;
         if log::log_enabled!(log::Level::Trace) {
             self.show(control, data.padding);
         }
-        let mut flags = control.send_flags();
         if data.inline != 0 {
             flags |= self.place_inline(&operation, data.inline, standins)?;
         }
@@ -167,7 +195,7 @@ impl SendReader {
         inline: u128,
         standins: &mut Standins,
     ) -> Result<SendFlags, String> {
-        if !Operations::CARRYING.contains(operation.kind()) {
+        if !Operations::GATHERING.contains(operation.kind()) {
             return Err(format!("{} cannot have inline bytes", operation.kind()));
         }
         if inline.count_ones() as usize == self.sges.len()
@@ -219,37 +247,77 @@ fn destination(
     })
 }
 
-/// Reads the data segments before `end`.
-#[inline]
-fn gather(
-    ring: &SendRing,
-    mut from: Segments<'_>,
-    end: u32,
-    sges: &mut Vec<Sge>,
-) -> Result<Data, String> {
-    let mut data = Data::default();
-    while from.at < end {
-        let (at, buffer) = (from.at, from.take::<Buffer>());
-        let length = (buffer.length.get() & !INLINE) as usize;
-        data.padding = 0;
-        if buffer.length.get() & INLINE == 0 {
-            sges.push(buffer.into());
-            continue;
+/// The start of a frame, which lies in its descriptor, and may wrap in the ring.
+struct Header<'a> {
+    ring: &'a SendRing,
+    start: u32,
+    offloads: Offloads,
+}
+
+impl Header<'_> {
+    /// A send that begins with it.
+    fn prefix(&self, data: &mut Data, sges: &mut Vec<Sge>) -> Operation {
+        let length = self.offloads.header_length.get().into();
+        data.add_inline(self.ring, (self.start, Offloads::HEADER), length, sges);
+        Operation::Send
+    }
+
+    /// Segments that each begin with a `copy` of it.
+    fn segmentation(&self, copy: &mut Vec<u8>) -> Operation {
+        let Offloads { header_length, mss, .. } = self.offloads;
+        let mut from = self.ring.descriptor(0);
+        from.skip(self.start);
+        *copy = from.bytes(self.offloads.segments());
+        let header = copy[Offloads::HEADER..].as_ptr().expose_provenance() as u64;
+        Operation::Tso(Segmentation { header, header_length: header_length.get(), mss: mss.get() })
+    }
+}
+
+impl Data {
+    /// Reads the data segments before `end`.
+    #[inline]
+    fn gather(
+        &mut self,
+        ring: &SendRing,
+        mut from: Segments<'_>,
+        end: u32,
+        sges: &mut Vec<Sge>,
+    ) -> Result<(), String> {
+        while from.at < end {
+            let (at, buffer) = (from.at, from.take::<Buffer>());
+            let length = (buffer.length.get() & !INLINE) as usize;
+            self.padding = 0;
+            if buffer.length.get() & INLINE == 0 {
+                sges.push(buffer.into());
+                continue;
+            }
+            let size = INLINE_HEADER as usize + length;
+            from.skip(size.div_ceil(SEGMENT) as u32 - 1);
+            self.padding = size.next_multiple_of(SEGMENT) - size;
+            self.add_inline(ring, (at, INLINE_HEADER as usize), length, sges);
         }
-        let size = INLINE_HEADER as usize + length;
-        from.skip(size.div_ceil(SEGMENT) as u32 - 1);
-        data.padding = size.next_multiple_of(SEGMENT) - size;
-        let (offset, fitting) = ring.span(at, INLINE_HEADER as usize, length);
+        if from.at != end {
+            return Err("it has too few segments for its opcode and its inline bytes".into());
+        }
+        Ok(())
+    }
+
+    /// Adds entries for `length` bytes of the ring, which start `skip` bytes into a segment.
+    #[inline]
+    fn add_inline(
+        &mut self,
+        ring: &SendRing,
+        (segment, skip): (u32, usize),
+        length: usize,
+        sges: &mut Vec<Sge>,
+    ) {
+        let (offset, fitting) = ring.span(segment, skip, length);
         for (offset, length) in [(offset, fitting), (0, length - fitting)] {
             if length != 0 {
-                data.inline |= 1 << sges.len();
+                self.inline |= 1 << sges.len();
                 let address = ring.bytes.address() + offset as u64;
                 sges.push(Sge { address, length: length as u32, key: Key(0) });
             }
         }
     }
-    if from.at != end {
-        return Err("it has too few segments for its opcode and its inline bytes".into());
-    }
-    Ok(data)
 }

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use adverb_abi::verbs::*;
-use adverb_verbs::{Error, Fields, Filter, FlowId, FlowKind, FlowRule, Layer, Result, ensure};
+use adverb_verbs::{FlowId, FlowKind, FlowRule, Layer, Result, ensure};
 
 use crate::edge::{Argument, Errno, Handle, Released, Shared, array};
 use crate::verbs::{Context, Qp, enumerated, only};
@@ -52,48 +52,32 @@ unsafe fn rule(flow: *mut ibv_flow_attr) -> Result<FlowRule> {
             let start = next.read_unaligned();
             (start.r#type, array(next.cast::<u8>(), start.size.into(), "a specification")?)
         };
-        specify(&mut rule, kind, bytes)?;
+        rule.specify(kind, body(kind, bytes)?)?;
         next = next.wrapping_byte_add(bytes.len());
     }
     Ok(rule)
 }
 
-/// Adds a specification to `rule`.
-fn specify(rule: &mut FlowRule, kind: u32, bytes: &[u8]) -> Result<()> {
-    let check_size = |size: usize| -> Result<()> {
-        let given = bytes.len();
-        ensure!(given == size, "a specification of type {kind:#x} has size {size}, not {given}");
-        Ok(())
+/// The part of a specification that says more than its type and size.
+fn body(kind: u32, bytes: &[u8]) -> Result<&[u8]> {
+    let (size, start, length) = match (Layer::from_raw(kind).map(layout), kind) {
+        (Some(layout), _) => layout,
+        (_, FlowRule::TAG) => {
+            (size_of::<ibv_flow_spec_action_tag>(), offset_of!(ibv_flow_spec_action_tag, tag_id), 4)
+        }
+        (_, FlowRule::DROP) => (size_of::<ibv_flow_spec_action_drop>(), 0, 0),
+        _ => return Ok(&[]),
     };
-    match (Layer::from_raw(kind), kind) {
-        (Some(layer), _) => {
-            let (size, start) = layout(layer);
-            check_size(size)?;
-            let fields = |start| Fields::new(&[&bytes[start..][..layer.size()]]);
-            rule.filters.push(Filter {
-                layer,
-                value: fields(start),
-                mask: fields(start + layer.size()),
-            });
-        }
-        (_, IBV_FLOW_SPEC_ACTION_TAG) => {
-            check_size(size_of::<ibv_flow_spec_action_tag>())?;
-            rule.tag = bytes.last_chunk().copied().map_or(0, u32::from_ne_bytes);
-        }
-        (_, IBV_FLOW_SPEC_ACTION_DROP) => {
-            check_size(size_of::<ibv_flow_spec_action_drop>())?;
-            rule.drops = true;
-        }
-        _ => return Err(Error::unsupported(&format!("flow specifications of type {kind:#x}"))),
-    }
-    Ok(())
+    let given = bytes.len();
+    ensure!(given == size, "a specification of type {kind:#x} has size {size}, not {given}");
+    Ok(&bytes[start..][..length])
 }
 
-/// The size of a filter's specification, and where its value starts. The mask follows that.
-fn layout(layer: Layer) -> (usize, usize) {
+/// The size of a filter's specification, where its value starts, and the length of that and its mask.
+fn layout(layer: Layer) -> (usize, usize, usize) {
     macro_rules! of {
         ($spec:ty) => {
-            (size_of::<$spec>(), offset_of!($spec, val))
+            (size_of::<$spec>(), offset_of!($spec, val), 2 * layer.size())
         };
     }
     match layer {

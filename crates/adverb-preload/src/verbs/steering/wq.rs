@@ -1,11 +1,9 @@
 //! Work queues.
 
 use adverb_abi::verbs::*;
+use adverb_uverbs::steering::ModifyWq;
 use adverb_verbs::provider::QueuePair;
-use adverb_verbs::{
-    Error, Operations, QpAttributes, QpCapacities, QpMask, QpSpec, QpState, QpType, Result, Token,
-    ensure,
-};
+use adverb_verbs::{Operations, QpCapacities, QpMask, QpSpec, QpType, Result, Token, ensure};
 
 use crate::edge::{Acknowledgements, Errno, Handle, Released, Shared};
 use crate::verbs::{Context, Cq, Pd, ibv_post_wq_recv, only};
@@ -44,15 +42,8 @@ entry! {
     }
 
     fn ibv_modify_wq(wq: Handle<Wq>, wq_attr: &ibv_wq_attr) -> Errno {
-        only(IBV_WQ_ATTR_STATE | IBV_WQ_ATTR_CURR_STATE, wq_attr.attr_mask, "attr_mask")?;
-        // The two bits mean the same for a queue pair.
-        let mask = QpMask::from_bits_retain(wq_attr.attr_mask);
-        let given = |bit, raw| if mask.contains(bit) { state(raw) } else { Ok(QpState::Reset) };
-        let attributes = QpAttributes {
-            state: given(QpMask::STATE, wq_attr.wq_state)?,
-            current_state: given(QpMask::CUR_STATE, wq_attr.curr_wq_state)?,
-            ..QpAttributes::default()
-        };
+        let ibv_wq_attr { attr_mask: mask, wq_state: state, curr_wq_state: current_state, .. } = *wq_attr;
+        let (attributes, mask) = ModifyWq { mask, state, current_state, ..Default::default() }.decode()?;
         wq.inner.modify(&attributes, mask)?;
         if mask.contains(QpMask::STATE) {
             // SAFETY: the program expects this call to change the field.
@@ -91,13 +82,4 @@ unsafe fn spec(context: &Context, token: Token, attr: &ibv_wq_init_attr) -> Resu
         block_own_multicast: false,
         max_tso_header: 0,
     })
-}
-
-fn state(raw: u32) -> Result<QpState> {
-    match raw {
-        IBV_WQS_RESET => Ok(QpState::Reset),
-        IBV_WQS_RDY => Ok(QpState::Rtr),
-        IBV_WQS_ERR => Ok(QpState::Error),
-        _ => Err(Error::invalid(format!("a work queue's state cannot be {raw}"))),
-    }
 }
