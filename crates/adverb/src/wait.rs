@@ -40,6 +40,39 @@ pub(crate) trait Awaited {
     }
 }
 
+/// The polling that comes before a sleep. It reads no clock unless its first round is in vain.
+pub(crate) struct Spin {
+    length: Duration,
+    start: Option<Instant>,
+}
+
+impl Spin {
+    pub fn new(length: Duration) -> Self {
+        Self { length, start: None }
+    }
+
+    /// Tries up to `tries` times, or once if it has no length.
+    #[inline(always)]
+    pub fn round<T>(
+        &self,
+        tries: u32,
+        mut poll: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        for _ in 0..if self.length.is_zero() { 1 } else { tries } {
+            if let Some(output) = poll()? {
+                return Ok(Some(output));
+            }
+        }
+        Ok(None)
+    }
+
+    /// How long it has lasted, once that is long enough.
+    pub fn ended(&mut self) -> Option<Duration> {
+        Some(self.start.get_or_insert_with(Instant::now).elapsed())
+            .filter(|&spun| spun >= self.length)
+    }
+}
+
 /// Returns when a descriptor is ready, a signal has been handled, or `timeout` has passed.
 pub(crate) fn sleep(descriptors: &mut [PollFd<'_>], timeout: Duration) -> Result<()> {
     match poll(descriptors, Timespec::try_from(timeout).ok().as_ref()) {

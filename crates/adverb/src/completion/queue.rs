@@ -4,7 +4,7 @@ use std::mem::{self, ManuallyDrop};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fmt, thread};
 
 use adverb_verbs::{CqId, CqSpec, Notify, Status, Token, provider};
@@ -12,13 +12,16 @@ use slab::Slab;
 
 use super::lane::{self, Lane, Lease, MAX_LANES, Role, Tickets};
 use crate::error::destroyed;
-use crate::wait::Awaited;
+use crate::wait::{Awaited, Spin};
 use crate::{Completion, Device, Error, Result, lock};
 
 /// The most entries that one call takes from the device.
 const BURST: usize = 64;
 /// How often a spinning wait polls before it looks at the clock, and lets another thread run.
 const POLLS_PER_ROUND: u32 = 256;
+/// The same for a task, which holds up all others on its thread.
+#[cfg(feature = "tokio")]
+const POLLS_PER_TURN: u32 = 48;
 
 /// How to create a [`CompletionQueue`].
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +29,7 @@ pub struct CqOptions {
     /// Its first capacity. It grows, if the device allows, to hold a completion for every request
     /// that its queues can hold. So it never overruns.
     pub capacity: u32,
-    /// How long a blocking wait polls before it sleeps. Waking takes some tens of microseconds.
+    /// How long a wait polls before it sleeps. Waking takes some tens of microseconds.
     pub spin: Duration,
     /// Which completions wake a sleeping wait. The rest are found when it next polls.
     pub wake_on: Notify,
@@ -152,29 +155,36 @@ impl CompletionQueue {
     /// Like [`wait`](Self::wait), but returns `None` once `timeout` has passed.
     #[inline]
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<Completion>> {
-        let (spin, mut start) = (self.spin.min(timeout), None);
-        let spun = loop {
-            for _ in 0..if spin.is_zero() { 1 } else { POLLS_PER_ROUND } {
-                if let Some(completion) = self.poll()? {
-                    return Ok(Some(completion));
-                }
+        let mut spin = Spin::new(self.spin.min(timeout));
+        loop {
+            if let Some(completion) = spin.round(POLLS_PER_ROUND, || self.reader.poll())? {
+                return Ok(Some(completion));
             }
-            let spun = start.get_or_insert_with(Instant::now).elapsed();
-            if spun >= spin {
-                break spun;
+            if let Some(spun) = spin.ended() {
+                return self.reader.block_for(timeout.saturating_sub(spun));
             }
             // The peer may be waiting for this core.
             thread::yield_now();
-        };
-        self.reader.block_for(timeout.saturating_sub(spun))
+        }
     }
 
-    /// Waits for the next completion without blocking the runtime.
+    /// Waits for the next completion without blocking the runtime. It polls for a while first, and
+    /// lets the other tasks run meanwhile.
     ///
     /// It is safe to cancel: no completion is lost, and posted buffers stay in their queues.
     #[cfg(feature = "tokio")]
     pub async fn wait_async(&mut self) -> Result<Completion> {
-        self.registration.wait(&mut self.reader).await
+        tokio::task::coop::consume_budget().await;
+        let mut spin = Spin::new(self.spin);
+        loop {
+            if let Some(completion) = spin.round(POLLS_PER_TURN, || self.reader.poll())? {
+                return Ok(completion);
+            }
+            if spin.ended().is_some() {
+                return self.registration.wait(&mut self.reader).await;
+            }
+            tokio::task::yield_now().await;
+        }
     }
 
     /// Like [`poll`](Self::poll), for an event loop: after it has returned `None`, the queue's
