@@ -15,6 +15,8 @@ use crate::sys::span::Span;
 
 pub const SLOTS: u32 = 512;
 pub const INLINE: usize = 80;
+/// The part of that which shares a cache line with the stamp.
+const NARROW: usize = INLINE - LINE as usize;
 const DATA: u32 = 512 << 10;
 const LINE: u32 = 64;
 /// How far ahead a slot is fetched for writing: too far for the consumer to be polling it.
@@ -48,10 +50,18 @@ struct Slot {
 }
 
 impl Slot {
-    /// A byte of its first cache line.
+    /// Starts taking its first cache line for writing, and if `wide` its second.
     #[inline(always)]
-    fn line(&self) -> Span<'_> {
-        Span::from(&self.inline).part(0, 1)
+    fn claim(&self, wide: bool) {
+        Span::from(&self.inline).part(0, 1).claim_lines();
+        if wide {
+            self.second_line().claim_lines();
+        }
+    }
+
+    #[inline(always)]
+    fn second_line(&self) -> Span<'_> {
+        Span::from(&self.inline).part(NARROW, 1)
     }
 }
 
@@ -106,6 +116,8 @@ pub struct Producer {
     /// The bytes after `written` that are worth making ready, and how many of them are.
     expected: u32,
     warmed: u32,
+    /// Whether the last frame took both lines of its slot, as the next may.
+    wide: bool,
     /// The position in the data area after each slot.
     ends: Box<[u32; SLOTS as usize]>,
 }
@@ -115,7 +127,7 @@ impl Producer {
     pub fn create() -> io::Result<(Self, OwnedFd)> {
         let (ring, file) = Shared::create("adverb-ring")?;
         let (written, freed) = Default::default();
-        Ok((Self { ring, written, freed, expected: 0, warmed: 0, ends: Box::new([0; _]) }, file))
+        Ok((Self { ring, written, freed, expected: 0, warmed: 0, wide: false, ends: Box::new([0; _]) }, file))
     }
 
     /// How many frames it has written.
@@ -159,13 +171,14 @@ impl Producer {
                 self.warm();
             }
         }
-        self.ring.slot(Position { slot: end.slot.wrapping_add(AHEAD), ..end }).line().claim_lines();
+        self.wide = (NARROW + 1..=INLINE).contains(&frame.len.into());
+        self.ring.slot(Position { slot: end.slot.wrapping_add(AHEAD), ..end }).claim(self.wide);
     }
 
     /// The next frame is about to be written.
     #[inline(always)]
     pub fn anticipate(&self) {
-        self.ring.slot(self.written).line().claim_lines();
+        self.ring.slot(self.written).claim(self.wide);
     }
 
     /// Takes back some of the data area from the consumer's cache, where the next
@@ -241,9 +254,12 @@ impl Consumer {
         self.consumed.slot
     }
 
+    /// It fetches the slot's two cache lines together, so that a frame in both costs one wait.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.ring.slot(self.consumed).stamp.read(self.consumed.slot / SLOTS).is_none()
+        let slot = self.ring.slot(self.consumed);
+        slot.second_line().fetch_line();
+        slot.stamp.read(self.consumed.slot / SLOTS).is_none()
     }
 
     #[inline(always)]

@@ -146,6 +146,18 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// Starts bringing its first cache line here, so that a later read need not wait.
+    #[inline(always)]
+    pub fn fetch_line(self) {
+        // SAFETY: a prefetch changes nothing that a program can see.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetcht0 [{}]", in(reg) self.start, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pldl1keep, [{}]", in(reg) self.start, options(nostack, readonly, preserves_flags));
+        }
+    }
+
     pub fn zero(self) {
         // SAFETY: it is valid for this many bytes, by the contract of `new`.
         unsafe { self.start.write_bytes(0, self.len) }
