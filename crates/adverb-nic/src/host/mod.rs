@@ -4,6 +4,7 @@
 //! Consuming a frame acknowledges it, so only a rejected request costs a reply. One-sided requests
 //! skip the rings when they can go [`direct`].
 
+mod answers;
 mod attention;
 mod choice;
 mod datagram;

@@ -1,4 +1,4 @@
-//! Working through a send queue, and completing its requests as the responder deals with them.
+//! Working through a send queue, and putting its requests in rings.
 
 use adverb_verbs::{Destination, Failure, Operation, Psn, QpNumber, QpType, SendFlags, Status};
 use zerocopy::IntoBytes;
@@ -11,13 +11,11 @@ use super::peer::{PeerId, Sent};
 use super::retry::Retry;
 use super::ring::INLINE;
 use crate::engine::{Endpoint, Engine};
-use crate::objects::Objects;
 use crate::objects::cq::clock;
 use crate::objects::grant::Denial;
 use crate::objects::qp::QpIndex;
-use crate::objects::send_queue::{Request, precedes};
+use crate::objects::send_queue::Request;
 use crate::profile::MAX_MESSAGE;
-use crate::sys::span::Span;
 
 /// The shortest message that can be worth streaming.
 pub(super) const MEDIUM: u32 = 2 << 10;
@@ -36,11 +34,11 @@ pub struct Requester {
     /// Whether any of the reads and atomics that are outstanding will be answered with data.
     pub(super) awaits_data: bool,
     /// Requests that are acknowledged, but complete only after an earlier read, end here.
-    acknowledged: Option<u32>,
+    pub(super) acknowledged: Option<u32>,
     /// The reads and atomics that await their answers.
     pub(super) fetching: u8,
     /// The bytes of the oldest answer that have come.
-    answered: u32,
+    pub(super) answered: u32,
     /// Where its latest requests went.
     pub(super) peer: PeerId,
     /// The position in that ring after its last unreliable frame, until that is consumed.
@@ -137,39 +135,6 @@ impl Engine {
     #[inline(never)]
     pub fn resume(&mut self, index: QpIndex) {
         self.transmit(index);
-    }
-
-    /// Completes the messages that end before the position `consumed` of a peer's ring.
-    #[inline(always)]
-    pub(super) fn acknowledge(&mut self, id: PeerId, consumed: u32) {
-        while let Some(&sent) =
-            self.peers[id].unacknowledged.pop_if(|sent| !precedes(consumed, sent.end))
-        {
-            let Some(endpoint) = self.qps.current(sent.qp, sent.epoch) else { continue };
-            if endpoint.qp.sq.completed.wrapping_add(1) != sent.next {
-                endpoint.requester.acknowledged = Some(sent.next);
-                continue;
-            }
-            endpoint.qp.complete_send(&mut self.objects, Status::Success);
-            if endpoint.can_transmit() {
-                self.resume(sent.qp);
-            }
-        }
-    }
-
-    /// Takes a piece of the answer to a queue pair's oldest request.
-    #[inline]
-    pub(super) fn take_answer(&mut self, frame: &Frame, payload: Span<'_>) {
-        let Some(index) = self.qps.index_of(frame.destination) else { return };
-        let Some(endpoint) = self.qps.current(index, frame.epoch) else { return };
-        match endpoint.take_answer(&mut self.objects, frame, payload) {
-            Ok(()) if endpoint.can_transmit() => self.resume(index),
-            Ok(()) => {}
-            Err(failure) => {
-                self.fail_send(index, *failure);
-                self.resume(index);
-            }
-        }
     }
 
     /// The peer that owns `number`.
@@ -426,37 +391,5 @@ impl Endpoint {
             },
             operands,
         ))
-    }
-
-    #[inline(always)]
-    fn take_answer(
-        &mut self,
-        objects: &mut Objects,
-        frame: &Frame,
-        payload: Span<'_>,
-    ) -> Result<(), Box<Failure>> {
-        let Self { qp, requester, .. } = self;
-        let (offset, request) = (requester.answered as usize, qp.sq.request(qp.sq.completed));
-        if requester.fetching == 0
-            || !request.fetches()
-            || (offset + payload.len()) as u64 > request.length
-        {
-            return Ok(());
-        }
-        let stored =
-            objects.keys.scatter(qp.parts.pd, qp.sq.sges(qp.sq.completed), offset, payload);
-        stored.map_err(Failure::from)?;
-        requester.answered += u32::from(frame.len);
-        if frame.has(Flags::LAST) {
-            (requester.answered, requester.fetching) = (0, requester.fetching - 1);
-            qp.complete_send(objects, Status::Success);
-            while let Some(end) = requester.acknowledged
-                && !qp.sq.request(qp.sq.completed).fetches()
-            {
-                qp.complete_send(objects, Status::Success);
-                requester.acknowledged.take_if(|_| qp.sq.completed == end);
-            }
-        }
-        Ok(())
     }
 }

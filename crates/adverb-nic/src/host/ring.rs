@@ -127,7 +127,18 @@ impl Producer {
     pub fn create() -> io::Result<(Self, OwnedFd)> {
         let (ring, file) = Shared::create("adverb-ring")?;
         let (written, freed) = Default::default();
-        Ok((Self { ring, written, freed, expected: 0, warmed: 0, wide: false, ends: Box::new([0; _]) }, file))
+        Ok((
+            Self {
+                ring,
+                written,
+                freed,
+                expected: 0,
+                warmed: 0,
+                wide: false,
+                ends: Box::new([0; _]),
+            },
+            file,
+        ))
     }
 
     /// How many frames it has written.
