@@ -21,6 +21,8 @@ pub struct Program {
     srq: Option<Box<dyn SharedReceiveQueue>>,
     cq: Box<dyn CompletionQueue>,
     ah: Option<AhId>,
+    /// What gives a raw packet queue pair its own frames.
+    sniffer: Option<FlowId>,
     region: Region,
     pd: PdId,
     context: Arc<dyn Context>,
@@ -60,9 +62,11 @@ impl Program {
         let path = AddressVector { port: 1, global, ..Default::default() };
         connect(&*qp, kind, path);
         let ah = kind.is_datagram().then(|| context.create_ah(pd, &path).unwrap());
+        let rule = FlowRule { kind: FlowKind::Sniffer, port: 1, ..FlowRule::default() };
+        let sniffer = (kind == QpType::Raw).then(|| qp.create_flow(&rule).unwrap());
         let (region, memory) = (region.unwrap(), mapping.area(0, 3 * PART).unwrap());
         memory.fill(PART, PART, 1);
-        Some(Self { kind, qp, srq, cq, ah, region, pd, context, start, memory })
+        Some(Self { kind, qp, srq, cq, ah, sniffer, region, pd, context, start, memory })
     }
 
     /// Posts a receive and a request of any kind, which the driver may refuse.
@@ -91,11 +95,16 @@ impl Program {
             Operation::FetchAdd { target, add: 1 },
             Operation::CompareSwap { target, compare: 1, swap: 2 },
         ];
+        let cut = Segmentation { header: self.start, header_length: 54, mss: 10 };
+        let (operation, length) = match self.kind {
+            QpType::Raw => ([Operation::Send, Operation::Tso(cut)][dice.below(2)], 14),
+            kind => (operations[dice.below(if kind == QpType::Ud { 2 } else { 7 })], 8),
+        };
         let request = SendRequest {
             id: 1,
-            operation: operations[dice.below(if self.kind == QpType::Ud { 2 } else { 7 })],
+            operation,
             flags: SendFlags::SIGNALED | [SendFlags::empty(), SendFlags::INLINE][dice.below(3) / 2],
-            sges: &[sge(1000, 8), sge(1100, 20)][..1 + dice.below(2)],
+            sges: &[sge(1000, length), sge(1100, 20)][..1 + dice.below(2)],
             destination: self.ah.map_or(Destination::Connected, |ah| Destination::Datagram {
                 ah,
                 qp: self.qp.number(),
@@ -120,10 +129,33 @@ impl Program {
         if let Ok(window) = self.context.alloc_window(self.pd, WindowType::Type2) {
             self.context.dealloc_window(window.id).unwrap();
         }
+        if self.kind == QpType::Raw {
+            self.try_rss().unwrap();
+        }
+    }
+
+    fn try_rss(&self) -> Result<()> {
+        let wq = self.context.create_qp(&spec(QpType::Wq, self.pd, self.cq.id(), None))?;
+        wq.modify(&QpAttributes { state: QpState::Rtr, ..Default::default() }, QpMask::STATE)?;
+        let (table, fields) = (self.context.create_table(&[wq.number(); 4])?, HashFields::SRC_IPV4);
+        let qp =
+            self.context.create_rss_qp(&RssSpec { pd: self.pd, table, fields, key: [1; 40] })?;
+        let any = |&layer| Filter { layer, value: Fields::new(&[]), mask: Fields::new(&[]) };
+        let filters = Layer::ALL.iter().map(any).collect();
+        self.context.destroy_flow(qp.create_flow(&FlowRule {
+            port: 1,
+            filters,
+            tag: 1,
+            ..Default::default()
+        })?)?;
+        qp.destroy()?;
+        self.context.destroy_table(table)?;
+        wq.destroy().map(drop)
     }
 
     /// Destroys everything, and checks that nothing beside the region was written.
     pub fn finish(self) {
+        self.sniffer.iter().for_each(|&flow| self.context.destroy_flow(flow).unwrap());
         self.qp.destroy().unwrap();
         self.srq.iter().for_each(|srq| _ = srq.destroy().unwrap());
         self.cq.destroy().unwrap();
@@ -138,7 +170,7 @@ impl Program {
 
 /// Each kind of queue pair that a model has, with and without a shared queue.
 pub fn shapes(model: &dyn Modelled) -> Vec<(QpType, bool)> {
-    let kinds = [QpType::Rc, QpType::Uc, QpType::Ud, QpType::Srd];
+    let kinds = [QpType::Rc, QpType::Uc, QpType::Ud, QpType::Srd, QpType::Raw];
     let all = kinds.into_iter().flat_map(|kind| [(kind, false), (kind, true)]);
     all.filter(|&(kind, shares)| Program::new(model, &Tap::new(model), kind, shares).is_some())
         .collect()
@@ -164,7 +196,7 @@ fn spec(kind: QpType, pd: PdId, cq: CqId, srq: Option<SrqId>) -> QpSpec {
         signal_all: false,
         required: Operations::empty(),
         block_own_multicast: false,
-        max_tso_header: 0,
+        max_tso_header: if kind == QpType::Raw { 64 } else { 0 },
     }
 }
 

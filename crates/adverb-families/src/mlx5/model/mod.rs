@@ -97,6 +97,11 @@ impl Mlx5Hardware {
     }
 }
 
+fn rate_limits(has_raw_packets: bool) -> RateLimits {
+    let types = RATE_LIMITS.types | u32::from(has_raw_packets) << QpType::Raw as u8;
+    RateLimits { types, ..RATE_LIMITS }
+}
+
 impl Hardware for Mlx5Hardware {
     type Driver = Mlx5;
     type Qp = WorkRings;
@@ -137,7 +142,7 @@ impl Hardware for Mlx5Hardware {
             max_total_responder_resources: MAX_READS * nic.max_qp,
             max_srq_wr: MAX_WR - 1,
             max_srq_sge: MAX_BUFFERS - 1,
-            rate_limits: Some(RATE_LIMITS),
+            rate_limits: Some(rate_limits(nic.raw_packets.is_some())),
 
             on_demand: None,
             max_device_memory: 0,
@@ -201,7 +206,7 @@ impl Hardware for Mlx5Hardware {
             compression_formats: COMPRESSION_FORMATS,
             least_rate: RATE_LIMITS.least,
             most_rate: RATE_LIMITS.most,
-            paced_types: RATE_LIMITS.types,
+            paced_types: rate_limits(device.steering.decode().is_some()).types,
             ..Default::default()
         };
         call.answer_driver(&frames::describe(device, described));
