@@ -42,12 +42,6 @@ COUNTED count_empty_poll(struct ibv_cq *cq, struct ibv_wc *wc) {
     return ibv_poll_cq(cq, 1, wc);
 }
 
-static void await_entry(struct end *e, struct ibv_cq *cq) {
-    OK(ibv_req_notify_cq(cq, 0));
-    OK(ibv_get_cq_event(e->channel, &cq, &(void *){NULL}));
-    ibv_ack_cq_events(cq, 1);
-}
-
 static bool has_builder(enum ibv_qp_type type) {
     struct end *e = opened(.region_access = 0);
     struct ibv_qp_init_attr_ex init = {
@@ -68,6 +62,8 @@ CASE(data_path) {
     uint64_t builder = has_builder(type) ? IBV_QP_EX_WITH_SEND : 0;
     struct end *e = connected(.type = type, .depth = 64, .sges = 1, .inline_size = 32,
                               .builder = builder, .region_access = IBV_ACCESS_LOCAL_WRITE);
+    struct end *later = connected(.type = type, .sges = 1, .inline_size = 0,
+                                  .region_access = IBV_ACCESS_LOCAL_WRITE);
     struct ibv_sge sge, room = entry(e, 0, LENGTH);
     struct ibv_send_wr plain = work_request(e, REQUEST(e, .length = SIZE), &sge), inlined = plain;
     struct ibv_recv_wr recv = {.sg_list = &room, .num_sge = 1};
@@ -80,9 +76,11 @@ CASE(data_path) {
         OK(count_send(e->qp, &plain));
         OK(count_inline_send(e->qp, &inlined));
         OK(builder ? count_built_send(ibv_qp_to_qp_ex(e->qp), &plain) : try_post(e));
-        // Each counted poll must find its entry waiting. An event says that one send is, and
-        // the last send's completion that every receive is.
-        await_entry(e, e->send_cq);
+        // Each counted poll must find its entry waiting. The model keeps all of a process's
+        // messages in order, so a later one's completion says that these have theirs.
+        receive(later, AT(later, LENGTH));
+        perform(later, .length = SIZE);
+        received(later, 0);
         CHECK_EQ(count_poll_of_one_send(e->send_cq, &wc), 1);
         sent(e, 0);
         sent(e, 0);
