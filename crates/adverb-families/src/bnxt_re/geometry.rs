@@ -46,6 +46,8 @@ pub struct SendGeometry {
     pub slots: u32,
     /// Where a doorbell's index wraps, and an entry's count of requests.
     pub indices: u32,
+    /// The slots from one index to the next.
+    pub step: u32,
     /// How many indices may be in use.
     pub capacity: u32,
     /// Where the numbers of messages wrap.
@@ -75,19 +77,27 @@ impl SendGeometry {
         let requests = entries(capacities.max_send_wr + RESERVED_SENDS);
         if !format.variable {
             let (slots, capacity) = (requests * STATIC_SLOTS, requests - RESERVED_SENDS - 1);
-            return Self { format, slots, indices: requests, capacity, messages: requests };
+            return Self {
+                format,
+                slots,
+                indices: requests,
+                step: STATIC_SLOTS,
+                capacity,
+                messages: requests,
+            };
         }
         let inline = capacities.max_inline_data.div_ceil(SLOT as u32);
         let largest = HEAD_SLOTS + capacities.max_send_sge.max(inline);
         let slots = requests * largest;
         let capacity = slots - RESERVED_SENDS * largest - 1;
-        Self { format, slots, indices: slots, capacity, messages: slots.next_power_of_two() / 2 }
-    }
-
-    /// The slots from one index to the next.
-    #[inline(always)]
-    pub fn step(&self) -> u32 {
-        if self.format.variable { 1 } else { STATIC_SLOTS }
+        Self {
+            format,
+            slots,
+            indices: slots,
+            step: 1,
+            capacity,
+            messages: slots.next_power_of_two() / 2,
+        }
     }
 
     /// Where the slot lies that is `ahead` of the slot `first`.

@@ -12,7 +12,7 @@ use adverb_verbs::{Completion, CqId, CqSpec, EventsDelivered, Notify, QpNumber, 
 use super::context::{Cqs, Line};
 use super::events::Listeners;
 use super::lifetime::Lifetime;
-use super::{Completions, Creation, Directory, Driver, DriverContext, EventCount, Extras};
+use super::{Completions, Creation, Directory, Driver, DriverContext, EventCount, Extras, Step};
 
 /// A completion queue of the family `D`.
 pub struct DriverCq<D: Driver> {
@@ -86,10 +86,18 @@ impl<C: Completions> Reader<C> {
     #[inline(always)]
     fn poll_ring(&mut self, limit: usize, mut sink: impl FnMut(usize, &Completion)) -> usize {
         let mut count = 0;
-        while count < limit
-            && let Some(completion) = self.ring.next(&self.qps)
-        {
-            sink(count, &completion);
+        while count < limit {
+            match self.ring.step(
+                &self.qps,
+                #[inline(always)]
+                |completion| sink(count, completion),
+            ) {
+                Step::Delivered => {}
+                Step::Skipped if let Some(completion) = self.ring.next(&self.qps) => {
+                    sink(count, &completion);
+                }
+                _ => break,
+            }
             count += 1;
         }
         if count != 0 {

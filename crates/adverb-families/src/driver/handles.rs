@@ -7,7 +7,9 @@ use adverb_uverbs::dma::{Area, Mapping};
 use adverb_verbs::{Error, QpNumber, Result};
 use slab::Slab;
 
-/// A handle is one more than its place here, so that none is zero.
+use super::Directory;
+
+/// A handle is one more than its place among those taken, so that none is zero.
 #[derive(Clone)]
 pub struct Handles {
     /// Pages that cost nothing until they are used, and that polling reads without a lock.
@@ -24,25 +26,32 @@ pub struct Handle {
 impl Handles {
     /// Has room for `count` at once.
     pub fn new(count: u32) -> Result<Self> {
-        let size = 8 * count as usize;
+        let size = 8 * (count as usize + 1);
         Ok(Self { numbers: Mapping::private(size)?.area(0, size)?, taken: Arc::default() })
     }
 
     /// A free handle.
     pub fn take(&self) -> Result<Handle> {
         let handle = Handle { place: self.taken.lock().insert(()), handles: self.clone() };
-        if handle.place >= self.numbers.size() / 8 {
+        if handle.value() as usize >= self.numbers.size() / 8 {
             return Err(Error::exhausted("the context has as many QPs as the device allows"));
         }
         Ok(handle)
     }
 
-    /// The queue pair that was last given a handle.
+    /// The queue pair that was last given a handle. If none has been, that may be number zero.
     #[inline(always)]
     pub fn number(&self, handle: u64) -> Option<QpNumber> {
-        let place = (handle as usize).wrapping_sub(1);
-        (place < self.numbers.size() / 8)
-            .then(|| QpNumber(self.numbers.read::<u64>(8 * place) as u32))
+        let offset = 8 * handle as u32 as usize;
+        (offset + 8 <= self.numbers.size())
+            .then(|| QpNumber(self.numbers.read::<u64>(offset) as u32))
+    }
+
+    /// That queue pair, if it is among `qps`.
+    #[inline(always)]
+    pub fn find<'a, T>(&self, handle: u64, qps: &'a Directory<T>) -> Option<(QpNumber, &'a T)> {
+        let qp = self.number(handle)?;
+        Some((qp, qps.get(qp)?))
     }
 }
 
@@ -54,7 +63,7 @@ impl Handle {
 
     /// Makes it lead to a queue pair.
     pub fn assign(&self, number: u32) {
-        self.handles.numbers.write(8 * self.place, &u64::from(number));
+        self.handles.numbers.write(8 * self.value() as usize, &u64::from(number));
     }
 }
 

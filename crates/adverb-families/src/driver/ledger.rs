@@ -21,6 +21,8 @@ pub struct Recorder {
 pub struct Ledger {
     /// Their number is a power of two.
     slots: Arc<[Slot]>,
+    /// One less than that.
+    mask: u32,
     ends: Arc<Ends>,
 }
 
@@ -47,8 +49,9 @@ impl Recorder {
     /// Tracks a ring of `slots` units, rounded up to a power of two, of which `capacity` may be in use.
     pub fn new(slots: u32, capacity: u32) -> Self {
         assert!(capacity <= slots);
-        let slots = (0..slots.next_power_of_two()).map(|_| Slot::default()).collect();
-        Self { ledger: Ledger { slots, ends: Arc::default() }, head: 0, capacity }
+        let mask = slots.next_power_of_two() - 1;
+        let slots = (0..=mask).map(|_| Slot::default()).collect();
+        Self { ledger: Ledger { slots, mask, ends: Arc::default() }, head: 0, capacity }
     }
 
     /// Its polling side.
@@ -77,8 +80,7 @@ impl Recorder {
     /// Takes `units` for a request, before the device can see its descriptor.
     #[inline(always)]
     pub fn record(&mut self, units: u32, id: u64, length: u32, opcode: CompletionOpcode) {
-        self.ledger.slot(self.head).id.store(id, Relaxed);
-        self.advance(units, u64::from(length) << 32 | opcode as u64);
+        self.advance(units, id, u64::from(length) << 32 | opcode as u64);
     }
 
     /// The same, for a send that an entry may retire without naming it.
@@ -91,15 +93,14 @@ impl Recorder {
         opcode: CompletionOpcode,
         signaled: bool,
     ) {
-        self.ledger.slot(self.head).id.store(id, Relaxed);
         let quiet = if signaled { 0 } else { QUIET };
-        self.advance(units, u64::from(length) << 32 | u64::from(opcode as u8 | quiet));
+        self.advance(units, id, u64::from(length) << 32 | u64::from(opcode as u8 | quiet));
     }
 
     /// Takes `units` that hold no request.
     #[inline]
     pub fn pad(&mut self, units: u32) {
-        self.advance(units, PADDING.into());
+        self.advance(units, 0, PADDING.into());
     }
 
     /// Forgets every request, and goes on from `position`. No completion may be left for the
@@ -112,10 +113,12 @@ impl Recorder {
     }
 
     #[inline(always)]
-    fn advance(&mut self, units: u32, rest: u64) {
-        self.ledger.slot(self.head).rest.store(rest | u64::from(units) << 8, Relaxed);
-        self.head = self.head.wrapping_add(units);
-        self.ledger.ends.head.store(self.head, Release);
+    fn advance(&mut self, units: u32, id: u64, rest: u64) {
+        let (slot, head) = (self.ledger.slot(self.head), self.head.wrapping_add(units));
+        slot.id.store(id, Relaxed);
+        slot.rest.store(rest | u64::from(units) << 8, Relaxed);
+        self.head = head;
+        self.ledger.ends.head.store(head, Release);
     }
 }
 
@@ -131,7 +134,7 @@ impl Ledger {
     #[inline(always)]
     pub fn retire_at(&self, index: u32) -> Option<Completion> {
         let tail = self.tail();
-        let ahead = index.wrapping_sub(tail) & (self.slots.len() - 1) as u32;
+        let ahead = index.wrapping_sub(tail) & self.mask;
         if ahead >= self.ends.head.load(Acquire).wrapping_sub(tail) {
             return None;
         }
@@ -142,17 +145,39 @@ impl Ledger {
     /// `modulus`. Gives the next signaled one of those, and whether the entry is used up.
     #[inline(always)]
     pub fn retire_until(&self, count: u32, modulus: u32) -> (Option<Completion>, bool) {
-        let (head, mut counted) = (self.ends.head.load(Acquire), self.ends.counted.load(Relaxed));
-        while counted != count && self.tail() != head {
-            let quiet = self.slot(self.tail()).rest.load(Relaxed) as u8 & QUIET != 0;
-            let Some(completion) = self.retire(self.tail()) else { continue };
-            counted = if counted + 1 == modulus { 0 } else { counted + 1 };
-            self.ends.counted.store(counted, Relaxed);
-            if !quiet {
-                return (Some(completion), counted == count);
+        let ends = &*self.ends;
+        let (head, mut tail) = (ends.head.load(Acquire), ends.tail.load(Relaxed));
+        let mut counted = ends.counted.load(Relaxed);
+        while counted != count && tail != head {
+            let slot = self.slot(tail);
+            let rest = slot.rest.load(Relaxed);
+            tail = tail.wrapping_add(rest as u32 >> 8);
+            let next = if counted + 1 == modulus { 0 } else { counted + 1 };
+            if rest as u8 & QUIET == 0 {
+                let completion = completion(slot.id.load(Relaxed), rest);
+                ends.counted.store(next, Relaxed);
+                ends.tail.store(tail, Release);
+                return (Some(completion), next == count);
             }
+            // Kept out of line, so that a signaled request sets up no loop.
+            std::hint::cold_path();
+            counted = if rest as u8 == PADDING { counted } else { next };
         }
+        std::hint::cold_path();
+        ends.counted.store(counted, Relaxed);
+        ends.tail.store(tail, Release);
         (None, true)
+    }
+
+    /// Retires the oldest request of a queue whose requests each take one unit, and gives its id.
+    #[inline(always)]
+    pub fn retire_unit(&self) -> Option<u64> {
+        let (ends, tail) = (&*self.ends, self.tail());
+        (tail != ends.head.load(Acquire)).then(|| {
+            let id = self.slot(tail).id.load(Relaxed);
+            ends.tail.store(tail.wrapping_add(1), Release);
+            id
+        })
     }
 
     /// Retires the oldest request, if there is one.
@@ -171,15 +196,20 @@ impl Ledger {
         let slot = self.slot(position);
         let (id, rest) = (slot.id.load(Relaxed), slot.rest.load(Relaxed));
         self.ends.tail.store(position.wrapping_add(rest as u32 >> 8), Release);
-        let opcode = CompletionOpcode::from_raw((rest as u8 & !QUIET).into())?;
-        Some(Completion { id, opcode, length: (rest >> 32) as u32, ..Completion::default() })
+        (rest as u8 != PADDING).then(|| completion(id, rest))
     }
 
     #[inline(always)]
     fn slot(&self, position: u32) -> &Slot {
         // SAFETY: there is at least one slot, and the masked index is at most the last one's.
-        unsafe { self.slots.get_unchecked(position as usize & (self.slots.len() - 1)) }
+        unsafe { self.slots.get_unchecked((position & self.mask) as usize) }
     }
+}
+
+#[inline(always)]
+fn completion(id: u64, rest: u64) -> Completion {
+    let opcode = CompletionOpcode::from_raw((rest as u8 & !QUIET).into()).unwrap_or_default();
+    Completion { id, opcode, length: (rest >> 32) as u32, ..Completion::default() }
 }
 
 /// The failed queues that complete to one completion queue. Whatever they hold, or are given

@@ -18,6 +18,7 @@ mod posting;
 mod qp;
 mod srq;
 mod steering;
+mod step;
 pub mod tags;
 
 use adverb_uverbs::abi::Command;
@@ -38,6 +39,7 @@ pub use handles::{Handle, Handles};
 pub use inline::{inline_pieces, inline_words};
 pub use keys::{Keys, KnownRegion, KnownWindow};
 pub use qp::DriverQp;
+pub use step::Step;
 
 bitflags! {
     /// What a driver and its device can do beyond the usual.
@@ -268,6 +270,15 @@ pub trait Completions: Send + 'static {
 
     /// Decodes the next completion. Entries of unknown queue pairs are skipped.
     fn next(&mut self, qps: &Directory<Self::Tracker>) -> Option<Completion>;
+
+    /// The same for one entry, whose completion goes to `sink`. Where entries are of many kinds,
+    /// this spares their completions a meeting in memory.
+    #[inline(always)]
+    fn step(&mut self, qps: &Directory<Self::Tracker>, sink: impl FnOnce(&Completion)) -> Step {
+        let Some(completion) = self.next(qps) else { return Step::Empty };
+        sink(&completion);
+        Step::Delivered
+    }
 
     /// Tells the device of what has been decoded.
     fn acknowledge(&mut self);

@@ -47,6 +47,8 @@ pub struct Issuer {
 struct Pool {
     /// Their number is a power of two.
     slots: Box<[Slot]>,
+    /// One less than that.
+    mask: u32,
     /// The count of issued tags at which none is free.
     limit: AtomicU32,
     depth: u32,
@@ -64,8 +66,10 @@ impl Issuer {
     /// Tracks up to `depth` requests, which is at most 65,536.
     pub fn new(depth: u32) -> Self {
         assert!(depth <= 1 << u16::BITS);
-        let slots = (0..depth.next_power_of_two()).map(|_| Slot::default()).collect();
-        let mut issuer = Self { pool: Arc::new(Pool { slots, limit: 0.into(), depth }), issued: 0 };
+        let mask = depth.next_power_of_two() - 1;
+        let slots = (0..=mask).map(|_| Slot::default()).collect();
+        let mut issuer =
+            Self { pool: Arc::new(Pool { slots, mask, limit: 0.into(), depth }), issued: 0 };
         issuer.reset();
         issuer
     }
@@ -122,7 +126,7 @@ impl Pool {
     #[inline(always)]
     fn slot(&self, index: u32) -> &Slot {
         // SAFETY: there is at least one slot, and the masked index is at most the last one's.
-        unsafe { self.slots.get_unchecked(index as usize & (self.slots.len() - 1)) }
+        unsafe { self.slots.get_unchecked((index & self.mask) as usize) }
     }
 }
 

@@ -9,7 +9,7 @@ use super::abi::Lent;
 /// One side's place in a ring whose elements have `SIZE` bytes.
 pub struct Chain<const SIZE: usize> {
     area: Area,
-    offset: usize,
+    index: u32,
     is_even_lap: bool,
 }
 
@@ -38,7 +38,7 @@ impl<const SIZE: usize> Chain<SIZE> {
     }
 
     fn new(area: Area) -> Self {
-        Self { area, offset: 0, is_even_lap: true }
+        Self { area, index: 0, is_even_lap: true }
     }
 
     /// How many elements it has.
@@ -55,13 +55,13 @@ impl<const SIZE: usize> Chain<SIZE> {
     /// Copies out what lies `offset` bytes into the element.
     #[inline(always)]
     pub fn read_at<T: Layout>(&self, offset: usize) -> T {
-        self.area.read(self.offset + offset)
+        self.area.read(self.start() + offset)
     }
 
     /// Copies `value` to `offset` bytes into the element.
     #[inline(always)]
     pub fn write_at(&self, offset: usize, value: &impl Layout) {
-        self.area.write(self.offset + offset, value);
+        self.area.write(self.start() + offset, value);
     }
 
     /// Reads the element, and moves on.
@@ -82,15 +82,20 @@ impl<const SIZE: usize> Chain<SIZE> {
     /// Moves to the next element.
     #[inline(always)]
     pub fn advance(&mut self) {
-        self.offset += SIZE;
-        if self.offset == self.area.size() {
+        self.index += 1;
+        if self.start() == self.area.size() {
             std::hint::cold_path();
-            (self.offset, self.is_even_lap) = (0, !self.is_even_lap);
+            (self.index, self.is_even_lap) = (0, !self.is_even_lap);
         }
+    }
+
+    #[inline(always)]
+    fn start(&self) -> usize {
+        self.index as usize * SIZE
     }
 
     /// Goes back to the start.
     pub fn rewind(&mut self) {
-        (self.offset, self.is_even_lap) = (0, true);
+        (self.index, self.is_even_lap) = (0, true);
     }
 }

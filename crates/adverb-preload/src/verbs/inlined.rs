@@ -2,11 +2,12 @@
 //!
 //! A context's function table is its own, so a driver's context gets functions that know the types
 //! of its queues. Conversion, checks and encoding then become one piece of code, with no request
-//! or completion built in memory between them. Any other call takes the general way.
+//! or completion built in memory between them. Any other call takes the general way,
+//! which is marked cold: so many conditions would make the usual way look too rare to inline.
 
 use std::any::Any;
 use std::ffi::c_int;
-use std::{ptr, slice};
+use std::{hint, ptr, slice};
 
 use adverb_abi::verbs::*;
 use adverb_families::bnxt_re::BnxtRe;
@@ -16,7 +17,7 @@ use adverb_families::irdma::Irdma;
 use adverb_families::mlx5::Mlx5;
 use adverb_families::qedr::Qedr;
 use adverb_verbs::provider::{self, QueuePair};
-use adverb_verbs::{Batch, Error, Operation, SendRequest};
+use adverb_verbs::{Batch, Destination, Error, Operation, Result, SendFlags, SendRequest};
 
 use super::{
     Cq, Extended, Linked, Qp, ibv_poll_cq, ibv_post_recv, ibv_post_send, ibv_wr_complete, to_c,
@@ -48,9 +49,10 @@ fn of<D: Driver>(context: &dyn Any, table: ibv_context_ops) -> Option<Functions>
     context.is::<DriverContext<D>>().then_some(functions)
 }
 
-/// Defines a function that posts a lone request for which `usual` holds.
+/// Defines a function that posts a lone request by `verb` if `usual` holds, and else calls `other`.
 macro_rules! post {
-    ($name:ident($wr:ident: $type:ty) if $usual:expr, given |$qp:pat_param| $queue:expr, else $general:ident) => {
+    ($name:ident($wr:ident: $type:ty) by $verb:ident if $usual:expr, given |$qp:pat_param| $queue:expr, else $other:expr) => {
+        #[inline(never)]
         unsafe extern "C" fn $name<D: Driver>(
             qp: *mut ibv_qp,
             list: *mut $type,
@@ -62,7 +64,7 @@ macro_rules! post {
                 match (Handle::<Qp>::from_ptr(qp), list.as_ref()) {
                     (Some(qp), Some($wr)) if $wr.next.is_null() && qp.has_queues && $usual => {
                         edge::fast::<Errno, _>(
-                            stringify!($general),
+                            concat!("ibv_", stringify!($verb)),
                             #[inline(always)]
                             move || {
                                 let (inner, $qp) =
@@ -70,21 +72,30 @@ macro_rules! post {
                                 let request = $wr
                                     .convert($queue)
                                     .map_err(|error| refuse(error, list, bad_wr))?;
-                                let posted = inner.$name(slice::from_ref(&request), Batch::Prefix);
+                                let posted = inner.$verb(slice::from_ref(&request), Batch::Prefix);
                                 posted.map_err(|refused| {
                                     qp.blame(refuse(refused.error, list, bad_wr))
                                 })
                             },
                         )
                     }
-                    _ => $general(qp, list, bad_wr),
+                    _ => {
+                        hint::cold_path();
+                        $other(qp, list, bad_wr)
+                    }
                 }
             }
         }
     };
 }
-post!(post_send(wr: ibv_send_wr) if wr.opcode == IBV_WR_SEND && has_one(wr.num_sge, wr.sg_list), given |qp| qp, else ibv_post_send);
-post!(post_recv(wr: ibv_recv_wr) if has_one(wr.num_sge, wr.sg_list), given |_| &(), else ibv_post_recv);
+post!(post_send(wr: ibv_send_wr) by post_send if is(wr, IBV_WR_SEND), given |qp| qp, else post_write::<D>);
+post!(post_write(wr: ibv_send_wr) by post_send if is(wr, IBV_WR_RDMA_WRITE), given |qp| qp, else ibv_post_send);
+post!(post_recv(wr: ibv_recv_wr) by post_recv if has_one(wr.num_sge, wr.sg_list), given |_| &(), else ibv_post_recv);
+
+#[inline(always)]
+fn is(wr: &ibv_send_wr, opcode: u32) -> bool {
+    wr.opcode == opcode && has_one(wr.num_sge, wr.sg_list)
+}
 
 #[inline(always)]
 fn has_one(count: c_int, list: *mut ibv_sge) -> bool {
@@ -103,37 +114,98 @@ unsafe fn refuse<W>(error: Error, wr: *mut W, bad_wr: *mut *mut W) -> Error {
     error
 }
 
-unsafe extern "C" fn wr_complete<D: Driver>(qp: *mut ibv_qp_ex) -> c_int {
-    // SAFETY: the program has called `ibv_wr_start`, and keeps the contract of the verb. All the
-    // queue pairs of this one's context have this type.
-    unsafe {
-        let Some(handle) = Handle::<Extended<Qp>>::from_ptr(qp) else { return ibv_wr_complete(qp) };
-        match handle.staging.state().lone() {
-            Some(&request @ SendRequest { operation: Operation::Send, sges: [_], .. }) => {
-                edge::fast::<Errno, _>(
-                    "ibv_wr_complete",
-                    #[inline(always)]
-                    move || {
-                        let inner = &*ptr::from_ref(&*handle.inner).cast::<DriverQp<D>>();
-                        let request = SendRequest { operation: Operation::Send, ..request };
-                        let posted = inner.post_send(slice::from_ref(&request), Batch::Whole);
-                        handle.end_batch();
-                        posted.map_err(|refused| handle.blame(refused.error))
-                    },
-                )
+/// Defines a function that ends a batch which is one `operation` of one entry, and else calls `other`.
+macro_rules! complete {
+    ($name:ident if $pattern:pat => $operation:expr, else $other:expr) => {
+        #[inline(never)]
+        unsafe extern "C" fn $name<D: Driver>(qp: *mut ibv_qp_ex) -> c_int {
+            // SAFETY: the program has called `ibv_wr_start`, and keeps the contract of the verb.
+            // Only a queue pair with queues can stage a request, and its context has this driver.
+            unsafe {
+                if let Some(qp) = Handle::<Extended<Qp>>::from_ptr(qp)
+                    && let Some(staged) = qp.staging.state().lone()
+                    && let (&$pattern, [_]) = (&staged.operation, staged.sges)
+                    && !staged.flags.contains(SendFlags::INLINE)
+                {
+                    return edge::fast::<Errno, _>(
+                        "ibv_wr_complete",
+                        #[inline(always)]
+                        move || complete_lone::<D>(&qp, staged, $operation),
+                    );
+                }
+                hint::cold_path();
+                $other(qp)
             }
-            _ => ibv_wr_complete(qp),
+        }
+    };
+}
+complete!(wr_complete if Operation::Send => Operation::Send, else complete_write::<D>);
+complete!(complete_write if Operation::Write(to) => Operation::Write(to), else ibv_wr_complete);
+
+/// Posts the `staged` request, restating what the compiler would otherwise not know of it.
+///
+/// # Safety
+///
+/// As for `ibv_wr_complete`. The queue pair must be a [`DriverQp<D>`].
+#[inline(always)]
+unsafe fn complete_lone<D: Driver>(
+    qp: &Qp,
+    staged: &SendRequest<'_>,
+    operation: Operation,
+) -> Result<()> {
+    let (id, flags, sges) = (staged.id, staged.flags - SendFlags::INLINE, &staged.sges[..1]);
+    let to = |destination| [SendRequest { id, operation, flags, sges, destination }];
+    // SAFETY: the caller's promise.
+    unsafe {
+        let inner = &*ptr::from_ref(&*qp.inner).cast::<DriverQp<D>>();
+        match staged.destination {
+            Destination::Connected => {
+                qp.end_with(inner.post_send(&to(Destination::Connected), Batch::Whole))
+            }
+            Destination::Datagram { ah, qp: peer, qkey } => qp.end_with(
+                inner.post_send(&to(Destination::Datagram { ah, qp: peer, qkey }), Batch::Whole),
+            ),
+            other => qp.end_with(qp.inner.post_send(&to(other), Batch::Whole)),
         }
     }
 }
 
+/// A poll for one completion compiles to no loop, and any other is kept out of its way.
 unsafe extern "C" fn poll_cq<D: Driver>(
     cq: *mut ibv_cq,
     num_entries: c_int,
     wc: *mut ibv_wc,
 ) -> c_int {
+    #[inline(never)]
+    unsafe extern "C" fn poll_any<D: Driver>(
+        cq: *mut ibv_cq,
+        count: c_int,
+        wc: *mut ibv_wc,
+    ) -> c_int {
+        // SAFETY: as below.
+        unsafe { poll::<D, false>(cq, count, wc) }
+    }
     // SAFETY: the program keeps the contract of the verb, and reached this through the table of
-    // the queue's context, all of whose queues have this type. A poll keeps to its limit.
+    // the queue's context.
+    unsafe {
+        if num_entries == 1 {
+            poll::<D, true>(cq, 1, wc)
+        } else {
+            poll_any::<D>(cq, num_entries, wc)
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for `ibv_poll_cq`. The queue's context must have the driver `D`.
+#[inline(always)]
+unsafe fn poll<D: Driver, const ONE: bool>(
+    cq: *mut ibv_cq,
+    num_entries: c_int,
+    wc: *mut ibv_wc,
+) -> c_int {
+    // SAFETY: the caller's promise. A poll keeps to its limit.
     unsafe {
         match Handle::<Cq>::from_ptr(cq) {
             Some(cq) if num_entries > 0 && !wc.is_null() => edge::fast::<Count, _>(
@@ -142,11 +214,7 @@ unsafe extern "C" fn poll_cq<D: Driver>(
                 move || {
                     let inner = &*ptr::from_ref(&*cq.inner).cast::<DriverCq<D>>();
                     let store = move |at, completion: &_| wc.add(at).write(to_c(completion));
-                    // The first of these compiles to no loop.
-                    Ok(match num_entries {
-                        1 => inner.poll_into(1, store),
-                        _ => inner.poll_into(num_entries as usize, store),
-                    } as c_int)
+                    Ok(inner.poll_into(if ONE { 1 } else { num_entries as usize }, store) as c_int)
                 },
             ),
             _ => ibv_poll_cq(cq, num_entries, wc),

@@ -16,6 +16,10 @@ COUNTED count_inline_send(struct ibv_qp *qp, struct ibv_send_wr *wr) {
     return ibv_post_send(qp, wr, &wr);
 }
 
+COUNTED count_write(struct ibv_qp *qp, struct ibv_send_wr *wr) {
+    return ibv_post_send(qp, wr, &wr);
+}
+
 COUNTED count_built_send(struct ibv_qp_ex *qp, struct ibv_send_wr *wr) {
     ibv_wr_start(qp);
     qp->wr_flags = IBV_SEND_SIGNALED;
@@ -60,12 +64,14 @@ static bool has_builder(enum ibv_qp_type type) {
 CASE(data_path) {
     enum ibv_qp_type type = strtoul(MADE(getenv("TYPE")), NULL, 0);
     uint64_t builder = has_builder(type) ? IBV_QP_EX_WITH_SEND : 0;
-    struct end *e = connected(.type = type, .depth = 64, .sges = 1, .inline_size = 32,
-                              .builder = builder, .region_access = IBV_ACCESS_LOCAL_WRITE);
+    struct end *e =
+        connected(.type = type, .depth = 64, .sges = 1, .inline_size = 32, .builder = builder,
+                  .region_access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
     struct end *later = connected(.type = type, .sges = 1, .inline_size = 0,
                                   .region_access = IBV_ACCESS_LOCAL_WRITE);
     struct ibv_sge sge, room = entry(e, 0, LENGTH);
     struct ibv_send_wr plain = work_request(e, REQUEST(e, .length = SIZE), &sge), inlined = plain;
+    struct ibv_send_wr write = work_request(e, REQUEST(e, WRITE, .length = SIZE), &sge);
     struct ibv_recv_wr recv = {.sg_list = &room, .num_sge = 1};
     struct ibv_wc wc;
     inlined.send_flags |= IBV_SEND_INLINE;
@@ -88,5 +94,9 @@ CASE(data_path) {
         received(e, 0);
         CHECK_EQ(count_poll_of_one_receive(e->recv_cq, &wc), 1);
         CHECK_EQ(count_empty_poll(e->recv_cq, &wc), 0);
+    }
+    for (int call = 0; call < CALLS && type == IBV_QPT_RC; call++) {
+        OK(count_write(e->qp, &write));
+        sent(e, 0);
     }
 }

@@ -4,20 +4,19 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use adverb_uverbs::dma::{Mapping, Ring, barrier};
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{
     Completion, CompletionFlags, CompletionOpcode, Error, Immediate, Notify, QpNumber, Result,
-    ensure,
 };
 
 use super::doorbell::Doorbell;
+use super::ring::CqMemory;
 use super::toggle::Toggle;
+use crate::bnxt_re::abi;
 use crate::bnxt_re::layouts::{Entry, Knock, RECV_CODES, SEND_CODES, Trailer, entry};
-use crate::bnxt_re::{abi, geometry};
 use crate::driver::ledger::{Flusher, Ledger};
 use crate::driver::tags::SharedTags;
-use crate::driver::{Completions, Directory, Handle, Handles};
+use crate::driver::{Completions, Directory, Handle, Handles, Step};
 
 /// How long a device may take to cut off a ring.
 const CUT_OFF_PATIENCE: Duration = Duration::from_secs(2);
@@ -26,8 +25,8 @@ const CUT_OFF_PATIENCE: Duration = Duration::from_secs(2);
 pub struct BnxtReCompletions {
     memory: CqMemory,
     consumed: u32,
-    /// The entries consumed since the doorbell last rang for them.
-    unreported: u32,
+    /// How many had been when the doorbell last rang for them.
+    reported: u32,
     doorbell: Doorbell,
     /// With the epoch of the ring's even laps.
     knock: Knock,
@@ -40,30 +39,6 @@ pub struct BnxtReCompletions {
     successor: Option<CqMemory>,
     /// The toggle of the entry that ends this ring, once that has been reached.
     cut_off: Option<u32>,
-}
-
-/// The ring of a completion queue.
-pub(super) struct CqMemory {
-    ring: Ring<Entry>,
-    pub(super) address: u64,
-    /// What to ask of the kernel.
-    pub(super) capacity: u32,
-    /// How many consumed entries are worth a doorbell.
-    threshold: u32,
-}
-
-impl CqMemory {
-    /// Where it can, it takes twice the room, so that the doorbell need only ring each half lap.
-    pub(super) fn new(asked: u32, most: u32) -> Result<Self> {
-        ensure!((1..=most).contains(&asked), "cqe is {asked}, but must be from 1 to {most}");
-        let doubled = 2 * asked < most;
-        let capacity = if doubled { 2 * asked } else { asked };
-        let entries = geometry::entries(capacity);
-        let mapping = Mapping::private(entries as usize * size_of::<Entry>())?;
-        let (ring, threshold) =
-            (mapping.ring(0, entries, size_of::<Entry>())?, if doubled { entries / 2 } else { 1 });
-        Ok(Self { ring, address: mapping.address(), capacity, threshold })
-    }
 }
 
 #[derive(Clone)]
@@ -83,6 +58,17 @@ pub(super) enum Receives {
     Shared(SharedTags),
 }
 
+impl Receives {
+    /// The id of the receive that an entry ends.
+    #[inline(always)]
+    fn retire(&self, trailer: Trailer) -> Option<u64> {
+        match self {
+            Self::Own(ledger) => ledger.retire_unit(),
+            Self::Shared(tags) => Some(tags.lock().retire(trailer.tag as u16)),
+        }
+    }
+}
+
 impl BnxtReCompletions {
     pub(super) fn new(
         memory: CqMemory,
@@ -96,7 +82,7 @@ impl BnxtReCompletions {
         Self {
             memory,
             consumed: 0,
-            unreported: 0,
+            reported: 0,
             doorbell,
             knock: Knock::new(Knock::CQ, number),
             handles,
@@ -112,104 +98,103 @@ impl BnxtReCompletions {
     /// The doorbell that reports where reading has got to.
     #[inline(always)]
     fn position(&self) -> Knock {
-        let (ring, mut knock) = (&self.memory.ring, self.knock);
-        if !ring.is_even_lap(self.consumed) {
+        let (entries, mut knock) = (self.memory.entries, self.knock);
+        if self.consumed & entries != 0 {
             knock.flip();
         }
-        knock.at(self.consumed & (ring.entries() - 1))
+        knock.at(self.consumed & (entries - 1))
     }
 
     #[inline(always)]
     fn consume(&mut self) {
         self.consumed = self.consumed.wrapping_add(1);
-        self.unreported += 1;
     }
 
+    /// Steps over an entry of no queue pair, unless it ends the ring.
+    #[cold]
+    fn pass(&mut self, trailer: Trailer) -> Step {
+        if trailer.kind() == entry::CUT_OFF {
+            self.cut_off = Some(trailer.toggle());
+            return Step::Empty;
+        }
+        self.consume();
+        Step::Skipped
+    }
+
+    /// With no entry waiting, a failed queue's requests are flushed.
     #[inline(always)]
-    fn find<'a>(
-        &self,
-        qps: &'a Directory<Tracker>,
-        handle: u64,
-    ) -> Option<(QpNumber, &'a Tracker)> {
-        let qp = self.handles.number(handle)?;
-        Some((qp, qps.get(qp)?))
+    fn idle(&mut self, sink: impl FnOnce(&Completion)) -> Step {
+        self.acknowledge();
+        if !self.flusher.is_empty()
+            && let Some(flushed) = self.flusher.flush_one()
+        {
+            return Step::deliver(flushed.qp, Some(flushed), sink);
+        }
+        Step::Empty
     }
 
     /// The entry stays in the ring until every request that it covers has been retired.
     #[inline(always)]
-    fn sent(&mut self, entry: &Entry, qps: &Directory<Tracker>) -> Option<Completion> {
-        let Some((qp, tracker)) = self.find(qps, entry.body[0]) else {
-            self.consume();
-            return None;
-        };
-        let mut count = u32::from(entry.body[1] as u16);
+    fn sent(&mut self, count: u16, tracker: &Tracker) -> Option<Completion> {
+        let mut count = u32::from(count);
         if count >= tracker.modulus {
+            std::hint::cold_path();
             count %= tracker.modulus;
         }
         let (completion, used_up) = tracker.sends.retire_until(count, tracker.modulus);
         if used_up {
             self.consume();
         }
-        Some(Completion { qp, ..completion? })
+        completion
     }
 
     #[inline(always)]
-    fn received(&mut self, entry: &Entry, qps: &Directory<Tracker>) -> Option<Completion> {
+    fn received(&mut self, entry: &Entry, tracker: &Tracker) -> Option<Completion> {
         self.consume();
-        let (qp, tracker) = self.find(qps, entry.body[1])?;
-        let Trailer { status, flags, tag, .. } = entry.trailer;
-        let id = match &tracker.receives {
-            Receives::Own(ledger) => {
-                if status != 0 {
-                    self.flusher.add(qp, ledger);
-                }
-                ledger.retire_oldest()?.id
-            }
-            Receives::Shared(tags) => tags.lock().retire(tag as u16),
-        };
+        let (id, flags) = (tracker.receives.retire(entry.trailer)?, entry.trailer.flags);
+        let (length, word) = (entry.body[0] as u32, (entry.body[0] >> 32) as u32);
         let mut completion =
-            Completion { id, qp, opcode: CompletionOpcode::Recv, ..Completion::default() };
-        if status != 0 {
-            let vendor_error = status.into();
-            return Some(Completion {
-                status: RECV_CODES.status(status),
-                vendor_error,
-                ..completion
-            });
-        }
-        let word = (entry.body[0] >> 32) as u32;
-        completion.length = entry.body[0] as u32;
+            Completion { id, length, opcode: CompletionOpcode::Recv, ..Completion::default() };
         if flags & Trailer::IMMEDIATE != 0 {
             completion.flags = CompletionFlags::WITH_IMM;
             completion.extra = u32::from_ne_bytes(Immediate::from_value(word).0);
+            if flags & Trailer::WRITE != 0 {
+                completion.opcode = CompletionOpcode::RecvWriteImmediate;
+            }
+        } else if flags & Trailer::INVALIDATED != 0 {
+            (completion.flags, completion.extra) = (CompletionFlags::WITH_INV, word);
         }
         if entry.trailer.kind() == entry::RECV_UD {
             completion.length &= Entry::UD_LENGTH;
             completion.flags |= CompletionFlags::GRH;
             completion.source_qp = entry.source_qp();
-        } else if flags & Trailer::WRITE != 0 {
-            completion.opcode = CompletionOpcode::RecvWriteImmediate;
-        } else if flags & Trailer::INVALIDATED != 0 {
-            (completion.flags, completion.extra) = (CompletionFlags::WITH_INV, word);
         }
         Some(completion)
     }
 
-    /// A failed send is the oldest, and a terminal entry ends the queues that complete here.
+    /// A failed request is the oldest, and a terminal entry ends the queues that complete here.
     #[cold]
-    fn failed(&mut self, entry: &Entry, qps: &Directory<Tracker>) -> Option<Completion> {
+    fn failed(&mut self, trailer: Trailer, qp: QpNumber, tracker: &Tracker) -> Option<Completion> {
         self.consume();
-        let (qp, tracker) = self.find(qps, entry.body[0])?;
-        match entry.trailer.kind() {
+        let (code, vendor_error) = (trailer.status, trailer.status.into());
+        match trailer.kind() {
             entry::SEND => {
                 self.flusher.add(qp, &tracker.sends);
-                let code = entry.trailer.status;
-                let (status, vendor_error) = (SEND_CODES.status(code), code.into());
+                let status = SEND_CODES.status(code);
+                return Some(Completion { status, vendor_error, ..tracker.sends.retire_oldest()? });
+            }
+            entry::RECV_RC | entry::RECV_UD => {
+                if let Receives::Own(ledger) = &tracker.receives {
+                    self.flusher.add(qp, ledger);
+                }
+                let (id, status) = (tracker.receives.retire(trailer)?, RECV_CODES.status(code));
+                let opcode = CompletionOpcode::Recv;
                 return Some(Completion {
-                    qp,
+                    id,
+                    opcode,
                     status,
                     vendor_error,
-                    ..tracker.sends.retire_oldest()?
+                    ..Completion::default()
                 });
             }
             entry::TERMINAL => {
@@ -251,7 +236,7 @@ impl BnxtReCompletions {
                 self.knock.flip();
             }
             self.memory = self.successor.take().expect("the loop has checked");
-            (self.consumed, self.unreported, self.cut_off) = (0, 0, None);
+            (self.consumed, self.reported, self.cut_off) = (0, 0, None);
             let seen = self.knock.with_kind(Knock::CUT_OFF_SEEN).with_toggle(toggle);
             self.doorbell.ring(channel, seen);
         }
@@ -262,36 +247,33 @@ impl BnxtReCompletions {
 impl Completions for BnxtReCompletions {
     type Tracker = Tracker;
 
-    #[inline(always)]
     fn next(&mut self, qps: &Directory<Tracker>) -> Option<Completion> {
-        loop {
-            let ring = &self.memory.ring;
-            let trailer = ring.read_at::<Trailer>(self.consumed, Trailer::AT);
-            if trailer.phase() != ring.is_even_lap(self.consumed) {
-                self.acknowledge();
-                return if self.flusher.is_empty() { None } else { self.flusher.flush_one() };
-            }
-            barrier::from_device();
-            let entry = Entry { body: ring.read_at(self.consumed, 0), trailer };
-            let completion = match trailer.kind() {
-                entry::SEND if trailer.status == 0 => self.sent(&entry, qps),
-                entry::RECV_RC | entry::RECV_UD => self.received(&entry, qps),
-                entry::CUT_OFF => {
-                    self.cut_off = Some(trailer.toggle());
-                    return None;
-                }
-                _ => self.failed(&entry, qps),
-            };
-            if completion.is_some() {
-                return completion;
-            }
+        Step::repeat(self, qps)
+    }
+
+    #[inline(always)]
+    fn step(&mut self, qps: &Directory<Tracker>, sink: impl FnOnce(&Completion)) -> Step {
+        let Some(entry) = self.memory.read(self.consumed) else { return self.idle(sink) };
+        let (trailer, [first, second, _]) = (entry.trailer, entry.body);
+        let is_receive = matches!(trailer.kind(), entry::RECV_RC | entry::RECV_UD);
+        let Some((qp, tracker)) = self.handles.find(if is_receive { second } else { first }, qps)
+        else {
+            return self.pass(trailer);
+        };
+        match (trailer.status, trailer.kind()) {
+            (0, entry::SEND) => Step::deliver(qp, self.sent(second as u16, tracker), sink),
+            (0, _) if is_receive => Step::deliver(qp, self.received(&entry, tracker), sink),
+            (_, entry::CUT_OFF) => self.pass(trailer),
+            _ => Step::deliver(qp, self.failed(trailer, qp, tracker), sink),
         }
     }
 
     #[inline(always)]
     fn acknowledge(&mut self) {
-        if self.unreported >= self.memory.threshold && self.doorbell.try_ring(self.position()) {
-            self.unreported = 0;
+        if self.consumed.wrapping_sub(self.reported) >= self.memory.threshold
+            && self.doorbell.try_ring(self.position())
+        {
+            self.reported = self.consumed;
         }
     }
 
@@ -319,9 +301,9 @@ impl Completions for BnxtReCompletions {
         // An earlier resize may have run out of patience.
         self.move_on(channel, drain)?;
         let memory = CqMemory::new(capacity, self.max_cqe)?;
-        if memory.ring.entries() == self.memory.ring.entries() {
+        if memory.entries == self.memory.entries {
             self.memory.threshold = memory.threshold;
-            return Ok(memory.ring.entries());
+            return Ok(memory.entries);
         }
         let request = uverbs::ResizeCq { handle: self.handle, capacity: memory.capacity };
         // SAFETY: the ring is kept until the queue is destroyed or has moved on again.

@@ -38,6 +38,14 @@ impl Doorbell {
 
     #[inline(always)]
     pub fn ring(&self, channel: &dyn Channel, knock: Knock) {
+        if !self.try_ring(knock) {
+            self.insist(channel, knock);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn insist(&self, channel: &dyn Channel, knock: Knock) {
         while !self.try_ring(knock) {
             channel.turn(Queue::Any);
         }

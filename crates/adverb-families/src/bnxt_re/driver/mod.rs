@@ -4,6 +4,7 @@ mod completions;
 mod doorbell;
 mod push;
 mod receive;
+mod ring;
 mod send;
 mod toggle;
 
@@ -16,9 +17,10 @@ use adverb_verbs::{
     AtomicScope, DeviceAttributes, DeviceCapabilities, Error, Operations, QpCapacities, QpMask,
     QpSpec, QpType, Refusal, Result, SrqId,
 };
-use completions::{BnxtReCompletions, CqMemory, Receives, Tracker};
+use completions::{BnxtReCompletions, Receives, Tracker};
 use doorbell::Doorbell;
 use receive::{RecvQueue, Tracking};
+use ring::CqMemory;
 use send::SendQueue;
 use toggle::Toggle;
 

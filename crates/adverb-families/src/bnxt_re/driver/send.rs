@@ -101,7 +101,7 @@ impl SendQueue {
     fn offer(&mut self, index: u32, slots: u32, small: bool) {
         self.pushed = small;
         if let Some(push) = self.push.as_ref().filter(|_| small) {
-            let first = index * self.geometry.step();
+            let first = index * self.geometry.step;
             let slot = |ahead| self.memory.read(self.geometry.offset(first, ahead));
             push.send(self.knock.queue(), [index, self.index], (0..slots as usize).map(slot));
         }
@@ -135,6 +135,20 @@ impl SendQueue {
                 self.memory.write(at(self.message), &entry);
                 self.message = (self.message + 1) & (self.geometry.messages - 1);
             }
+        }
+    }
+
+    /// Rings for a queue that can stall, or whose doorbell is still full.
+    #[inline(never)]
+    fn ring_with_care(&mut self, channel: &dyn Channel) {
+        if let Some((handle, since)) = &mut self.stall
+            && self.recorder.position().wrapping_sub(*since) >= SENDS_TO_STALL
+        {
+            *since = self.recorder.position();
+            avert_stall(channel, *handle);
+        }
+        if !self.pushed {
+            self.doorbell.ring(channel, self.knock.at(self.index));
         }
     }
 
@@ -177,7 +191,7 @@ impl WorkQueue for SendQueue {
     unsafe fn write(&mut self, request: &SendRequest<'_>) {
         let SendRequest { id, ref operation, sges, destination, .. } = *request;
         let length = Sge::total(sges).min(u32::MAX.into()) as u32;
-        let (first, slots) = (self.index * self.geometry.step(), slots(request, length));
+        let (first, slots) = (self.index * self.geometry.step, slots(request, length));
         let mut flags = request.flags | self.implied;
         if request.is_inline() {
             // SAFETY: the caller's promise.
@@ -189,7 +203,7 @@ impl WorkQueue for SendQueue {
             }
         }
         let head = SendHead::encode(operation, destination, flags, length, slots);
-        self.put(first, 0, &head.header);
+        self.memory.write(SLOT * first as usize, &head.header);
         self.put(first, 1, &head.operands);
         if self.kind == QpType::Rc {
             self.number_packets(length);
@@ -209,14 +223,10 @@ impl WorkQueue for SendQueue {
 
     #[inline(always)]
     fn ring(&mut self, channel: &dyn Channel) -> Result<()> {
-        if let Some((handle, since)) = &mut self.stall
-            && self.recorder.position().wrapping_sub(*since) >= SENDS_TO_STALL
+        if self.stall.is_some()
+            || !(self.pushed || self.doorbell.try_ring(self.knock.at(self.index)))
         {
-            *since = self.recorder.position();
-            avert_stall(channel, *handle);
-        }
-        if !self.pushed {
-            self.doorbell.ring(channel, self.knock.at(self.index));
+            self.ring_with_care(channel);
         }
         Ok(())
     }

@@ -65,7 +65,7 @@ impl WorkRings {
     /// Reads the slot `ahead` of the descriptor at `index`.
     #[inline]
     fn slot<T: Layout>(&self, index: u32, ahead: usize) -> T {
-        self.memory.read(self.geometry.offset(index * self.geometry.step(), ahead))
+        self.memory.read(self.geometry.offset(index * self.geometry.step, ahead))
     }
 
     /// Steps over the next descriptor, and returns the slots of its payload if it is whole.

@@ -87,6 +87,7 @@ impl Encoder<'_> {
         ((count + usize::from(fills) - 1) as u64) << header::FRAGMENTS_SHIFT
     }
 
+    #[inline]
     pub fn invalidation(self, key: Key) -> u64 {
         let [address, word] = self.generation.fragment(&Sge { key, ..Sge::default() }, 0);
         self.ring.write(self.at, &[address, word, 0]);

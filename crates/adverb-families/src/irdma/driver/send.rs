@@ -1,6 +1,5 @@
 //! The send queue: what it takes, and where in its ring each descriptor goes.
 
-use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -123,7 +122,7 @@ impl SendQueue {
     #[inline(always)]
     fn padding(&self, position: u32, units: u32) -> u32 {
         let left = self.chunk - (position & (self.chunk - 1));
-        if units > left { left } else { 0 }
+        if units > 1 && units > left { left } else { 0 }
     }
 
     #[inline(always)]
@@ -136,35 +135,6 @@ impl SendQueue {
             }
             _ => fragment_quanta(request.sges.len()),
         }
-    }
-
-    /// Whether it is the commonest request: a send or write of one entry, with nothing else.
-    #[inline(always)]
-    fn plain<'a>(request: &SendRequest<'a>) -> Option<&'a Sge> {
-        match (request.operation, request.sges) {
-            (Operation::Send | Operation::Write(_), [only])
-                if !request.flags.contains(SendFlags::INLINE) =>
-            {
-                Some(only)
-            }
-            _ => None,
-        }
-    }
-
-    #[inline(never)]
-    fn check_any(&self, request: &SendRequest<'_>) -> Result<u32> {
-        let length = request.check(self.kind, self.operations, &self.capacities)?;
-        check_entries(request.sges, self.capacities.max_send_sge)?;
-        ensure!(
-            length >> 31 == 0,
-            "the request has {length} bytes, but irdma allows less than 2 GiB"
-        );
-        match &request.operation {
-            Operation::Read(_) => check_entries(request.sges, self.max_read_sge)?,
-            Operation::Bind(bind) => self.check_bind(bind)?,
-            _ => {}
-        }
-        Ok(self.units(request, length))
     }
 
     #[cold]
@@ -181,23 +151,6 @@ impl SendQueue {
     }
 
     #[inline(never)]
-    unsafe fn write_any(&mut self, request: &SendRequest<'_>) {
-        let length = Sge::total(request.sges);
-        let units = self.units(request, length);
-        if let padding @ 1.. = self.padding(self.requests.position(), units) {
-            self.pad(padding);
-        }
-        let (position, at, valid) = self.claim(request, units, length as u32);
-        let encoder = self.encoder(at, valid);
-        let fields = match &request.operation {
-            Operation::Bind(bind) => encoder.bind(bind, &self.keys),
-            Operation::LocalInvalidate(key) => encoder.invalidation(*key),
-            // SAFETY: the caller's promise.
-            _ => unsafe { encoder.transfer(request, length) },
-        };
-        self.publish(position, units, request.flags, fields | valid);
-    }
-
     fn pad(&mut self, quanta: u32) {
         let position = self.requests.position();
         self.requests.pad(quanta);
@@ -269,22 +222,23 @@ impl WorkQueue for SendQueue {
     /// A send may be posted in any state, and waits for RTS.
     #[inline(always)]
     fn check(&self, request: &SendRequest<'_>, _: QpState) -> Result<u32> {
-        match Self::plain(request) {
-            Some(sge) if sge.length >> 31 == 0 => {
-                request.check(self.kind, self.operations, &self.capacities)?;
-                Ok(1)
-            }
-            _ => self.check_any(request),
+        let length = request.check(self.kind, self.operations, &self.capacities)?;
+        check_entries(request.sges, self.capacities.max_send_sge)?;
+        ensure!(
+            length >> 31 == 0,
+            "the request has {length} bytes, but irdma allows less than 2 GiB"
+        );
+        match request.operation {
+            Operation::Read(_) => check_entries(request.sges, self.max_read_sge)?,
+            Operation::Bind(bind) => self.check_bind(&bind)?,
+            _ => {}
         }
+        Ok(self.units(request, length))
     }
 
     #[inline(always)]
     fn footprint(&self, units: u32, ahead: u32) -> u32 {
-        if units == 1 {
-            1
-        } else {
-            units + self.padding(self.requests.position().wrapping_add(ahead), units)
-        }
+        units + self.padding(self.requests.position().wrapping_add(ahead), units)
     }
 
     #[inline(always)]
@@ -294,12 +248,20 @@ impl WorkQueue for SendQueue {
 
     #[inline(always)]
     unsafe fn write(&mut self, request: &SendRequest<'_>) {
-        // SAFETY: the caller's promise.
-        let Some(sge) = Self::plain(request) else { return unsafe { self.write_any(request) } };
-        let (position, at, valid) = self.claim(request, 1, sge.length);
+        let length = Sge::total(request.sges);
+        let units = self.units(request, length);
+        if let padding @ 1.. = self.padding(self.requests.position(), units) {
+            self.pad(padding);
+        }
+        let (position, at, valid) = self.claim(request, units, length as u32);
         let encoder = self.encoder(at, valid);
-        let fields = encoder.fragments(0, slice::from_ref(sge)) | encoder.target(request);
-        self.publish(position, 1, request.flags, fields | valid);
+        let fields = match request.operation {
+            Operation::Bind(bind) => encoder.bind(&bind, &self.keys),
+            Operation::LocalInvalidate(key) => encoder.invalidation(key),
+            // SAFETY: the caller's promise.
+            _ => unsafe { encoder.transfer(request, length) },
+        };
+        self.publish(position, units, request.flags, fields | valid);
     }
 
     #[inline(always)]

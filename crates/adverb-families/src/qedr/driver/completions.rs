@@ -11,7 +11,7 @@ use adverb_verbs::{
 
 use super::doorbell::CqBell;
 use crate::driver::ledger::Ledger;
-use crate::driver::{Completions, Directory, EventCount, Handle, Handles};
+use crate::driver::{Completions, Directory, EventCount, Handle, Handles, Step};
 use crate::qedr::chain::Chain;
 use crate::qedr::layouts::{Body, CqDoorbell, ENTRY, RECV_CODES, SEND_CODES, Trailer};
 
@@ -46,7 +46,7 @@ pub(super) enum Receives {
 }
 
 /// The next completion that an entry gives, and whether the entry is used up.
-type Step = (Option<Completion>, bool);
+type Yield = (Option<Completion>, bool);
 
 impl QedrCompletions {
     pub(super) fn new(
@@ -60,6 +60,16 @@ impl QedrCompletions {
         Self { chain, consumed: 0, bell, rung, handles, events, armed_after: 0 }
     }
 
+    /// Moves past the entry if it is used up.
+    #[inline(always)]
+    fn leave(&mut self, (completion, used_up): Yield) -> Option<Completion> {
+        if used_up {
+            self.chain.advance();
+            self.consumed = self.consumed.wrapping_add(1);
+        }
+        completion
+    }
+
     #[inline(always)]
     fn ring(&mut self) {
         self.rung.consumed = self.consumed;
@@ -70,32 +80,36 @@ impl QedrCompletions {
 impl Completions for QedrCompletions {
     type Tracker = Tracker;
 
-    #[inline(always)]
     fn next(&mut self, qps: &Directory<Tracker>) -> Option<Completion> {
-        loop {
-            let trailer: Trailer = self.chain.read_at(Trailer::AT);
-            if (trailer.flags & Trailer::TOGGLE != 0) != self.chain.is_even_lap() {
-                // An entry may have been consumed that gave no completion.
-                self.acknowledge();
-                return None;
-            }
-            barrier::from_device();
-            let (body, mut step) = (self.chain.read_at::<Body>(0), (None, true));
-            if let Some(qp) = self.handles.number(body.handle)
-                && let Some(tracker) = qps.get(qp)
-            {
-                step = tracker.step(&body, trailer);
-                if let Some(completion) = &mut step.0 {
-                    completion.qp = qp;
-                }
-            }
-            if step.1 {
-                self.chain.advance();
-                self.consumed = self.consumed.wrapping_add(1);
-            }
-            if step.0.is_some() {
-                return step.0;
-            }
+        Step::repeat(self, qps)
+    }
+
+    #[inline(always)]
+    fn step(&mut self, qps: &Directory<Tracker>, sink: impl FnOnce(&Completion)) -> Step {
+        let trailer: Trailer = self.chain.read_at(Trailer::AT);
+        if (trailer.flags & Trailer::TOGGLE != 0) != self.chain.is_even_lap() {
+            // An entry may have been consumed that gave no completion.
+            self.acknowledge();
+            return Step::Empty;
+        }
+        barrier::from_device();
+        let body = self.chain.read_at::<Body>(0);
+        let Some((qp, tracker)) = self.handles.find(body.handle, qps) else {
+            self.leave((None, true));
+            return Step::Skipped;
+        };
+        if trailer.status != 0 {
+            Step::deliver(qp, self.leave(tracker.failed(body.subject, trailer)), sink)
+        } else if trailer.flags & Trailer::KIND == Trailer::SEND {
+            let count = (body.subject as u16).into();
+            Step::deliver(qp, self.leave(tracker.sends.retire_until(count, MODULUS)), sink)
+        } else {
+            let id = tracker.receives.retire(body.subject);
+            Step::deliver(
+                qp,
+                self.leave((id.map(|id| receipt(id, &body, trailer.flags)), true)),
+                sink,
+            )
         }
     }
 
@@ -119,42 +133,43 @@ impl Completions for QedrCompletions {
 }
 
 impl Tracker {
-    #[inline(always)]
-    fn step(&self, body: &Body, trailer: Trailer) -> Step {
-        let Trailer { flags, status, receives, .. } = trailer;
+    /// The `subject` is a count of sends, or a shared receive's id.
+    #[cold]
+    fn failed(&self, subject: u64, Trailer { flags, status, receives, .. }: Trailer) -> Yield {
         if flags & Trailer::KIND == Trailer::SEND {
-            let count = body.subject as u16;
-            return match status {
-                0 => self.sends.retire_until(count.into(), MODULUS),
-                _ => fail(&self.sends, count, SEND_CODES.status(status)),
-            };
+            return fail(&self.sends, subject as u16, SEND_CODES.status(status));
         }
-        let id = match &self.receives {
-            Receives::Own(ledger)
-                if status != 0 && RECV_CODES.status(status) == Status::Flushed =>
-            {
-                return retire_as(ledger, receives, Status::Flushed);
+        match (&self.receives, RECV_CODES.status(status)) {
+            (Receives::Own(ledger), Status::Flushed) => {
+                retire_as(ledger, receives, Status::Flushed)
             }
-            Receives::Own(ledger) => match ledger.retire_oldest() {
-                Some(oldest) => oldest.id,
-                None => return (None, true),
-            },
-            Receives::Shared(completed) => {
+            (receives, status) => {
+                let failed =
+                    Completion { status, opcode: CompletionOpcode::Recv, ..Completion::default() };
+                (receives.retire(subject).map(|id| Completion { id, ..failed }), true)
+            }
+        }
+    }
+}
+
+impl Receives {
+    /// The id of the receive that ends. A shared one's is in its entry.
+    #[inline(always)]
+    fn retire(&self, carried: u64) -> Option<u64> {
+        match self {
+            Self::Own(ledger) => ledger.retire_unit(),
+            Self::Shared(completed) => {
                 completed.fetch_add(1, Ordering::Release);
-                body.subject
+                Some(carried)
             }
-        };
-        (Some(receipt(id, body, trailer)), true)
+        }
     }
 }
 
 #[inline(always)]
-fn receipt(id: u64, body: &Body, Trailer { flags, status, .. }: Trailer) -> Completion {
-    let mut completion = Completion { id, opcode: CompletionOpcode::Recv, ..Completion::default() };
-    if status != 0 {
-        return Completion { status: RECV_CODES.status(status), ..completion };
-    }
-    completion.length = body.length;
+fn receipt(id: u64, body: &Body, flags: u8) -> Completion {
+    let (length, opcode) = (body.length, CompletionOpcode::Recv);
+    let mut completion = Completion { id, length, opcode, ..Completion::default() };
     if flags & Trailer::IMMEDIATE != 0 {
         completion.flags = CompletionFlags::WITH_IMM;
         completion.extra = u32::from_ne_bytes(Immediate::from_value(body.word).0);
@@ -169,7 +184,7 @@ fn receipt(id: u64, body: &Body, Trailer { flags, status, .. }: Trailer) -> Comp
 
 /// A flush is of every send up to `count`. Any other failure is of the last, and the rest succeeded.
 #[cold]
-fn fail(sends: &Ledger, count: u16, status: Status) -> Step {
+fn fail(sends: &Ledger, count: u16, status: Status) -> Yield {
     let succeeded = count.wrapping_sub(1);
     if status != Status::Flushed
         && sends.tail() as u16 != succeeded
@@ -182,7 +197,7 @@ fn fail(sends: &Ledger, count: u16, status: Status) -> Step {
 
 /// Ends the oldest request with `status`, unless `count` have ended.
 #[cold]
-fn retire_as(ledger: &Ledger, count: u16, status: Status) -> Step {
+fn retire_as(ledger: &Ledger, count: u16, status: Status) -> Yield {
     let is_used_up = || ledger.tail() as u16 == count;
     match if is_used_up() { None } else { ledger.retire_oldest() } {
         Some(oldest) => (Some(Completion { status, ..oldest }), is_used_up()),

@@ -3,7 +3,9 @@
 use std::ffi::c_void;
 
 use adverb_abi::verbs::*;
-use adverb_verbs::{Batch, Destination, Error, Key, Operation, Result, SendFlags, Sge, SrqNumber};
+use adverb_verbs::{
+    Batch, Destination, Error, Key, Operation, PostError, Result, SendFlags, Sge, SrqNumber,
+};
 
 use super::staging::Staging;
 use super::{Qp, datagram, immediate, remote, segmentation, sges};
@@ -20,21 +22,18 @@ entry! {
 
     fast fn ibv_wr_complete(qp: QpEx) -> Errno {
         // SAFETY: the program has called `ibv_wr_start`.
-        let staging = unsafe { qp.staging.state() };
-        let posted = staging.requests().and_then(|requests| {
-            // SAFETY: inline entries point into the staging, and the program gives the device the
-            // memory that the others name.
-            unsafe { qp.inner.post_send(requests, Batch::Whole) }.map_err(|refused| refused.error)
-        });
-        // SAFETY: as above.
-        unsafe { qp.end_batch() };
-        posted.map_err(|error| qp.blame(error))
+        let requests = unsafe { qp.staging.state() }.requests().map_err(PostError::from);
+        // SAFETY: as above. Inline entries point into the staging, and the program gives the device
+        // the memory that the others name.
+        unsafe { qp.end_with(requests.and_then(|list| qp.inner.post_send(list, Batch::Whole))) }
     }
 
     fast fn ibv_wr_abort(qp: QpEx) {
         // SAFETY: the program has called `ibv_wr_start`.
-        unsafe { qp.end_batch() };
-        Ok(())
+        unsafe {
+            drop(qp.staging.state().requests());
+            qp.end_with(Ok(()))
+        }
     }
 
     fast fn ibv_wr_send(qp: QpEx) {
@@ -94,15 +93,15 @@ entry! {
     }
 
     fast fn ibv_wr_set_ud_addr(qp: QpEx, ah: Option<Handle<Ah>>, remote_qpn: u32, qkey: u32) {
-        step(qp, |staging| staging.set_destination(datagram(ah, remote_qpn, qkey)))
+        set(qp, |staging| staging.set_destination(datagram(ah, remote_qpn, qkey)))
     }
 
     fast fn ibv_wr_set_xrc_srqn(qp: QpEx, remote_srqn: u32) {
-        step(qp, |staging| staging.set_destination(Destination::Xrc(SrqNumber(remote_srqn))))
+        set(qp, |staging| staging.set_destination(Destination::Xrc(SrqNumber(remote_srqn))))
     }
 
     fast fn ibv_wr_set_sge(qp: QpEx, lkey: u32, address: u64, length: u32) {
-        step(qp, |staging| staging.set_sges(&[Sge { address, length, key: Key(lkey) }]))
+        set(qp, |staging| staging.set_sge(Sge { address, length, key: Key(lkey) }))
     }
 
     fast fn ibv_wr_set_sge_list(qp: QpEx, num_sge: usize, sg_list: *const ibv_sge) {
@@ -122,14 +121,17 @@ entry! {
 }
 
 impl Qp {
+    /// Ends the batch, and passes on what came of posting it.
+    ///
     /// # Safety
     ///
     /// The program must have called `ibv_wr_start`, and nothing may still use the batch.
     #[inline(always)]
-    pub(crate) unsafe fn end_batch(&self) {
+    pub(crate) unsafe fn end_with(&self, posted: Result<(), PostError>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.staging.state() }.clear();
         self.staging.leave();
+        posted.map_err(|refused| self.blame(refused.error))
     }
 }
 
@@ -174,14 +176,20 @@ unsafe extern "C" fn flush(qp: *mut ibv_qp_ex, _: u32, _: u64, _: usize, _: u8, 
 fn begin(qp: QpEx, operation: impl FnOnce() -> Result<Operation>) -> Result<()> {
     // SAFETY: the section that the program is in guards these fields too.
     let (id, flags) = unsafe { ((*qp.as_ptr()).wr_id, (*qp.as_ptr()).wr_flags) };
-    step(qp, |staging| staging.begin(id, SendFlags::from_bits_truncate(flags as u8), operation()?))
+    let flags = SendFlags::from_bits_truncate(flags as u8);
+    step(qp, |staging| operation().map(|operation| staging.begin(id, flags, operation)))
 }
 
 /// Its error is left for `ibv_wr_complete` to return.
 #[inline(always)]
 fn step(qp: QpEx, step: impl FnOnce(&mut Staging) -> Result<()>) -> Result<()> {
+    set(qp, |staging| staging.step(step))
+}
+
+#[inline(always)]
+fn set(qp: QpEx, set: impl FnOnce(&mut Staging)) -> Result<()> {
     // SAFETY: the program builds only after `ibv_wr_start`, and before the batch ends.
-    unsafe { qp.staging.state() }.step(step);
+    set(unsafe { qp.staging.state() });
     Ok(())
 }
 

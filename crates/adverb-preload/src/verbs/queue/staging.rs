@@ -22,6 +22,26 @@ pub(crate) struct Staging {
     error: Option<Error>,
 }
 
+/// A step that the batch has no place for.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+enum Misuse {
+    Full,
+    Early,
+    Repeated,
+}
+
+impl From<Misuse> for Error {
+    #[cold]
+    fn from(misuse: Misuse) -> Self {
+        match misuse {
+            Misuse::Full => Refusal::Full.into(),
+            Misuse::Early => Self::invalid("an ibv_wr_set_* call came before any operation"),
+            Misuse::Repeated => Self::invalid("a request was given its data more than once"),
+        }
+    }
+}
+
 impl Staging {
     pub fn new(limits: QpCapacities, max_tso_header: u16) -> Result<Self> {
         let depth = limits.max_send_wr as usize;
@@ -48,28 +68,37 @@ impl Staging {
 
     /// Starts a request.
     #[inline(always)]
-    pub fn begin(&mut self, id: u64, flags: SendFlags, operation: Operation) -> Result<()> {
+    pub fn begin(&mut self, id: u64, flags: SendFlags, operation: Operation) {
         if self.requests.len() == self.requests.capacity() {
-            return Err(Refusal::Full.into());
+            return self.misuse(Misuse::Full);
         }
         // Here it is the choice of setter that makes a request inline.
         let (flags, destination) = (flags - SendFlags::INLINE, Destination::Connected);
         self.requests.push(SendRequest { id, operation, flags, sges: &[], destination });
-        Ok(())
     }
 
     /// Sets where the latest request goes.
     #[inline(always)]
-    pub fn set_destination(&mut self, destination: Destination) -> Result<()> {
-        self.latest()?.destination = destination;
-        Ok(())
+    pub fn set_destination(&mut self, destination: Destination) {
+        match self.requests.last_mut() {
+            Some(latest) => latest.destination = destination,
+            None => self.misuse(Misuse::Early),
+        }
+    }
+
+    /// Sets the one entry of the latest request. The device checks that it may have one.
+    #[inline(always)]
+    pub fn set_sge(&mut self, sge: Sge) {
+        if let Err(misuse) = self.attach(&[sge]) {
+            self.misuse(misuse);
+        }
     }
 
     /// Sets the entries of the latest request.
     #[inline(always)]
     pub fn set_sges(&mut self, sges: &[Sge]) -> Result<()> {
         check_entries(sges, self.limits.max_send_sge)?;
-        self.attach(sges)
+        Ok(self.attach(sges)?)
     }
 
     /// Gives the latest request a copy of `pieces`, which have `length` bytes in all.
@@ -88,7 +117,7 @@ impl Staging {
         for piece in pieces {
             append(&mut self.bytes, piece?)?;
         }
-        self.attach(&[Sge { address, length: length as u32, key: Key(0) }])
+        Ok(self.attach(&[Sge { address, length: length as u32, key: Key(0) }])?)
     }
 
     /// Gives the latest request, if it is cut into segments, a copy of its `header`.
@@ -100,10 +129,10 @@ impl Staging {
         Ok(())
     }
 
-    /// The batch, unless a step of building it failed.
+    /// The batch, or else takes the first error of building it.
     #[inline(always)]
-    pub fn requests(&self) -> Result<&[SendRequest<'_>]> {
-        self.error.clone().map_or(Ok(&self.requests), Err)
+    pub fn requests(&mut self) -> Result<&[SendRequest<'_>]> {
+        self.error.take().map_or(Ok(&self.requests), Err)
     }
 
     /// The request of a batch that has just one, and no error.
@@ -112,28 +141,34 @@ impl Staging {
         if let ([only], None) = (&self.requests[..], &self.error) { Some(only) } else { None }
     }
 
-    /// Forgets the batch.
+    /// Forgets the batch, whose error has been taken.
     #[inline(always)]
     pub fn clear(&mut self) {
         self.requests.clear();
         self.sges.clear();
         self.bytes.clear();
-        self.error = None;
     }
 
     #[inline(always)]
-    fn attach(&mut self, sges: &[Sge]) -> Result<()> {
+    fn attach(&mut self, sges: &[Sge]) -> Result<(), Misuse> {
+        let latest = self.requests.last_mut().ok_or(Misuse::Early)?;
         let copy = append(&mut self.sges, sges)?;
         // SAFETY: the copy stays in place and unchanged until `clear` drops the request too, and
         // `requests` lends it for no longer than a borrow of `self`.
-        self.latest()?.sges = unsafe { slice::from_raw_parts(copy, sges.len()) };
+        latest.sges = unsafe { slice::from_raw_parts(copy, sges.len()) };
         Ok(())
     }
 
     #[inline(always)]
-    fn latest(&mut self) -> Result<&mut SendRequest<'static>> {
-        let early = || Error::invalid("an ibv_wr_set_* call came before any operation");
-        self.requests.last_mut().ok_or_else(early)
+    fn latest(&mut self) -> Result<&mut SendRequest<'static>, Misuse> {
+        self.requests.last_mut().ok_or(Misuse::Early)
+    }
+
+    /// It cannot unwind, so a step jumps here, and then needs no stack frame.
+    #[cold]
+    #[inline(never)]
+    extern "C" fn misuse(&mut self, misuse: Misuse) {
+        self.fail(misuse.into());
     }
 
     #[cold]
@@ -152,10 +187,10 @@ fn reserve<T>(capacity: usize) -> Result<Vec<T>> {
 
 /// Copies `items` to the end of `vector` without moving it, and returns where they lie.
 #[inline(always)]
-fn append<T: Copy>(vector: &mut Vec<T>, items: &[T]) -> Result<*const T> {
+fn append<T: Copy>(vector: &mut Vec<T>, items: &[T]) -> Result<*const T, Misuse> {
     let start = vector.len();
     if items.len() > vector.capacity() - start {
-        return Err(Error::invalid("a request was given its data more than once"));
+        return Err(Misuse::Repeated);
     }
     vector.extend_from_slice(items);
     Ok(vector.as_ptr().wrapping_add(start))

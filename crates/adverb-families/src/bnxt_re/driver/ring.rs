@@ -1,0 +1,48 @@
+//! The ring of a completion queue.
+
+use adverb_uverbs::dma::{Area, Mapping, barrier};
+use adverb_verbs::{Result, ensure};
+
+use crate::bnxt_re::geometry;
+use crate::bnxt_re::layouts::{Entry, Trailer};
+
+pub(super) struct CqMemory {
+    area: Area,
+    pub(super) address: u64,
+    /// It is a power of two.
+    pub(super) entries: u32,
+    /// What to ask of the kernel.
+    pub(super) capacity: u32,
+    /// How many consumed entries are worth a doorbell.
+    pub(super) threshold: u32,
+}
+
+impl CqMemory {
+    /// Where it can, it takes twice the room, so that the doorbell need only ring each half lap.
+    pub(super) fn new(asked: u32, most: u32) -> Result<Self> {
+        ensure!((1..=most).contains(&asked), "cqe is {asked}, but must be from 1 to {most}");
+        let doubled = 2 * asked < most;
+        let capacity = if doubled { 2 * asked } else { asked };
+        let entries = geometry::entries(capacity);
+        let size = entries as usize * size_of::<Entry>();
+        let (mapping, threshold) = (Mapping::private(size)?, if doubled { entries / 2 } else { 1 });
+        Ok(Self {
+            area: mapping.area(0, size)?,
+            address: mapping.address(),
+            entries,
+            capacity,
+            threshold,
+        })
+    }
+
+    /// The entry that follows the first `consumed`, if it has been written.
+    #[inline(always)]
+    pub(super) fn read(&self, consumed: u32) -> Option<Entry> {
+        let at = (consumed & (self.entries - 1)) as usize * size_of::<Entry>();
+        let trailer = self.area.read::<Trailer>(at + Trailer::AT);
+        (trailer.phase() == (consumed & self.entries == 0)).then(|| {
+            barrier::from_device();
+            Entry { body: self.area.read(at), trailer }
+        })
+    }
+}
