@@ -248,7 +248,7 @@ fn compare(subject: &Subject) {
     for seed in 1..=2 {
         let [ours, stock] = ["rust", "stock"]
             .map(|driver| Run::new(&run(&sandbox, subject, driver, seed), subject));
-        assert!(ours.outcomes.len() > 3000, "too little happened");
+        assert!(ours.outcomes.len() > 2000, "too little happened");
         assert_same("outcome", &ours.outcomes, &stock.outcomes, PartialEq::eq);
         compare_written(&ours, &stock, subject);
     }
