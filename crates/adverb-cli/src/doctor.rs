@@ -5,11 +5,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 use std::{fmt, fs, thread};
 
+use adverb_families::Nic;
 use adverb_nic::{Config, Direct, SoftDevice};
 use adverb_verbs::provider::Device;
 use anyhow::{Context, Result};
 
-use crate::bench::{Operation, Pace, Pair, Work};
+use crate::bench::{Pace, Pair, Work};
 use crate::bundle::BUNDLE;
 use crate::options::Options;
 
@@ -132,8 +133,10 @@ fn kernel_devices() -> Option<Finding> {
 /// Tries each operation between two processes, and then whether they can use loans. Only two
 /// siblings can tell, because Yama lets a process reach itself and its children.
 fn trial(options: &Options) -> Result<Option<io::Error>> {
+    // EFA has no connections, so the NIC beneath its model stands in.
+    let options = if options.nic()? == Nic::Efa { &options.on_software_nic() } else { options };
     let mut pair = Pair::start(options, TRIAL_SIZES[1])?;
-    for (operation, bytes) in Operation::at(&TRIAL_SIZES, options.config()?.link) {
+    for (operation, bytes) in pair.operations(&TRIAL_SIZES) {
         pair.time(Work { operation, bytes, pace: Pace::Stream }, Duration::ZERO)?;
     }
     pair.refusal_to_copy()

@@ -99,6 +99,11 @@ impl Options {
         Ok(nic)
     }
 
+    /// The same settings, with no driver or model.
+    pub fn on_software_nic(&self) -> Self {
+        Self { nic: Some(Nic::Soft), driver: Some(Driver::Rust), ..self.clone() }
+    }
+
     /// Whose driver it runs on.
     pub fn driver(&self) -> Result<Driver> {
         Ok(self.driver.map_or_else(Driver::from_env, Ok)?)

@@ -112,5 +112,5 @@ pub fn families() -> Vec<Row> {
         let bulk = row("bw", "Read bandwidth", BytesPerSecond, read).beside(perftest("ib_read_bw"));
         [latency.must(Figure(1e-6)).at(&[8]), bulk.must(Ratio(0.8)).at(&[MIB])].concat()
     };
-    ["efa", "bnxt_re", "qedr"].map(rows).concat()
+    ["efa", "irdma", "bnxt_re", "qedr", "mlx5"].map(rows).concat()
 }

@@ -51,16 +51,18 @@ impl End {
         let room = (bytes.max(1) as usize).next_multiple_of(PAGE);
         let (outbox, inbox) = allocate(2 * room)?.split_at(room);
         let (mut port, mut gid) = (ibv_port_attr::default(), ibv_gid::default());
-        let access = (Access::LOCAL_WRITE | Access::REMOTE).bits();
+        let mut limits = ibv_device_attr::default();
         // SAFETY: each pointer is to a local or comes from an earlier call, and the region's
         // memory is never freed.
         let (calls, region, cq, qp, number) = unsafe {
             let device = *ibv_get_device_list(ptr::null_mut())?;
             ensure!(!device.is_null(), "there is no device");
             let context = ibv_open_device(device)?;
+            ibv_query_device(context, &mut limits)?;
             ibv_query_port(context, PORT, &mut port)?;
             ibv_query_gid(context, PORT, 0, &mut gid)?;
             let pd = ibv_alloc_pd(context)?;
+            let access = (Access::LOCAL_WRITE | remote_access(limits.atomic_cap != 0)).bits();
             let region = *ibv_reg_mr(pd, outbox[0].as_ptr(), 2 * room, access)?;
             let cq = ibv_create_cq(context, 2 * DEPTH as i32, 0, ptr::null_mut(), 0)?;
             let qp = ibv_create_qp(pd, &mut specification(cq))?;
@@ -83,6 +85,7 @@ impl End {
                 qp: number,
                 key: region.rkey,
                 boxes,
+                has_atomics: limits.atomic_cap != 0,
             },
             peer: Address::default(),
             requests: &mut [],
@@ -266,6 +269,10 @@ fn specification(cq: *mut ibv_cq) -> ibv_qp_init_attr {
     }
 }
 
+fn remote_access(has_atomics: bool) -> Access {
+    if has_atomics { Access::REMOTE } else { Access::REMOTE - Access::REMOTE_ATOMIC }
+}
+
 /// Every attribute that any transition needs. The path has a GRH, which suits both kinds of link.
 fn attributes(state: QpState, peer: Address) -> ibv_qp_attr {
     let grh =
@@ -273,7 +280,7 @@ fn attributes(state: QpState, peer: Address) -> ibv_qp_attr {
     ibv_qp_attr {
         qp_state: state as u32,
         port_num: PORT,
-        qp_access_flags: Access::REMOTE.bits(),
+        qp_access_flags: remote_access(peer.has_atomics).bits(),
         ah_attr: ibv_ah_attr {
             grh,
             dlid: peer.lid,

@@ -18,7 +18,8 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-pub use self::order::{Operation, Pace, Work};
+use self::order::Operation;
+pub use self::order::{Pace, Work};
 pub use self::pair::Pair;
 use crate::options::Options;
 
@@ -76,10 +77,10 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 fn measure(arguments: &Arguments) -> Result<Vec<Figures>> {
-    let rows = Operation::at(&arguments.size, arguments.options.config()?.link);
     let duration = Duration::from_millis(arguments.time.into());
-    let mut pair =
-        Pair::start(&arguments.options, rows.iter().map(|row| row.1).max().unwrap_or(0))?;
+    let largest = arguments.size.iter().copied().fold(Operation::WORD, u32::max);
+    let mut pair = Pair::start(&arguments.options, largest)?;
+    let rows = pair.operations(&arguments.size);
     // It draws nothing unless stderr is a terminal.
     let progress = ProgressBar::new(rows.len() as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?)

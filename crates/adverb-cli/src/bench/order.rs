@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use adverb_nic::Link;
 use serde::{Deserialize, Serialize};
 
 /// What a side is told to do.
@@ -32,6 +31,7 @@ pub struct Address {
     pub key: u32,
     /// Where its outbox and its inbox start.
     pub boxes: [u64; 2],
+    pub has_atomics: bool,
 }
 
 /// One thing to time.
@@ -65,13 +65,6 @@ pub enum Operation {
 impl Operation {
     /// The size of every atomic operation.
     pub const WORD: u32 = 8;
-
-    /// Each operation that `link` has, at each of `sizes` that it can have.
-    pub fn at(sizes: &[u32], link: Link) -> Vec<(Self, u32)> {
-        let sized = |operation| sizes.iter().map(move |&bytes| (operation, bytes));
-        let transfers = [Self::Send, Self::Write, Self::Read].into_iter().flat_map(sized);
-        transfers.chain((link != Link::Iwarp).then_some((Self::Atomic, Self::WORD))).collect()
-    }
 }
 
 impl Work {

@@ -12,22 +12,33 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use serde::de::DeserializeOwned;
 
-use super::order::{Address, Order, Work};
+use super::order::{Address, Operation, Order, Work};
 use crate::launch::Environment;
 use crate::options::Options;
 
 /// Two connected processes: the initiator, then the target. They are killed when it is dropped.
-pub struct Pair([Process; 2]);
+pub struct Pair {
+    sides: [Process; 2],
+    has_atomics: bool,
+}
 
 impl Pair {
     /// Starts them, with room for messages of up to `bytes`.
     pub fn start(options: &Options, bytes: u32) -> Result<Self> {
         let environment = Environment::new(options)?;
         let start = |role| Process::start(&environment, role);
-        let mut pair = Self([start("initiator")?, start("target")?]);
+        let mut pair = Self { sides: [start("initiator")?, start("target")?], has_atomics: false };
         let [initiator, target]: [Address; 2] = pair.order([Order::Open(bytes); 2])?;
         pair.order::<()>([target, initiator].map(Order::Connect))?;
-        Ok(pair)
+        Ok(Self { has_atomics: target.has_atomics, ..pair })
+    }
+
+    /// Each operation that their device has, at each of `sizes` that it can have.
+    pub fn operations(&self, sizes: &[u32]) -> Vec<(Operation, u32)> {
+        let sized = |operation| sizes.iter().map(move |&bytes| (operation, bytes));
+        let transfers =
+            [Operation::Send, Operation::Write, Operation::Read].into_iter().flat_map(sized);
+        transfers.chain(self.has_atomics.then_some((Operation::Atomic, Operation::WORD))).collect()
     }
 
     /// The mean seconds that one message takes, over a run of at least half of `duration`. Shorter
@@ -60,14 +71,14 @@ impl Pair {
 
     /// Replies are taken as they come, since a side waits for ever for one that has failed.
     fn order<T: DeserializeOwned>(&mut self, orders: [Order; 2]) -> Result<[T; 2]> {
-        for (process, order) in self.0.iter_mut().zip(orders).rev() {
+        for (process, order) in self.sides.iter_mut().zip(orders).rev() {
             process.tell(order)?;
         }
         let mut lines =
-            self.0.each_ref().map(|side| PollFd::new(side.line.get_ref(), PollFlags::IN));
+            self.sides.each_ref().map(|side| PollFd::new(side.line.get_ref(), PollFlags::IN));
         retry_on_intr(|| poll(&mut lines, None))?;
         let first = usize::from(lines[0].revents().is_empty());
-        let mut replies = [self.0[first].reply()?, self.0[1 - first].reply()?];
+        let mut replies = [self.sides[first].reply()?, self.sides[1 - first].reply()?];
         replies.rotate_left(first);
         Ok(replies)
     }

@@ -31,6 +31,7 @@ macro_rules! import {
 import! {
     fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device;
     fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context;
+    fn ibv_query_device(context: *mut ibv_context, found: *mut ibv_device_attr) -> c_int;
     fn ibv_query_port(context: *mut ibv_context, port: u8, found: *mut ibv_port_attr) -> c_int;
     fn ibv_query_gid(context: *mut ibv_context, port: u8, index: c_int, found: *mut ibv_gid) -> c_int;
     fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd;

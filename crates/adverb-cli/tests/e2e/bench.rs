@@ -57,6 +57,14 @@ fn doctor_tries_the_nic_and_names_the_paths() {
 }
 
 #[test]
+fn doctor_passes_on_every_family() {
+    for nic in ["soft --link iwarp", "efa", "irdma", "bnxt_re", "qedr", "mlx5"] {
+        let output = Sandbox::new().plain(&format!("adverb doctor --nic {nic}")).succeeds();
+        output.assert_prints("arrived intact").assert_unremarked();
+    }
+}
+
+#[test]
 fn doctor_fails_on_a_fabric_that_others_can_write() {
     let sandbox = Sandbox::new();
     let output = sandbox.plain("adverb doctor --fabric").arg(sandbox.path("")).finish();
