@@ -1,5 +1,6 @@
 //! Where regions lie in the process, for copying a message that travels in its completion entry.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ptr;
 
@@ -7,8 +8,13 @@ use adverb_verbs::{Memory, RegionSpec};
 
 /// Regions of the process's own memory, each under a number of the owner's choice.
 #[derive(Default)]
-pub struct Extents(BTreeMap<u32, Extent>);
+pub struct Extents {
+    all: BTreeMap<u32, Extent>,
+    /// The latest to be looked up. Most of a queue's buffers lie in one region.
+    recent: Cell<Option<(u32, Extent)>>,
+}
 
+#[derive(Clone, Copy)]
 struct Extent {
     /// What requests call its first byte.
     start: u64,
@@ -19,12 +25,14 @@ struct Extent {
 impl Extents {
     pub(crate) fn insert(&mut self, name: u32, spec: &RegionSpec) {
         if let Memory::Host { address } | Memory::Shared { address, .. } = spec.memory {
-            self.0.insert(name, Extent { start: spec.start(), length: spec.length, address });
+            self.recent.take();
+            self.all.insert(name, Extent { start: spec.start(), length: spec.length, address });
         }
     }
 
     pub(crate) fn remove(&mut self, name: u32) {
-        self.0.remove(&name);
+        self.recent.take();
+        self.all.remove(&name);
     }
 
     /// Copies `bytes` into a region, and returns whether that holds them at `start`.
@@ -32,7 +40,7 @@ impl Extents {
     /// # Safety
     ///
     /// A request must have lent that part of the region for writing.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn write(&self, name: u32, start: u64, bytes: &[u8]) -> bool {
         let place = self.locate(name, start, bytes.len());
         // SAFETY: the region is registered, and the rest is the caller's promise.
@@ -51,9 +59,17 @@ impl Extents {
         place.inspect(|place| unsafe { place.copy_to(bytes.as_mut_ptr(), bytes.len()) }).is_some()
     }
 
-    #[inline]
+    #[cold]
+    fn search(&self, name: u32) -> Option<Extent> {
+        self.all.get(&name).copied().inspect(|&extent| self.recent.set(Some((name, extent))))
+    }
+
+    #[inline(always)]
     fn locate(&self, name: u32, start: u64, length: usize) -> Option<*mut u8> {
-        let extent = self.0.get(&name)?;
+        let extent = match self.recent.get() {
+            Some((known, extent)) if known == name => extent,
+            _ => self.search(name)?,
+        };
         let offset = start.checked_sub(extent.start)?;
         (length as u64 <= extent.length.checked_sub(offset)?)
             .then(|| ptr::with_exposed_provenance_mut(extent.address + offset as usize))

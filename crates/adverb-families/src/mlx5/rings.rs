@@ -5,12 +5,12 @@ use std::mem::offset_of;
 use std::sync::Arc;
 
 use adverb_uverbs::Layout;
-use adverb_uverbs::dma::{Area, Mapping, Register, Ring, barrier};
+use adverb_uverbs::dma::{Area, Mapping, Packed, Register, Ring, barrier};
 use adverb_verbs::{Result, Sge};
 
 use super::geometry::{CqShape, RecvShape};
 use super::layouts::{
-    BLOCK, BLOCK_SEGMENTS, Body, Buffer, Control, Entry, SEGMENT, Segment, Source, Trailer,
+    BLOCK, BLOCK_SEGMENTS, Block, Body, Buffer, Control, Entry, SEGMENT, Segment, Source, Trailer,
     decode_operation, kind,
 };
 
@@ -41,7 +41,7 @@ impl Count {
 /// A place in a ring of segments, which moves on as they are written or read.
 #[derive(Clone)]
 pub struct Segments<'a> {
-    ring: &'a Ring<Segment>,
+    ring: Packed<'a, Segment>,
     /// It runs freely.
     pub at: u32,
 }
@@ -54,6 +54,21 @@ impl Segments<'_> {
             self.ring.write(self.at, &zerocopy::transmute!(*segment));
             self.skip(1);
         }
+    }
+
+    /// Writes those of `sges` that are not empty, since a length of zero would mean 2 GiB.
+    #[inline(always)]
+    pub fn put_buffers(&mut self, sges: &[Sge]) {
+        match sges {
+            [only] if only.length != 0 => self.put(&Buffer::from(only)),
+            _ => self.at = self.clone().put_list(sges),
+        }
+    }
+
+    #[inline(never)]
+    fn put_list(mut self, sges: &[Sge]) -> u32 {
+        sges.iter().filter(|sge| sge.length != 0).for_each(|sge| self.put(&Buffer::from(sge)));
+        self.at
     }
 
     #[inline(always)]
@@ -92,6 +107,7 @@ impl Segments<'_> {
 #[derive(Clone)]
 pub struct SendRing {
     segments: Ring<Segment>,
+    blocks: Ring<Block>,
     pub bytes: Area,
 }
 
@@ -101,6 +117,7 @@ impl SendRing {
         let blocks = blocks.max(1);
         Ok(Self {
             segments: memory.ring(offset, blocks * BLOCK_SEGMENTS, SEGMENT)?,
+            blocks: memory.ring(offset, blocks, BLOCK)?,
             bytes: memory.area(offset, blocks as usize * BLOCK)?,
         })
     }
@@ -108,7 +125,13 @@ impl SendRing {
     /// The start of the descriptor that follows so many blocks.
     #[inline(always)]
     pub fn descriptor(&self, block: u32) -> Segments<'_> {
-        Segments { ring: &self.segments, at: block.wrapping_mul(BLOCK_SEGMENTS) }
+        Segments { ring: self.segments.packed(), at: block.wrapping_mul(BLOCK_SEGMENTS) }
+    }
+
+    /// The block that follows so many.
+    #[inline(always)]
+    pub fn block(&self, count: u32) -> Block {
+        self.blocks.packed().read(count)
     }
 
     /// The `length` bytes that start `skip` bytes into a segment: their offset in the ring, and how
@@ -157,7 +180,15 @@ impl RecvRing {
     /// The start of a descriptor.
     #[inline(always)]
     pub fn descriptor(&self, index: u32) -> Segments<'_> {
-        Segments { ring: &self.segments, at: index << self.shape.shift }
+        Segments { ring: self.segments.packed(), at: index << self.shape.shift }
+    }
+
+    /// A descriptor's first buffer.
+    #[inline(always)]
+    pub fn first_buffer(&self, index: u32) -> Sge {
+        let mut segments = self.descriptor(index);
+        segments.skip(self.shape.header);
+        segments.take::<Buffer>().into()
     }
 
     /// Where a descriptor's message lands.
@@ -197,7 +228,7 @@ impl EntryRing {
     /// The trailer of the entry that follows `count` others, if the device has written that.
     #[inline(always)]
     pub fn trailer(&self, count: u32) -> Option<Trailer> {
-        let trailer: Trailer = self.halves.read_at(self.half(count), offset_of!(Entry, trailer));
+        let trailer: Trailer = self.get(count, offset_of!(Entry, trailer));
         let is_written = trailer.state & Trailer::OWNER == self.owner(count)
             && trailer.kind() != kind::UNWRITTEN;
         is_written.then(barrier::from_device).map(|()| trailer)
@@ -205,12 +236,12 @@ impl EntryRing {
 
     #[inline(always)]
     pub fn body(&self, count: u32) -> Body {
-        self.halves.read_at(self.half(count), offset_of!(Entry, body))
+        self.get(count, offset_of!(Entry, body))
     }
 
     #[inline(always)]
     pub fn source(&self, count: u32) -> Source {
-        self.halves.read_at(self.half(count), offset_of!(Entry, source))
+        self.get(count, offset_of!(Entry, source))
     }
 
     /// The room in which an entry's trailer says that it holds its message.
@@ -218,6 +249,12 @@ impl EntryRing {
     pub fn message(&self, count: u32, trailer: Trailer) -> Message {
         let before = u32::from(trailer.state & Trailer::HOLDS_64 != 0);
         self.halves.read_at(self.half(count).wrapping_sub(before), 0)
+    }
+
+    /// The same for a message of up to 32 bytes.
+    #[inline(always)]
+    pub fn short_message(&self, count: u32) -> [u64; 4] {
+        self.get(count, 0)
     }
 
     /// The most bytes of a message that an entry holds.
@@ -246,6 +283,11 @@ impl EntryRing {
         trailer.state |= self.owner(count);
         barrier::to_device();
         self.put(count, offset_of!(Entry, trailer), &trailer);
+    }
+
+    #[inline(always)]
+    fn get<T: Layout>(&self, count: u32, offset: usize) -> T {
+        self.halves.packed().read_at(self.half(count), offset)
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 //! The other side can change this memory at any time, so it is copied in and out, never borrowed.
 
 pub mod barrier;
+mod packed;
 
 use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use adverb_verbs::{Error, Result};
+pub use packed::Packed;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::Layout;

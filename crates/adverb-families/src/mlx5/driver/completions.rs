@@ -13,7 +13,7 @@ use super::frames::Receivers;
 use super::receive::{Receives, Shared};
 use super::send::Sends;
 use super::settings;
-use crate::driver::{Completions, Directory, EventCount, Keys};
+use crate::driver::{Completions, Directory, EventCount, Keys, Step};
 use crate::mlx5::abi;
 use crate::mlx5::geometry::CqShape;
 use crate::mlx5::layouts::{ArmingWord, Body, LOW_24, Trailer, decode_frame, kind, record};
@@ -173,6 +173,39 @@ impl Mlx5Completions {
         Some(completion)
     }
 
+    /// The completion of a plain send to a queue pair's own receive queue, if it is that.
+    #[inline(always)]
+    fn plain_receipt(
+        &self,
+        trailer: Trailer,
+        body: &Body,
+        tracker: &Tracker,
+    ) -> Option<Completion> {
+        let Some(Receives::Own(ledger, ring)) =
+            tracker.receives.as_ref().filter(|_| body.index == 0)
+        else {
+            return None;
+        };
+        let (length, opcode) = (body.length.get(), CompletionOpcode::Recv);
+        let mut completion = Completion { length, opcode, ..Completion::default() };
+        if trailer.is_only(kind::RECEIVED) {
+            self.ring.source(self.consumed).decode(&mut completion);
+        } else if trailer.state & !Trailer::INCIDENTAL == kind::RECEIVED << 4 | Trailer::HOLDS_32 {
+            let (message, buffer) = (
+                self.ring.short_message(self.consumed),
+                ring.first_buffer(trailer.counter.get().into()),
+            );
+            let bytes =
+                message.as_bytes().get(..length as usize).filter(|_| length <= buffer.length)?;
+            // SAFETY: the request lent this buffer until its completion, which is this.
+            unsafe { self.keys.extents().write(buffer.key.0, buffer.address, bytes) }
+                .then_some(())?;
+        } else {
+            return None;
+        }
+        Some(Completion { id: ledger.retire_unit()?, ..completion })
+    }
+
     /// Copies a message out of its entry. A buffer is found through its region, which need not lie
     /// where requests address it, and may have gone since the message came.
     #[inline(never)]
@@ -209,7 +242,7 @@ impl Mlx5Completions {
 impl Completions for Mlx5Completions {
     type Tracker = Tracker;
 
-    #[inline(always)]
+    #[inline(never)]
     fn next(&mut self, qps: &Directory<Tracker>) -> Option<Completion> {
         loop {
             let trailer = self.ring.trailer(self.consumed)?;
@@ -219,6 +252,29 @@ impl Completions for Mlx5Completions {
             }
             self.pass(trailer);
         }
+    }
+
+    /// It takes the usual entries, and leaves the others for [`next`](Self::next).
+    #[inline(always)]
+    fn step(&mut self, qps: &Directory<Tracker>, sink: impl FnOnce(&Completion)) -> Step {
+        let count = self.consumed;
+        let Some(trailer) = self.ring.trailer(count) else { return Step::Empty };
+        let (qp, body) = (trailer.qp(), self.ring.body(count));
+        let (index, timestamp) = (trailer.counter.get().into(), body.timestamp.get());
+        let Some(tracker) = qps.get(qp) else { return Step::Skipped };
+        if trailer.is_only(kind::SENT) {
+            let Some(sent) = tracker.sends.as_ref().and_then(|sends| sends.retire(index)) else {
+                return Step::Skipped;
+            };
+            sink(&Completion { qp, timestamp, ..sent });
+        } else {
+            let Some(received) = self.plain_receipt(trailer, &body, tracker) else {
+                return Step::Skipped;
+            };
+            sink(&Completion { qp, timestamp, ..received });
+        }
+        self.consumed = count.wrapping_add(1);
+        Step::Delivered
     }
 
     #[inline(always)]

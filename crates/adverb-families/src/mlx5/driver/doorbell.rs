@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use adverb_uverbs::Channel;
-use adverb_uverbs::dma::{Area, Direction, Mapping, barrier, page_size};
+use adverb_uverbs::dma::{Area, Direction, Mapping, Ring, barrier, page_size};
 use adverb_verbs::{Error, Result};
 
 use crate::mlx5::abi::{ContextOpened, Page, RegisterIndex};
-use crate::mlx5::layouts::{ARMING_REGISTER, ArmingWord, BLOCK, BLOCK_SEGMENTS};
+use crate::mlx5::layouts::{ARMING_REGISTER, ArmingWord, BLOCK, Block, Segment};
 use crate::mlx5::rings::SendRing;
 
 /// How many send doorbells a context asks for, and how many of those go to one queue pair each.
@@ -35,20 +35,25 @@ impl Doorbells {
     }
 
     pub fn arming(&self) -> Result<ArmingBell> {
-        self.area(ARMING_REGISTER, size_of::<u64>()).map(ArmingBell)
+        let (page, offset) = self.locate(ARMING_REGISTER)?;
+        page.area(offset, size_of::<u64>()).map(ArmingBell)
     }
 
     pub fn sending(&self, register: u32) -> Result<SendBell> {
         let index = RegisterIndex(register);
-        let half = if index.place() < self.first_own { 0 } else { self.register_size as usize / 2 };
-        let register =
-            self.area(index.offset(self.register_size), size_of::<u64>().max(2 * half))?;
-        Ok(SendBell { register, half, next: 0 })
+        let is_own = index.place() >= self.first_own;
+        let half = if is_own { self.register_size / 2 / BLOCK as u32 } else { 0 };
+        let (page, offset) = self.locate(index.offset(self.register_size))?;
+        let (blocks, words) = (
+            page.ring(offset, (2 * half).max(1), BLOCK)?,
+            page.ring(offset, (2 * half).max(1), BLOCK)?,
+        );
+        Ok(SendBell { blocks, words, address: page.address() + offset as u64, half, next: 0 })
     }
 
-    fn area(&self, offset: usize, length: usize) -> Result<Area> {
+    fn locate(&self, offset: usize) -> Result<(&Arc<Mapping>, usize)> {
         let missing = || Error::new(libc::EPROTO, "the device named a doorbell that it lacks");
-        self.pages.get(offset / page_size()).ok_or_else(missing)?.area(offset % page_size(), length)
+        Ok((self.pages.get(offset / page_size()).ok_or_else(missing)?, offset % page_size()))
     }
 }
 
@@ -73,32 +78,42 @@ impl ArmingBell {
 /// One of its own has two halves, used in turn, and takes a whole descriptor (BlueFlame). A shared
 /// one gets a single store, and so needs no lock.
 pub struct SendBell {
-    register: Area,
-    /// The bytes in each half, or zero if it is shared.
-    half: usize,
-    next: usize,
+    blocks: Ring<Block>,
+    /// The first word of each of those.
+    words: Ring<u64>,
+    address: u64,
+    /// The blocks in each half, or zero if it is shared.
+    half: u32,
+    next: u32,
 }
 
 impl SendBell {
-    /// Announces the descriptor at `block`, and those before it. If it is alone it has `segments`.
+    /// Announces the descriptor that has the blocks from `latest` up to `end`, and those before it.
     #[inline(always)]
-    pub fn ring(&mut self, ring: &SendRing, block: u32, segments: Option<u32>) {
-        let mut descriptor = ring.descriptor(block);
+    pub fn ring(&mut self, ring: &SendRing, latest: u32, end: u32, is_alone: bool) {
+        let (count, next) = (end.wrapping_sub(latest), self.next);
         barrier::flush_writes();
-        match segments.map(|segments| segments.div_ceil(BLOCK_SEGMENTS) as usize * BLOCK) {
-            Some(bytes) if bytes <= self.half => {
-                for offset in (0..bytes).step_by(BLOCK) {
-                    self.register.write(self.next + offset, &descriptor.take::<[u64; 8]>());
-                }
+        if !is_alone || count > self.half {
+            self.words.write(next, &ring.descriptor(latest).take::<Segment>()[0]);
+        } else {
+            self.blocks.packed().write(next, &ring.block(latest));
+            if count > 1 {
+                self.copy_rest(ring, latest, count);
             }
-            _ => self.register.write(self.next, &descriptor.take::<[u64; 2]>()[0]),
         }
         barrier::flush_writes();
-        self.next ^= self.half;
+        self.next = next ^ self.half;
+    }
+
+    #[inline(never)]
+    fn copy_rest(&self, ring: &SendRing, first: u32, count: u32) {
+        for at in 1..count {
+            self.blocks.packed().write(self.next + at, &ring.block(first.wrapping_add(at)));
+        }
     }
 
     /// Its address, and the bytes in each half.
     pub fn layout(&self) -> (u64, u32) {
-        (self.register.address(), self.half as u32)
+        (self.address, self.half * BLOCK as u32)
     }
 }

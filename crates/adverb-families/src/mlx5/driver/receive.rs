@@ -141,9 +141,10 @@ impl RecvQueue {
         }
     }
 
-    /// Signs the descriptor that is being posted, which has so many `buffers`.
-    #[cold]
-    fn sign(&self, qp: u32, buffers: u32) {
+    /// Signs the descriptor that is being posted, which has so many `buffers`. No shared one is signed.
+    #[inline(never)]
+    fn sign(&self, buffers: u32) {
+        let Order::Own { qp, .. } = self.order else { return };
         let mut descriptor = self.ring.descriptor(self.posted);
         descriptor.clone().put(&RecvHeader::default());
         let signature =
@@ -192,17 +193,14 @@ impl WorkQueue for RecvQueue {
                 to
             }
         };
-        let mut buffers = 0;
-        // A length of zero would mean 2 GiB.
-        for sge in sges.iter().filter(|sge| sge.length != 0) {
-            to.put(&Buffer::from(sge));
-            buffers += 1;
-        }
+        let first = to.at;
+        to.put_buffers(sges);
+        let buffers = to.at.wrapping_sub(first);
         if buffers < self.max_sge {
             to.put(&Buffer::END);
         }
-        if let (1, Order::Own { qp, .. }) = (self.ring.shape.header, &self.order) {
-            self.sign(*qp, buffers);
+        if self.ring.shape.header != 0 {
+            self.sign(buffers);
         }
         self.posted = self.posted.wrapping_add(1);
     }

@@ -1,5 +1,6 @@
 //! Encoding sends.
 
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -18,8 +19,8 @@ use crate::driver::ledger::{Ledger, Recorder};
 use crate::driver::{Keys, WorkQueue, inline_pieces};
 use crate::mlx5::geometry::SendShape;
 use crate::mlx5::layouts::{
-    BLOCK_SEGMENTS, Binding, Buffer, Control, INLINE, INLINE_HEADER, LOCAL, MAX_WINDOW, Path,
-    SEGMENT, XrcTarget, encode_operation, head_segments, opcode, signature,
+    BLOCK_SEGMENTS, Binding, Control, INLINE, INLINE_HEADER, LOCAL, MAX_WINDOW, Path, SEGMENT,
+    XrcTarget, encode_operation, head_segments, opcode, signature,
 };
 use crate::mlx5::rings::{Count, Segments, SendRing};
 
@@ -44,7 +45,6 @@ pub struct SendQueue {
     blocks: u32,
     latest: u32,
     rung: u32,
-    latest_segments: u32,
     /// The least fence of the next request.
     fence: u8,
     /// `Control::SIGNALED` if every send is.
@@ -59,12 +59,22 @@ pub struct SendQueue {
 
 /// For each block of the ring, the count of requests before the one that starts there.
 #[derive(Clone)]
-struct Starts(Arc<[AtomicU32]>);
+struct Starts {
+    counts: Arc<[AtomicU32]>,
+    /// One less than their number.
+    mask: u32,
+}
 
 impl Starts {
+    fn new(blocks: u32) -> Self {
+        let mask = blocks.next_power_of_two() - 1;
+        Self { counts: (0..=mask).map(|_| AtomicU32::new(0)).collect(), mask }
+    }
+
     #[inline(always)]
     fn of(&self, block: u32) -> &AtomicU32 {
-        &self.0[block as usize & (self.0.len() - 1)]
+        // SAFETY: the masked index is at most the last one's.
+        unsafe { self.counts.get_unchecked((block & self.mask) as usize) }
     }
 }
 
@@ -96,11 +106,10 @@ impl SendQueue {
         Self {
             parts,
             recorder: Recorder::new(shape.depth, shape.depth),
-            starts: Starts((0..shape.blocks.max(1)).map(|_| AtomicU32::new(0)).collect()),
+            starts: Starts::new(shape.blocks),
             blocks: 0,
             latest: 0,
             rung: 0,
-            latest_segments: 0,
             fence: 0,
             implied: Control::SIGNALED * u8::from(spec.signal_all),
             signed,
@@ -118,6 +127,7 @@ impl SendQueue {
     }
 
     /// Checks the size of a request that is not a send, since only those always have room.
+    #[inline]
     fn check_size(&self, request: &SendRequest<'_>, length: u64) -> Result<()> {
         let operation = request.operation.kind();
         let data = match request.is_inline() {
@@ -213,7 +223,7 @@ impl SendQueue {
     ) -> (u8, u32) {
         if LOCAL.contains(request.operation.kind()) {
             let key;
-            (key, to.at) = self.put_change(&request.operation, to.clone());
+            (key, to.at) = self.put_change(&{ request.operation }, to.clone());
             return (opcode::UMR, key);
         }
         self.put_destination(request.destination, to);
@@ -226,10 +236,7 @@ impl SendQueue {
             // SAFETY: the caller's promise.
             unsafe { self.put_inline(request.sges, length, to) };
         } else {
-            // A length of zero would mean 2 GiB.
-            for sge in request.sges.iter().filter(|sge| sge.length != 0) {
-                to.put(&Buffer::from(sge));
-            }
+            to.put_buffers(request.sges);
         }
         coded
     }
@@ -237,8 +244,8 @@ impl SendQueue {
     #[cold]
     fn sign_latest(&self) {
         let mut descriptor = self.parts.ring.descriptor(self.latest);
-        let signature = signature(&descriptor.clone().bytes(self.latest_segments));
         let control: Control = descriptor.clone().take();
+        let signature = signature(&descriptor.clone().bytes(control.segments()));
         descriptor.put(&Control { signature, ..control });
     }
 }
@@ -275,10 +282,10 @@ impl WorkQueue for SendQueue {
         match request.operation {
             Operation::Send | Operation::SendWithImmediate(_) => return Ok(1),
             Operation::Tso(cut) => self.parts.tso.check(&cut, length)?,
-            Operation::Bind(ref bind) => _ = self.binding(bind)?,
+            Operation::Bind(bind) => _ = self.binding(&bind)?,
             _ => {}
         }
-        self.check_size(request, length).map(|()| 1)
+        self.check_size(&{ *request }, length).map(|()| 1)
     }
 
     #[cold]
@@ -309,7 +316,7 @@ impl WorkQueue for SendQueue {
             ..Control::default()
         });
         self.fence = Control::SMALL_FENCE * u8::from(opcode == opcode::UMR);
-        (self.latest, self.latest_segments) = (block, segments);
+        self.latest = block;
         self.blocks = block.wrapping_add(segments.div_ceil(BLOCK_SEGMENTS));
         if self.signed {
             self.sign_latest();
@@ -320,11 +327,15 @@ impl WorkQueue for SendQueue {
 
     #[inline(always)]
     fn ring(&mut self, _: &dyn Channel) -> Result<()> {
+        let (latest, end) = (self.latest, self.blocks);
         barrier::to_device();
-        self.parts.record.set(self.blocks & 0xffff);
-        let alone = (self.latest == self.rung).then_some(self.latest_segments);
-        self.parts.bell.ring(&self.parts.ring, self.latest, alone);
-        self.rung = self.blocks;
+        self.parts.record.set(end & 0xffff);
+        self.parts.bell.ring(
+            &self.parts.ring,
+            latest,
+            end,
+            mem::replace(&mut self.rung, end) == latest,
+        );
         Ok(())
     }
 

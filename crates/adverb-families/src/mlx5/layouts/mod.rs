@@ -21,7 +21,8 @@ pub const SEGMENT: usize = 16;
 pub const BLOCK: usize = 64;
 pub const BLOCK_SEGMENTS: u32 = (BLOCK / SEGMENT) as u32;
 
-pub type Segment = [u64; 2];
+pub type Segment = [u64; SEGMENT / 8];
+pub type Block = [u64; BLOCK / 8];
 
 /// Where the counts lie in a queue's record, and how long that is.
 pub mod record {

@@ -54,11 +54,15 @@ impl Control {
     /// The flags of a request that needs at least the fence `least`.
     #[inline(always)]
     pub fn flags_for(flags: SendFlags, least: u8) -> u8 {
-        let bit = |flag, bit| bit * u8::from(flags.contains(flag));
-        let fence = if flags.contains(SendFlags::FENCE) { Self::FENCE } else { least };
-        fence
-            | bit(SendFlags::SIGNALED, Self::SIGNALED)
-            | bit(SendFlags::SOLICITED, Self::SOLICITED)
+        /// By `SendFlags`' bits: fence, signaled and solicited.
+        const TABLE: [u8; 8] = {
+            let (fence, signaled, solicited) =
+                (Control::FENCE, Control::SIGNALED, Control::SOLICITED);
+            let both = signaled | solicited;
+            [0, fence, signaled, signaled | fence, solicited, solicited | fence, both, both | fence]
+        };
+        let own = TABLE[usize::from(flags.bits() & 7)];
+        if own & Self::FENCE == 0 { own | least } else { own }
     }
 
     #[inline]
