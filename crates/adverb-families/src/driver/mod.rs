@@ -252,6 +252,17 @@ pub trait WorkQueue: Send + 'static {
     /// It must have passed the check and must fit, and its memory must be as posting requires.
     unsafe fn write(&mut self, request: &Self::Request<'_>);
 
+    /// Checks, encodes and announces a lone request, if there is room and a shorter way for one
+    /// such. Otherwise it does nothing, and returns false.
+    ///
+    /// # Safety
+    ///
+    /// Its memory must be as posting requires.
+    #[inline(always)]
+    unsafe fn post_short(&mut self, _request: &Self::Request<'_>, _state: QpState) -> bool {
+        false
+    }
+
     /// Tells the device of what has been written.
     fn ring(&mut self, channel: &dyn Channel) -> Result<()>;
 

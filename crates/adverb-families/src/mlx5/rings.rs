@@ -134,6 +134,11 @@ impl SendRing {
         self.blocks.packed().read(count)
     }
 
+    #[inline(always)]
+    pub fn put_block(&self, count: u32, block: &Block) {
+        self.blocks.packed().write(count, block);
+    }
+
     /// The `length` bytes that start `skip` bytes into a segment: their offset in the ring, and how
     /// many of them lie before its end. The rest lie at its start.
     #[inline(always)]
@@ -225,36 +230,14 @@ impl EntryRing {
         }
     }
 
-    /// The trailer of the entry that follows `count` others, if the device has written that.
+    /// The entry that follows `count` others, if the device has written that.
     #[inline(always)]
-    pub fn trailer(&self, count: u32) -> Option<Trailer> {
-        let trailer: Trailer = self.get(count, offset_of!(Entry, trailer));
+    pub fn written(&self, count: u32) -> Option<Written<'_>> {
+        let (halves, half) = (self.halves.packed(), self.half(count));
+        let trailer: Trailer = halves.read_at(half, offset_of!(Entry, trailer));
         let is_written = trailer.state & Trailer::OWNER == self.owner(count)
             && trailer.kind() != kind::UNWRITTEN;
-        is_written.then(barrier::from_device).map(|()| trailer)
-    }
-
-    #[inline(always)]
-    pub fn body(&self, count: u32) -> Body {
-        self.get(count, offset_of!(Entry, body))
-    }
-
-    #[inline(always)]
-    pub fn source(&self, count: u32) -> Source {
-        self.get(count, offset_of!(Entry, source))
-    }
-
-    /// The room in which an entry's trailer says that it holds its message.
-    #[inline]
-    pub fn message(&self, count: u32, trailer: Trailer) -> Message {
-        let before = u32::from(trailer.state & Trailer::HOLDS_64 != 0);
-        self.halves.read_at(self.half(count).wrapping_sub(before), 0)
-    }
-
-    /// The same for a message of up to 32 bytes.
-    #[inline(always)]
-    pub fn short_message(&self, count: u32) -> [u64; 4] {
-        self.get(count, 0)
+        is_written.then(barrier::from_device).map(|()| Written { halves, half, trailer })
     }
 
     /// The most bytes of a message that an entry holds.
@@ -286,11 +269,6 @@ impl EntryRing {
     }
 
     #[inline(always)]
-    fn get<T: Layout>(&self, count: u32, offset: usize) -> T {
-        self.halves.packed().read_at(self.half(count), offset)
-    }
-
-    #[inline(always)]
     fn put(&self, count: u32, offset: usize, part: &impl Layout) {
         self.halves.write_at(self.half(count), offset, part);
     }
@@ -303,5 +281,32 @@ impl EntryRing {
     #[inline(always)]
     fn owner(&self, count: u32) -> u8 {
         u8::from(count & self.shape.entries != 0)
+    }
+}
+
+/// An entry that the device has written.
+#[derive(Clone, Copy)]
+pub struct Written<'a> {
+    halves: Packed<'a, Entry>,
+    half: u32,
+    pub trailer: Trailer,
+}
+
+impl Written<'_> {
+    #[inline(always)]
+    pub fn body(&self) -> Body {
+        self.halves.read_at(self.half, offset_of!(Entry, body))
+    }
+
+    #[inline(always)]
+    pub fn source(&self) -> Source {
+        self.halves.read_at(self.half, offset_of!(Entry, source))
+    }
+
+    /// The start of the room in which its trailer says that it holds its message.
+    #[inline(always)]
+    pub fn message<T: Layout>(&self) -> T {
+        let before = u32::from(self.trailer.state & Trailer::HOLDS_64 != 0);
+        self.halves.read_at(self.half.wrapping_sub(before), 0)
     }
 }

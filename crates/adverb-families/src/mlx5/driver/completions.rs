@@ -16,8 +16,8 @@ use super::settings;
 use crate::driver::{Completions, Directory, EventCount, Keys, Step};
 use crate::mlx5::abi;
 use crate::mlx5::geometry::CqShape;
-use crate::mlx5::layouts::{ArmingWord, Body, LOW_24, Trailer, decode_frame, kind, record};
-use crate::mlx5::rings::{Count, EntryRing};
+use crate::mlx5::layouts::{ArmingWord, LOW_24, Trailer, decode_frame, kind, record};
+use crate::mlx5::rings::{Count, EntryRing, Message, Written};
 
 /// A completion queue. Entries of both versions name their queue pair, so only XRC's differ here.
 pub struct Mlx5Completions {
@@ -94,17 +94,15 @@ impl Mlx5Completions {
     }
 
     #[inline(always)]
-    fn decode(&self, trailer: Trailer, qps: &Directory<Tracker>) -> Option<Completion> {
-        let (mut qp, body) = (trailer.qp(), self.ring.body(self.consumed));
-        let mut completion = match trailer.kind() {
-            kind::SENT | kind::SEND_FAILED => {
-                self.sent(trailer, &body, qps.get(qp)?.sends.as_ref()?)?
-            }
+    fn decode(&self, entry: Written<'_>, qps: &Directory<Tracker>) -> Option<Completion> {
+        let (mut qp, body) = (entry.trailer.qp(), entry.body());
+        let mut completion = match entry.trailer.kind() {
+            kind::SENT | kind::SEND_FAILED => self.sent(entry, qps.get(qp)?.sends.as_ref()?)?,
             kind::RECEIVED | kind::RECV_FAILED
                 if let Some(number) = self.receivers.find(body.index.get()) =>
             {
                 qp = number;
-                self.received_frame(trailer, qps.get(number)?)?
+                self.received_frame(entry, qps.get(number)?)?
             }
             kind::WRITE_IMMEDIATE..=kind::RECEIVED_INVALIDATE | kind::RECV_FAILED => {
                 let (tracker, detail) = match qps.get(qp) {
@@ -114,12 +112,12 @@ impl Mlx5Completions {
                         (qps.get(alias)?, alias.0)
                     }
                 };
-                Completion { detail, ..self.received(trailer, &body, tracker.receives.as_ref()?)? }
+                Completion { detail, ..self.received(entry, tracker.receives.as_ref()?)? }
             }
             _ => return None,
         };
         completion.qp = qp;
-        if trailer.kind() >= kind::SEND_FAILED {
+        if entry.trailer.kind() >= kind::SEND_FAILED {
             body.decode_failure(&mut completion);
         } else {
             completion.timestamp = body.timestamp.get();
@@ -129,58 +127,53 @@ impl Mlx5Completions {
 
     /// A descriptor is read before it is retired, since another thread may then overwrite it.
     #[inline(always)]
-    fn sent(&self, trailer: Trailer, body: &Body, sends: &Sends) -> Option<Completion> {
-        let (block, mut status) = (trailer.counter.get().into(), Status::Success);
-        if trailer.holds_message() {
-            status = self.scatter(trailer, body.length.get(), sends.ring.buffers(block));
+    fn sent(&self, entry: Written<'_>, sends: &Sends) -> Option<Completion> {
+        let (block, mut status) = (entry.trailer.counter.get().into(), Status::Success);
+        if entry.trailer.holds_message() {
+            status = self.scatter(entry, sends.ring.buffers(block));
         }
         Some(Completion { status, ..sends.retire(block)? })
     }
 
     #[inline(always)]
-    fn received(&self, trailer: Trailer, body: &Body, receives: &Receives) -> Option<Completion> {
+    fn received(&self, entry: Written<'_>, receives: &Receives) -> Option<Completion> {
         let mut completion = Completion { opcode: CompletionOpcode::Recv, ..Completion::default() };
-        let index = trailer.counter.get();
-        if trailer.holds_message() {
+        let index = entry.trailer.counter.get();
+        if entry.trailer.holds_message() {
             let ring = match receives {
                 Receives::Own(_, ring) => ring,
                 Receives::Shared(shared) => &shared.ring,
             };
-            completion.status =
-                self.scatter(trailer, body.length.get(), ring.buffers(index.into()));
+            completion.status = self.scatter(entry, ring.buffers(index.into()));
         }
         completion.id = match receives {
             Receives::Own(ledger, _) => ledger.retire_at(index.into())?.id,
             Receives::Shared(shared) => shared.tags.lock().retire(index),
         };
-        if trailer.kind() != kind::RECV_FAILED {
-            body.decode_receipt(trailer.kind(), &mut completion);
-            if trailer.state & Trailer::HOLDS_32 == 0 {
-                self.ring.source(self.consumed).decode(&mut completion);
+        if entry.trailer.kind() != kind::RECV_FAILED {
+            entry.body().decode_receipt(entry.trailer.kind(), &mut completion);
+            if entry.trailer.state & Trailer::HOLDS_32 == 0 {
+                entry.source().decode(&mut completion);
             }
         }
         Some(completion)
     }
 
     #[inline(always)]
-    fn received_frame(&self, trailer: Trailer, tracker: &Tracker) -> Option<Completion> {
+    fn received_frame(&self, entry: Written<'_>, tracker: &Tracker) -> Option<Completion> {
         let Receives::Own(ledger, _) = tracker.receives.as_ref()? else { return None };
-        let mut completion = ledger.retire_at(trailer.counter.get().into())?;
-        if trailer.kind() == kind::RECEIVED {
-            completion.length = self.ring.body(self.consumed).length.get();
-            decode_frame(&self.ring.source(self.consumed), trailer, &mut completion);
+        let mut completion = ledger.retire_at(entry.trailer.counter.get().into())?;
+        if entry.trailer.kind() == kind::RECEIVED {
+            completion.length = entry.body().length.get();
+            decode_frame(&entry.source(), entry.trailer, &mut completion);
         }
         Some(completion)
     }
 
     /// The completion of a plain send to a queue pair's own receive queue, if it is that.
     #[inline(always)]
-    fn plain_receipt(
-        &self,
-        trailer: Trailer,
-        body: &Body,
-        tracker: &Tracker,
-    ) -> Option<Completion> {
+    fn plain_receipt(&self, entry: Written<'_>, tracker: &Tracker) -> Option<Completion> {
+        let body = entry.body();
         let Some(Receives::Own(ledger, ring)) =
             tracker.receives.as_ref().filter(|_| body.index == 0)
         else {
@@ -188,12 +181,14 @@ impl Mlx5Completions {
         };
         let (length, opcode) = (body.length.get(), CompletionOpcode::Recv);
         let mut completion = Completion { length, opcode, ..Completion::default() };
-        if trailer.is_only(kind::RECEIVED) {
-            self.ring.source(self.consumed).decode(&mut completion);
-        } else if trailer.state & !Trailer::INCIDENTAL == kind::RECEIVED << 4 | Trailer::HOLDS_32 {
+        if entry.trailer.is_only(kind::RECEIVED) {
+            entry.source().decode(&mut completion);
+        } else if entry.trailer.state & !Trailer::INCIDENTAL
+            == kind::RECEIVED << 4 | Trailer::HOLDS_32
+        {
             let (message, buffer) = (
-                self.ring.short_message(self.consumed),
-                ring.first_buffer(trailer.counter.get().into()),
+                entry.message::<[u64; 4]>(),
+                ring.first_buffer(entry.trailer.counter.get().into()),
             );
             let bytes =
                 message.as_bytes().get(..length as usize).filter(|_| length <= buffer.length)?;
@@ -209,9 +204,9 @@ impl Mlx5Completions {
     /// Copies a message out of its entry. A buffer is found through its region, which need not lie
     /// where requests address it, and may have gone since the message came.
     #[inline(never)]
-    fn scatter(&self, trailer: Trailer, length: u32, buffers: impl Iterator<Item = Sge>) -> Status {
-        let (message, extents) = (self.ring.message(self.consumed, trailer), self.keys.extents());
-        let Some(mut rest) = message.as_bytes().get(..length as usize) else {
+    fn scatter(&self, entry: Written<'_>, buffers: impl Iterator<Item = Sge>) -> Status {
+        let (message, extents) = (entry.message::<Message>(), self.keys.extents());
+        let Some(mut rest) = message.as_bytes().get(..entry.body().length.get() as usize) else {
             return Status::LocalLength;
         };
         for buffer in buffers {
@@ -245,12 +240,12 @@ impl Completions for Mlx5Completions {
     #[inline(never)]
     fn next(&mut self, qps: &Directory<Tracker>) -> Option<Completion> {
         loop {
-            let trailer = self.ring.trailer(self.consumed)?;
-            if let Some(completion) = self.decode(trailer, qps) {
+            let entry = self.ring.written(self.consumed)?;
+            if let Some(completion) = self.decode(entry, qps) {
                 self.consumed = self.consumed.wrapping_add(1);
                 return Some(completion);
             }
-            self.pass(trailer);
+            self.pass(entry.trailer);
         }
     }
 
@@ -258,9 +253,11 @@ impl Completions for Mlx5Completions {
     #[inline(always)]
     fn step(&mut self, qps: &Directory<Tracker>, sink: impl FnOnce(&Completion)) -> Step {
         let count = self.consumed;
-        let Some(trailer) = self.ring.trailer(count) else { return Step::Empty };
-        let (qp, body) = (trailer.qp(), self.ring.body(count));
-        let (index, timestamp) = (trailer.counter.get().into(), body.timestamp.get());
+        let Some(entry @ Written { trailer, .. }) = self.ring.written(count) else {
+            return Step::Empty;
+        };
+        let (qp, index, timestamp) =
+            (trailer.qp(), trailer.counter.get().into(), entry.body().timestamp.get());
         let Some(tracker) = qps.get(qp) else { return Step::Skipped };
         if trailer.is_only(kind::SENT) {
             let Some(sent) = tracker.sends.as_ref().and_then(|sends| sends.retire(index)) else {
@@ -268,7 +265,7 @@ impl Completions for Mlx5Completions {
             };
             sink(&Completion { qp, timestamp, ..sent });
         } else {
-            let Some(received) = self.plain_receipt(trailer, &body, tracker) else {
+            let Some(received) = self.plain_receipt(entry, tracker) else {
                 return Step::Skipped;
             };
             sink(&Completion { qp, timestamp, ..received });

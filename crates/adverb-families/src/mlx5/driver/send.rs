@@ -8,9 +8,10 @@ use adverb_uverbs::Channel;
 use adverb_uverbs::dma::{Ring, barrier};
 use adverb_verbs::{
     Access, Bind, Completion, Destination, Error, Key, Operation, Operations, QpCapacities,
-    QpNumber, QpSpec, QpState, QpType, Refusal, Result, SendRequest, Sge, WindowType,
+    QpNumber, QpSpec, QpState, QpType, Refusal, Result, SendFlags, SendRequest, Sge, WindowType,
     check_entries, ensure,
 };
+use zerocopy::IntoBytes;
 
 use super::direct::QpLayout;
 use super::doorbell::SendBell;
@@ -19,8 +20,8 @@ use crate::driver::ledger::{Ledger, Recorder};
 use crate::driver::{Keys, WorkQueue, inline_pieces};
 use crate::mlx5::geometry::SendShape;
 use crate::mlx5::layouts::{
-    BLOCK_SEGMENTS, Binding, Control, INLINE, INLINE_HEADER, LOCAL, MAX_WINDOW, Path, SEGMENT,
-    XrcTarget, encode_operation, head_segments, opcode, signature,
+    BLOCK_SEGMENTS, Binding, Buffer, Control, INLINE, INLINE_HEADER, LOCAL, MAX_WINDOW, Path,
+    SEGMENT, XrcTarget, encode_operation, head_segments, opcode, signature,
 };
 use crate::mlx5::rings::{Count, Segments, SendRing};
 
@@ -50,6 +51,8 @@ pub struct SendQueue {
     /// `Control::SIGNALED` if every send is.
     implied: u8,
     signed: bool,
+    /// Whether a send needs nothing but its control segment and one entry.
+    is_plain: bool,
     kind: QpType,
     number: u32,
     operations: Operations,
@@ -113,6 +116,9 @@ impl SendQueue {
             fence: 0,
             implied: Control::SIGNALED * u8::from(spec.signal_all),
             signed,
+            is_plain: matches!(spec.kind, QpType::Rc | QpType::Uc)
+                && !signed
+                && spec.capacities.max_send_sge != 0,
             kind: spec.kind,
             number,
             operations: spec.required,
@@ -241,6 +247,59 @@ impl SendQueue {
         coded
     }
 
+    /// The control segment of the next descriptor.
+    #[inline(always)]
+    fn control(
+        &self,
+        flags: SendFlags,
+        fence: u8,
+        (opcode, word): (u8, u32),
+        segments: u32,
+    ) -> Control {
+        Control {
+            block: (self.blocks as u16).into(),
+            opcode,
+            qp_segments: (self.number << 8 | segments).into(),
+            flags: self.implied | Control::flags_for(flags, fence),
+            word: word.into(),
+            ..Control::default()
+        }
+    }
+
+    /// Takes note of the request whose descriptor starts at `block`.
+    #[inline(always)]
+    fn track(&mut self, block: u32, request: &SendRequest<'_>, length: u32) {
+        self.starts.of(block).store(self.recorder.position(), Ordering::Relaxed);
+        self.recorder.record(1, request.id, length, request.operation.completion_opcode());
+    }
+
+    /// Posts a send whose data takes the first `segments` of `rest`.
+    #[inline(always)]
+    fn post_block(
+        &mut self,
+        request: &SendRequest<'_>,
+        length: u32,
+        segments: u32,
+        rest: [u64; 6],
+    ) {
+        let (start, end) = (self.blocks, self.blocks.wrapping_add(1));
+        let [a, b] =
+            zerocopy::transmute!(self.control(request.flags, 0, (opcode::SEND, 0), 1 + segments));
+        let [c, d, e, f, g, h] = rest;
+        let block = [a, b, c, d, e, f, g, h];
+        self.parts.ring.put_block(start, &block);
+        self.track(start, request, length);
+        (self.blocks, self.rung) = (end, end);
+        self.announce(end);
+        self.parts.bell.ring_block(&block);
+    }
+
+    #[inline(always)]
+    fn announce(&self, blocks: u32) {
+        barrier::to_device();
+        self.parts.record.set(blocks & 0xffff);
+    }
+
     #[cold]
     fn sign_latest(&self) {
         let mut descriptor = self.parts.ring.descriptor(self.latest);
@@ -307,29 +366,60 @@ impl WorkQueue for SendQueue {
         // SAFETY: the caller's promise.
         let (opcode, word) = unsafe { self.put_rest(request, length, &mut rest) };
         let segments = rest.at.wrapping_sub(start.at);
-        start.put(&Control {
-            block: (block as u16).into(),
-            opcode,
-            qp_segments: (self.number << 8 | segments).into(),
-            flags: self.implied | Control::flags_for(request.flags, self.fence),
-            word: word.into(),
-            ..Control::default()
-        });
+        start.put(&self.control(request.flags, self.fence, (opcode, word), segments));
         self.fence = Control::SMALL_FENCE * u8::from(opcode == opcode::UMR);
         self.latest = block;
         self.blocks = block.wrapping_add(segments.div_ceil(BLOCK_SEGMENTS));
         if self.signed {
             self.sign_latest();
         }
-        self.starts.of(block).store(self.recorder.position(), Ordering::Relaxed);
-        self.recorder.record(1, request.id, length, request.operation.completion_opcode());
+        self.track(block, request, length);
+    }
+
+    /// A send of one entry that fits a block goes to the ring and the doorbell from registers.
+    #[inline(always)]
+    unsafe fn post_short(&mut self, request: &SendRequest<'_>, state: QpState) -> bool {
+        let SendRequest {
+            operation: Operation::Send,
+            destination: Destination::Connected,
+            sges: [sge],
+            ..
+        } = request
+        else {
+            return false;
+        };
+        if !self.is_plain
+            || self.fence != 0
+            || is_early(state)
+            || sge.length == 0
+            || self.room() == 0
+        {
+            return false;
+        }
+        if !request.is_inline() {
+            let [first, second] = zerocopy::transmute!(Buffer::from(sge));
+            self.post_block(request, sge.length, 1, [first, second, 0, 0, 0, 0]);
+            return true;
+        }
+        let mut data = [0; 6];
+        let (header, room) = data.as_mut_bytes().split_at_mut(INLINE_HEADER as usize);
+        let room = room
+            .get_mut(..sge.length as usize)
+            .filter(|_| sge.length <= self.capacities.max_inline_data);
+        // SAFETY: the caller's promise.
+        let Some((room, piece)) = room.zip(unsafe { inline_pieces(request.sges) }.next()) else {
+            return false;
+        };
+        room.copy_from_slice(piece);
+        header.copy_from_slice(&(INLINE | sge.length).to_be_bytes());
+        self.post_block(request, sge.length, inline_segments(sge.length as usize), data);
+        true
     }
 
     #[inline(always)]
     fn ring(&mut self, _: &dyn Channel) -> Result<()> {
         let (latest, end) = (self.latest, self.blocks);
-        barrier::to_device();
-        self.parts.record.set(end & 0xffff);
+        self.announce(end);
         self.parts.bell.ring(
             &self.parts.ring,
             latest,
