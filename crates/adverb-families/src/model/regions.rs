@@ -54,7 +54,8 @@ impl<H: Hardware> Machine<H> {
         let spec =
             self.plan_region(&abi::RegisterRegion { address: offset, length, iova, pd, access })?;
         if file < 0 {
-            return Err(Error::new(libc::EBADF, format!("{file} is not a descriptor")));
+            // Programs probe for the method with this.
+            return Err(Error::new(libc::EBADF, format!("{file} is not a descriptor")).routine());
         }
         // SAFETY: the caller's promise.
         let file = unsafe { BorrowedFd::borrow_raw(file) }.try_clone_to_owned();

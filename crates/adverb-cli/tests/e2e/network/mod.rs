@@ -72,9 +72,14 @@ fn srd_crosses_and_survives_loss() {
 fn the_connected_families_cross() {
     let sandbox = Sandbox::new();
     let mut hosts = Hosts::new(&sandbox, "roce", 1500);
-    for options in
-        ["bnxt_re", "irdma", "irdma --link iwarp --driver stock", "qedr", "qedr --link iwarp"]
-    {
+    for options in [
+        "bnxt_re",
+        "mlx5",
+        "irdma",
+        "irdma --link iwarp --driver stock",
+        "qedr",
+        "qedr --link iwarp",
+    ] {
         hosts.options = format!("--nic {options}");
         hosts.rping("0.0.0.0", ADDRESS);
     }
