@@ -22,3 +22,17 @@ fn efa_carries_datagrams_and_has_no_connections() -> Outcome {
     assert_says(&on.domain.qp::<Rc>(&a.cq).unwrap_err(), "EFA has UD and SRD QPs, but no RC");
     Ok(())
 }
+
+#[test]
+fn mlx5_delivers_a_message_that_arrives_in_its_completion() -> Outcome {
+    let fabric = scratch();
+    let config = Config { fabric: fabric.path().join("fabric"), ..Config::default() };
+    let device = Device::first(Nic::Mlx5, config)?;
+    let on = Fixture { domain: device.domain()?, device, fabric };
+    let (mut a, mut b) = on.pair();
+    b.qp.receive(on.domain.buffer(64)?)?;
+    a.qp.post(Request::send(b"ping"))?;
+    a.cq.success();
+    assert_eq!(&b.cq.success().into_buffer().unwrap()[..], b"ping");
+    Ok(())
+}
