@@ -1,8 +1,8 @@
-//! Strictness, faults, events and captures on the models, under both drivers.
+//! What holds on several models: strictness, faults, events, captures and each other's cases.
 
 use crate::capture::packets;
 use crate::explanations::{assert_says, sandbox};
-use crate::harness::Sandbox;
+use crate::harness::{Sandbox, compile};
 
 fn on_efa(options: &str) -> impl Iterator<Item = Sandbox> {
     ["rust", "stock"]
@@ -12,11 +12,29 @@ fn on_efa(options: &str) -> impl Iterator<Item = Sandbox> {
 
 /// The families that have RC, under both drivers.
 fn on_rc(options: &str) -> impl Iterator<Item = Sandbox> {
-    ["irdma", "bnxt_re", "qedr"].into_iter().flat_map(move |nic| {
+    ["irdma", "bnxt_re", "qedr", "mlx5"].into_iter().flat_map(move |nic| {
         ["rust", "stock"]
             .into_iter()
             .map(move |driver| sandbox(&format!("--nic {nic} --driver {driver} {options}")))
     })
+}
+
+#[test]
+fn one_familys_cases_hold_on_the_others_that_have_the_feature() {
+    let sandbox = Sandbox::new();
+    sandbox.install(compile("ordered")).install(compile("qedr")).install(compile("bnxt_re"));
+    for (nics, cases) in [
+        ("bnxt_re", "ordered flush/each* flush/reset* flush/flush* objects/* resize/*"),
+        ("irdma bnxt_re mlx5", "qedr */immediates* */deregistered* */short_timeout* */wide_key*"),
+        ("bnxt_re mlx5", "qedr */atomics* */srq_wraps"),
+        ("irdma qedr mlx5", "bnxt_re */receive_with_no* */one_entry* */requests_in_err* threads/*"),
+        ("irdma mlx5", "bnxt_re */cq_works* */datagram_with_no* */completions_keep*"),
+        ("qedr mlx5", "bnxt_re */qp_with_an_srq* */srq_regains* */whole_batch* */failure_is*"),
+    ] {
+        for nic in nics.split(' ') {
+            sandbox.plain(&format!("adverb run --nic {nic} -- {cases}")).succeeds();
+        }
+    }
 }
 
 #[test]
