@@ -69,8 +69,14 @@ fn the_drivers_talk_to_each_other_and_to_other_devices() {
 
 #[test]
 fn rping_validates_its_data_on_each_link() {
-    for (variant, link) in [("e810", "roce"), ("e810", "iwarp"), ("x722", "iwarp")] {
-        let sandbox = Sandbox::with(&format!("{RUST} --link {link}"));
+    for (variant, link, options) in [
+        ("e810", "roce", RUST),
+        ("e810", "roce", STOCK),
+        ("e810", "iwarp", RUST),
+        ("x722", "iwarp", RUST),
+        ("x722", "iwarp", STOCK),
+    ] {
+        let sandbox = Sandbox::with(&format!("{options} --link {link}"));
         let rping = |side| {
             let job = sandbox.run(&format!("stdbuf -oL rping -V -C 300 -a 127.0.0.1 {side}"));
             job.env("ADVERB_IRDMA", variant)

@@ -93,12 +93,17 @@ impl Sandbox {
     }
 
     /// Runs a pingpong or perftest between a server and a client that each have their own options.
+    /// A stock driver is the [newer](newer_rdma_core) one, if there is that.
     pub fn exchange(&self, [server, client]: [&str; 2], command: &str) {
         let port = Port::free();
-        let job = |options| format!("adverb run {options} -- {command} -n 200 -p {port}");
-        let mut server = self.plain(&job(server)).spawn();
+        let job = |options: &str| {
+            let job = self.plain(&format!("adverb run {options} -- {command} -n 200 -p {port}"));
+            let libraries = newer_rdma_core().filter(|_| options.contains("stock"));
+            libraries.iter().fold(job, |job, libraries| job.env("LD_LIBRARY_PATH", libraries))
+        };
+        let mut server = job(server).spawn();
         server.wait_for_port(&port);
-        let client = self.plain(&job(client)).arg("localhost").succeeds();
+        let client = job(client).arg("localhost").succeeds();
         client.assert_unremarked().assert_prints("200 ");
         server.succeeds().assert_unremarked();
     }

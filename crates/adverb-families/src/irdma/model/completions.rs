@@ -206,7 +206,6 @@ impl<const FIRST: bool, const IWARP: bool> Reporter<IrdmaHardware<FIRST, IWARP>>
         Ok(entries)
     }
 
-    /// Entries that were written before an arming raise no event.
     #[inline]
     fn take_arming(&mut self) -> Option<Arming> {
         let control = self.shadow.read::<u64>(shadow::CONTROL);
@@ -215,6 +214,6 @@ impl<const FIRST: bool, const IWARP: bool> Reporter<IrdmaHardware<FIRST, IWARP>>
         }
         trace("completion", self.doorbell.read(), &(control & !shadow::RESIZES).to_le_bytes());
         let notify = if control & shadow::ARM_NEXT == 0 { Notify::Solicited } else { Notify::Next };
-        Some(Arming { notify, due: false })
+        Some(Arming { notify, due: notify == Notify::Next && self.unread() != 0 })
     }
 }
