@@ -81,6 +81,8 @@ macro_rules! methods {
 }
 
 methods! {
+    /// What [`DeregisterRegion`](crate::abi::DeregisterRegion) does.
+    DestroyRegion = (7, 1), 0, "deregistering memory" { Named handle: u32 }
     /// Registers part of a dma-buf.
     RegisterDescriptor = (7, 4), 0, "registering a descriptor" {
         Made handle: u32, Named pd: u32, Given offset: u64, Given length: u64, Given iova: u64,

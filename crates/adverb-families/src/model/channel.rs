@@ -8,10 +8,10 @@ use std::thread::JoinHandle;
 
 use adverb_nic::{Generation, Lock};
 use adverb_uverbs::abi::{self, Command};
-use adverb_uverbs::method::{self, Invocation, Method, RegisterDescriptor};
+use adverb_uverbs::method::{self, DestroyRegion, Invocation, Method, RegisterDescriptor};
 use adverb_uverbs::{Call, Channel, Queue};
 use adverb_verbs::provider::{CompletionChannel, Device};
-use adverb_verbs::{Error, Result, ensure};
+use adverb_verbs::{Error, RegionId, Result, ensure};
 use slab::Slab;
 
 use super::commands::answer;
@@ -129,6 +129,11 @@ impl<H: Hardware> Channel for Model<H> {
         let is_own = H::Driver::NUMBER == Some(invocation.driver());
         let machine = machine.as_mut().filter(|_| is_own).ok_or_else(method::unknown)?;
         match invocation.numbers() {
+            // Stock drivers deregister as they fail, and a refusal would replace their errno.
+            DestroyRegion::NUMBERS => invocation.answer(|method: &mut DestroyRegion| {
+                machine.turn(Queue::Any);
+                machine.deregister(RegionId(method.handle))
+            }),
             RegisterDescriptor::NUMBERS => {
                 // SAFETY: the caller's promise.
                 invocation.answer(|method| unsafe { machine.register_descriptor(method) })
