@@ -124,9 +124,12 @@ CASE(success_is_not_flushed_for_being_unsignaled) {
 
 PAIR_CASE(deregistered_key_is_dead) {
     struct end *e = connected();
-    ON(REQUESTER) perform(e, WRITE);
-    ON(RESPONDER) OK(ibv_dereg_mr(e->mr));
-    ON(REQUESTER) expect_failure(e, IBV_WC_REM_ACCESS_ERR, WRITE);
+    ON(REQUESTER)
+        perform(e, WRITE);
+    ON(RESPONDER)
+        OK(ibv_dereg_mr(e->mr));
+    ON(REQUESTER)
+        expect_failure(e, IBV_WC_REM_ACCESS_ERR, WRITE);
 }
 
 CASE(short_timeout_expires) {
