@@ -24,6 +24,7 @@ declare! {
     const MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS: u64 = 1 << 2;
     const MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE: u32 = 1 << 3;
     const MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE: u32 = 1 << 4;
+    const MLX5DV_QP_EX_WITH_RAW_WQE: u64 = 1 << 3;
     const MLX5DV_OBJ_QP: u64 = 1 << 0;
     const MLX5DV_OBJ_CQ: u64 = 1 << 1;
     const MLX5DV_OBJ_SRQ: u64 = 1 << 2;
@@ -59,6 +60,16 @@ declare! {
         ah: Exposure<ibv_ah, mlx5dv_ah>,
         pd: Exposure<ibv_pd, mlx5dv_pd>,
     }
+}
+
+/// The builder's functions for mlx5. Those for DC, keys and copying are null.
+#[derive(Default)]
+#[repr(C)]
+pub struct mlx5dv_qp_ex {
+    pub comp_mask: u64,
+    pub earlier: [usize; 8],
+    pub wr_raw_wqe: Option<unsafe extern "C" fn(*const mlx5dv_qp_ex, *const c_void)>,
+    pub later: [usize; 3],
 }
 
 /// An object, and where to describe it. C gives these structs no name.

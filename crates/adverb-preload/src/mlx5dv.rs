@@ -3,11 +3,15 @@
 //! DEVX and DC are refused as a device without them refuses, which makes programs do without.
 
 use std::any::Any;
+use std::ffi::c_void;
+use std::{ptr, slice};
 
 use adverb_abi::mlx5dv::*;
 use adverb_abi::verbs::*;
 use adverb_families::driver::{DriverContext, DriverCq, DriverQp};
-use adverb_families::mlx5::{CqOptions, Mlx5, QpOptions, RingLayout, Scatter, VENDOR_ID};
+use adverb_families::mlx5::{
+    CqOptions, MAX_DESCRIPTOR, Mlx5, QpOptions, RingLayout, Scatter, VENDOR_ID, descriptor_size,
+};
 use adverb_verbs::{Error, Result, ensure};
 
 use crate::edge::{Argument, Errno, Handle, Object, Out};
@@ -18,6 +22,13 @@ macro_rules! field {
     ($pointer:ident.$field:ident) => {
         (&raw const (*$pointer).$field).read()
     };
+}
+
+/// `struct mlx5dv_qp_ex`, and the address of its queue pair.
+#[repr(C)]
+pub(crate) struct DirectBuilder {
+    c: mlx5dv_qp_ex,
+    qp: usize,
 }
 
 entry! {
@@ -83,11 +94,31 @@ entry! {
         let driver = mlx5(&context)?;
         // SAFETY: the program passes null, or a struct with the fields that its mask names.
         let options = unsafe { qp_options(mlx5_qp_attr) }?;
+        if options.takes_descriptors && context.inner.beneath().is_some() {
+            return Err(Error::unsupported("raw descriptors with --strict, --fault or --capture"));
+        }
         let create = |spec: &_| context.inner.create_qp_by(spec, &|| driver.create_qp_with(spec, options));
         // SAFETY: the program passes its live objects.
         let qp = unsafe { create_plain_qp_by(context, qp_attr, create) }?;
+        if options.takes_descriptors
+            // SAFETY: no other thread has the queue pair yet.
+            && let Err(error) = unsafe { qp.staging.state() }.allow_descriptors(MAX_DESCRIPTOR)
+        {
+            // SAFETY: it is live, and the program never sees it.
+            unsafe { ibv_destroy_qp(qp.as_ptr()) };
+            return Err(error);
+        }
         qp_attr.cap = capacities_to_c(qp.inner.capacities());
         Ok(qp)
+    }
+
+    fn mlx5dv_qp_ex_from_ibv_qp_ex(qp: Handle<Extended<Qp>>) -> *mut mlx5dv_qp_ex {
+        mlx5(&qp.context)?;
+        let builder = qp.direct_builder.get_or_init(|| DirectBuilder {
+            c: mlx5dv_qp_ex { wr_raw_wqe: Some(raw_descriptor), ..Default::default() },
+            qp: qp.as_ptr().expose_provenance(),
+        });
+        Ok(ptr::from_ref(builder).cast_mut().cast())
     }
 
     fn mlx5dv_init_obj(obj: *const mlx5dv_obj, obj_type: u64) -> Errno {
@@ -105,6 +136,20 @@ entry! {
             wants(MLX5DV_OBJ_PD).then(|| describe(field!(obj.pd), describe_pd)).transpose()?;
         }
         Ok(())
+    }
+}
+
+unsafe extern "C" fn raw_descriptor(builder: *const mlx5dv_qp_ex, wqe: *const c_void) {
+    // SAFETY: the program passes the builder of a live queue pair, and null or a descriptor that is
+    // as long as its control segment says.
+    unsafe {
+        let Some(builder) = builder.cast::<DirectBuilder>().as_ref() else { return };
+        let Some(qp) = Handle::from_ptr(ptr::with_exposed_provenance_mut(builder.qp)) else {
+            return;
+        };
+        let descriptor = Argument::from_c(wqe.cast_mut().cast(), "wqe")
+            .map(|control| slice::from_raw_parts(wqe.cast(), descriptor_size(control)));
+        let _ = stage_descriptor(qp, descriptor);
     }
 }
 
@@ -159,12 +204,13 @@ unsafe fn qp_options(attr: *const mlx5dv_qp_init_attr) -> Result<QpOptions> {
         return Err(Error::unsupported("DC"));
     }
     only(flagged | extended, mask, "comp_mask")?;
-    only(0u64, operations, "send_ops_flags")?;
+    only(MLX5DV_QP_EX_WITH_RAW_WQE, operations, "send_ops_flags")?;
     let (never, always) =
         (MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE, MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE);
     only(never | always, flags, "create_flags")?;
     ensure!(flags != never | always, "scatter to CQE cannot be both disabled and allowed");
     Ok(QpOptions {
+        takes_descriptors: operations != 0,
         scatter: (flags != 0).then_some(if flags == never {
             Scatter::Never
         } else {

@@ -77,6 +77,8 @@ abi_enum! {
         Recv = 128 => "IBV_WC_RECV",
         /// A receive that took the immediate of an RDMA write.
         RecvWriteImmediate = 129 => "IBV_WC_RECV_RDMA_WITH_IMM",
+        /// A descriptor that the program wrote.
+        Descriptor = 136 => "IBV_WC_DRIVER2",
     }
 }
 
@@ -84,7 +86,7 @@ impl CompletionOpcode {
     /// Whether it came from a receive queue.
     #[inline]
     pub const fn is_receive(self) -> bool {
-        self as u8 & Self::Recv as u8 != 0
+        matches!(self, Self::Recv | Self::RecvWriteImmediate)
     }
 }
 

@@ -127,6 +127,8 @@ pub enum Operation {
     Bind(Bind),
     /// Sends its bytes as a series of TCP segments, or of UDP datagrams.
     Tso(Segmentation),
+    /// Does what its inline bytes say. They are a descriptor in the device's own format.
+    Descriptor,
 }
 
 bitflags! {
@@ -157,6 +159,8 @@ bitflags! {
         const TSO = 1 << 10;
         /// [`Operation::AtomicWrite`].
         const ATOMIC_WRITE = 1 << 12;
+        /// [`Operation::Descriptor`], which only a vendor's own verbs can ask for.
+        const DESCRIPTOR = 1 << 31;
     }
 
     /// How a request on a send queue is carried out.
@@ -178,6 +182,8 @@ bitflags! {
 display_flags!(Operations, "IBV_WR_");
 
 impl Operations {
+    /// Those that are no vendor's own.
+    pub const STANDARD: Self = Self::all().difference(Self::DESCRIPTOR);
     /// The atomics that return a value.
     pub const FETCHING_ATOMICS: Self = Self::ATOMIC_CMP_AND_SWP.union(Self::ATOMIC_FETCH_AND_ADD);
     /// The operations whose entries receive the responder's answer.
@@ -209,6 +215,7 @@ impl Operation {
             Self::LocalInvalidate(_) => Operations::LOCAL_INV,
             Self::Bind(_) => Operations::BIND_MW,
             Self::Tso(_) => Operations::TSO,
+            Self::Descriptor => Operations::DESCRIPTOR,
         }
     }
 
@@ -227,6 +234,7 @@ impl Operation {
             Self::LocalInvalidate(_) => CompletionOpcode::LocalInvalidate,
             Self::Bind(_) => CompletionOpcode::Bind,
             Self::Tso(_) => CompletionOpcode::Tso,
+            Self::Descriptor => CompletionOpcode::Descriptor,
         }
     }
 }

@@ -121,7 +121,8 @@ fn ucx_runs_its_own_transports_without_devx() {
 fn rdma_cores_own_tests_pass() {
     for options in [RUST, STOCK] {
         let sandbox = Sandbox::with(options);
-        let suite = "pyverbs-suite --dev mlx5_0 test_(qpex|cqex|cq|mlx5_cq)[.]";
+        let suite =
+            "pyverbs-suite --dev mlx5_0 test_(qpex|cqex|cq|mlx5_cq|mlx5_huge_page|mlx5_raw_wqe)[.]";
         let output = sandbox.install("scripts/pyverbs-suite").run(suite).succeeds();
         assert!(output.stdout.matches("\tpass\t").count() >= 25);
     }

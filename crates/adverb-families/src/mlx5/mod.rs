@@ -8,7 +8,9 @@ mod model;
 mod rings;
 
 pub use abi::ClockInfo;
-pub use driver::direct::{CqLayout, Features, QpLayout, RingLayout, SrqLayout};
+pub use driver::direct::{
+    CqLayout, Features, MAX_DESCRIPTOR, QpLayout, RingLayout, SrqLayout, descriptor_size,
+};
 pub use driver::{CqOptions, Mlx5, QpOptions, Scatter};
 pub use model::Mlx5Hardware;
 

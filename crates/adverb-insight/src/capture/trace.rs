@@ -150,7 +150,10 @@ impl Trace {
             Operation::AtomicWrite { target: remote, value } => {
                 Packet { op: Op::AtomicWrite, remote, value, length: 8, ..plain }
             }
-            Operation::LocalInvalidate(_) | Operation::Bind(_) | Operation::Tso(_) => return None,
+            Operation::LocalInvalidate(_)
+            | Operation::Bind(_)
+            | Operation::Tso(_)
+            | Operation::Descriptor => return None,
         };
         // SRD's packets are not public, so each request appears as its nearest standard one.
         packet.service = match (self.kind, packet.op) {

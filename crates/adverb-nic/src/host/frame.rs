@@ -101,6 +101,7 @@ impl Frame {
         let frame = match *operation {
             Operation::Send
             | Operation::Tso(_)
+            | Operation::Descriptor
             | Operation::LocalInvalidate(_)
             | Operation::Bind(_) => Self::default(),
             Operation::SendWithImmediate(data) => immediate(Self::default(), data.0),

@@ -55,7 +55,7 @@ impl QpType {
     pub const fn operations(self) -> Operations {
         let local = Operations::LOCAL_INV.union(Operations::BIND_MW);
         match self {
-            Self::Rc | Self::XrcSend => Operations::all().difference(Operations::TSO),
+            Self::Rc | Self::XrcSend => Operations::STANDARD.difference(Operations::TSO),
             Self::Uc => Operations::CARRYING.union(local),
             Self::Ud => Operations::SEND.union(Operations::SEND_WITH_IMM),
             Self::Srd => Operations::CARRYING

@@ -168,6 +168,54 @@ CASE(entry_holds_a_message_that_fits) {
     }
 }
 
+// Descriptors of three blocks alternate with sends of one, so some wrap.
+CASE(builder_takes_a_raw_descriptor) {
+    struct end *e = opened();
+    struct ibv_qp_init_attr_ex init = {.qp_type = IBV_QPT_RC,
+                                       .send_cq = e->send_cq,
+                                       .recv_cq = e->recv_cq,
+                                       .cap = {2, 4, 2, 2, 160},
+                                       .comp_mask =
+                                           IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+                                       .pd = e->pd,
+                                       .send_ops_flags = IBV_QP_EX_WITH_SEND};
+    struct mlx5dv_qp_init_attr own = {.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS,
+                                      .send_ops_flags = MLX5DV_QP_EX_WITH_RAW_WQE};
+    e = connect_end(adopt_qp(e, MADE(mlx5dv_create_qp(e->context, &init, &own))));
+    struct ibv_qp_ex *builder = MADE(ibv_qp_to_qp_ex(e->qp));
+    struct {
+        struct mlx5_wqe_ctrl_seg control;
+        __be32 length;
+        uint8_t bytes[140];
+    } raw = {.length = htobe32(MLX5_INLINE_SEG | sizeof raw.bytes)};
+    mlx5dv_set_ctrl_seg(&raw.control, 0, MLX5_OPCODE_SEND, 0, e->self.qp_number,
+                        MLX5_WQE_CTRL_CQ_UPDATE, sizeof raw / SEGMENT, 0, 0);
+    struct ibv_sge room = {e->self.buffer + HALF, HALF, e->mr->lkey};
+    for (unsigned round = 0; round < 40; round++) {
+        bool is_raw = round % 3;
+        struct ibv_recv_wr *refused;
+        OK(ibv_post_recv(e->qp, &(struct ibv_recv_wr){.sg_list = &room, .num_sge = 1}, &refused));
+        fill(is_raw ? raw.bytes : (uint8_t *)e->buffer, sizeof raw.bytes, round);
+        ibv_wr_start(builder);
+        builder->wr_id = round;
+        builder->wr_flags = IBV_SEND_SIGNALED;
+        if (is_raw) {
+            mlx5dv_wr_raw_wqe(mlx5dv_qp_ex_from_ibv_qp_ex(builder), &raw);
+        } else {
+            ibv_wr_send(builder);
+            ibv_wr_set_sge(builder, e->mr->lkey, e->self.buffer, sizeof raw.bytes);
+        }
+        memset(raw.bytes, 0, sizeof raw.bytes);
+        OK(ibv_wr_complete(builder));
+        struct ibv_wc sent = next_completion(e->send_cq);
+        CHECK_EQ(sent.status, IBV_WC_SUCCESS);
+        CHECK_EQ(sent.wr_id, round);
+        CHECK_EQ(sent.opcode, is_raw ? IBV_WC_DRIVER2 : IBV_WC_SEND);
+        CHECK_EQ(next_completion(e->recv_cq).byte_len, sizeof raw.bytes);
+        expect_filled(e->buffer + HALF, sizeof raw.bytes, round);
+    }
+}
+
 // The first arming of a queue is a word of zeros.
 CASE(nop_completes_and_answers_an_arming) {
     struct direct d = take_over(connected());

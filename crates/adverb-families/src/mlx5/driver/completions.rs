@@ -54,7 +54,7 @@ pub(super) fn alias(index: u32) -> QpNumber {
 }
 
 fn allocate(shape: CqShape) -> Result<(EntryRing, RingLayout)> {
-    let memory = settings::allocate("HUGE_CQ", shape.bytes())?;
+    let memory = settings::allocate("CQ", Some("HUGE_CQ"), shape.bytes())?;
     let ring = EntryRing::new(&memory, shape)?;
     ring.clear();
     Ok((

@@ -5,6 +5,16 @@ use adverb_verbs::{AhId, PdId, Result, SrqId, ensure};
 use super::Mlx5;
 use crate::driver::{DriverContext, DriverCq, DriverQp, foreign};
 use crate::mlx5::abi::ClockInfo;
+use crate::mlx5::layouts::{Control, SEGMENT};
+
+/// The most bytes that a control segment can count.
+pub const MAX_DESCRIPTOR: usize = 63 * SEGMENT;
+
+/// The bytes in the descriptor that starts with `control`.
+pub fn descriptor_size(control: &[u8; SEGMENT]) -> usize {
+    let control: Control = zerocopy::transmute!(*control);
+    control.segments() as usize % 64 * SEGMENT
+}
 
 /// What the device offers such a program.
 #[derive(Clone, Copy, Debug)]

@@ -63,6 +63,8 @@ pub struct CqOptions {
 pub struct QpOptions {
     /// Which short messages may arrive in their entries, if not as `MLX5_SCATTER_TO_CQE` says.
     pub scatter: Option<Scatter>,
+    /// Whether a request may be a descriptor that the program wrote.
+    pub takes_descriptors: bool,
 }
 
 /// Which short messages may arrive in their completion entries.

@@ -34,7 +34,7 @@ impl QpMemory {
             recv.bytes().next_multiple_of(if kind == QpType::Raw { page_size() } else { 1 });
         let length = send_start + (send.blocks as usize + 1) * BLOCK;
         Ok(Self {
-            mapping: settings::allocate(settings::huge_switch(kind), length)?,
+            mapping: settings::allocate("QP", Some(settings::huge_switch(kind)), length)?,
             send_start,
             send,
             recv,
@@ -176,7 +176,8 @@ impl Mlx5 {
             keys: self.keys.clone(),
             tso,
         };
-        let spec = QpSpec { capacities, required: operations, ..*spec };
+        let mut spec = QpSpec { capacities, required: operations, ..*spec };
+        spec.required.set(Operations::DESCRIPTOR, options.takes_descriptors);
         let send = SendQueue::new(parts, memory.send, &spec, created.number, signed);
         let recv =
             shared.is_none().then(|| memory.receives(created.number, receiver)).transpose()?;
@@ -224,7 +225,7 @@ impl Mlx5 {
     ) -> Result<(RecvQueue, Arc<Shared>)> {
         let (shape, index) =
             (RecvShape::shared(max_wr.max(1), max_sge, &self.limits)?, self.indices.take()?);
-        let memory = Mapping::private(shape.bytes() + record::SIZE)?;
+        let memory = settings::allocate("SRQ", None, shape.bytes() + record::SIZE)?;
         let lent = abi::CreateSrq {
             ring: memory.address(),
             record: memory.address() + shape.bytes() as u64,

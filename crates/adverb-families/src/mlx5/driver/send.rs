@@ -301,6 +301,48 @@ impl SendQueue {
     }
 
     #[cold]
+    fn check_descriptor(&self, request: &SendRequest<'_>) -> Result<u32> {
+        ensure!(
+            self.operations.contains(Operations::DESCRIPTOR),
+            "the QP was not made for raw descriptors"
+        );
+        ensure!(request.flags.contains(SendFlags::INLINE), "a descriptor must be inline");
+        let most = self.max_segments.max(BLOCK_SEGMENTS) * SEGMENT as u32;
+        ensure!(
+            matches!(request.sges, [only] if (SEGMENT as u32..=most).contains(&only.length)),
+            "a descriptor on this QP has {SEGMENT} to {most} bytes"
+        );
+        Ok(1)
+    }
+
+    /// Copies the program's own descriptor, gives it its place, and returns its segments.
+    ///
+    /// # Safety
+    ///
+    /// As for [`WorkQueue::write`].
+    #[cold]
+    unsafe fn put_descriptor(&self, sges: &[Sge]) -> u32 {
+        let mut start = self.parts.ring.descriptor(self.blocks);
+        // SAFETY: the caller's promise.
+        unsafe { inline_pieces(sges) }.for_each(|all| self.parts.ring.write(start.at, 0, all));
+        let given: Control = start.clone().take();
+        start.put(&Control { block: (self.blocks as u16).into(), ..given });
+        Sge::total(sges) as u32 / SEGMENT as u32
+    }
+
+    /// Counts the descriptor that has been written for `request`.
+    #[inline(always)]
+    fn finish(&mut self, segments: u32, request: &SendRequest<'_>, length: u32) {
+        let block = self.blocks;
+        self.latest = block;
+        self.blocks = block.wrapping_add(segments.div_ceil(BLOCK_SEGMENTS));
+        if self.signed {
+            self.sign_latest();
+        }
+        self.track(block, request, length);
+    }
+
+    #[cold]
     fn sign_latest(&self) {
         let mut descriptor = self.parts.ring.descriptor(self.latest);
         let control: Control = descriptor.clone().take();
@@ -335,6 +377,9 @@ impl WorkQueue for SendQueue {
         if is_early(state) {
             return Err(refuse(Refusal::State(state)));
         }
+        if matches!(request.operation, Operation::Descriptor) {
+            return self.check_descriptor(&{ *request });
+        }
         // The limit holds for inline requests too.
         check_entries(request.sges, self.capacities.max_send_sge.max(1)).map_err(refuse)?;
         let length = request.check(self.kind, self.operations, &self.capacities).map_err(refuse)?;
@@ -359,8 +404,12 @@ impl WorkQueue for SendQueue {
 
     #[inline(always)]
     unsafe fn write(&mut self, request: &SendRequest<'_>) {
-        let (block, length) = (self.blocks, Sge::total(request.sges).min(u32::MAX.into()) as u32);
-        let mut start = self.parts.ring.descriptor(block);
+        if matches!(request.operation, Operation::Descriptor) {
+            // SAFETY: the caller's promise.
+            return self.finish(unsafe { self.put_descriptor(request.sges) }, request, 0);
+        }
+        let length = Sge::total(request.sges).min(u32::MAX.into()) as u32;
+        let mut start = self.parts.ring.descriptor(self.blocks);
         let mut rest = start.clone();
         rest.skip(1);
         // SAFETY: the caller's promise.
@@ -368,12 +417,7 @@ impl WorkQueue for SendQueue {
         let segments = rest.at.wrapping_sub(start.at);
         start.put(&self.control(request.flags, self.fence, (opcode, word), segments));
         self.fence = Control::SMALL_FENCE * u8::from(opcode == opcode::UMR);
-        self.latest = block;
-        self.blocks = block.wrapping_add(segments.div_ceil(BLOCK_SEGMENTS));
-        if self.signed {
-            self.sign_latest();
-        }
-        self.track(block, request, length);
+        self.finish(segments, request, length);
     }
 
     /// A send of one entry that fits a block goes to the ring and the doorbell from registers.

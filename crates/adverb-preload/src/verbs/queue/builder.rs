@@ -171,6 +171,12 @@ unsafe extern "C" fn flush(qp: *mut ibv_qp_ex, _: u32, _: u64, _: usize, _: u8, 
     }
 }
 
+/// Adds a request that is the `descriptor` itself.
+pub(crate) fn stage_descriptor(qp: QpEx, descriptor: Result<&[u8]>) -> Result<()> {
+    begin(qp, || Ok(Operation::Descriptor))?;
+    step(qp, |staging| staging.keep_descriptor(descriptor?))
+}
+
 /// Starts a request with the `wr_id` and `wr_flags` that the program has set.
 #[inline(always)]
 fn begin(qp: QpEx, operation: impl FnOnce() -> Result<Operation>) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::OnceLock;
 
 use adverb_abi::verbs::*;
 use adverb_verbs::provider::QueuePair;
@@ -10,6 +11,7 @@ use adverb_verbs::{Error, Gid, Lid, Operations, QpNumber, QpSpec, QpType, Result
 use super::staging::Staging;
 use super::{Srq, builder, capacities_from_c, capacities_to_c};
 use crate::edge::{Acknowledgements, Errno, Handle, Object, Released, Section, Shared};
+use crate::mlx5dv::DirectBuilder;
 use crate::verbs::{Context, Cq, Extended, Pd, Xrcd, enumerated, only, rss_spec};
 
 /// `struct ibv_qp`, and `struct ibv_qp_ex`.
@@ -24,6 +26,8 @@ pub(crate) struct Qp {
     /// Whether the program asked for the builder. If not, the staging has no room.
     has_builder: bool,
     pub staging: Section<Staging>,
+    /// Made when the program first asks for it.
+    pub direct_builder: OnceLock<DirectBuilder>,
     pub async_events: Acknowledgements,
 }
 child!(Qp: ibv_qp);
@@ -142,6 +146,7 @@ impl Qp {
             has_queues: false,
             has_builder: false,
             staging: Section::new(Staging::default(), false),
+            direct_builder: OnceLock::new(),
             async_events: Acknowledgements::default(),
         }
     }
@@ -255,7 +260,7 @@ impl Parts {
         let flags = if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) { attr.create_flags } else { 0 };
         only(IBV_QP_CREATE_BLOCK_SELF_MCAST_LB, flags, "create_flags")?;
         let required = if has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) { attr.send_ops_flags } else { 0 };
-        only(Operations::all().bits(), required, "send_ops_flags")?;
+        only(Operations::STANDARD.bits(), required, "send_ops_flags")?;
         Ok(QpSpec {
             token,
             kind,

@@ -4,7 +4,7 @@ use std::slice;
 
 use adverb_verbs::{
     Destination, Error, Key, Operation, QpCapacities, Refusal, Result, SendFlags, SendRequest, Sge,
-    check_entries,
+    check_entries, ensure,
 };
 
 /// A batch of requests, with its own copy of their entries, inline bytes and TSO headers.
@@ -18,6 +18,7 @@ pub(crate) struct Staging {
     bytes: Vec<u8>,
     limits: QpCapacities,
     max_tso_header: u16,
+    has_descriptors: bool,
     /// The builder's functions return nothing, so their first error waits here.
     error: Option<Error>,
 }
@@ -54,6 +55,7 @@ impl Staging {
             )?,
             limits,
             max_tso_header,
+            has_descriptors: false,
             error: None,
         })
     }
@@ -127,6 +129,21 @@ impl Staging {
             cut.header = append(&mut self.bytes, header)?.expose_provenance() as u64;
         }
         Ok(())
+    }
+
+    /// Lets each request of an empty batch be a descriptor of up to `size` bytes.
+    pub fn allow_descriptors(&mut self, size: usize) -> Result<()> {
+        self.bytes = reserve(self.bytes.capacity().max(self.requests.capacity() * size))?;
+        self.has_descriptors = true;
+        Ok(())
+    }
+
+    /// Gives the latest request a copy of its `descriptor`.
+    pub fn keep_descriptor(&mut self, descriptor: &[u8]) -> Result<()> {
+        ensure!(self.has_descriptors, "the QP was not made for raw descriptors");
+        self.latest()?.flags = SendFlags::INLINE;
+        let address = append(&mut self.bytes, descriptor)?.expose_provenance() as u64;
+        Ok(self.attach(&[Sge { address, length: descriptor.len() as u32, key: Key(0) }])?)
     }
 
     /// The batch, or else takes the first error of building it.
