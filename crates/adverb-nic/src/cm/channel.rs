@@ -44,8 +44,12 @@ impl Channel {
         self.with(|state| state.delivery.check(id, self.as_fd()).and_then(|()| action(state)))
     }
 
-    /// On iWARP the device ties a connection to its queue pair, and so must have that.
-    fn check_qp(&self, parameters: &Parameters) -> Result<()> {
+    /// On iWARP the device ties a connection to its queue pair, and so must have that. The
+    /// lookup of a datagram service is no connection.
+    fn check_qp(&self, id: Id, parameters: &Parameters) -> Result<()> {
+        if self.on(id, |state| Ok(state.manager.endpoint(id)?.kind))?.is_datagram() {
+            return Ok(());
+        }
         let (engine, qp) = (self.node.engine()?, parameters.qp);
         let is_missing = engine.profile.link == Link::Iwarp && engine.qps.index_of(qp).is_none();
         adverb_verbs::ensure!(!is_missing, "qp_num is {qp}, but this process has no such QP");
@@ -113,12 +117,12 @@ impl cm::Channel for Channel {
     }
 
     fn connect(&self, id: Id, parameters: &Parameters) -> Result<()> {
-        self.check_qp(parameters)?;
+        self.check_qp(id, parameters)?;
         self.on(id, |state| state.manager.connect(id, parameters))
     }
 
     fn accept(&self, id: Id, token: Token, parameters: &Parameters) -> Result<()> {
-        self.check_qp(parameters)?;
+        self.check_qp(id, parameters)?;
         self.on(id, |state| {
             state.manager.act(id, |connection| connection.accept(parameters))?;
             state.delivery.set_token(id, token)
