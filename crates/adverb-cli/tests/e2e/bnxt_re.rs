@@ -1,7 +1,7 @@
 //! Real programs on the model of bnxt_re, under both drivers.
 
 use crate::harness::{Sandbox, compile, newer_rdma_core};
-use crate::rdmacm::served;
+use crate::rdmacm::rping;
 
 const RUST: &str = "--nic bnxt_re";
 const STOCK: &str = "--nic bnxt_re --driver stock";
@@ -83,10 +83,7 @@ fn perftest_runs() {
 #[test]
 fn rping_validates_its_data() {
     for options in [RUST, STOCK] {
-        let rping = |side| format!("rping -V -C 300 -a 127.0.0.1 {side}");
-        let [_, client] =
-            served(&Sandbox::with(options), "tcp 7174", &rping("-s"), &rping("-c -v"));
-        client.assert_prints("rdma-ping-299");
+        rping(&Sandbox::with(options), "");
     }
 }
 

@@ -1,6 +1,7 @@
 //! Real programs on the model of irdma, under both drivers.
 
 use crate::harness::{Sandbox, compile, newer_rdma_core};
+use crate::rdmacm::rping;
 
 const RUST: &str = "--nic irdma";
 const STOCK: &str = "--nic irdma --driver stock";
@@ -77,14 +78,7 @@ fn rping_validates_its_data_on_each_link() {
         ("x722", "iwarp", STOCK),
     ] {
         let sandbox = Sandbox::with(&format!("{options} --link {link}"));
-        let rping = |side| {
-            let job = sandbox.run(&format!("stdbuf -oL rping -V -C 300 -a 127.0.0.1 {side}"));
-            job.env("ADVERB_IRDMA", variant)
-        };
-        let mut server = rping("-s -d").spawn();
-        server.wait_for_output("rdma_listen");
-        rping("-c -v").succeeds().assert_prints("rdma-ping-299");
-        server.succeeds();
+        rping(&sandbox, &format!("ADVERB_IRDMA={variant}"));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::harness::{LINKS, Port, Sandbox, compile, newer_rdma_core};
 use crate::middleware::WEAK_FENCE;
-use crate::rdmacm::served;
+use crate::rdmacm::rping;
 
 const RUST: &str = "--nic mlx5";
 const STOCK: &str = "--nic mlx5 --driver stock";
@@ -89,9 +89,7 @@ fn the_drivers_talk_to_each_other_and_to_other_devices() {
 fn rping_validates_its_data() {
     for (options, link) in [RUST, STOCK].into_iter().zip(LINKS) {
         let sandbox = Sandbox::with(&format!("{options} --link {link}"));
-        let rping = |side| format!("rping -V -C 300 -a 127.0.0.1 {side}");
-        let [_, client] = served(&sandbox, "tcp 7174", &rping("-s"), &rping("-c -v"));
-        client.assert_prints("rdma-ping-299");
+        rping(&sandbox, "");
     }
 }
 

@@ -1,7 +1,7 @@
 //! Real programs on the model of qedr, under both drivers.
 
 use crate::harness::{Sandbox, compile, newer_rdma_core};
-use crate::rdmacm::served;
+use crate::rdmacm::rping;
 
 const RUST: &str = "--nic qedr";
 const STOCK: &str = "--nic qedr --driver stock";
@@ -56,9 +56,7 @@ fn rping_validates_its_data_on_each_link() {
     for link in LINKS {
         for options in [RUST, STOCK] {
             let sandbox = Sandbox::with(&format!("{options} --link {link}"));
-            let rping = |side| format!("rping -V -C 300 -a 127.0.0.1 {side}");
-            let [_, client] = served(&sandbox, "tcp 7174", &rping("-s"), &rping("-c -v"));
-            client.assert_prints("rdma-ping-299");
+            rping(&sandbox, "");
         }
     }
 }

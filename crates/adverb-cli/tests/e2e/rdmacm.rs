@@ -14,6 +14,18 @@ pub fn served(sandbox: &Sandbox, service: &str, server: &str, client: &str) -> [
     [server.succeeds(), client]
 }
 
+/// Runs both sides of `rping`, which checks its data, with these variables set. The server says
+/// when it listens, since the probe of [`served`] has no queue pair to connect on iWARP.
+pub fn rping(sandbox: &Sandbox, variables: &str) {
+    let side = |options| {
+        sandbox.run(&format!("env {variables} stdbuf -oL rping -V -C 300 -a 127.0.0.1 {options}"))
+    };
+    let mut server = side("-s -d").spawn();
+    server.wait_for_output("rdma_listen");
+    side("-c -v").succeeds().assert_prints("rdma-ping-299");
+    server.succeeds();
+}
+
 #[test]
 fn cases_pass() {
     for sandbox in sandboxes() {
