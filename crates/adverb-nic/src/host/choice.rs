@@ -3,15 +3,18 @@
 //! Which is fastest depends on the processor, on whether the two cores share a cache, and on the
 //! program. The differences are two- or threefold, in any direction.
 
-/// Amounts of traffic are bytes, but one message counts for at most this, so that each span below
-/// holds several.
-const HEAVIEST: u32 = 512 << 10;
+use super::frame::{Frame, Op};
+use super::loans::DEPTH;
+
 /// The traffic that passes after a change before it is timed, and the traffic that is timed.
 const SETTLING: u64 = 2 << 20;
 const TRIAL: u64 = 4 << 20;
-/// How long a winner reigns. The term doubles each time that it wins again.
+/// How long a winner reigns. The term grows fourfold with each contest.
 const SHORTEST_TERM: u64 = 32 << 20;
 const LONGEST_TERM: u64 = 1 << 30;
+/// A challenger that wins by this factor starts with the shortest term. Ways that are more alike
+/// keep unseating each other by chance, which is no reason for more contests.
+const UPSET: f64 = 1.3;
 
 /// How the bytes of a message reach the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,11 +60,11 @@ impl<const N: usize> Choice<N> {
         self.ways[0]
     }
 
-    /// Counts a message that has just been sent.
+    /// Counts a message by its last frame, which has just been sent.
     #[inline]
-    pub fn count(&mut self, bytes: u32, clock: impl FnOnce() -> u64) {
-        self.bytes += u64::from(bytes);
-        self.left = self.left.saturating_sub(bytes.min(HEAVIEST).into());
+    pub fn count(&mut self, frame: &Frame, clock: impl FnOnce() -> u64) {
+        self.bytes += u64::from(frame.total);
+        self.left = self.left.saturating_sub(weight(frame).into());
         if self.left == 0 {
             self.end_phase(clock());
         }
@@ -98,25 +101,46 @@ impl<const N: usize> Choice<N> {
         let faster = |best: usize, way| if self.rates[way] > self.rates[best] { way } else { best };
         let winner = (1..N).fold(0, faster);
         self.ways.rotate_left(winner);
-        self.term = if winner == 0 { LONGEST_TERM.min(2 * self.term) } else { SHORTEST_TERM };
+        let is_upset = self.rates[winner] > UPSET * self.rates[0];
+        self.term = if is_upset { SHORTEST_TERM } else { LONGEST_TERM.min(4 * self.term) };
         (self.phase, self.left) = (Phase::Reign, self.term);
     }
 }
 
+/// What a message counts for as traffic: its bytes, but fewer of a long one. So a term holds many
+/// messages, and settling outlasts the loans or the reads that went the last way.
+#[inline]
+fn weight(frame: &Frame) -> u32 {
+    let in_flight = SETTLING as u32 / u32::from(DEPTH);
+    let most = if frame.op == Op::Read { in_flight } else { SETTLING as u32 };
+    frame.total.min((frame.total / u32::from(DEPTH)).clamp(in_flight, most))
+}
+
 #[cfg(test)]
 mod tests {
+    use std::collections::VecDeque;
+
     use super::*;
+
+    fn message(op: Op, total: u32) -> Frame {
+        Frame { op, total, ..Frame::default() }
+    }
 
     #[test]
     fn nearly_all_traffic_goes_the_fastest_way_even_when_that_changes() {
-        for size in [64 << 10, 8 << 20] {
+        for (op, size) in [(Op::Send, 64 << 10), (Op::Write, 8 << 20), (Op::Read, 8 << 20)] {
+            // A read is counted when it starts, which is when an earlier one ends.
+            let mut under_way =
+                VecDeque::from(vec![0; if op == Op::Read { DEPTH.into() } else { 0 }]);
+            let frame = message(op, size);
             let (mut choice, mut now) = (Choice::new([Way::Lent, Way::Cached, Way::Streamed]), 0);
             for fastest in [Way::Lent, Way::Streamed, Way::Cached, Way::Lent] {
-                let messages = (32 << 30) / u64::from(HEAVIEST.min(size));
+                let messages = (32 << 30) / u64::from(weight(&frame));
                 let right = (0..messages).filter(|_| {
                     let right = choice.way() == fastest;
-                    now += u64::from(size) / if right { 30 } else { 20 };
-                    choice.count(size, || now);
+                    under_way.push_back(u64::from(size) / if right { 30 } else { 20 });
+                    now += under_way.pop_front().unwrap();
+                    choice.count(&frame, || now);
                     right
                 });
                 assert!(right.count() as u64 > messages * 95 / 100);
@@ -131,7 +155,7 @@ mod tests {
             choice.refuse(Way::Lent);
             let right = choice.way() == Way::Streamed;
             now += if right { 20 } else { 30 };
-            choice.count(HEAVIEST, || now);
+            choice.count(&message(Op::Send, 1 << 20), || now);
             right
         });
         assert!(right.count() > 9_500);

@@ -64,7 +64,7 @@ impl Engine {
         qp.sq.gather(&self.objects.keys, qp.parts.pd, 0, frame.room(payload))?;
         let peer = self.peers.commit(id, &frame);
         if is_medium {
-            peer.copying.count(frame.total, clock);
+            peer.copying.count(&frame, clock);
         }
         self.fabric.counters().sent.add(frame.len.into());
         Ok(())

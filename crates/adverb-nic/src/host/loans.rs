@@ -29,7 +29,7 @@ pub const LONG: u32 = 64 << 10;
 /// The most bytes in a loan, which bounds the time in one call.
 const PIECE: u32 = 1 << 20;
 /// The most loans in a ring, and the most long reads that a queue pair has outstanding.
-const DEPTH: u8 = 4;
+pub const DEPTH: u8 = 4;
 /// The final bytes of a write, which go by the ring so that they land last.
 const TAIL: u32 = 8;
 /// How often the responder asks whether the requester has finished, before it turns to other work.
@@ -119,7 +119,7 @@ impl Engine {
         frame.flags.set(Flags::STREAMED, peer.lending.way() == Way::Streamed);
         self.send_piece(index, id, frame, operands)?;
         if !self.qps[index].requester.is_midway() {
-            self.peers[id].lending.count(frame.total, clock);
+            self.peers[id].lending.count(&frame, clock);
         }
         Ok(())
     }

@@ -241,7 +241,7 @@ impl Engine {
         frame.flags.set(Flags::STREAMED, self.peers[id].copying.way() == Way::Streamed);
         self.send_piece(index, id, frame, operands)?;
         if !self.qps[index].requester.is_midway() {
-            self.peers[id].copying.count(frame.total, clock);
+            self.peers[id].copying.count(&frame, clock);
         }
         Ok(())
     }
