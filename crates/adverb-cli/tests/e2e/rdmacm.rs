@@ -158,7 +158,8 @@ fn fio_moves_its_blocks() {
     let sandbox = Sandbox::new();
     let fio = "fio --name=job --ioengine=rdma --port=8998 --bs=64k --size=4m";
     for verb in ["write", "read", "send"] {
-        let server = format!("{fio} --rw=read --iodepth=16");
+        // fio connects with an `rnr_retry` of 0, so every block needs its receive beforehand.
+        let server = format!("{fio} --rw=read --iodepth=64");
         let client = format!("{fio} --rw=write --iodepth=4 --hostname=127.0.0.1 --verb={verb}");
         served(&sandbox, "tcp 8998", &server, &client)[1].assert_prints("io=4096KiB");
     }
