@@ -155,7 +155,8 @@ impl Bench {
                 vec![Entrant::new(format!("`{test}`"), time)]
             }
             Some(Subject::KernelPerftest(test)) => {
-                let time = self.paced(size, move |load| test.time_on_kernel(self, load));
+                // It may be in an emulated guest, where the usual guess would last minutes.
+                let time = self.paced_from(1e-3, size, move |load| test.time_on_kernel(self, load));
                 vec![Entrant::new("the kernel's device".into(), time)]
             }
             Some(Subject::Mpi(transport, work)) => {
@@ -181,7 +182,15 @@ impl Bench {
     /// Gives each run the count that would have made the last one fill the duration. The first
     /// count comes from a guess, which saves a trial run.
     fn paced(&self, size: u64, time: impl Fn(Load) -> Result<f64>) -> impl FnMut() -> Result<f64> {
-        let mut seconds = 0.5e-6 + size as f64 / 20e9;
+        self.paced_from(0.5e-6 + size as f64 / 20e9, size, time)
+    }
+
+    fn paced_from(
+        &self,
+        mut seconds: f64,
+        size: u64,
+        time: impl Fn(Load) -> Result<f64>,
+    ) -> impl FnMut() -> Result<f64> {
         move || {
             let count = (self.duration.as_secs_f64() / seconds) as u64;
             seconds = time(Load { size, count: count.max(16) })?;
