@@ -24,7 +24,6 @@ pub union rdma_event_param {
 
 declare! {
     const AF_IB: c_int = 27;
-    const RDMA_IB_IP_PS_MASK: u64 = !0xffff;
     const RAI_PASSIVE: c_int = 1 << 0;
     const RAI_NUMERICHOST: c_int = 1 << 1;
     const RAI_FAMILY: c_int = 1 << 3;

@@ -71,9 +71,7 @@ impl RouteHeader {
 
     /// Reads either form, or returns `None` if the bytes are neither.
     pub fn parse(bytes: &[u8; Self::LEN]) -> Option<Self> {
-        let ip = &bytes[Self::LEN - IPV4_HEADER..];
-        // An IPv6 source address can look like the start of an IPv4 header; its checksum cannot.
-        if ip[0] == 0x45 && internet_checksum(ip) == 0 {
+        if let Some(ip) = ipv4_header(bytes) {
             let gid = |at: usize| Some(IpAddr::from(*ip[at..].first_chunk::<4>()?).into());
             let (hop_limit, traffic_class) = (ip[8], ip[1]);
             let (source, destination) = (gid(12)?, gid(16)?);
@@ -88,6 +86,16 @@ impl RouteHeader {
             traffic_class: (first >> 20) as u8,
         })
     }
+
+    /// Whether the datagram that `bytes` came with was carried in UDP, as on RoCE v2.
+    pub fn is_udp(bytes: &[u8; Self::LEN]) -> bool {
+        ipv4_header(bytes).is_some() || bytes[6] == NEXT_HEADER_UDP
+    }
+}
+
+/// An IPv6 source address can look like the start of an IPv4 header; its checksum cannot.
+fn ipv4_header(bytes: &[u8; RouteHeader::LEN]) -> Option<&[u8; IPV4_HEADER]> {
+    bytes.last_chunk().filter(|&ip| ip[0] == 0x45 && internet_checksum(ip) == 0)
 }
 
 /// The checksum of an IPv4 header (RFC 1071).
@@ -113,7 +121,9 @@ mod tests {
     fn both_forms_round_trip() {
         for header in [header("fe80::1", "ff0e::2", 0xabcde), header("10.0.0.1", "10.0.0.2", 0)] {
             for roce in [false, true] {
-                assert_eq!(RouteHeader::parse(&header.to_bytes(100, roce)), Some(header));
+                let bytes = header.to_bytes(100, roce);
+                assert_eq!(RouteHeader::parse(&bytes), Some(header));
+                assert_eq!(RouteHeader::is_udp(&bytes), roce);
             }
         }
     }

@@ -77,6 +77,18 @@ pub enum Memory {
     Null,
 }
 
+impl Memory {
+    /// The address that a region of it has unless the program chooses another: its own in this
+    /// process, its offset in a descriptor, or zero.
+    pub fn address(&self) -> u64 {
+        match *self {
+            Self::Host { address } | Self::Shared { address, .. } => address as u64,
+            Self::Descriptor { offset, .. } => offset,
+            Self::Device { .. } | Self::Null => 0,
+        }
+    }
+}
+
 /// A region to register.
 #[derive(Clone, Debug)]
 pub struct RegionSpec {

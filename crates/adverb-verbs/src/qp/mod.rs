@@ -140,3 +140,23 @@ pub struct QpSpec {
     /// The longest header of a request that is cut into segments.
     pub max_tso_header: u16,
 }
+
+impl QpSpec {
+    /// One of type `kind`, with no handles, sizes or options yet.
+    pub fn new(kind: QpType) -> Self {
+        Self {
+            token: Token::default(),
+            kind,
+            pd: None,
+            xrcd: None,
+            send_cq: None,
+            recv_cq: None,
+            srq: None,
+            capacities: QpCapacities::default(),
+            signal_all: false,
+            required: Operations::empty(),
+            block_own_multicast: false,
+            max_tso_header: 0,
+        }
+    }
+}

@@ -52,11 +52,7 @@ impl Region {
         access: Access,
         owner: Option<Owner>,
     ) -> Result<Self> {
-        let iova = match memory {
-            Memory::Host { address } | Memory::Shared { address, .. } => address as u64,
-            Memory::Descriptor { offset, .. } => offset,
-            Memory::Device { .. } | Memory::Null => 0,
-        };
+        let iova = memory.address();
         let spec = RegionSpec { pd: pd.id, memory, length: len as u64, iova, access };
         // SAFETY: the registration keeps `owner` until it has been deregistered.
         let region = unsafe { pd.device.context().register(&spec) }?;

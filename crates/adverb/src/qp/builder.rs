@@ -5,9 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use adverb_verbs::{
-    Access, Operations, QKey, QpCapacities, QpSpec, QpType, RNR_RETRY_FOREVER, ensure,
-};
+use adverb_verbs::{Access, QKey, QpCapacities, QpSpec, QpType, RNR_RETRY_FOREVER, ensure};
 
 use super::Link;
 use super::srq::{SrqHandle, receive_role};
@@ -124,17 +122,12 @@ impl<'a, T: Transport> QpBuilder<'a, T> {
         }
         let spec = QpSpec {
             token: device.new_token(),
-            kind: T::KIND,
             pd: Some(domain.pd.id),
-            xrcd: None,
             send_cq: Some(send_cq.id()),
             recv_cq: (T::KIND != QpType::XrcSend).then(|| recv_cq.id()),
             srq: srq.map(|srq| srq.id()),
             capacities,
-            signal_all: false,
-            required: Operations::empty(),
-            block_own_multicast: false,
-            max_tso_header: 0,
+            ..QpSpec::new(T::KIND)
         };
         let parents = (Arc::clone(&domain.pd), srq.cloned());
         let mut link = Link::new(device, &spec, settings, Box::new(parents))?;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use adverb_verbs::{Operations, QpCapacities, QpSpec, QpType, Token, XrcdId, XrcdSpec};
+use adverb_verbs::{QpSpec, QpType, Token, XrcdId, XrcdSpec};
 
 use super::Link;
 use super::builder::Settings;
@@ -48,20 +48,8 @@ impl XrcDomain {
 
     /// Creates a target on port 1, for one sender to connect to.
     pub fn target(&self) -> Result<XrcTarget> {
-        let spec = QpSpec {
-            token: self.0.device.new_token(),
-            kind: QpType::XrcRecv,
-            pd: None,
-            xrcd: Some(self.0.id),
-            send_cq: None,
-            recv_cq: None,
-            srq: None,
-            capacities: QpCapacities::default(),
-            signal_all: false,
-            required: Operations::empty(),
-            block_own_multicast: false,
-            max_tso_header: 0,
-        };
+        let (token, xrcd) = (self.0.device.new_token(), Some(self.0.id));
+        let spec = QpSpec { token, xrcd, ..QpSpec::new(QpType::XrcRecv) };
         Link::new(&self.0.device, &spec, Settings::default(), Box::new(self.clone())).map(XrcTarget)
     }
 
