@@ -1,17 +1,15 @@
 //! The entry points of libefa.
 
-use std::any::Any;
 use std::ffi::c_int;
 use std::mem::offset_of;
-use std::slice;
 
 use adverb_abi::efadv::*;
 use adverb_abi::verbs::*;
-use adverb_families::driver::{DriverContext, DriverCq};
+use adverb_families::driver::DriverContext;
 use adverb_families::efa::{Capabilities, CqOptions, Efa, QpOptions, address_number};
 use adverb_verbs::{Error, QpType, Result, ensure};
 
-use crate::edge::{Errno, Handle, NegatedErrno, Object, Out, array, room};
+use crate::edge::{Errno, Handle, NegatedErrno, Object, Out, read_sized, write_sized};
 use crate::verbs::*;
 
 /// A completion queue, as the program knows it through EFA's struct.
@@ -45,21 +43,22 @@ entry! {
             device_caps: present.map(|(_, bit)| bit).sum(),
             max_rdma_size: limits.max_rdma_size,
         };
-        // SAFETY: the program passes a struct of this length, and this one has no padding.
-        unsafe { write_sized(attr, inlen, offset_of!(efadv_device_attr, inline_buf_size_ex), &answer) }
+        let size = size(inlen, offset_of!(efadv_device_attr, inline_buf_size_ex))?;
+        // SAFETY: the program passes a struct of this length.
+        unsafe { write_sized(attr, size, &answer) }
     }
 
     fn efadv_query_ah(ah: Handle<Ah>, attr: *mut efadv_ah_attr, inlen: u32) -> Errno {
         efa(ah.context())?;
         let answer = efadv_ah_attr { ahn: address_number(ah.id), ..Default::default() };
-        // SAFETY: the program passes a struct of this length, and this one has no padding.
-        unsafe { write_sized(attr, inlen, offset_of!(efadv_ah_attr, reserved), &answer) }
+        // SAFETY: the program passes a struct of this length.
+        unsafe { write_sized(attr, size(inlen, offset_of!(efadv_ah_attr, reserved))?, &answer) }
     }
 
     fn efadv_get_max_sq_depth(context: Handle<Context>, attr: *const efadv_sq_depth_attr, inlen: u32) -> NegatedErrno {
         let driver = efa(&context)?.driver();
         // SAFETY: the program passes a struct of this length.
-        let attr = unsafe { read_sized(attr, inlen, size_of::<efadv_sq_depth_attr>()) }?;
+        let attr = unsafe { read_sized(attr, size(inlen, size_of::<efadv_sq_depth_attr>())?) }?;
         ensure!(attr.comp_mask == 0, "comp_mask must be 0");
         ensure!(attr.max_rdma_sge <= 1, "max_rdma_sge is {}, but EFA allows 1", attr.max_rdma_sge);
         only(0u32, attr.flags, "flags")?;
@@ -71,7 +70,7 @@ entry! {
         // The padding at its end may hold anything.
         let fields = offset_of!(efadv_rq_depth_attr, max_recv_sge) + size_of::<u32>();
         // SAFETY: the program passes a struct of this length.
-        let attr = unsafe { read_sized(attr, inlen.min(fields as u32), fields) }?;
+        let attr = unsafe { read_sized(attr, size(inlen, fields)?.min(fields)) }?;
         ensure!(attr.comp_mask == 0, "comp_mask must be 0");
         Ok(driver.max_recv_depth(attr.max_recv_sge)? as usize)
     }
@@ -90,8 +89,9 @@ entry! {
         inlen: u32,
     ) -> Handle<Qp> {
         efa(&context)?;
+        let size = size(inlen, offset_of!(efadv_qp_init_attr, flags))?;
         // SAFETY: the program passes a struct of this length, and its live objects.
-        unsafe { create_srd(context, attr_ex, &read_sized(efa_attr, inlen, offset_of!(efadv_qp_init_attr, flags))?) }
+        unsafe { create_srd(context, attr_ex, &read_sized(efa_attr, size)?) }
     }
 
     fn efadv_create_cq(
@@ -102,7 +102,7 @@ entry! {
     ) -> *mut ibv_cq_ex {
         let driver = efa(&context)?;
         // SAFETY: the program passes a struct of this length.
-        let own = unsafe { read_sized(efa_attr, inlen, offset_of!(efadv_cq_init_attr, flags)) }?;
+        let own = unsafe { read_sized(efa_attr, size(inlen, offset_of!(efadv_cq_init_attr, flags))?) }?;
         ensure!(own.comp_mask == 0, "comp_mask must be 0");
         only(EFADV_WC_EX_WITH_SGID, own.wc_flags, "wc_flags")?;
         only(0u64, own.flags, "flags")?;
@@ -128,20 +128,16 @@ unsafe extern "C" fn read_source(cq: *mut efadv_cq, sgid: *mut [u8; 16]) -> c_in
 
 entry! {
     fast fn efadv_wc_read_sgid(cq: Handle<EfaCq>, sgid: Out<[u8; 16]>) -> NegatedErrno {
-        let queue = cq.0.inner.beneath().unwrap_or(&*cq.0.inner);
-        let queue = (queue as &dyn Any).downcast_ref::<DriverCq<Efa>>();
         // SAFETY: the program reads only between `ibv_start_poll` and `ibv_end_poll`.
         let current = unsafe { cq.0.current.state() };
-        let gid = queue.and_then(|queue| queue.inspect(|ring| ring.source_gid(current)));
+        let gid = cq.0.driver::<Efa>().and_then(|queue| queue.inspect(|ring| ring.source_gid(current)));
         sgid.write(gid.ok_or_else(|| Error::new(libc::ENOENT, "the sender has an address handle").routine())?.0);
         Ok(0)
     }
 }
 
 fn efa(context: &Context) -> Result<&DriverContext<Efa>> {
-    (context.inner.beneath().unwrap_or(&*context.inner) as &dyn Any)
-        .downcast_ref()
-        .ok_or_else(|| Error::unsupported("EFA's direct verbs"))
+    context.driver().ok_or_else(|| Error::unsupported("EFA's direct verbs"))
 }
 
 /// # Safety
@@ -167,45 +163,8 @@ unsafe fn create_srd(
     Ok(qp)
 }
 
-/// Reads a struct of any release, which has at least `least` bytes. The fields that it lacks are
-/// zero, and so must be those that are unknown here.
-///
-/// # Safety
-///
-/// `from` must be null or have `length` bytes, and any bytes must be a `T`.
-unsafe fn read_sized<T: Default>(from: *const T, length: u32, least: usize) -> Result<T> {
-    // SAFETY: the caller's promise.
-    let bytes =
-        unsafe { array(from.cast::<u8>(), check_length(length, least)?, "the attributes") }?;
-    let (known, unknown) = bytes.split_at(bytes.len().min(size_of::<T>()));
-    ensure!(
-        unknown.iter().all(|&byte| byte == 0),
-        "the attributes have fields that are unknown here"
-    );
-    let mut value = T::default();
-    // SAFETY: it has room for them, and the rest is the caller's promise.
-    unsafe { (&raw mut value).cast::<u8>().copy_from(known.as_ptr(), known.len()) };
-    Ok(value)
-}
-
-/// Fills a struct of any release, which has at least `least` bytes.
-///
-/// # Safety
-///
-/// `to` must be null or have `length` bytes, and a `T` must have no padding.
-unsafe fn write_sized<T>(to: *mut T, length: u32, least: usize, value: &T) -> Result<()> {
-    // SAFETY: the caller's promise.
-    let (places, bytes) = unsafe {
-        let bytes = slice::from_raw_parts((&raw const *value).cast::<u8>(), size_of::<T>());
-        (room(to.cast::<u8>(), check_length(length, least)?, "attr")?, bytes)
-    };
-    for (at, place) in places.iter_mut().enumerate() {
-        place.write(bytes.get(at).copied().unwrap_or(0));
-    }
-    Ok(())
-}
-
-fn check_length(length: u32, least: usize) -> Result<usize> {
-    ensure!(length as usize >= least, "inlen is {length}, but must be at least {least}");
-    Ok(length as usize)
+/// The size of the program's struct, whose first release had `least` bytes.
+fn size(inlen: u32, least: usize) -> Result<usize> {
+    ensure!(inlen as usize >= least, "inlen is {inlen}, but must be at least {least}");
+    Ok(inlen as usize)
 }

@@ -8,7 +8,7 @@ use std::{ptr, slice};
 
 use adverb_abi::mlx5dv::*;
 use adverb_abi::verbs::*;
-use adverb_families::driver::{DriverContext, DriverCq, DriverQp};
+use adverb_families::driver::{DriverContext, DriverQp};
 use adverb_families::mlx5::{
     CqOptions, MAX_DESCRIPTOR, Mlx5, QpOptions, RingLayout, Scatter, VENDOR_ID, descriptor_size,
 };
@@ -162,9 +162,7 @@ fn foreign_device() -> Error {
 }
 
 fn mlx5(context: &Context) -> Result<&DriverContext<Mlx5>> {
-    (context.inner.beneath().unwrap_or(&*context.inner) as &dyn Any)
-        .downcast_ref()
-        .ok_or_else(foreign_device)
+    context.driver().ok_or_else(foreign_device)
 }
 
 /// # Safety
@@ -251,8 +249,7 @@ fn describe_qp(qp: &Qp) -> Result<mlx5dv_qp> {
 }
 
 fn describe_cq(cq: &Cq) -> Result<mlx5dv_cq> {
-    let inner = cq.inner.beneath().unwrap_or(&*cq.inner) as &dyn Any;
-    let layout = inner.downcast_ref::<DriverCq<Mlx5>>().ok_or_else(foreign_device)?.layout();
+    let layout = cq.driver::<Mlx5>().ok_or_else(foreign_device)?.layout();
     let RingLayout { address: buf, entries: cqe_cnt, stride: cqe_size } = layout.ring;
     Ok(mlx5dv_cq {
         buf,

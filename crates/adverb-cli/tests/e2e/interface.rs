@@ -8,6 +8,11 @@ fn every_case_passes() {
 }
 
 #[test]
+fn a_drivers_waits_behave_alike() {
+    Sandbox::with("--nic mlx5").install(compile("interface")).run("interface waits/*").succeeds();
+}
+
+#[test]
 fn a_mistake_is_explained_once_unless_the_user_asks_for_quiet() {
     let sandbox = Sandbox::new();
     sandbox.install(compile("interface"));

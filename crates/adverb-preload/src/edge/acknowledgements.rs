@@ -1,8 +1,9 @@
 //! The acknowledgements that keep an object alive while the program holds an event about it.
 
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use super::lock;
 use crate::report;
 
 /// How long a wait lasts before it says what it is for.
@@ -30,7 +31,7 @@ impl Acknowledgements {
 
     /// As [`add`](Self::add), and shows `publish` the total while the object is sure to live.
     pub fn add_then(&self, events: u32, publish: impl FnOnce(u32)) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         state.count = state.count.wrapping_add(events);
         publish(state.count);
         if state.awaited {
@@ -43,7 +44,7 @@ impl Acknowledgements {
     pub fn wait(&self, delivered: u32, verb: &str, remedy: &str) {
         // The counts wrap, and a program may acknowledge more than it took.
         let owed = |state: &State| delivered.wrapping_sub(state.count).cast_signed();
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         state.awaited = true;
         let waited = self.changed.wait_timeout_while(state, PATIENCE, |state| owed(state) > 0);
         let (state, patience) = waited.unwrap_or_else(PoisonError::into_inner);
@@ -55,9 +56,5 @@ impl Acknowledgements {
             ));
             drop(self.changed.wait_while(state, |state| owed(state) > 0));
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -69,23 +69,6 @@ pub unsafe fn room<'a, T>(
     Ok(unsafe { slice::from_raw_parts_mut(start, length) })
 }
 
-/// Stores a struct that grows from release to release, for a caller whose version has `size`
-/// bytes. What this library does not know of it is zeroed.
-///
-/// # Safety
-///
-/// Unless it is null, `place` must point to `size` writable bytes.
-pub unsafe fn write_sized<T>(place: *mut T, size: usize, value: &T) -> Result<()> {
-    // SAFETY: the caller's promise.
-    let place = unsafe { room(place.cast::<u8>(), size, "the result") }?;
-    // SAFETY: any value can be viewed as bytes that may be uninitialised.
-    let bytes = unsafe { slice::from_raw_parts(ptr::from_ref(value).cast(), size_of::<T>()) };
-    let (known, newer) = place.split_at_mut(size.min(bytes.len()));
-    known.copy_from_slice(&bytes[..known.len()]);
-    newer.fill(MaybeUninit::new(0));
-    Ok(())
-}
-
 /// Borrows the program's descriptor `fd`.
 ///
 /// # Safety
@@ -166,9 +149,10 @@ pointers! {
     [T: Object] Released<T> = T::C, |pointer| Handle::from_ptr(pointer).map(Released);
 }
 
+/// The refusal of a null pointer for the argument called `name`.
 #[cold]
 #[inline(never)]
-pub(super) fn null(name: &str) -> Error {
+pub fn null(name: &str) -> Error {
     Error::invalid(format!("{name} is NULL"))
 }
 

@@ -1,21 +1,28 @@
 //! The edge between C and Rust: the one place where panics stop and errors become errnos.
 
 mod acknowledgements;
+mod allocation;
 mod argument;
 mod convention;
 mod handle;
+mod lifeline;
 mod section;
+mod sized;
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use acknowledgements::Acknowledgements;
 use adverb_verbs::provider::EventSource;
 use adverb_verbs::{Error, Result};
-pub use argument::{Argument, Out, array, descriptor, room, write_sized};
+pub use allocation::{allocated, allocated_list};
+pub use argument::{Argument, Out, array, descriptor, null, room};
 pub use convention::{Convention, Count, Errno, Found, MinusOne, NegatedErrno};
 pub use handle::{Handle, Object, Released, Shared};
+pub use lifeline::Lifeline;
 pub use section::Section;
+pub use sized::{read_sized, write_sized};
 
 use crate::report;
 
@@ -103,8 +110,10 @@ pub fn blocking<'a, R: Convention, E: 'a>(
             Ok(Attempt::Wait(source)) => source,
             Err(errno) => return R::failure(errno),
         };
-        if let Err(error) = source.wait() {
-            return R::failure(error.raw_os_error().unwrap_or(libc::EIO));
+        let failure = source.wait().err().map(|error| error.raw_os_error().unwrap_or(libc::EIO));
+        let destroyed = uncancelled(lifeline::let_go).then_some(libc::EIO);
+        if let Some(errno) = destroyed.or(failure) {
+            return R::failure(errno);
         }
     }
 }
@@ -114,13 +123,18 @@ pub fn blocking<'a, R: Convention, E: 'a>(
 #[cold]
 #[inline(never)]
 pub extern "C" fn missing<R: Convention>([function, parameter]: &[&'static str; 2]) -> R::C {
-    fast::<R, _>(function, || Err(argument::null(parameter)))
+    fast::<R, _>(function, || Err(null(parameter)))
 }
 
 /// Sets the calling thread's `errno`.
 pub fn set_errno(errno: c_int) {
     // SAFETY: the location is the calling thread's own, and always valid.
     unsafe { *libc::__errno_location() = errno };
+}
+
+/// Takes a lock, even if a panic that was contained has poisoned it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The panic boundary. The panic hook has printed the message by the time that it is caught.

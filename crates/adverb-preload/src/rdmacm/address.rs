@@ -12,7 +12,7 @@ use libc::{
     AF_INET, AF_INET6, in_addr, in6_addr, sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage,
 };
 
-use crate::edge::Argument;
+use crate::edge::{Argument, null};
 
 impl Argument for Option<Address> {
     type C = *mut sockaddr;
@@ -40,7 +40,7 @@ impl Argument for Address {
     unsafe fn from_c(address: Self::C, name: &'static str) -> Result<Self> {
         // SAFETY: the caller's promise.
         let address = unsafe { Option::from_c(address, name) }?;
-        address.ok_or_else(|| Error::invalid(format!("{name} is NULL")))
+        address.ok_or_else(|| null(name))
     }
 }
 

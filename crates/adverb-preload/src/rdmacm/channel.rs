@@ -5,11 +5,11 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use adverb_abi::rdmacm::rdma_event_channel;
-use adverb_verbs::{Error, Result, cm};
+use adverb_verbs::{Result, cm};
 
 use super::device;
 use crate::devices;
-use crate::edge::{Argument, Shared};
+use crate::edge::{Argument, Shared, null};
 
 thread_local! {
     /// The channel that this thread last took events from.
@@ -77,7 +77,7 @@ impl Argument for Arc<Channel> {
     unsafe fn from_c(channel: Self::C, name: &'static str) -> Result<Self> {
         // SAFETY: the caller's promise.
         let channel = unsafe { Option::from_c(channel, name) }?;
-        channel.ok_or_else(|| Error::invalid(format!("{name} is NULL")))
+        channel.ok_or_else(|| null(name))
     }
 }
 

@@ -10,10 +10,10 @@ use adverb_verbs::{
     Error, EventKind, QpAttributes, QpMask, QpNumber, QpState, QpType, Result, ensure,
 };
 
+use super::done;
 use super::id::{Id, Terms};
 use super::libibverbs::ibv_modify_qp;
-use super::{done, lock};
-use crate::edge::{Handle, MinusOne, Out, array};
+use crate::edge::{Handle, MinusOne, Out, array, lock};
 use crate::verbs::{enumerated, qp_attr_to_c};
 
 /// An identifier's part in a handshake. It borrows nothing, because another thread may destroy the

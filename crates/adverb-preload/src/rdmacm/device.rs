@@ -9,8 +9,8 @@ use adverb_verbs::cm::ReadLimits;
 use adverb_verbs::{Error, Result, Transport};
 
 use super::libibverbs::*;
-use super::{allocated, done, lock, made};
-use crate::edge::Out;
+use super::{done, made};
+use crate::edge::{Out, allocated_list, lock};
 
 /// An open device. It lasts as long as the process, since programs keep its context at will.
 pub struct Device {
@@ -73,8 +73,7 @@ entry! {
         if let Some(count) = num_devices {
             count.write(devices.as_ref().map_or(0, |devices| devices.len() as c_int));
         }
-        let contexts = devices?.iter().map(|device| device.context);
-        allocated(&contexts.chain([ptr::null_mut()]).collect::<Vec<_>>())
+        allocated_list(devices?.iter().map(|device| device.context))
     }
 
     fn rdma_free_devices(list: *mut *mut ibv_context) {

@@ -13,9 +13,8 @@ use adverb_verbs::{Error, QpType, Result, ensure};
 use super::channel::Channel;
 use super::connect::Party;
 use super::id::Id;
-use super::lock;
 use super::multicast::Membership;
-use crate::edge::{Argument, Attempt, Handle, MinusOne, Object, Out, Released, Shared};
+use crate::edge::{Argument, Attempt, Handle, MinusOne, Object, Out, Released, Shared, lock};
 use crate::verbs::ah_attr_to_c;
 
 /// `struct rdma_cm_event`. Dropping it acknowledges it.

@@ -13,10 +13,9 @@ use super::channel::Channel;
 use super::device::Device;
 use super::endpoint::Template;
 use super::event::REMEDY;
-use super::lock;
 use super::multicast::Membership;
 use super::names::Names;
-use crate::edge::{Acknowledgements, Handle, MinusOne, Object, Out, Released, Shared, array};
+use crate::edge::{Acknowledgements, Handle, MinusOne, Object, Out, Released, Shared, array, lock};
 
 /// `struct rdma_cm_id`.
 pub struct Id {

@@ -28,8 +28,6 @@ mod route;
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::io;
-use std::ptr::NonNull;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use adverb_verbs::{Error, Result};
 
@@ -39,10 +37,6 @@ use adverb_verbs::{Error, Result};
 unsafe fn cell<'a, T>(place: *mut T) -> &'a Cell<T> {
     // SAFETY: a cell has the layout of its content, and the rest is the caller's promise.
     unsafe { &*place.cast() }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The outcome of a verb that returns an errno.
@@ -59,14 +53,4 @@ fn made<T>(object: *mut T) -> Result<*mut T> {
 /// A verb has given its reason already.
 fn explained(errno: c_int) -> Error {
     Error::new(errno, "a verb failed").routine()
-}
-
-/// A copy of `items` that `free` releases. Programs build and take apart what holds these.
-fn allocated<T: Copy>(items: &[T]) -> Result<*mut T> {
-    // SAFETY: any size may be asked for.
-    let copy = NonNull::new(unsafe { libc::malloc(size_of_val(items)) }.cast::<T>());
-    let copy = copy.ok_or(Error::exhausted("out of memory"))?.as_ptr();
-    // SAFETY: it is new, has room for the items, and is aligned for any C type.
-    unsafe { copy.copy_from_nonoverlapping(items.as_ptr(), items.len()) };
-    Ok(copy)
 }

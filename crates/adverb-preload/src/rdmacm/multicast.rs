@@ -8,11 +8,11 @@ use adverb_abi::rdmacm::*;
 use adverb_verbs::cm::{Address, Destination};
 use adverb_verbs::{Error, Gid, Lid, Result, Token, ensure};
 
+use super::done;
 use super::event::REMEDY;
 use super::id::Id;
 use super::libibverbs::{ibv_attach_mcast, ibv_detach_mcast};
-use super::{done, lock};
-use crate::edge::{Acknowledgements, Argument, Handle, MinusOne};
+use crate::edge::{Acknowledgements, Argument, Handle, MinusOne, lock};
 use crate::verbs::only;
 
 pub struct Membership {

@@ -10,8 +10,7 @@ use libc::{addrinfo, sockaddr, socklen_t};
 
 use super::address::to_c;
 use super::id::Id;
-use super::{allocated, lock};
-use crate::edge::{Argument, Count, Handle, MinusOne, Out, array};
+use crate::edge::{Argument, Count, Handle, MinusOne, Out, allocated, array, lock};
 
 /// A list of `rdma_addrinfo`, which it frees unless it is handed to the program.
 pub struct Names(*mut rdma_addrinfo);

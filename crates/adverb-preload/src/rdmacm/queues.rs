@@ -89,6 +89,14 @@ impl Id {
         ensure!(field!(self.qp).get().is_null(), "the id has a QP already");
         let (device, channel) = (self.device()?, self.channel()?);
         fill(&mut attr.comp_mask, IBV_QP_INIT_ATTR_PD, &mut attr.pd, || Ok(field!(self.pd).get()))?;
+        // SAFETY: the caller's promise.
+        let owner = unsafe { attr.pd.as_ref() }.map_or(device.context, |pd| pd.context);
+        ensure!(owner == device.context, "pd belongs to another context: allocate it on id->verbs");
+        let [send, recv] = self.own_cqs();
+        ensure!(
+            send.admits(attr.send_cq) && recv.admits(attr.recv_cq),
+            "the id has another CQ already"
+        );
         if self.kind == QpType::XrcRecv {
             fill(&mut attr.comp_mask, IBV_QP_INIT_ATTR_XRCD, &mut attr.xrcd, || device.xrcd())?;
         }
@@ -96,7 +104,6 @@ impl Id {
             attr.srq = field!(self.srq).get();
         }
         let mut create = || {
-            let [send, recv] = self.own_cqs();
             attr.send_cq = send.unless(attr.send_cq, self, attr.cap.max_send_wr)?;
             attr.recv_cq = recv.unless(attr.recv_cq, self, attr.cap.max_recv_wr)?;
             // SAFETY: the caller's promise.
@@ -164,12 +171,17 @@ impl Id {
 }
 
 impl OwnCq<'_> {
+    fn admits(&self, given: *mut ibv_cq) -> bool {
+        given.is_null() || [null_mut(), given].contains(&self.cq.get())
+    }
+
     /// The program's queue if it has `given` one, or else this one, made now if need be.
     fn unless(&self, given: *mut ibv_cq, id: &Id, size: u32) -> Result<*mut ibv_cq> {
-        let own = self.cq.get();
-        ensure!(own.is_null() || given.is_null() || own == given, "the id has another CQ already");
-        if !own.is_null() || !given.is_null() || size == 0 {
-            return Ok(if own.is_null() { given } else { own });
+        if !given.is_null() {
+            return Ok(given);
+        }
+        if !self.cq.get().is_null() || size == 0 {
+            return Ok(self.cq.get());
         }
         let (context, cq_context) = (id.device()?.context, id.c.as_ptr().cast());
         // SAFETY: the context is open, and the channel is new.

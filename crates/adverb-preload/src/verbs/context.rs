@@ -1,5 +1,6 @@
 //! An open device, and its function tables.
 
+use std::any::Any;
 use std::fs::File;
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
@@ -7,15 +8,18 @@ use std::ptr;
 use std::sync::Arc;
 
 use adverb_abi::verbs::*;
+use adverb_families::driver::{Driver, DriverContext};
 use adverb_verbs::{Error, RawPackets, Result, ensure, provider};
 
 use super::*;
-use crate::edge::{Argument, Handle, MinusOne, Released, Shared};
+use crate::edge::{Argument, Handle, Lifeline, MinusOne, Released, Shared};
 
 /// `struct ibv_context`.
 pub(crate) struct Context {
     c: Shared<verbs_context>,
     pub device: &'static Arc<dyn provider::Device>,
+    /// It comes before `inner`, whose end wakes the threads that wait for asynchronous events.
+    pub(super) lifeline: Lifeline<()>,
     pub inner: Arc<dyn provider::Context>,
     /// Its driver's own end for a batch of `ibv_wr_*`.
     pub wr_complete: Option<unsafe extern "C" fn(*mut ibv_qp_ex) -> std::ffi::c_int>,
@@ -39,6 +43,11 @@ impl Context {
     /// The device's limits for Ethernet frames, without which it refuses this `feature`.
     pub fn raw_packets(&self, feature: &str) -> Result<RawPackets> {
         self.device.attributes()?.raw_packets.ok_or_else(|| Error::unsupported(feature))
+    }
+
+    /// The context of the driver `D`, if that is what lies beneath any layers.
+    pub fn driver<D: Driver>(&self) -> Option<&DriverContext<D>> {
+        (self.inner.beneath().unwrap_or(&*self.inner) as &dyn Any).downcast_ref()
     }
 
     /// The object of this context that the field called `name` points to.
@@ -97,8 +106,15 @@ pub(crate) fn open_device(device: Handle<Device>) -> Result<Handle<Context>> {
         abi_compat: VERBS_ABI_IS_EXTENDED,
         ..Default::default()
     };
-    let c = Shared::new(extended_table(context));
-    Ok(Handle::new(Context { c, device: device.inner, inner, wr_complete, _commands: commands }))
+    let (c, lifeline) = (Shared::new(extended_table(context)), Lifeline::default());
+    Ok(Handle::new(Context {
+        c,
+        device: device.inner,
+        lifeline,
+        inner,
+        wr_complete,
+        _commands: commands,
+    }))
 }
 
 fn classic_table() -> ibv_context_ops {

@@ -12,7 +12,10 @@ entry! {
         event: Out<ibv_async_event>,
     ) -> MinusOne {
         let source = context.get().inner.events();
-        let Some(next) = source.try_next()? else { return Ok(Attempt::Wait(source)) };
+        let Some(next) = source.try_next()? else {
+            context.lifeline.hold();
+            return Ok(Attempt::Wait(source));
+        };
         event.write(to_c(next));
         Ok(Attempt::Done(()))
     }

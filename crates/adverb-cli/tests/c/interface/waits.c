@@ -1,6 +1,7 @@
 // The blocking calls, under cancellation and signals.
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "work.h"
@@ -11,6 +12,7 @@ struct waiter {
     _Atomic bool returned;
     int result, error;
     pthread_t thread;
+    _Atomic pid_t task;
 };
 
 static void clean_up(void *argument) {
@@ -22,6 +24,7 @@ static void *wait_for_event(void *argument) {
     struct ibv_async_event event;
     struct ibv_cq *cq;
     void *cq_context;
+    w->task = gettid();
     pthread_cleanup_push(clean_up, w);
     w->result = w->asynchronous ? ibv_get_async_event(w->e->context, &event)
                                 : ibv_get_cq_event(w->e->channel, &cq, &cq_context);
@@ -31,9 +34,20 @@ static void *wait_for_event(void *argument) {
     return NULL;
 }
 
+static bool is_asleep(pid_t task) {
+    char path[64], state = 0;
+    snprintf(path, sizeof path, "/proc/self/task/%d/stat", task);
+    FILE *file = MADE(fopen(path, "r"));
+    CHECK_EQ(fscanf(file, "%*d (%*[^)]) %c", &state), 1);
+    fclose(file);
+    return state == 'S';
+}
+
 static void start(struct waiter *w) {
     OK(pthread_create(&w->thread, NULL, wait_for_event, w));
-    usleep(MOMENT * 1e6);
+    do
+        usleep(MOMENT * 1e6);
+    while (!w->task || !is_asleep(w->task));
 }
 
 static void raise_completion_event(struct end *e) {
@@ -112,6 +126,28 @@ CASE(restarting_signal_does_not) {
     raise_completion_event(w.e);
     OK(pthread_join(w.thread, NULL));
     OK(w.result);
+}
+
+CASE(closing_the_device_fails_a_wait_for_its_events) {
+    struct end e = {.context = MADE(ibv_open_device(opened()->context->device))};
+    struct waiter w = {&e, .asynchronous = true};
+    start(&w);
+    OK(ibv_close_device(e.context));
+    OK(pthread_join(w.thread, NULL));
+    CHECK_EQ(w.result, -1);
+    CHECK_EQ(w.error, EIO);
+}
+
+CASE(a_thread_sleeps_on_when_its_channel_is_destroyed) {
+    struct end e = {.channel = MADE(ibv_create_comp_channel(opened()->context))};
+    struct waiter w = {.e = &e};
+    void *outcome;
+    start(&w);
+    OK(ibv_destroy_comp_channel(e.channel));
+    usleep(MOMENT * 1e6);
+    OK(pthread_cancel(w.thread));
+    OK(pthread_join(w.thread, &outcome));
+    CHECK(outcome == PTHREAD_CANCELED);
 }
 
 CASE(surplus_acknowledgements_do_not_hold_up_destruction) {

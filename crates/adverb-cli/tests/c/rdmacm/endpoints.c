@@ -102,3 +102,19 @@ CASE(a_shared_receive_queue_serves_the_queue_pair) {
     rdma_destroy_srq(id);
     CHECK(!id->qp && !id->srq && !id->send_cq && !id->recv_cq_channel);
 }
+
+CASE(a_queue_pair_needs_the_ids_own_context_and_queues) {
+    struct rdma_event_channel *channel = MADE(rdma_create_event_channel());
+    struct rdma_cm_id *id = routed_id(channel, RDMA_PS_TCP, local_address());
+    struct ibv_context *other = MADE(ibv_open_device(id->verbs->device));
+    struct ibv_qp_init_attr init = *SMALL_QP;
+    init.qp_type = IBV_QPT_RC;
+    init.send_cq = init.recv_cq = MADE(ibv_create_cq(other, 16, NULL, NULL, 0));
+    FAILS(rdma_create_qp(id, MADE(ibv_alloc_pd(other)), &init), EINVAL);
+
+    struct ibv_cq *own = id->recv_cq = MADE(ibv_create_cq(id->verbs, 16, NULL, NULL, 0));
+    init.send_cq = init.recv_cq = MADE(ibv_create_cq(id->verbs, 16, NULL, NULL, 0));
+    FAILS(rdma_create_qp(id, NULL, &init), EINVAL);
+    CHECK(id->recv_cq == own);
+    OK(ibv_destroy_cq(own));
+}

@@ -9,14 +9,14 @@ use adverb_verbs::Notify;
 use adverb_verbs::provider::CompletionChannel;
 
 use super::Cq;
-use crate::edge::{Attempt, Errno, Handle, MinusOne, Out, Released, Shared};
+use crate::edge::{Attempt, Errno, Handle, Lifeline, MinusOne, Out, Released, Shared};
 use crate::verbs::Context;
 
 /// `struct ibv_comp_channel`.
 pub(crate) struct Channel {
     c: Shared<ibv_comp_channel>,
     context: Handle<Context>,
-    pub inner: Box<dyn CompletionChannel>,
+    pub inner: Lifeline<Box<dyn CompletionChannel>>,
 }
 child!(Channel: ibv_comp_channel);
 
@@ -34,7 +34,7 @@ entry! {
         let inner = context.inner.create_channel()?;
         let fd = inner.as_fd().as_raw_fd();
         let c = Shared::new(ibv_comp_channel { context: context.as_ptr(), fd, refcnt: 0 });
-        Ok(Handle::new(Channel { c, context, inner }))
+        Ok(Handle::new(Channel { c, context, inner: Lifeline::new(inner) }))
     }
 
     fn ibv_destroy_comp_channel(channel: Released<Channel>) -> Errno {
@@ -52,8 +52,11 @@ entry! {
         cq: Out<*mut ibv_cq>,
         cq_context: Out<*mut c_void>,
     ) -> MinusOne {
-        let source = &*channel.get().inner;
-        let Some(token) = source.try_next()? else { return Ok(Attempt::Wait(source)) };
+        let source = &**channel.get().inner;
+        let Some(token) = source.try_next()? else {
+            channel.inner.hold();
+            return Ok(Attempt::Wait(source));
+        };
         let queue = Handle::<Cq>::pointer_for(token);
         cq.write(queue);
         // SAFETY: a queue lives until its events are acknowledged.

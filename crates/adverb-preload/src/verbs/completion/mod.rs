@@ -3,11 +3,13 @@
 mod channel;
 mod poll;
 
+use std::any::Any;
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use adverb_abi::efadv::efadv_cq;
 use adverb_abi::verbs::*;
+use adverb_families::driver::{Driver, DriverCq};
 use adverb_verbs::provider::CompletionQueue;
 use adverb_verbs::{Completion, CqSpec, Result, ensure};
 pub(crate) use channel::*;
@@ -37,6 +39,13 @@ child!(Cq: ibv_cq);
 unsafe impl Object for Extended<Cq> {
     type C = ibv_cq_ex;
     const OFFSET: usize = Cq::OFFSET;
+}
+
+impl Cq {
+    /// The queue of the driver `D`, if that is what lies beneath any layers.
+    pub fn driver<D: Driver>(&self) -> Option<&DriverCq<D>> {
+        (self.inner.beneath().unwrap_or(&*self.inner) as &dyn Any).downcast_ref()
+    }
 }
 
 entry! {

@@ -2,7 +2,8 @@
 
 use adverb_abi::verbs::*;
 use adverb_verbs::{
-    AddressVector, AhId, CompletionFlags, Error, Gid, GlobalRoute, Lid, Result, RouteHeader,
+    AddressVector, AhId, CompletionFlags, Error, Gid, GidEntry, GidType, GlobalRoute, Lid, Result,
+    RouteHeader,
 };
 
 use super::port::gids;
@@ -114,11 +115,33 @@ fn route_back(context: &Context, port: u8, grh: Option<&Grh>) -> Result<GlobalRo
     let unreadable = "grh must point to the first 40 bytes of the receive's buffer";
     let header = RouteHeader::parse(grh).ok_or(Error::new(libc::EPROTONOSUPPORT, unreadable))?;
     let RouteHeader { source, destination, flow_label, hop_limit, traffic_class } = header;
-    let own = gids(&**context.device, port)?.into_iter().find(|(_, own)| own.gid == destination);
-    let source_index = own.and_then(|(index, _)| index.try_into().ok()).ok_or_else(|| {
+    let own = entry_for(gids(&**context.device, port)?, destination, RouteHeader::is_udp(grh));
+    let source_index = own.ok_or_else(|| {
         Error::invalid(format!(
             "the datagram went to {destination}, which is no GID of port {port}"
         ))
     })?;
     Ok(GlobalRoute { destination: source, source_index, flow_label, hop_limit, traffic_class })
+}
+
+/// A RoCE port may list a GID once for each version, and a reply must use the sender's.
+fn entry_for(table: Vec<(u32, GidEntry)>, gid: Gid, is_udp: bool) -> Option<u8> {
+    let same = table.into_iter().filter(|(_, entry)| entry.gid == gid);
+    let (index, _) = same.min_by_key(|(_, entry)| (entry.kind == GidType::RoceV2) != is_udp)?;
+    index.try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_uses_the_version_of_roce_that_the_datagram_came_by() {
+        let gid = Gid::link_local(1);
+        let entry = |kind| GidEntry { gid, kind, interface: 1 };
+        let table = || vec![(2, entry(GidType::RoceV1)), (3, entry(GidType::RoceV2))];
+        assert_eq!(entry_for(table(), gid, false), Some(2));
+        assert_eq!(entry_for(table(), gid, true), Some(3));
+        assert_eq!(entry_for(table(), Gid::link_local(2), true), None);
+    }
 }

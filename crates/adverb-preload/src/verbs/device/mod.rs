@@ -7,17 +7,16 @@ mod port;
 mod rate;
 
 use std::ffi::{c_char, c_int};
-use std::ptr;
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use address::*;
 use adverb_abi::verbs::*;
-use adverb_verbs::{Error, Transport, provider};
+use adverb_verbs::{Transport, provider};
 pub(crate) use attributes::*;
 pub(crate) use port::*;
 
 use crate::devices;
-use crate::edge::{Handle, Object, Out, Shared};
+use crate::edge::{Handle, Object, Out, Shared, allocated_list};
 
 /// `struct ibv_device`. It lives as long as the process.
 #[repr(C)]
@@ -60,19 +59,11 @@ entry! {
         }
         let found = found?;
         let devices = DEVICES.get_or_init(|| found.iter().enumerate().map(Device::new).collect());
-        // Programs reorder and cut the list, so its length cannot be what frees it.
-        // SAFETY: any size may be asked for.
-        let list = unsafe { libc::calloc(devices.len() + 1, size_of::<*mut ibv_device>()) };
-        let list = ptr::NonNull::new(list.cast()).ok_or(Error::exhausted("out of memory"))?;
-        for (index, device) in devices.iter().enumerate() {
-            // SAFETY: the list has room for every device, and the null after them.
-            unsafe { list.add(index).write(ptr::from_ref(device).cast_mut().cast()) };
-        }
-        Ok(list.as_ptr())
+        allocated_list(devices.iter().map(|device| device.c.as_ptr()))
     }
 
     fn ibv_free_device_list(list: *mut *mut ibv_device) {
-        // SAFETY: it came from `calloc`.
+        // SAFETY: it came from `malloc`.
         unsafe { libc::free(list.cast()) };
         Ok(())
     }

@@ -2,14 +2,14 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use adverb_abi::verbs::*;
 use adverb_verbs::{Access, Error, Memory, RegionId, RegionSpec, Result, ensure};
 
 use super::buffer::Buffer;
 use super::{Dm, Pd};
-use crate::edge::{Argument, Errno, Handle, MinusOne, Released, Shared, descriptor};
+use crate::edge::{Argument, Errno, Handle, MinusOne, Released, Shared, descriptor, lock};
 use crate::verbs::{Context, only, sges};
 
 /// `struct ibv_mr`.
@@ -32,27 +32,16 @@ impl Mr {
 
 entry! {
     fn ibv_reg_mr(pd: Handle<Pd>, addr: *mut c_void, length: usize, access: u32) -> Handle<Mr> {
-        register(pd, host(addr), length, addr.addr() as u64, access)
+        register(pd, host(addr), length, None, access)
     }
 
-    fn ibv_reg_mr_iova(
-        pd: Handle<Pd>,
-        addr: *mut c_void,
-        length: usize,
-        iova: u64,
-        access: u32,
-    ) -> Handle<Mr> {
-        register(pd, host(addr), length, iova, access)
+    fn ibv_reg_mr_iova(pd: Handle<Pd>, addr: *mut c_void, length: usize, iova: u64, access: u32) -> Handle<Mr> {
+        register(pd, host(addr), length, Some(iova), access)
     }
 
-    fn ibv_reg_mr_iova2(
-        pd: Handle<Pd>,
-        addr: *mut c_void,
-        length: usize,
-        iova: u64,
-        access: u32,
-    ) -> Handle<Mr> {
-        register(pd, host(addr), length, iova, access)
+    /// In rdma-core it differs from the above only in taking the optional access flags.
+    fn ibv_reg_mr_iova2(pd: Handle<Pd>, addr: *mut c_void, length: usize, iova: u64, access: u32) -> Handle<Mr> {
+        register(pd, host(addr), length, Some(iova), access)
     }
 
     fn ibv_reg_dmabuf_mr(
@@ -63,9 +52,7 @@ entry! {
         fd: c_int,
         access: u32,
     ) -> Handle<Mr> {
-        // UCX passes -1 to learn, from the errno, whether the call is supported.
-        let file = file(fd, offset).map_err(|error| if fd == -1 { error.routine() } else { error });
-        register(pd, file?, length, iova, access)
+        register(pd, file(fd, offset)?, length, Some(iova), access)
     }
 
     fn ibv_reg_buf_mr(
@@ -75,7 +62,7 @@ entry! {
         length: usize,
         access: u32,
     ) -> Handle<Mr> {
-        register(pd, buf.part(pd, addr.addr(), length, access)?, length, addr.addr() as u64, access)
+        register(pd, buf.part(pd, addr.addr(), length, access)?, length, None, access)
     }
 
     fn ibv_reg_mr_ex(pd: Handle<Pd>, attr: &ibv_mr_init_attr) -> Handle<Mr> {
@@ -93,8 +80,7 @@ entry! {
             IN_FILE if has_iova => file(attr.fd, attr.fd_offset)?,
             _ => return Err(Error::invalid("comp_mask must name addr, or fd, fd_offset and iova")),
         };
-        let iova = if has_iova { attr.iova } else { attr.addr.addr() as u64 };
-        register(pd, memory, attr.length, iova, attr.access)
+        register(pd, memory, attr.length, has_iova.then_some(attr.iova), attr.access)
     }
 
     fn ibv_reg_dm_mr(
@@ -105,11 +91,11 @@ entry! {
         access: u32,
     ) -> Handle<Mr> {
         pd.context.check_owns(&*dm, "dm")?;
-        register(pd, Memory::Device { id: dm.inner.id(), offset }, length, 0, access)
+        register(pd, Memory::Device { id: dm.inner.id(), offset }, length, None, access)
     }
 
     fn ibv_alloc_null_mr(pd: Handle<Pd>) -> Handle<Mr> {
-        register(pd, Memory::Null, usize::MAX, 0, Access::LOCAL_WRITE.bits())
+        register(pd, Memory::Null, usize::MAX, None, Access::LOCAL_WRITE.bits())
     }
 
     /// Every failure leaves the region as it was, which is what `IBV_REREG_MR_ERR_INPUT` says.
@@ -124,7 +110,7 @@ entry! {
         let known =
             IBV_REREG_MR_CHANGE_TRANSLATION | IBV_REREG_MR_CHANGE_PD | IBV_REREG_MR_CHANGE_ACCESS;
         ensure!(flags != 0 && flags & !known == 0, "flags cannot be {flags:#x}");
-        let mut current = mr.spec.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = lock(&mr.spec);
         // SAFETY: the program does not use a region while it re-registers it.
         let (mut spec, c) = (current.clone(), unsafe { &mut *mr.c.as_ptr() });
         ensure!(
@@ -190,14 +176,16 @@ fn file(fd: c_int, offset: u64) -> Result<Memory> {
     Ok(Memory::Descriptor { file: Arc::new(file), offset })
 }
 
+/// Requests address the region from `iova`, or else from its memory's own address.
 fn register(
     pd: Handle<Pd>,
     memory: Memory,
     length: usize,
-    iova: u64,
+    iova: Option<u64>,
     access: u32,
 ) -> Result<Handle<Mr>> {
     let (context, access) = (pd.context, Access::from_bits_retain(access));
+    let iova = iova.unwrap_or(memory.address());
     let spec = RegionSpec { pd: pd.id, memory, length: length as u64, iova, access };
     // SAFETY: by registering memory, a C program gives it to the device.
     let region = unsafe { context.inner.register(&spec) }?;
@@ -211,15 +199,10 @@ fn to_c(
     spec: &RegionSpec,
     region: adverb_verbs::Region,
 ) -> ibv_mr {
-    let address = match spec.memory {
-        Memory::Host { address } | Memory::Shared { address, .. } => address,
-        Memory::Descriptor { offset, .. } => offset as usize,
-        Memory::Device { .. } | Memory::Null => 0,
-    };
     ibv_mr {
         context: context.as_ptr(),
         pd,
-        addr: ptr::with_exposed_provenance_mut(address),
+        addr: ptr::with_exposed_provenance_mut(spec.memory.address() as usize),
         length: spec.length as usize,
         handle: region.id.0,
         lkey: region.lkey.0,

@@ -21,7 +21,8 @@ entry! {
         init_attr: &ibv_rwq_ind_table_init_attr,
     ) -> Handle<Table> {
         only(0u32, init_attr.comp_mask, "comp_mask")?;
-        let (log, most) = (init_attr.log_ind_tbl_size, context.raw_packets("RSS")?.max_table_size.ilog2());
+        let (log, most) = (init_attr.log_ind_tbl_size, context.raw_packets("RSS")?.max_table_size);
+        let most = most.checked_ilog2().ok_or_else(|| Error::unsupported("RSS"))?;
         ensure!(log <= most, "log_ind_tbl_size is {log}, but the device allows {most}");
         // SAFETY: the program passes this many of its live work queues.
         let queues = unsafe {

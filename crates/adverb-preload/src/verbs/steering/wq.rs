@@ -3,7 +3,7 @@
 use adverb_abi::verbs::*;
 use adverb_uverbs::steering::ModifyWq;
 use adverb_verbs::provider::QueuePair;
-use adverb_verbs::{Operations, QpCapacities, QpMask, QpSpec, QpType, Result, Token, ensure};
+use adverb_verbs::{QpCapacities, QpMask, QpSpec, QpType, Result, Token, ensure};
 
 use crate::edge::{Acknowledgements, Errno, Handle, Released, Shared};
 use crate::verbs::{Context, Cq, Pd, ibv_post_wq_recv, only};
@@ -70,16 +70,10 @@ unsafe fn spec(context: &Context, token: Token, attr: &ibv_wq_init_attr) -> Resu
     let (max_recv_wr, max_recv_sge) = (attr.max_wr, attr.max_sge);
     Ok(QpSpec {
         token,
-        kind: QpType::Wq,
         pd: Some(pd.id),
-        xrcd: None,
         send_cq: Some(cq.inner.id()),
         recv_cq: Some(cq.inner.id()),
-        srq: None,
         capacities: QpCapacities { max_recv_wr, max_recv_sge, ..QpCapacities::default() },
-        signal_all: false,
-        required: Operations::empty(),
-        block_own_multicast: false,
-        max_tso_header: 0,
+        ..QpSpec::new(QpType::Wq)
     })
 }
