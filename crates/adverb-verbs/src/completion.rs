@@ -151,7 +151,7 @@ impl Completion {
 }
 
 /// A failed request's status, and why.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Failure {
     /// The status of its completion.
     pub status: Status,

@@ -302,7 +302,7 @@ impl PortAttributes {
 }
 
 /// The traffic that has crossed a port.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct PortCounters {
     /// Packets sent.
     pub sent_packets: u64,

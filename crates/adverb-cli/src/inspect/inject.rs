@@ -56,7 +56,11 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         Event::PortUp => (Injection::PortUp, EventKind::PortActive),
     };
     let (inspector, path) = fabric.open()?;
-    let Injected { events, processes, silent } = inspector.inject(injection, pid, PATIENCE)?;
+    let Injected { events, processes, silent, other_versions } =
+        inspector.inject(injection, pid, PATIENCE)?;
+    if other_versions != 0 {
+        eprintln!("adverb: it missed {} of another version of adverb", count(other_versions));
+    }
     if events == 0 && silent == 0 && !is_port {
         let who = pid.map_or("no process".into(), |pid| format!("no process {pid}"));
         let what = match (event, qp) {

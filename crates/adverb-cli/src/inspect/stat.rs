@@ -46,8 +46,9 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 fn process(member: &Member) -> Value {
-    let Some(report) = &member.report else {
-        return json!({ "pid": member.pid, "answering": false });
+    let report = match &member.report {
+        Ok(report) => report,
+        Err(why) => return json!({ "pid": member.pid, "answering": false, "why": why.to_string() }),
     };
     let counters = &report.counters;
     json!({

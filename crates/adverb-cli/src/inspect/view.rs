@@ -56,7 +56,7 @@ impl Survey {
     }
 
     fn reports(&self) -> impl Iterator<Item = (Option<u32>, &Report)> {
-        self.members.iter().filter_map(|member| Some((member.pid, member.report.as_ref()?)))
+        self.members.iter().filter_map(|member| Some((member.pid, member.report.as_ref().ok()?)))
     }
 
     fn qps(&self) -> impl Iterator<Item = (Option<u32>, &Report, &QpReport)> {
@@ -69,8 +69,9 @@ impl Survey {
 
     fn processes(&self, earlier: Option<&Self>) -> Table {
         let row = |member: &Member| {
-            let Some(report) = &member.report else {
-                return (Tone::Trouble, vec![pid(member.pid), "(not answering)".into()]);
+            let report = match &member.report {
+                Ok(report) => report,
+                Err(why) => return (Tone::Trouble, vec![pid(member.pid), format!("({why})")]),
             };
             let mut others = earlier.into_iter().flat_map(Self::reports);
             let before = others.find(|(pid, _)| pid.is_some() && *pid == member.pid);

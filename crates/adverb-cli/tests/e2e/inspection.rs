@@ -55,6 +55,26 @@ fn stopped_processes_are_listed_and_get_their_events_later() {
 }
 
 #[test]
+fn a_process_of_another_version_is_listed_as_that() {
+    let sandbox = Sandbox::new();
+    let _scene = scene(&sandbox);
+    // It puts its question to a real process, and then takes a seat and answers two.
+    let stranger = r"import os, socket, sys
+os.chdir(sys.argv[1]); version = b'\x0aadverb 9.9'
+asker, door = (socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(2))
+asker.connect('seat-0'); asker.send(version); assert asker.recv(99)[1:8] == b'adverb '
+door.bind('seat-9'); door.listen(); print('ready', flush=True)
+for _ in range(2): call = door.accept()[0]; call.recv(99); call.send(version)";
+    let mut stranger =
+        sandbox.plain("/usr/bin/python3 -c").arg(stranger).arg(sandbox.fabric()).spawn();
+    stranger.wait_for_output("ready");
+    sandbox.plain("adverb stat").succeeds().assert_prints("(runs another version: adverb 9.9)");
+    let injected = sandbox.plain("adverb inject qp-error").succeeds();
+    assert!(injected.stderr.contains("it missed 1 process of another version"));
+    stranger.succeeds();
+}
+
+#[test]
 fn top_shows_rates_in_a_terminal_and_gives_it_back() {
     let sandbox = Sandbox::new();
     let _scene = scene(&sandbox);

@@ -11,8 +11,8 @@ use adverb_verbs::{
     QpType, Result, Status, Subject,
 };
 
-use super::question::{Injection, Question};
-use super::report::{Fill, Portable, QpFailure, QpReport, Report};
+use super::question::{Injection, Question, Unread, decode, encode};
+use super::report::{Fill, QpFailure, QpReport, Report};
 use crate::engine::{Creator, Endpoint, Engine};
 use crate::events::EventQueue;
 use crate::fabric::{Fabric, socket};
@@ -96,12 +96,11 @@ impl Engine {
     /// Answers the first message on a socket, if that is an inspector's question.
     pub fn answer_inspector(&mut self, socket: &PrivateFd, bytes: &[u8]) -> bool {
         // An inspector that has left misses its answer, and that is all.
-        let _ = match Question::decode(bytes) {
-            None => return false,
-            Some(Question::Describe) => send_report(socket, &self.report()),
-            Some(Question::Inject(event)) => {
-                socket::send(socket, &self.inject(event).encode(), &[])
-            }
+        let _ = match decode(bytes) {
+            Ok(Question::Describe) => send_report(socket, &self.report()),
+            Ok(Question::Inject(event)) => socket::send(socket, &encode(&self.inject(event)), &[]),
+            Err(Unread::Version(_)) => socket::send(socket, &encode(&()), &[]),
+            Err(Unread::Foreign) => return false,
         };
         true
     }
@@ -197,8 +196,8 @@ impl Engine {
 
 /// A report may be larger than a socket holds, and the engine cannot wait for a reader.
 fn send_report(socket: &PrivateFd, report: &Report) -> io::Result<bool> {
-    let bytes = report.encode();
+    let bytes = encode(report);
     let mut file = File::from(memory_file("adverb-report", bytes.len())?);
     file.write_all(&bytes)?;
-    socket::send(socket, &(bytes.len() as u32).encode(), &[file.as_fd()])
+    socket::send(socket, &encode(&()), &[file.as_fd()])
 }

@@ -1,14 +1,14 @@
 //! The outside of an inspection.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use adverb_verbs::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::question::{Injection, Question};
-use super::report::{Portable, Report};
+use super::question::{Injection, Question, Unread, decode, encode};
+use super::report::Report;
 use crate::Config;
 use crate::fabric::board::{Board, SEATS};
 use crate::fabric::socket::{self, Received};
@@ -28,8 +28,17 @@ pub struct Inspector {
 pub struct Member {
     /// Its id, unless that is of another namespace.
     pub pid: Option<u32>,
-    /// What it said, unless it is stopped.
-    pub report: Option<Report>,
+    /// What it said.
+    pub report: Result<Report, Silence>,
+}
+
+/// Why a process gave no report.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Silence {
+    /// It is not answering, as when it is stopped.
+    NoAnswer,
+    /// It runs this other version of adverb.
+    Version(String),
 }
 
 /// What came of an injection.
@@ -41,6 +50,8 @@ pub struct Injected {
     pub processes: u32,
     /// The processes that did not answer. They get it when they run again.
     pub silent: u32,
+    /// The processes that run another version of adverb, and so do not get it.
+    pub other_versions: u32,
 }
 
 /// A question that has been put.
@@ -74,11 +85,11 @@ impl Inspector {
         for (seat, call) in calls {
             match call.answer(deadline) {
                 Received::Nothing => {
-                    members.push(Member { pid: call.pid, report: None });
+                    members.push(Member { pid: call.pid, report: Err(Silence::NoAnswer) });
                     self.unanswered.insert(seat, call);
                 }
-                Received::Message(len, files) => {
-                    members.push(Member { pid: call.pid, report: read_report(&len, &files) });
+                Received::Message(bytes, files) => {
+                    members.push(Member { pid: call.pid, report: read_report(&bytes, &files) });
                 }
                 Received::End => {}
             }
@@ -109,11 +120,13 @@ impl Inspector {
         for call in calls {
             match call.answer(deadline) {
                 Received::Nothing => injected.silent += 1,
-                Received::Message(bytes, _) => {
-                    let events = u32::take(&mut &bytes[..]).unwrap_or_default();
-                    injected.events += events;
-                    injected.processes += u32::from(events != 0);
-                }
+                Received::Message(bytes, _) => match decode::<u32>(&bytes) {
+                    Ok(events) => {
+                        injected.events += events;
+                        injected.processes += u32::from(events != 0);
+                    }
+                    Err(_) => injected.other_versions += 1,
+                },
                 Received::End => {}
             }
         }
@@ -132,7 +145,7 @@ impl Inspector {
         let pid = socket::peer_pid(&socket);
         // The send fails if the process has just gone.
         let asked = (only.is_none() || only == pid)
-            && socket::send(&socket, &question.encode(), &[]).is_ok();
+            && socket::send(&socket, &encode(&question), &[]).is_ok();
         Ok(asked.then_some(Call { socket, pid }))
     }
 }
@@ -147,8 +160,23 @@ impl Call {
     }
 }
 
-fn read_report(mut len: &[u8], files: &[PrivateFd]) -> Option<Report> {
-    let mut bytes = vec![0; u32::take(&mut len)? as usize];
-    let read = rustix::io::pread(files.first()?, &mut bytes, 0).ok()?;
-    Report::take(&mut &bytes[..read])
+impl fmt::Display for Silence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoAnswer => f.write_str("not answering"),
+            Self::Version(version) => write!(f, "runs another version: {}", version.escape_debug()),
+        }
+    }
+}
+
+fn read_report(answer: &[u8], files: &[PrivateFd]) -> Result<Report, Silence> {
+    if let Err(Unread::Version(version)) = decode::<()>(answer) {
+        return Err(Silence::Version(version));
+    }
+    let read = |file| {
+        let mut bytes = vec![0; rustix::fs::fstat(file).ok()?.st_size as usize];
+        let len = rustix::io::pread(file, &mut bytes, 0).ok()?;
+        decode(&bytes[..len]).ok()
+    };
+    files.first().and_then(read).ok_or(Silence::NoAnswer)
 }

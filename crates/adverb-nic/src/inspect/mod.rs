@@ -9,6 +9,6 @@ mod question;
 mod report;
 
 pub(crate) use self::answer::Inspection;
-pub use self::inspector::{Injected, Inspector, Member};
+pub use self::inspector::{Injected, Inspector, Member, Silence};
 pub use self::question::Injection;
 pub use self::report::{Fill, QpFailure, QpReport, Report};

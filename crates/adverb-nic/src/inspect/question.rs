@@ -1,13 +1,17 @@
-//! What an inspector asks of a process.
+//! What an inspector asks of a process, and the form in which questions and answers cross.
+//!
+//! Each message starts with its sender's [`VERSION`], in every version. So two ends that cannot
+//! understand each other can at least say why.
 
 use adverb_verbs::QpNumber;
-use zerocopy::{FromBytes, IntoBytes};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-/// It tells a question from a greeting, and changes whenever questions or reports do.
-const MARK: u64 = u64::from_be_bytes(*b"inspect1");
+/// The last number changes whenever questions or reports do.
+const VERSION: &str = concat!("adverb ", env!("CARGO_PKG_VERSION"), ", format 2");
 
 /// An event that hardware has, and a software NIC would not have by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Injection {
     /// The fabric's port goes down: whatever is sent is lost.
     PortDown,
@@ -19,36 +23,31 @@ pub enum Injection {
     DeviceFatal,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Question {
-    /// The answer comes with a file that holds a report.
+    /// The answer is empty, and comes with a file that holds a report.
     Describe,
     /// The answer is the number of events that were raised.
     Inject(Injection),
 }
 
-impl Question {
-    pub fn encode(self) -> Vec<u8> {
-        let (kind, qp) = match self {
-            Self::Describe => (0, 0),
-            Self::Inject(Injection::PortDown) => (1, 0),
-            Self::Inject(Injection::PortUp) => (2, 0),
-            Self::Inject(Injection::QpError(None)) => (3, 0),
-            Self::Inject(Injection::QpError(Some(qp))) => (4, qp.0.into()),
-            Self::Inject(Injection::DeviceFatal) => (5, 0),
-        };
-        [MARK, kind, qp].as_bytes().into()
-    }
+/// Why a message was not understood.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Unread {
+    /// It is no part of an inspection.
+    Foreign,
+    /// It is from this other version.
+    Version(String),
+}
 
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        Some(match <[u64; 3]>::read_from_bytes(bytes).ok()? {
-            [MARK, 0, _] => Self::Describe,
-            [MARK, 1, _] => Self::Inject(Injection::PortDown),
-            [MARK, 2, _] => Self::Inject(Injection::PortUp),
-            [MARK, 3, _] => Self::Inject(Injection::QpError(None)),
-            [MARK, 4, qp] => Self::Inject(Injection::QpError(Some(QpNumber(qp as u32)))),
-            [MARK, 5, _] => Self::Inject(Injection::DeviceFatal),
-            _ => return None,
-        })
+pub fn encode(body: &impl Serialize) -> Vec<u8> {
+    postcard::to_allocvec(&(VERSION, body)).expect("all of it has a known length")
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Unread> {
+    match postcard::take_from_bytes::<&str>(bytes) {
+        Ok((VERSION, body)) => postcard::from_bytes(body).map_err(|_| Unread::Foreign),
+        Ok((other, _)) if other.starts_with("adverb ") => Err(Unread::Version(other.into())),
+        _ => Err(Unread::Foreign),
     }
 }

@@ -37,7 +37,19 @@ use crate::provider::EventSource;
 use crate::{QpAttributes, QpMask, QpState, QpType, Result, Token};
 
 /// The handle of an identifier: what a socket is to TCP.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub struct Id(pub u32);
 
 /// The handle of an identifier's membership of a multicast group.

@@ -6,7 +6,7 @@ use crate::{QpNumber, RNR_RETRY_FOREVER, Result, ensure};
 
 /// One end's terms. In an [`Event`](super::Event) they are the peer's, but seen from this end: its
 /// initiator depth appears as the responder resources that it asks of us, and the reverse.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Parameters {
     /// Its queue pair.
     pub qp: QpNumber,
@@ -46,7 +46,7 @@ impl Parameters {
 }
 
 /// Options that two devices of one vendor may agree on. A manager only carries them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Ece {
     /// The vendor that defines them, or zero if there are none.
     pub vendor_id: u32,
@@ -110,7 +110,7 @@ impl fmt::Display for Carrier {
 }
 
 /// Why a connection was refused, as InfiniBand's REJ message numbers it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct RejectReason(pub u16);
 
 impl RejectReason {

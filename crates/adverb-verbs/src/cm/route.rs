@@ -4,7 +4,7 @@ use super::Address;
 use crate::{AddressVector, Gid, Lid, Mtu, QKey, QpNumber, QpType};
 
 /// A set of 65,535 ports, apart from those of other spaces and from the host's TCP and UDP ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[repr(u16)]
 pub enum PortSpace {
     /// Datagrams that share multicast groups with IP over InfiniBand.
