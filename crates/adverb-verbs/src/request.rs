@@ -199,6 +199,12 @@ impl Operations {
 }
 
 impl Operation {
+    /// Whether it concerns no peer.
+    #[inline]
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::Bind(_) | Self::LocalInvalidate(_))
+    }
+
     /// The set that holds just this kind of operation.
     #[inline]
     pub const fn kind(&self) -> Operations {

@@ -2,10 +2,8 @@
 
 use std::collections::VecDeque;
 
-use adverb_verbs::{
-    Destination, Mtu, Operation, Psn, QpAttributes, QpNumber, QpType, SendFlags, Status,
-};
-use adverb_wire::roce::{Flow, Op, Packet, Place, Rider, Service, Syndrome};
+use adverb_verbs::{Destination, Mtu, Psn, QpAttributes, QpNumber, QpType, SendFlags, Status};
+use adverb_wire::roce::{Flow, Op, Packet, Place, Service, Syndrome};
 
 use super::Capture;
 use crate::layer::Request;
@@ -106,23 +104,12 @@ impl Trace {
             }
             (Status::Success, Op::AtomicWrite) => answer.op = Op::ReadResponse,
             (Status::Success, Op::CompareSwap | Op::FetchAdd) => {
-                answer.op = Op::AtomicAcknowledge;
-                request.payload(memory).pieces(8, |word| {
-                    answer.value = word.try_into().map_or(0, u64::from_ne_bytes);
-                })?;
+                (answer.op, answer.value) = (Op::AtomicAcknowledge, word(request.payload(memory))?);
             }
             // One ACK covers the unsignaled requests before it.
-            (Status::Success, _) => {
-                answer.psn = status.map(|_| Psn::new(first.psn.0 + packets - 1))?;
-            }
-            (Status::RnrRetryExceeded, _) => answer.syndrome = Syndrome::NotReady(0),
-            (
-                refusal @ (Status::RemoteInvalidRequest
-                | Status::RemoteAccess
-                | Status::RemoteOperation),
-                _,
-            ) => answer.syndrome = Syndrome::Failed(refusal),
-            _ => return None,
+            (Status::Success, _) if status.is_none() => return None,
+            (Status::Success, _) => answer.psn = Psn::new(first.psn.0 + packets - 1),
+            (failure, _) => answer.syndrome = nak(failure)?,
         }
         let back = Flow { source: flow.destination, destination: flow.source, ..flow };
         write(&back, &answer, payload, mtu, capture)
@@ -132,29 +119,7 @@ impl Trace {
     fn describe(&self, request: &Request, qp: &QpAttributes, length: u32) -> Option<Packet> {
         let solicited = request.flags.contains(SendFlags::SOLICITED);
         let plain = Packet { solicited, psn: self.psn, length, ..Packet::default() };
-        let mut packet = match request.operation {
-            Operation::Send => plain,
-            Operation::SendWithImmediate(data) => Packet { rider: Rider::Immediate(data), ..plain },
-            Operation::SendWithInvalidate(key) => Packet { rider: Rider::Invalidate(key), ..plain },
-            Operation::Write(remote) => Packet { op: Op::Write, remote, ..plain },
-            Operation::WriteWithImmediate(remote, data) => {
-                Packet { op: Op::Write, remote, rider: Rider::Immediate(data), ..plain }
-            }
-            Operation::Read(remote) => Packet { op: Op::Read, remote, ..plain },
-            Operation::CompareSwap { target: remote, compare, swap: value } => {
-                Packet { op: Op::CompareSwap, remote, compare, value, ..plain }
-            }
-            Operation::FetchAdd { target: remote, add: value } => {
-                Packet { op: Op::FetchAdd, remote, value, ..plain }
-            }
-            Operation::AtomicWrite { target: remote, value } => {
-                Packet { op: Op::AtomicWrite, remote, value, length: 8, ..plain }
-            }
-            Operation::LocalInvalidate(_)
-            | Operation::Bind(_)
-            | Operation::Tso(_)
-            | Operation::Descriptor => return None,
-        };
+        let mut packet = plain.requesting(&request.operation)?;
         // SRD's packets are not public, so each request appears as its nearest standard one.
         packet.service = match (self.kind, packet.op) {
             (QpType::Srd, Op::Send) => Service::Ud,
@@ -174,6 +139,24 @@ impl Trace {
     }
 }
 
+/// The NAK that a request with this status has had, if the failure was its peer's to report.
+fn nak(status: Status) -> Option<Syndrome> {
+    match status {
+        Status::RnrRetryExceeded => Some(Syndrome::NotReady(0)),
+        Status::RemoteInvalidRequest | Status::RemoteAccess | Status::RemoteOperation => {
+            Some(Syndrome::Failed(status))
+        }
+        _ => None,
+    }
+}
+
+/// What an atomic has fetched.
+fn word(payload: Payload<'_>) -> Option<u64> {
+    let mut word = 0;
+    payload.pieces(8, |bytes| word = bytes.try_into().map_or(0, u64::from_ne_bytes))?;
+    Some(word)
+}
+
 /// Cuts a message into packets. What it carries besides its payload goes in the last.
 fn write(
     flow: &Flow,
@@ -184,12 +167,10 @@ fn write(
 ) -> Option<()> {
     let (mut index, count) = (0, payload.len().div_ceil(mtu.into()).max(1) as u32);
     let whole = payload.pieces(mtu, |piece| {
-        let (place, psn) =
-            (Place::new(index == 0, index + 1 == count), Psn::new(message.psn.0 + index));
-        let mut packet = Packet { place, psn, ..*message };
-        if !place.is_last() {
-            (packet.rider, packet.solicited, packet.ack_request) = (Rider::None, false, false);
-        }
+        let place = Place::new(index == 0, index + 1 == count);
+        let psn = Psn::new(message.psn.0 + index);
+        let ack_request = message.ack_request && place.is_last();
+        let packet = Packet { psn, ack_request, ..message.at(place) };
         capture.file.push(&flow.ip_packet(&packet, piece));
         index += 1;
     });

@@ -69,11 +69,6 @@ impl Request {
         }
     }
 
-    /// Whether it concerns no peer.
-    pub fn is_local(&self) -> bool {
-        matches!(self.operation, Operation::Bind(_) | Operation::LocalInvalidate(_))
-    }
-
     /// Whether the device reads its entries, some time after it is posted.
     pub fn lends_buffer(&self) -> bool {
         self.inline.is_none() && Operations::GATHERING.contains(self.operation.kind())

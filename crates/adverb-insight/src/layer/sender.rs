@@ -108,7 +108,7 @@ impl Sender {
         if plan.settings.strict && request.lends_buffer() {
             request.fingerprint = payload.fingerprint();
         }
-        if !request.is_local() && self.attributes.state != QpState::Error {
+        if !request.operation.is_local() && self.attributes.state != QpState::Error {
             let (fate, delay) = plan.request(self.spec.kind, &self.attributes, &mut self.dice);
             around.link_free = around.link_free.max(request.due) + plan.transmission(bytes);
             (request.fate, request.due) = (fate, around.link_free + delay);

@@ -16,10 +16,9 @@ use super::connection::{Connection, Step};
 use super::delivery::Queue;
 use super::host::{Host, State};
 use super::manager::Notice;
-use crate::Config;
-use crate::Link;
 use crate::node::{Node, inherited};
 use crate::sys::fork::Generation;
+use crate::{Config, Link};
 
 pub fn create_channel(config: &Config) -> Result<Arc<dyn cm::Channel>> {
     let node = Node::join(config)?;
@@ -52,7 +51,7 @@ impl Channel {
         }
         let (engine, qp) = (self.node.engine()?, parameters.qp);
         let is_missing = engine.profile.link == Link::Iwarp && engine.qps.index_of(qp).is_none();
-        adverb_verbs::ensure!(!is_missing, "qp_num is {qp}, but this process has no such QP");
+        ensure!(!is_missing, "qp_num is {qp}, but this process has no such QP");
         Ok(())
     }
 

@@ -139,6 +139,7 @@ impl Connection {
 
     /// Takes a message. One that crossed ours on the way, and no longer applies, is dropped.
     pub fn receive(&mut self, body: Body) -> Step {
+        let disconnected = || Step::reporting(EventKind::Disconnected);
         let (next, step) = match (self.state, body) {
             (State::RequestSent, Body::Response(offer)) => self.on_response(offer),
             (State::ResponseSent { closing }, Body::Ready) => {
@@ -155,15 +156,11 @@ impl Connection {
                 Body::Disconnect | Body::Reject(..),
             ) => {
                 let send = Some(Body::Disconnected);
-                (
-                    State::DisconnectReceived,
-                    Step { send, ..Step::reporting(EventKind::Disconnected) },
-                )
+                (State::DisconnectReceived, Step { send, ..disconnected() })
             }
-            (State::DisconnectSent, Body::Disconnect | Body::Disconnected | Body::Reject(..)) => (
-                State::Timewait,
-                Step { timewait: true, ..Step::reporting(EventKind::Disconnected) },
-            ),
+            (State::DisconnectSent, Body::Disconnect | Body::Disconnected | Body::Reject(..)) => {
+                (State::Timewait, Step { timewait: true, ..disconnected() })
+            }
             (unchanged, _) => (unchanged, Step::default()),
         };
         self.state = next;

@@ -66,12 +66,10 @@ impl Greetings {
         let client = self.clients.get(&id).map(|&(client, _)| client);
         let body = match news {
             News::Requested([client, server], greeting) => {
-                let (space, kind, [client, server]) =
-                    (PortSpace::Tcp, QpType::Rc, [client, server].map(Into::into));
-                Body::Request(
-                    Service { space, kind, client, server, traffic_class: 0, mtu },
-                    offer(greeting),
-                )
+                let (space, kind) = (PortSpace::Tcp, QpType::Rc);
+                let (client, server) = (client.into(), server.into());
+                let service = Service { space, kind, client, server, traffic_class: 0, mtu };
+                Body::Request(service, offer(greeting))
             }
             News::Answered(greeting) if greeting.rejected => {
                 Body::Reject(RejectReason::CONSUMER, offer(greeting).terms.private_data)
@@ -99,7 +97,5 @@ fn offer(Greeting { limits, mut private_data, .. }: Greeting) -> Offer {
     private_data.truncate(u8::MAX.into());
     let [responder_resources, initiator_depth] =
         [responder_resources, initiator_depth].map(|limit| limit.min(128));
-    let terms =
-        Parameters { responder_resources, initiator_depth, private_data, ..Parameters::default() };
-    Offer { terms, ..Offer::default() }
+    Parameters { responder_resources, initiator_depth, private_data, ..Default::default() }.into()
 }

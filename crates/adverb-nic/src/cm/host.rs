@@ -1,27 +1,22 @@
-//! The process's one manager on a fabric: its mail, its ports and its clock.
+//! The process's one manager on a fabric: its lock, its mail and its clock.
 
-use std::cell::RefCell;
-use std::net::{SocketAddr, UdpSocket};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, Thread};
 use std::time::Instant;
 
-use adverb_verbs::cm::{Address, Id};
-use adverb_verbs::{Error, Result};
+use adverb_verbs::Result;
 use adverb_wire::cm::Mad;
 use adverb_wire::roce::Flow;
 
 use super::delivery::Delivery;
 use super::exchanges::Exchanges;
-use super::greetings::{Greetings, Heard};
-use super::manager::{Manager, Network, Port};
-use super::message::{Message, Service};
-use super::path;
-use crate::Link;
-use crate::fabric::{Claim, NodeId, random};
-use crate::net::{Interface, Lane, Net, News, StreamId};
+use super::greetings::Heard;
+use super::manager::Manager;
+use super::message::Message;
+use super::post::{Peer, Post};
+use crate::fabric::NodeId;
+use crate::net::{Net, News, StreamId};
 use crate::node::{Node, Recipient};
-use crate::profile::Profile;
 use crate::sys::thread::spawn_deaf;
 
 pub struct Host {
@@ -30,29 +25,10 @@ pub struct Host {
 }
 
 pub struct State {
-    pub manager: Manager<Fabric>,
+    pub manager: Manager<Post>,
     pub delivery: Delivery,
     /// The thread that keeps the manager's deadlines, if it has any, and when that next wakes.
     timer: Option<(Thread, Instant)>,
-}
-
-/// The node owns the host, and each channel owns the node.
-pub struct Fabric {
-    node: Weak<Node>,
-    profile: Profile,
-    exchanges: RefCell<Exchanges>,
-    greetings: RefCell<Greetings>,
-    /// Messages that are taken as said, and have yet to be heard.
-    implied: RefCell<Vec<(Peer, Message)>>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Peer {
-    Process(NodeId),
-    /// One connection with another host, over RoCE.
-    Exchange(u32),
-    /// The same over iWARP.
-    Stream(StreamId),
 }
 
 impl Host {
@@ -60,11 +36,7 @@ impl Host {
         let (profile, lane) =
             node.engine().map(|engine| (engine.profile, engine.net.as_deref().map(Net::lane)))?;
         Ok(node.recipient(|| {
-            let exchanges = Exchanges::new(lane.unwrap_or(Lane(0)), profile.mtu()).into();
-            let (greetings, implied) = Default::default();
-            let fabric =
-                Fabric { node: Arc::downgrade(node), profile, exchanges, greetings, implied };
-            let manager = Manager::new(fabric, profile);
+            let manager = Manager::new(Post::new(node, profile, lane), profile);
             let state = Mutex::new(State { manager, delivery: Delivery::default(), timer: None });
             Arc::new_cyclic(|this| Self { this: this.clone(), state })
         }))
@@ -74,7 +46,7 @@ impl Host {
     pub fn with<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state();
         let result = action(&mut state);
-        for (peer, message) in state.manager.network.implied.take() {
+        for (peer, message) in std::mem::take(&mut state.manager.network.implied) {
             state.manager.receive(peer, message);
         }
         while let Some(notice) = state.manager.next_notice() {
@@ -101,7 +73,7 @@ impl Host {
 
 impl State {
     fn exchanges(&mut self) -> &mut Exchanges {
-        self.manager.network.exchanges.get_mut()
+        &mut self.manager.network.exchanges
     }
 
     fn deadline(&mut self) -> Option<Instant> {
@@ -142,8 +114,8 @@ impl Recipient for Host {
 
     fn receive_news(&self, id: StreamId, news: News) {
         self.with(|State { manager, .. }| {
-            let Fabric { greetings, profile, .. } = &mut manager.network;
-            match greetings.get_mut().receive(id, news, profile.mtu()) {
+            let Post { greetings, profile, .. } = &mut manager.network;
+            match greetings.receive(id, news, profile.mtu()) {
                 Heard::Message(message) => manager.receive(Peer::Stream(id), message),
                 Heard::Silence => manager.time_out(Peer::Stream(id)),
             }
@@ -158,108 +130,4 @@ impl Recipient for Host {
             }
         });
     }
-}
-
-impl Fabric {
-    fn send_mads(&mut self) {
-        for (flow, mad) in std::mem::take(&mut self.exchanges.get_mut().outgoing) {
-            // Only a process that has left the fabric fails, and it has nothing more to say.
-            let _ = self
-                .node()
-                .and_then(|node| node.engine().map(|mut engine| engine.send_mad(&flow, &mad)));
-        }
-    }
-
-    fn node(&self) -> Result<Arc<Node>> {
-        self.node
-            .upgrade()
-            .ok_or_else(|| Error::new(libc::ENODEV, "the process has left the fabric"))
-    }
-}
-
-impl Network for Fabric {
-    type Peer = Peer;
-
-    fn claim(&self, port: Port) -> Result<bool> {
-        self.node()?.claim(claim(port))
-    }
-
-    fn release(&self, port: Port) {
-        if let Ok(node) = self.node() {
-            node.release(claim(port));
-        }
-    }
-
-    fn listen(&self, address: SocketAddr, ipv6_only: bool) -> Result<()> {
-        let is_outward = |interface: &Interface| {
-            address.ip().is_unspecified() || interface.gids.contains(&address.ip().into())
-        };
-        match (self.profile.link, self.profile.interface.is_some_and(is_outward)) {
-            (Link::Iwarp, true) => self.node()?.engine()?.streams().listen(address, ipv6_only),
-            _ => Ok(()),
-        }
-    }
-
-    fn stop_listening(&self, address: SocketAddr) {
-        if let Ok(node) = self.node()
-            && let Ok(mut engine) = node.engine()
-            && let Some(streams) = &mut engine.streams
-        {
-            streams.stop_listening(address);
-        }
-    }
-
-    fn check_port_is_up(&self) -> Result<()> {
-        self.node()?.engine()?.check_port_is_up()
-    }
-
-    fn locate(&self, client: Id, service: &Service) -> Result<Option<Peer>> {
-        if let (Address::Ip(from), Address::Ip(to)) = (service.client, service.server)
-            && path::is_remote(self.profile, service.server)
-        {
-            self.profile.link.check_offers(service.kind)?;
-            return Ok(Some(match self.profile.link {
-                Link::Iwarp => Peer::Stream(self.node()?.engine()?.streams().connect(from, to)?),
-                _ => Peer::Exchange(self.exchanges.borrow_mut().open(client, service, self.now())),
-            }));
-        }
-        Ok(self.node()?.owner(claim((service.space, service.server.port())))?.map(Peer::Process))
-    }
-
-    fn send(&self, to: Peer, message: &Message) -> Result<()> {
-        match to {
-            Peer::Process(node) => self.node()?.mail(node, &message.encode())?,
-            Peer::Stream(id) => {
-                let implied =
-                    self.greetings.borrow_mut().send(&mut *self.node()?.engine()?, id, message);
-                self.implied.borrow_mut().extend(implied.map(|message| (to, message)));
-            }
-            Peer::Exchange(id) => self.exchanges.borrow_mut().send(id, &message.body, self.now()),
-        }
-        Ok(())
-    }
-
-    fn is_local(&self, mut address: SocketAddr) -> bool {
-        address.set_port(0);
-        UdpSocket::bind(address).is_ok()
-    }
-
-    fn source_for(&self, destination: SocketAddr) -> Option<SocketAddr> {
-        // Connecting a UDP socket consults the routing table, and sends nothing.
-        let socket = UdpSocket::bind(Address::Ip(destination).wildcard().as_ip()?).ok()?;
-        socket.connect(destination).and_then(|()| socket.local_addr()).ok()
-    }
-
-    fn random(&self) -> u64 {
-        random()
-    }
-
-    fn now(&self) -> Instant {
-        Instant::now()
-    }
-}
-
-fn claim((space, port): Port) -> Claim {
-    // The spaces differ in their low bytes.
-    Claim::Port { space: space as u8, port }
 }

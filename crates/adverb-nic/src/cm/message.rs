@@ -50,6 +50,13 @@ pub struct Offer {
     pub psn: Psn,
 }
 
+impl From<Parameters> for Offer {
+    /// For an exchange that has no sequence numbers.
+    fn from(terms: Parameters) -> Self {
+        Self { terms, psn: Psn::default() }
+    }
+}
+
 impl Message {
     /// One from another host, to this end's `client` or else to a server. Each connection there is a
     /// peer of its own, so a server has no clients to tell apart.

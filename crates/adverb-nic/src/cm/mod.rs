@@ -4,8 +4,8 @@
 //! queue pair numbers and attributes. The [`manager`] gives connections addresses and ports, and
 //! reaches the world through one trait. Neither has a socket or a clock. The [`host`] runs a
 //! manager on a fabric, [`delivery`] queues its events, and a [`channel`] is the program's way in.
-//! Its [`exchanges`] with other hosts travel as management datagrams, or on iWARP as
-//! [`greetings`].
+//! The [`post`] carries its messages: as mail on the fabric, to other hosts as [`exchanges`] of
+//! management datagrams, or on iWARP as [`greetings`].
 
 mod channel;
 mod connection;
@@ -17,6 +17,7 @@ mod host;
 mod manager;
 mod message;
 mod path;
+mod post;
 #[cfg(test)]
 mod tests;
 

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use adverb_verbs::cm::PortSpace;
 use adverb_verbs::{Error, Gid, Result};
 
 use super::ports::Ports;
@@ -23,7 +24,7 @@ pub enum Claim {
     /// The 256 queue numbers that start with these bits.
     Numbers(u16),
     /// A port of the connection manager. Its lock is held only while [`Ports`] records the owner.
-    Port { space: u8, port: u16 },
+    Port(PortSpace, u16),
     /// The right to create the XRC target with this index.
     NewTarget(u32),
     /// The numbers that steer packets from other hosts to one process.
@@ -77,7 +78,7 @@ impl Claims {
         let _one_step = self.joined();
         let lock = || range_lock::try_lock(&self.holder, claim.range(self.id)).map_err(failed);
         let is_free = || self.owner(claim).map(|owner| owner.is_none());
-        let Claim::Port { space, port } = claim else { return Ok(is_free()? && lock()?) };
+        let Claim::Port(space, port) = claim else { return Ok(is_free()? && lock()?) };
         if !lock()? {
             return Ok(false);
         }
@@ -90,7 +91,7 @@ impl Claims {
     pub fn release(&self, claim: Claim) {
         match claim {
             // If this fails, the port is still released by this process's end.
-            Claim::Port { space, port } => _ = self.ports.write(space, port, None),
+            Claim::Port(space, port) => _ = self.ports.write(space, port, None),
             _ => self.unlock(claim),
         }
     }
@@ -101,7 +102,7 @@ impl Claims {
     }
 
     pub fn owner(&self, claim: Claim) -> Result<Option<NodeId>> {
-        if let Claim::Port { space, port } = claim {
+        if let Claim::Port(space, port) = claim {
             let Some(taker) = self.ports.read(space, port)? else { return Ok(None) };
             return Ok(self.owner(Claim::Seat(taker.seat()))?.filter(|&seated| seated == taker));
         }
@@ -152,7 +153,7 @@ impl Claim {
         match self {
             Self::Seat(seat) => base(0, seat.into()),
             Self::Numbers(block) => base(1, block.into()),
-            Self::Port { space, port } => base(2, u64::from(space) << 16 | u64::from(port)),
+            Self::Port(space, port) => base(2, Ports::index(space, port)),
             Self::Lane(lane) => base(2, 1 << 24 | u64::from(lane)),
             Self::Joining => base(2, 2 << 24),
             Self::NewTarget(index) => base(3, index.into()),
@@ -204,7 +205,7 @@ mod tests {
 
     #[test]
     fn a_claim_names_its_owner_and_ends_with_it() {
-        for claim in [Claim::Port { space: 1, port: 7471 }, Claim::Numbers(7)] {
+        for claim in [Claim::Port(PortSpace::Tcp, 7471), Claim::Numbers(7)] {
             let [a, b] = seats();
             assert_eq!(
                 [a.claim(claim), a.claim(claim), b.claim(claim)],
@@ -222,7 +223,7 @@ mod tests {
     fn a_port_does_not_pass_to_the_next_holder_of_a_seat() {
         let root = tempfile::tempdir().unwrap();
         let directory = Directory::open(&root.path().join("fabric")).unwrap();
-        let claim = Claim::Port { space: 1, port: 7471 };
+        let claim = Claim::Port(PortSpace::Tcp, 7471);
         assert_eq!(Claims::take_seat(&directory).unwrap().claim(claim), Ok(true));
         assert_eq!(Claims::take_seat(&directory).unwrap().owner(claim), Ok(None));
     }

@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use adverb_verbs::cm::PortSpace;
 use adverb_verbs::{Error, Result};
 
 use super::{Directory, NodeId};
@@ -19,21 +20,22 @@ impl Ports {
         directory.file(FILE).map(|file| Self(file.into())).map_err(|error| failed(error.into()))
     }
 
-    pub fn read(&self, space: u8, port: u16) -> Result<Option<NodeId>> {
+    /// A port's place among all, in 24 bits. The spaces differ in their low bytes.
+    pub fn index(space: PortSpace, port: u16) -> u64 {
+        u64::from(space as u8) << 16 | u64::from(port)
+    }
+
+    pub fn read(&self, space: PortSpace, port: u16) -> Result<Option<NodeId>> {
         // A record beyond the end of the file stays zero.
         let mut record = [0; 4];
-        self.0.read_at(&mut record, offset(space, port)).map_err(failed)?;
+        self.0.read_at(&mut record, 4 * Self::index(space, port)).map_err(failed)?;
         Ok(NodeId::from_raw(u32::from_ne_bytes(record)))
     }
 
-    pub fn write(&self, space: u8, port: u16, owner: Option<NodeId>) -> Result<()> {
+    pub fn write(&self, space: PortSpace, port: u16, owner: Option<NodeId>) -> Result<()> {
         let record = owner.map_or(0, NodeId::raw).to_ne_bytes();
-        self.0.write_all_at(&record, offset(space, port)).map_err(failed)
+        self.0.write_all_at(&record, 4 * Self::index(space, port)).map_err(failed)
     }
-}
-
-fn offset(space: u8, port: u16) -> u64 {
-    4 * (u64::from(space) << 16 | u64::from(port))
 }
 
 fn failed(error: std::io::Error) -> Error {

@@ -4,7 +4,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, Mode, chmodat, unlinkat};
@@ -16,6 +16,7 @@ use rustix::net::{
 
 use super::{Directory, NodeId};
 use crate::sys::fork::PrivateFd;
+use crate::sys::options::credentials;
 
 const MAX_DESCRIPTORS: usize = 2;
 const MAX_BYTES: usize = 1024;
@@ -119,19 +120,6 @@ pub fn peer_pid(socket: &PrivateFd) -> Option<u32> {
 
 fn is_own_user(socket: &PrivateFd) -> bool {
     credentials(socket).uid == rustix::process::geteuid().as_raw()
-}
-
-/// rustix's reader of these assumes a process id, which another namespace lacks.
-fn credentials(socket: &PrivateFd) -> libc::ucred {
-    use std::os::fd::AsRawFd;
-    let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    let fd = socket.as_fd().as_raw_fd();
-    // SAFETY: the kernel writes at most `len` bytes of `peer`.
-    unsafe {
-        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
-    };
-    peer
 }
 
 fn open() -> rustix::io::Result<PrivateFd> {

@@ -15,6 +15,7 @@ pub struct TargetRecord {
     attributes: [AtomicU64; 7],
 }
 
+/// The attributes that a target has, as plain numbers.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Stored {
@@ -26,7 +27,20 @@ struct Stored {
     lid: u16,
     pkey_index: u16,
     gid: [u8; 16],
-    small: [u8; 16],
+    port: u8,
+    path_mtu: u8,
+    timeout: u8,
+    min_rnr_timer: u8,
+    responder_resources: u8,
+    path_port: u8,
+    service_level: u8,
+    source_path_bits: u8,
+    static_rate: u8,
+    is_global: u8,
+    source_index: u8,
+    hop_limit: u8,
+    traffic_class: u8,
+    padding: [u8; 3],
 }
 
 impl TargetRecord {
@@ -57,60 +71,36 @@ impl TargetRecord {
         let state = QpState::from_raw(self.state.load(Ordering::Acquire)).unwrap_or(QpState::Error);
         let stored: Stored =
             transmute!(self.attributes.each_ref().map(|word| word.load(Ordering::Relaxed)));
-        let [
-            port,
-            mtu,
-            timeout,
-            min_rnr_timer,
-            responder_resources,
-            path_port,
-            service_level,
-            source_path_bits,
-            static_rate,
-            global,
-            source_index,
-            hop_limit,
-            traffic_class,
-            ..,
-        ] = stored.small;
-        let route = GlobalRoute {
-            destination: Gid(stored.gid),
-            source_index,
-            flow_label: stored.flow_label,
-            hop_limit,
-            traffic_class,
-        };
-        let global = (global != 0).then_some(route);
         QpAttributes {
             state,
             access: Access::from_bits_retain(stored.access),
             pkey_index: stored.pkey_index,
-            port,
-            path: AddressVector {
-                port: path_port,
-                lid: Lid(stored.lid),
-                global,
-                service_level,
-                source_path_bits,
-                static_rate,
-            },
-            path_mtu: Mtu::from_raw(mtu.into()).unwrap_or_default(),
+            port: stored.port,
+            path: stored.path(),
+            path_mtu: Mtu::from_raw(stored.path_mtu.into()).unwrap_or_default(),
             peer: QpNumber(stored.peer),
             send_psn: Psn(stored.send_psn),
             recv_psn: Psn(stored.recv_psn),
-            timeout,
-            min_rnr_timer,
-            responder_resources,
+            timeout: stored.timeout,
+            min_rnr_timer: stored.min_rnr_timer,
+            responder_resources: stored.responder_resources,
             ..QpAttributes::default()
         }
     }
 
     pub fn set_attributes(&self, attributes: &QpAttributes) {
-        let QpAttributes {
-            port, path, path_mtu, timeout, min_rnr_timer, responder_resources, ..
-        } = *attributes;
-        let route = path.global.unwrap_or_default();
-        let stored = Stored {
+        let words: [u64; 7] = transmute!(Stored::new(attributes));
+        for (cell, word) in self.attributes.iter().zip(words) {
+            cell.store(word, Ordering::Relaxed);
+        }
+        self.set_state(attributes.state);
+    }
+}
+
+impl Stored {
+    fn new(attributes: &QpAttributes) -> Self {
+        let (path, route) = (attributes.path, attributes.path.global.unwrap_or_default());
+        Self {
             access: attributes.access.bits(),
             peer: attributes.peer.0,
             send_psn: attributes.send_psn.0,
@@ -119,29 +109,34 @@ impl TargetRecord {
             lid: path.lid.0,
             pkey_index: attributes.pkey_index,
             gid: route.destination.0,
-            small: [
-                port,
-                path_mtu as u8,
-                timeout,
-                min_rnr_timer,
-                responder_resources,
-                path.port,
-                path.service_level,
-                path.source_path_bits,
-                path.static_rate,
-                path.global.is_some().into(),
-                route.source_index,
-                route.hop_limit,
-                route.traffic_class,
-                0,
-                0,
-                0,
-            ],
-        };
-        let words: [u64; 7] = transmute!(stored);
-        for (cell, word) in self.attributes.iter().zip(words) {
-            cell.store(word, Ordering::Relaxed);
+            port: attributes.port,
+            path_mtu: attributes.path_mtu as u8,
+            timeout: attributes.timeout,
+            min_rnr_timer: attributes.min_rnr_timer,
+            responder_resources: attributes.responder_resources,
+            path_port: path.port,
+            service_level: path.service_level,
+            source_path_bits: path.source_path_bits,
+            static_rate: path.static_rate,
+            is_global: path.global.is_some().into(),
+            source_index: route.source_index,
+            hop_limit: route.hop_limit,
+            traffic_class: route.traffic_class,
+            padding: [0; 3],
         }
-        self.set_state(attributes.state);
+    }
+
+    fn path(&self) -> AddressVector {
+        let Self { source_index, flow_label, hop_limit, traffic_class, .. } = *self;
+        let destination = Gid(self.gid);
+        let route = GlobalRoute { destination, source_index, flow_label, hop_limit, traffic_class };
+        AddressVector {
+            port: self.path_port,
+            lid: Lid(self.lid),
+            global: (self.is_global != 0).then_some(route),
+            service_level: self.service_level,
+            source_path_bits: self.source_path_bits,
+            static_rate: self.static_rate,
+        }
     }
 }

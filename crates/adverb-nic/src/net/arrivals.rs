@@ -1,14 +1,13 @@
 //! Finding whom each packet is for.
 
-use adverb_verbs::{QpNumber, Status};
+use adverb_verbs::QpNumber;
 use adverb_wire::cm::Mad;
-use adverb_wire::roce::{Flow, Op, Packet, Service, Syndrome};
+use adverb_wire::roce::{Flow, Op, Packet, Rider, Service};
 
 use super::port::Port;
-use super::roce::{Dropped, Responder, Turn, Wire, datagram};
+use super::roce::{Dropped, datagram};
 use super::steering::Lane;
 use crate::engine::Engine;
-use crate::engine::xrc::target_index;
 use crate::fabric::Claim;
 use crate::host::{Notice, Pace};
 use crate::objects::cq::clock;
@@ -31,6 +30,24 @@ struct Arrival<'a> {
     now: u64,
 }
 
+impl<'a> Arrival<'a> {
+    /// Checks its CRC, and returns its headers and its payload.
+    #[inline]
+    fn parse(&self) -> Result<(Packet, &[u8]), Dropped> {
+        let verified = self.flow.verify(self.place, self.bytes);
+        verified.and_then(|()| Packet::parse(self.bytes)).map_err(|problem| {
+            log::info!("a packet from {} was dropped: {problem}", self.flow.source.to_ip());
+            Dropped::Unexpected
+        })
+    }
+
+    /// The payload of `len` bytes after the headers that it was found to have.
+    #[inline]
+    fn payload(self, packet: &Packet, len: usize) -> Span<'a> {
+        Span::from(self.bytes).part(packet.payload_offset(), len)
+    }
+}
+
 impl Engine {
     /// Returns whether more may be waiting.
     #[inline]
@@ -42,8 +59,8 @@ impl Engine {
             self.watch.quiet_polls = 0;
             let ((flow, packets), now) = (inbox.batch(slot), clock());
             for (bytes, place) in packets.zip(0..=u16::MAX) {
-                match self.take_arrival(Arrival { flow, bytes, place, forwarded: false, pace, now })
-                {
+                let arrival = Arrival { flow, bytes, place, forwarded: false, pace, now };
+                match self.take_arrival(arrival) {
                     Ok(()) => {}
                     Err(Dropped::Unexpected) => self.fabric.counters().discarded.add(1),
                     Err(Dropped::NoReceive) => self.fabric.counters().out_of_buffer.add(1),
@@ -65,16 +82,10 @@ impl Engine {
         if self.fabric.board.is_port_down() {
             return Err(Dropped::Unexpected);
         }
-        let flow = arrival.flow;
-        let parsed =
-            flow.verify(arrival.place, arrival.bytes).and_then(|()| Packet::parse(arrival.bytes));
-        let (packet, payload) = parsed.map_err(|problem| {
-            log::info!("a packet from {} was dropped: {problem}", flow.source.to_ip());
-            Dropped::Unexpected
-        })?;
+        let (flow, (packet, payload)) = (arrival.flow, arrival.parse()?);
+        let len = payload.len();
         if (packet.service, packet.destination) == (Service::Ud, QpNumber::MULTICAST) {
-            let len = payload.len();
-            return self.take_multicast(&flow, &packet, payload_of(arrival.bytes, &packet, len));
+            return self.take_multicast(&flow, &packet, arrival.payload(&packet, len));
         }
         if !self.net().interface.gids.contains(&flow.destination) {
             return Err(Dropped::Unexpected);
@@ -83,31 +94,42 @@ impl Engine {
             let mad = Mad::parse(&packet, payload).map_err(|_| Dropped::Unexpected)?;
             return self.take_mad(&arrival, mad);
         }
-        let (lane, len) = (Lane::of_packet(&packet), payload.len());
+        let lane = Lane::of_packet(&packet);
         if lane != self.net().lane() && self.pass_on(lane, &arrival) {
             let net = self.net();
             net.port.probe(&mut net.outbox, arrival.now);
             return Ok(());
         }
+        self.take_own(arrival, &packet, len)
+    }
+
+    /// Takes a packet that is for a queue of this process, and has `len` bytes of payload.
+    #[inline]
+    fn take_own(
+        &mut self,
+        arrival: Arrival<'_>,
+        packet: &Packet,
+        len: usize,
+    ) -> Result<(), Dropped> {
+        let Arrival { flow, pace, now, .. } = arrival;
+        let (payload, is_request) = (arrival.payload(packet, len), !packet.op.is_response());
         self.fabric.counters().received.add(len);
-        let payload = payload_of(arrival.bytes, &packet, len);
-        if packet.service == Service::Xrc && !packet.op.is_response() {
-            return self.take_for_target(&flow, &packet, payload, arrival.now);
+        if packet.service == Service::Xrc && is_request {
+            return self.take_for_target(&flow, packet, payload, now);
         }
-        if packet.service == Service::Srd && !packet.op.is_response() {
-            if !completes_receive(&packet) {
-                self.note_one_sided(arrival.pace);
+        if packet.service == Service::Srd && is_request {
+            if !completes_receive(packet) {
+                self.note_one_sided(pace);
             }
-            return self.take_from_run(&flow, &packet, payload, arrival.now);
+            return self.take_from_run(&flow, packet, payload, now);
         }
         let index = self.qps.index_of(packet.destination).ok_or(Dropped::Unexpected)?;
         if packet.service == Service::Ud {
-            return self.take_remote_datagram(index, &flow, &packet, payload);
+            return self.take_remote_datagram(index, &flow, packet, payload);
         }
-        let taken = self.drive(index, arrival.now, |connection, turn| {
-            connection.receive(turn, &flow, &packet, payload)
-        });
-        self.note_traffic(index, &packet, arrival.pace);
+        let taken = self
+            .drive(index, now, |connection, turn| connection.receive(turn, &flow, packet, payload));
+        self.note_traffic(index, packet, pace);
         taken.unwrap_or(Err(Dropped::Unexpected))
     }
 
@@ -164,62 +186,13 @@ impl Engine {
         outcomes.reduce(Result::and).unwrap_or(Err(Dropped::Unexpected))
     }
 
-    /// The queue's entry is the target only for this packet, so its replies go at once.
-    fn take_for_target(
-        &mut self,
-        flow: &Flow,
-        packet: &Packet,
-        payload: Span<'_>,
-        now: u64,
-    ) -> Result<(), Dropped> {
-        let (fabric, target, srq) =
-            (self.fabric.clone(), packet.destination, QpNumber(packet.srq.0));
-        let record = fabric.board.target(target_index(target).ok_or(Dropped::Unexpected)?);
-        let attributes = record.attributes();
-        let back = self
-            .flow(&attributes.path)
-            .filter(|back| back.destination == flow.source && attributes.state.receives());
-        let back = back.ok_or(Dropped::Unexpected)?;
-        let Ok(index) = self.enter_target(target, srq) else {
-            if packet.psn == record.psn() {
-                let (op, syndrome) =
-                    (Op::Acknowledge, Syndrome::Failed(Status::RemoteInvalidRequest));
-                let (service, destination, psn) = (Service::Xrc, attributes.peer, packet.psn);
-                let nak = Packet { service, op, destination, psn, syndrome, ..Packet::default() };
-                self.net().outbox.send_bytes(&back, &nak, &[]);
-            }
-            return Err(Dropped::Unexpected);
-        };
-        let (net, qp) = (self.net.as_deref_mut().expect("a packet came"), &mut self.qps[index].qp);
-        let (responder, expected) = (
-            net.targets.entry(target).or_insert_with(|| Responder::new(record.psn())),
-            record.psn(),
-        );
-        responder.skip_to(expected);
-        let (objects, wire, changed_keys) =
-            (&mut self.objects, &mut net.outbox, &mut net.changed_keys);
-        let turn = &mut Turn { qp, objects, wire, flow: back, run: None, now, changed_keys };
-        let taken = responder.take(turn, packet, payload);
-        if responder.expected() != expected {
-            record.set_psn(responder.expected());
-        }
-        while responder.owes() {
-            responder.reply(turn);
-        }
-        self.leave_target(index, target, srq, expected);
-        self.publish_changed_keys();
-        self.attention.streaming = true;
-        taken
-    }
-
     /// A request is for whichever process has its port, and any other message for the one that made
     /// its id.
     #[cold]
     fn take_mad(&mut self, arrival: &Arrival<'_>, mad: Mad) -> Result<(), Dropped> {
         let lane = match mad.service() {
             Some(service) => {
-                let claim =
-                    service.port().map(|(space, port)| Claim::Port { space: space as u8, port });
+                let claim = service.port().map(|(space, port)| Claim::Port(space, port));
                 let owner = claim.and_then(|claim| self.fabric.claims.owner(claim).ok()?);
                 owner.and_then(|owner| self.net().port.lane_of(owner))
             }
@@ -240,10 +213,5 @@ impl Engine {
 }
 
 fn completes_receive(packet: &Packet) -> bool {
-    packet.place.is_last() && (packet.op == Op::Send || packet.rider != Default::default())
-}
-
-/// The payload of `len` bytes in a packet that has been parsed.
-fn payload_of<'a>(bytes: &'a mut [u8], packet: &Packet, len: usize) -> Span<'a> {
-    Span::from(bytes).part(packet.payload_offset(), len)
+    packet.place.is_last() && (packet.op == Op::Send || packet.rider != Rider::None)
 }

@@ -96,8 +96,8 @@ impl Engine {
         // A list of datagrams along one path goes as a batch.
         let next = qp.sq.sent.wrapping_add(1);
         let more = next != qp.sq.posted && qp.sq.path(next) == qp.sq.path(qp.sq.sent);
-        if !(sent.is_ok() && more && qp.state() == QpState::Rts && !flow.destination.is_multicast())
-        {
+        let goes_on = sent.is_ok() && more && qp.state() == QpState::Rts;
+        if !goes_on || flow.destination.is_multicast() {
             net.outbox.flush();
         }
         sent
@@ -116,15 +116,10 @@ impl Engine {
         else {
             return Ok(());
         };
-        net.port.socket.set_membership(group.to_ip(), member).map_err(|error| {
-            let name = &net.interface.name;
-            Error::system(
-                format_args!(
-                    "joining {} on {name} (see net.ipv4.igmp_max_memberships)",
-                    group.to_ip()
-                ),
-                error,
-            )
+        let (group, name) = (group.to_ip(), &net.interface.name);
+        net.port.socket.set_membership(group, member).map_err(|error| {
+            let limit = "net.ipv4.igmp_max_memberships";
+            Error::system(format_args!("joining {group} on {name} (see {limit})"), error)
         })
     }
 
@@ -253,6 +248,7 @@ impl Engine {
         self.net().outbox.flush();
     }
 
+    /// Sends a queue pair's requests, and if it is `replying`, what its responder owes.
     fn speak(&mut self, index: QpIndex, now: u64, replying: bool) {
         let unfinished = self.drive(index, now, |connection, turn| {
             connection.requester.transmit(turn);

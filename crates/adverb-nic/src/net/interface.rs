@@ -1,5 +1,6 @@
 //! The network interface that the NIC reaches other hosts through.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::{Mutex, PoisonError};
 
@@ -114,14 +115,7 @@ impl Interface {
             all.iter().filter(|(owner, _)| owner == name).map(|&(_, address)| address),
         );
         let (Ok((index, mtu)), false) = (interfaces::describe(name), own.is_empty()) else {
-            let mut names = Vec::from_iter(all.iter().map(|(name, _)| format!("{name:?}")));
-            names.sort();
-            names.dedup();
-            let reason = format!(
-                "no interface named {name:?} has an IP address; those that do: {}",
-                names.join(", ")
-            );
-            return Err(Error::new(libc::ENODEV, reason));
+            return Err(unknown(name, &all));
         };
         let fitting = |overhead| Mtu::ALL.iter().rfind(|it| it.bytes() as usize + overhead <= mtu);
         let least = Mtu::Mtu256.bytes() as usize + OVERHEAD;
@@ -141,6 +135,14 @@ impl Interface {
             host,
         })
     }
+}
+
+/// The error for an interface that is not among `all` those with addresses.
+fn unknown(name: &str, all: &[(String, IpAddr)]) -> Error {
+    let names = BTreeSet::from_iter(all.iter().map(|(name, _)| format!("{name:?}")));
+    let names = Vec::from_iter(names).join(", ");
+    let reason = format!("no interface named {name:?} has an IP address; those that do: {names}");
+    Error::new(libc::ENODEV, reason)
 }
 
 /// Orders addresses as Linux's rxe does: link-local, IPv4, then the rest. Scripts take index 1 for

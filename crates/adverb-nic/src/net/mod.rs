@@ -1,10 +1,14 @@
 //! The network transport: how requests travel between hosts.
 //!
-//! [`roce`] and [`iwarp`] are the protocols, and have no socket or clock. For RoCE, [`driving`]
-//! gives it both, and [`arrivals`] hands it the packets that come to the [`port`]. For iWARP,
-//! [`streams`] has the sockets, and [`pumping`] moves their bytes. The engine calls either through
-//! [`attending`]. [`runs`] lends SRD's queue pairs to RoCE. A queue pair whose peer
-//! is on this host uses none of this.
+//! A queue pair whose peer is on this host uses none of it. The engine calls the rest through
+//! [`attending`].
+//!
+//! | | RoCEv2 | iWARP |
+//! |---|---|---|
+//! | The protocol, with no socket or clock | [`roce`] | [`iwarp`] |
+//! | Its sockets | [`port`], [`steering`], [`outbox`] | [`streams`] |
+//! | What gives it its turns | [`driving`], [`arrivals`] | [`pumping`] |
+//! | What has no connection of its own | SRD's [`runs`], XRC's [`targets`] | |
 
 mod arrivals;
 mod attending;
@@ -15,12 +19,14 @@ mod iwarp;
 mod outbox;
 mod port;
 mod pumping;
+mod requests;
 #[cfg(test)]
 mod rig;
 mod roce;
 mod runs;
 mod steering;
 mod streams;
+mod targets;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};

@@ -69,19 +69,7 @@ struct Envelope {
 
 impl Port {
     pub fn join(fabric: Arc<Fabric>, interface: &Interface) -> Result<Self> {
-        let failed = |error: io::Error| match error.kind() {
-            io::ErrorKind::AddrInUse => Error::new(
-                libc::EADDRINUSE,
-                format!(
-                    "UDP port {PORT} on {} is taken, by Linux's rdma_rxe, another user, or adverb with another \
-                 fabric: stop that, or use its --fabric",
-                    interface.name
-                ),
-            ),
-            _ => {
-                Error::system(format_args!("opening UDP port {PORT} on {}", interface.name), error)
-            }
-        };
+        let failed = |error| unavailable(interface, error);
         let roster = open_roster(&fabric, interface.index).map_err(|error| {
             Error::system(format_args!("sharing a UDP port through {}", fabric.directory), error)
         })?;
@@ -145,10 +133,8 @@ impl Port {
     pub fn forward(&self, outbox: &mut Outbox, lane: Lane, flow: &Flow, packet: &[u8]) -> bool {
         let living = self.roster.is_living(&self.fabric, lane);
         if living {
-            outbox.send_raw(
-                &self.inward,
-                &[self.envelope(FORWARDED, lane.0, flow).as_bytes(), packet].concat(),
-            );
+            let envelope = self.envelope(FORWARDED, lane.0, flow);
+            outbox.send_raw(&self.inward, &[envelope.as_bytes(), packet].concat());
         }
         living
     }
@@ -241,6 +227,17 @@ impl Roster {
         }
         living
     }
+}
+
+fn unavailable(Interface { name, .. }: &Interface, error: io::Error) -> Error {
+    if error.kind() != io::ErrorKind::AddrInUse {
+        return Error::system(format_args!("opening UDP port {PORT} on {name}"), error);
+    }
+    let reason = format!(
+        "UDP port {PORT} on {name} is taken, by Linux's rdma_rxe, another user, or adverb with \
+         another fabric: stop that, or use its --fabric"
+    );
+    Error::new(libc::EADDRINUSE, reason)
 }
 
 /// Processes in several network namespaces may share a fabric, and each namespace has its own port.

@@ -15,9 +15,6 @@ use crate::engine::Engine;
 use crate::host::{Notice, Pace};
 use crate::objects::cq::clock;
 
-/// An input starts small, and doubles while reads fill it. Its limit holds the longest frame.
-const LEAST_INPUT: usize = 4 << 10;
-const MOST_INPUT: usize = 256 << 10;
 /// The most batches that one stream sends in a turn.
 const BURST: usize = 8;
 /// How long a send waits for a receive, in nanoseconds. The program may only want a processor.
@@ -38,11 +35,7 @@ impl Engine {
         {
             self.watch.quiet_polls = 0;
             if self.streams().listeners.contains_key(&id) {
-                match self.streams().accept(id) {
-                    Ok(deadline) => self.attention.alarm(deadline),
-                    Err(error) => log::warn!("an iWARP client must wait: {error}"),
-                }
-                self.sever_streams();
+                self.admit_clients(id);
                 continue;
             }
             one_sided |= flags != EventFlags::OUT && self.read_stream(id);
@@ -51,6 +44,14 @@ impl Engine {
         if one_sided {
             self.note_one_sided(pace);
         }
+    }
+
+    fn admit_clients(&mut self, listener: StreamId) {
+        if let Err(error) = self.streams().accept(listener) {
+            log::warn!("an iWARP client must wait: {error}");
+        }
+        self.set_stream_alarm();
+        self.sever_streams();
     }
 
     pub(super) fn expire_streams(&mut self, now: u64) {
@@ -65,6 +66,11 @@ impl Engine {
             self.converse(id, |conversation, turn, _| conversation.nudge(turn.out));
             self.pump(id);
         }
+        self.set_stream_alarm();
+    }
+
+    /// Has the service thread look when the soonest deadline or nudge is due.
+    pub(super) fn set_stream_alarm(&mut self) {
         let Streams { deadlines, nudges, .. } = self.streams();
         let next = [deadlines.front().map(|first| first.0), nudges.front().map(|first| first.0)];
         next.into_iter().flatten().for_each(|due| self.attention.alarm(due));
@@ -216,10 +222,8 @@ impl Engine {
         let error = Some(error).filter(|error| error.kind() != io::ErrorKind::UnexpectedEof);
         if let Some((index, _)) = open {
             let (endpoint, objects) = (&mut self.qps[index], &mut self.objects);
-            let (qp, reason) = (
-                &mut endpoint.qp,
-                error.as_ref().map(|error| format!("its TCP connection failed: {error}")),
-            );
+            let qp = &mut endpoint.qp;
+            let reason = error.as_ref().map(|error| format!("its TCP connection failed: {error}"));
             match reason {
                 None => qp.enter_error(objects),
                 Some(reason) if qp.sq.completed == qp.sq.posted => {
@@ -244,28 +248,5 @@ impl Engine {
 
     fn stream(&mut self, id: StreamId) -> &mut Stream {
         self.streams().all.get_mut(&id).expect("it was just found")
-    }
-}
-
-impl Stream {
-    /// Reads once, and returns how many bytes came.
-    fn fill(&mut self) -> io::Result<usize> {
-        if self.filled == MOST_INPUT {
-            return Err(io::Error::other("the peer sent much before the connection was made"));
-        }
-        if self.input.is_empty() {
-            self.input.resize(LEAST_INPUT, 0);
-        }
-        let len = self.socket.receive(&mut self.input[self.filled..])?;
-        self.filled += len;
-        if self.filled == self.input.len() {
-            self.input.resize(MOST_INPUT.min(2 * self.filled), 0);
-        }
-        Ok(len)
-    }
-
-    fn discard(&mut self, len: usize) {
-        self.input.copy_within(len..self.filled, 0);
-        self.filled -= len;
     }
 }

@@ -68,8 +68,12 @@ impl Engine {
     pub(super) fn end_run(&mut self, index: QpIndex) -> bool {
         let endpoint = &mut self.qps[index];
         let is_idle = endpoint.qp.sq.is_idle();
-        let is_over = |tie: &mut Tie| matches!(tie, Tie::Packets(remote) if remote.run.is_some() && is_idle && !remote.is_midway());
-        endpoint.tie.take_if(is_over).is_some()
+        let remote = endpoint.remote().filter(|remote| remote.run.is_some());
+        let is_over = is_idle && remote.is_some_and(|remote| !remote.is_midway());
+        if is_over {
+            endpoint.tie = None;
+        }
+        is_over
     }
 
     /// Takes a request of another host's run. Its answers go at once.

@@ -8,10 +8,9 @@ use adverb_verbs::{Error, QpNumber, Result};
 use adverb_wire::iwarp::{Greeting, Opener};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use super::Interface;
 use super::iwarp::{Conversation, Output};
+use super::{Interface, Tie};
 use crate::engine::Engine;
-use crate::net::Tie;
 use crate::objects::cq::clock;
 use crate::objects::keys::KeyIndex;
 use crate::objects::qp::QpIndex;
@@ -24,6 +23,10 @@ const PATIENCE: u64 = 10_000_000_000;
 /// How long a client leaves a silent server before it nudges that. A strict one may be waiting for
 /// the client to speak first, and siw overlooks frames that come just after its reply until more do.
 const SILENCE: u64 = 1_000_000_000;
+
+/// An input starts small, and doubles while reads fill it. Its limit holds the longest frame.
+const LEAST_INPUT: usize = 4 << 10;
+const MOST_INPUT: usize = 256 << 10;
 
 /// A connection or a listener. No other ever has its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -121,14 +124,14 @@ impl Streams {
         connected.map_err(|error| Error::system(format_args!("connecting to {to}"), error))
     }
 
-    /// Takes the clients that are waiting at a listener. Returns when the last must have greeted.
-    pub(super) fn accept(&mut self, listener: StreamId) -> io::Result<u64> {
+    /// Takes the clients that are waiting at a listener.
+    pub(super) fn accept(&mut self, listener: StreamId) -> io::Result<()> {
         let deadline = clock() + PATIENCE;
         while let Some(socket) = self.listeners[&listener].1.accept()? {
             let id = self.add(socket, Stage::Accepted)?;
             self.deadlines.push_back((deadline, id, Stage::Accepted));
         }
-        Ok(deadline)
+        Ok(())
     }
 
     fn add(&mut self, socket: Tcp, stage: Stage) -> io::Result<StreamId> {
@@ -150,6 +153,27 @@ impl Streams {
 }
 
 impl Stream {
+    /// Reads once, and returns how many bytes came.
+    pub fn fill(&mut self) -> io::Result<usize> {
+        if self.filled == MOST_INPUT {
+            return Err(io::Error::other("the peer sent much before the connection was made"));
+        }
+        if self.input.is_empty() {
+            self.input.resize(LEAST_INPUT, 0);
+        }
+        let len = self.socket.receive(&mut self.input[self.filled..])?;
+        self.filled += len;
+        if self.filled == self.input.len() {
+            self.input.resize(MOST_INPUT.min(2 * self.filled), 0);
+        }
+        Ok(len)
+    }
+
+    pub fn discard(&mut self, len: usize) {
+        self.input.copy_within(len..self.filled, 0);
+        self.filled -= len;
+    }
+
     /// Asks to hear of what it can now use: bytes, room for its own, or both.
     pub fn update_interest(&mut self, epoll: &PrivateFd, id: StreamId, has_more: bool) {
         let mut interest = EventFlags::empty();
@@ -199,15 +223,12 @@ impl Engine {
             self.qps[index].qp.enter_error(&mut self.objects);
             return self.halt(index);
         };
-        let conversation = Conversation::new(
-            piece,
-            !stream.heard.reply && stream.heard.opener != Opener::default(),
-        );
+        let awaits_opener = !stream.heard.reply && stream.heard.opener != Opener::default();
+        let conversation = Conversation::new(piece, awaits_opener);
         (stream.stage, stream.open) = (Stage::Open, Some((index, conversation)));
         if stream.heard.reply {
-            let due = clock() + SILENCE;
-            self.streams().nudges.push_back((due, id));
-            self.attention.alarm(due);
+            self.streams().nudges.push_back((clock() + SILENCE, id));
+            self.set_stream_alarm();
         }
         self.qps[index].tie = Some(Tie::Stream(id));
         self.read_stream(id);
@@ -228,7 +249,7 @@ impl Engine {
             self.qps[index].qp.enter_error(&mut self.objects);
             self.halt(index);
         }
-        self.attention.alarm(deadline);
+        self.set_stream_alarm();
         self.pump(id);
     }
 }

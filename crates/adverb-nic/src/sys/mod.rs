@@ -1,11 +1,13 @@
 //! The machine: raw memory, mappings, descriptors and threads. All `unsafe` of substance is here.
 
 pub mod conduit;
+mod control;
 pub mod fork;
 pub mod interfaces;
 pub mod lifeline;
 pub mod lock;
 pub mod mapping;
+pub mod options;
 pub mod protection;
 pub mod range_lock;
 pub mod room;

@@ -11,7 +11,7 @@ use rustix::net::{
 };
 
 use super::fork::PrivateFd;
-use super::udp::confine;
+use super::options::confine;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// How long a host may leave bytes, or a request to connect, unacknowledged.

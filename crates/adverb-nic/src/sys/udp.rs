@@ -14,9 +14,11 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP, c_int, sock_filter};
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{self, AddressFamily, SocketAddrAny, SocketFlags, SocketType};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::IntoBytes;
 
+use super::control::Control;
 use super::fork::PrivateFd;
+use super::options;
 
 /// The most bytes in a batch: what one IPv4 packet could hold.
 pub const BATCH_BYTES: usize = u16::MAX as usize - 20 - 8;
@@ -48,22 +50,6 @@ struct Slot {
     name: [u32; 7],
     control: Control,
     len: usize,
-}
-
-/// Control messages.
-#[derive(Clone, Copy, Default)]
-struct Control {
-    words: [usize; 24],
-    len: usize,
-}
-
-/// A `cmsghdr`.
-#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-struct Header {
-    len: usize,
-    level: c_int,
-    kind: c_int,
 }
 
 impl Udp {
@@ -119,27 +105,7 @@ impl Udp {
 
     /// Sends `bytes` as packets of `segment` bytes each. The last may be shorter.
     pub fn send(&self, flow: &Flow, bytes: &[u8], segment: usize) -> io::Result<()> {
-        let mut control = Control::default();
-        let (class, hops) = (c_int::from(flow.traffic_class), c_int::from(flow.hop_limit));
-        let interface = self.interface.as_bytes();
-        let to = match flow.destination.to_ip() {
-            IpAddr::V4(ip) => {
-                control.push(
-                    IPPROTO_IP,
-                    libc::IP_PKTINFO,
-                    &[interface, &flow.source.0[12..], &[0; 4]],
-                );
-                control.push(IPPROTO_IP, libc::IP_TOS, &[class.as_bytes()]);
-                control.push(IPPROTO_IP, libc::IP_TTL, &[hops.as_bytes()]);
-                SocketAddrAny::from(SocketAddr::from((ip, PORT)))
-            }
-            IpAddr::V6(ip) => {
-                control.push(IPPROTO_IPV6, libc::IPV6_PKTINFO, &[&flow.source.0, interface]);
-                control.push(IPPROTO_IPV6, libc::IPV6_TCLASS, &[class.as_bytes()]);
-                control.push(IPPROTO_IPV6, libc::IPV6_HOPLIMIT, &[hops.as_bytes()]);
-                SocketAddrV6::new(ip, PORT, 0, self.interface).into()
-            }
-        };
+        let (to, mut control) = self.address(flow);
         if segment < bytes.len() {
             control.push(SOL_UDP, libc::UDP_SEGMENT, &[(segment as u16).as_bytes()]);
         }
@@ -170,16 +136,10 @@ impl Udp {
                 msg_len: 0,
             }
         });
+        let (list, flags) = (messages.as_mut_ptr(), libc::MSG_DONTWAIT);
         // SAFETY: each message points to live buffers of its own, of the lengths that it gives.
         let count = check(unsafe {
-            libc::syscall(
-                libc::SYS_recvmmsg,
-                self.raw(),
-                messages.as_mut_ptr(),
-                SLOTS,
-                libc::MSG_DONTWAIT,
-                0usize,
-            )
+            libc::syscall(libc::SYS_recvmmsg, self.raw(), list, SLOTS, flags, 0usize)
         });
         // With no connection there are no errors to report, so a failure means that it is empty.
         let count = count.unwrap_or(0);
@@ -188,6 +148,27 @@ impl Udp {
                 (message.msg_len as _, message.msg_hdr.msg_controllen as _);
         }
         count
+    }
+
+    /// Where the packets of `flow` go, and the messages that fill in the rest of their IP headers.
+    fn address(&self, flow: &Flow) -> (SocketAddrAny, Control) {
+        let (class, hops) = (c_int::from(flow.traffic_class), c_int::from(flow.hop_limit));
+        let (mut control, interface) = (Control::default(), self.interface.as_bytes());
+        match flow.destination.to_ip() {
+            IpAddr::V4(ip) => {
+                let source = &flow.source.0[12..];
+                control.push(IPPROTO_IP, libc::IP_PKTINFO, &[interface, source, &[0; 4]]);
+                control.push(IPPROTO_IP, libc::IP_TOS, &[class.as_bytes()]);
+                control.push(IPPROTO_IP, libc::IP_TTL, &[hops.as_bytes()]);
+                (SocketAddr::from((ip, PORT)).into(), control)
+            }
+            IpAddr::V6(ip) => {
+                control.push(IPPROTO_IPV6, libc::IPV6_PKTINFO, &[&flow.source.0, interface]);
+                control.push(IPPROTO_IPV6, libc::IPV6_TCLASS, &[class.as_bytes()]);
+                control.push(IPPROTO_IPV6, libc::IPV6_HOPLIMIT, &[hops.as_bytes()]);
+                (SocketAddrV6::new(ip, PORT, 0, self.interface).into(), control)
+            }
+        }
     }
 
     fn open(interface: u32) -> io::Result<Self> {
@@ -205,7 +186,7 @@ impl Udp {
         if socket.dual {
             sockopt::set_ipv6_v6only(&socket, false)?;
         }
-        confine(&socket, interface)?;
+        options::confine(&socket, interface)?;
         Ok(socket)
     }
 
@@ -230,7 +211,7 @@ impl Udp {
     }
 
     fn set<T>(&self, level: c_int, option: c_int, value: &T) -> io::Result<()> {
-        set(self, level, option, value)
+        options::set(self, level, option, value)
     }
 
     fn raw(&self) -> c_int {
@@ -279,39 +260,6 @@ impl Inbox {
         }
         (flow, self.bytes[slot << 16..][..*len].chunks_mut(segment.max(1)))
     }
-}
-
-impl Control {
-    fn push(&mut self, level: c_int, kind: c_int, parts: &[&[u8]]) {
-        let len = size_of::<Header>() + parts.iter().map(|part| part.len()).sum::<usize>();
-        for part in [Header { len, level, kind }.as_bytes()].iter().chain(parts) {
-            self.words.as_mut_bytes()[self.len..][..part.len()].copy_from_slice(part);
-            self.len += part.len();
-        }
-        self.len = self.len.next_multiple_of(size_of::<usize>());
-    }
-
-    fn messages(&self) -> impl Iterator<Item = (c_int, c_int, &[u8])> {
-        let mut rest = &self.words.as_bytes()[..self.len];
-        std::iter::from_fn(move || {
-            let (Header { len, level, kind }, _) = Header::read_from_prefix(rest).ok()?;
-            let data = rest.get(size_of::<Header>()..len)?;
-            rest = rest.get(len.next_multiple_of(size_of::<usize>())..).unwrap_or_default();
-            Some((level, kind, data))
-        })
-    }
-}
-
-/// Makes a socket send and receive on one interface alone.
-pub fn confine(socket: impl AsFd, interface: u32) -> io::Result<()> {
-    set(socket, SOL_SOCKET, libc::SO_BINDTOIFINDEX, &interface)
-}
-
-fn set<T>(socket: impl AsFd, level: c_int, option: c_int, value: &T) -> io::Result<()> {
-    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of::<T>() as _);
-    // SAFETY: the kernel only reads, and checks each address that it reads from.
-    check(unsafe { libc::setsockopt(fd, level, option, (&raw const *value).cast(), len) }.into())
-        .map(drop)
 }
 
 fn message(

@@ -118,6 +118,13 @@ pub struct Addressing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ServiceId(pub u64);
 
+impl Body {
+    /// Whether its sender repeats it until an answer comes.
+    pub fn is_question(&self) -> bool {
+        matches!(self, Self::Request(_) | Self::Lookup(..) | Self::Reply(_) | Self::Disconnect(_))
+    }
+}
+
 impl ServiceId {
     /// That of a port.
     pub fn new(space: PortSpace, port: u16) -> Self {

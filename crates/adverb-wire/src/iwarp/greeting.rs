@@ -76,18 +76,16 @@ impl Greeting {
         let reply =
             KEYS.iter().position(|known| **known == key).ok_or(Malformed::Field("key"))? == 1;
         let [flags, revision, len @ ..] = input.array::<4>()?;
-        let (len, enhanced) =
-            (usize::from(u16::from_be_bytes(len)), revision == 2 && flags & ENHANCED != 0);
+        let len = usize::from(u16::from_be_bytes(len));
+        let enhanced = revision == 2 && flags & ENHANCED != 0;
         if !matches!(revision, 1 | 2) {
             return Err(Malformed::Field("revision"));
         }
         if len > MAX_PRIVATE_DATA || enhanced && len < 4 {
             return Err(Malformed::Field("length"));
         }
-        let (end, mut input) = (
-            bytes.len() - input.0.len() + len,
-            Reader(input.0.get(..len).ok_or(Malformed::Truncated)?),
-        );
+        let end = bytes.len() - input.0.len() + len;
+        let mut input = Reader(input.0.get(..len).ok_or(Malformed::Truncated)?);
         let mut greeting = Self {
             reply,
             rejected: flags & REJECTED != 0,

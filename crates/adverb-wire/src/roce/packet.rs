@@ -1,6 +1,8 @@
 //! The transport headers of a packet (InfiniBand volume 1, sections 9.2 and 9.3).
 
-use adverb_verbs::{Immediate, Key, Psn, QKey, QpNumber, RemoteAddress, SrqNumber, Status};
+use adverb_verbs::{
+    Immediate, Key, Operation, Psn, QKey, QpNumber, RemoteAddress, SrqNumber, Status,
+};
 
 use super::opcode::{self, Op, Place, Rider, Service};
 use super::{BTH_LEN, ICRC_LEN};
@@ -70,6 +72,47 @@ pub enum Syndrome {
 }
 
 impl Packet {
+    /// It as the only packet of a request for `operation`, unless that sends none.
+    #[inline]
+    pub fn requesting(self, operation: &Operation) -> Option<Self> {
+        Some(match *operation {
+            Operation::Send => Self { op: Op::Send, ..self },
+            Operation::SendWithImmediate(data) => {
+                Self { op: Op::Send, rider: Rider::Immediate(data), ..self }
+            }
+            Operation::SendWithInvalidate(key) => {
+                Self { op: Op::Send, rider: Rider::Invalidate(key), ..self }
+            }
+            Operation::Write(remote) => Self { op: Op::Write, remote, ..self },
+            Operation::WriteWithImmediate(remote, data) => {
+                Self { op: Op::Write, remote, rider: Rider::Immediate(data), ..self }
+            }
+            Operation::Read(remote) => Self { op: Op::Read, remote, ..self },
+            Operation::CompareSwap { target: remote, compare, swap: value } => {
+                Self { op: Op::CompareSwap, remote, compare, value, ..self }
+            }
+            Operation::FetchAdd { target: remote, add: value } => {
+                Self { op: Op::FetchAdd, remote, value, ..self }
+            }
+            Operation::AtomicWrite { target: remote, value } => {
+                Self { op: Op::AtomicWrite, remote, value, length: 8, ..self }
+            }
+            Operation::LocalInvalidate(_)
+            | Operation::Bind(_)
+            | Operation::Tso(_)
+            | Operation::Descriptor => return None,
+        })
+    }
+
+    /// The one at `place` in a message that has these headers. Only the last completes a receive.
+    #[inline]
+    pub fn at(self, place: Place) -> Self {
+        match place.is_last() {
+            true => Self { place, ..self },
+            false => Self { place, rider: Rider::None, solicited: false, ..self },
+        }
+    }
+
     /// The bytes of the whole UDP payload, for a payload of its own of `payload` bytes.
     #[inline]
     pub fn len(&self, payload: usize) -> usize {

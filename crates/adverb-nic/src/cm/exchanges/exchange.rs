@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use adverb_verbs::cm::{Address, Id, Parameters};
-use adverb_verbs::{QpNumber, QpType};
+use adverb_verbs::cm::{Id, LookupFailure, Parameters};
+use adverb_verbs::{QKey, QpNumber, QpType};
 use adverb_wire::cm::{self as wire, Addressing, Mad, Request, ServiceId, Terms};
 use adverb_wire::roce::Flow;
 
@@ -41,55 +41,56 @@ impl Exchange {
     }
 
     /// What a message of the manager's is on the wire, if it is anything.
-    pub fn translate(&self, body: &Body) -> Option<wire::Body> {
-        let Service { space, kind, client, server, traffic_class, mtu } = self.service;
-        let service = ServiceId::new(space, server.port());
-        let client = Address::as_ip(client)?;
-        let addressing = Addressing { service, client, server: server.as_ip()?.ip() };
+    pub fn translate(&self, body: Body) -> Option<wire::Body> {
+        let Service { kind, traffic_class, mtu, .. } = self.service;
+        if kind == QpType::Ud {
+            return self.translate_lookup(body);
+        }
         // Linux tells hosts apart by this.
         let guid = u64::from_be_bytes(self.flow.source.0.as_chunks().0[1]);
         let stated = |Offer { terms, psn }| Terms { parameters: terms, psn, guid };
-        Some(match (body.clone(), kind == QpType::Ud) {
-            (Body::Request(_, offer), true) => {
-                wire::Body::Lookup(addressing, offer.terms.private_data)
+        Some(match body {
+            Body::Request(_, offer) => {
+                let (addressing, terms) = (self.addressing()?, stated(offer));
+                let ack_timeout = path::PACKET_LIFETIME + 1;
+                let request = Request { addressing, terms, kind, mtu, traffic_class, ack_timeout };
+                wire::Body::Request(request)
             }
-            (Body::Response(Offer { terms, .. }), true) => wire::Body::LookupReply(
-                service,
-                Ok((terms.qp, path::qkey(space))),
-                terms.private_data,
-            ),
-            (Body::Reject(reason, private_data), true) if self.client.is_none() => {
-                wire::Body::LookupReply(service, Err(reason.into()), private_data)
-            }
-            (_, true) => return None,
-            (Body::Request(_, offer), _) => {
-                let (terms, ack_timeout) = (stated(offer), path::PACKET_LIFETIME + 1);
-                wire::Body::Request(Request {
-                    addressing,
-                    terms,
-                    kind,
-                    mtu,
-                    traffic_class,
-                    ack_timeout,
-                })
-            }
-            (Body::Response(offer), _) => wire::Body::Reply(stated(offer)),
-            (Body::Ready, _) => wire::Body::Ready,
-            (Body::Reject(reason, private_data), _) => {
+            Body::Response(offer) => wire::Body::Reply(stated(offer)),
+            Body::Ready => wire::Body::Ready,
+            Body::Reject(reason, private_data) => {
                 wire::Body::Reject { of_reply: self.client.is_some(), reason, private_data }
             }
-            (Body::Disconnect, _) => wire::Body::Disconnect(self.peer_qp),
-            (Body::Disconnected, _) => wire::Body::Disconnected,
+            Body::Disconnect => wire::Body::Disconnect(self.peer_qp),
+            Body::Disconnected => wire::Body::Disconnected,
         })
+    }
+
+    /// The lookup of a datagram service is one question and one answer.
+    fn translate_lookup(&self, body: Body) -> Option<wire::Body> {
+        let addressing @ Addressing { service, .. } = self.addressing()?;
+        Some(match body {
+            Body::Request(_, offer) => wire::Body::Lookup(addressing, offer.terms.private_data),
+            Body::Response(Offer { terms, .. }) => {
+                let found = Ok((terms.qp, path::qkey(self.service.space)));
+                wire::Body::LookupReply(service, found, terms.private_data)
+            }
+            Body::Reject(reason, private_data) if self.client.is_none() => {
+                wire::Body::LookupReply(service, Err(reason.into()), private_data)
+            }
+            _ => return None,
+        })
+    }
+
+    fn addressing(&self) -> Option<Addressing> {
+        let Service { space, client, server, .. } = self.service;
+        let service = ServiceId::new(space, server.port());
+        Some(Addressing { service, client: client.as_ip()?, server: server.as_ip()?.ip() })
     }
 
     /// Returns what to answer at once, and what to tell the manager.
     pub fn hear(&mut self, id: u32, mad: Mad, now: Instant) -> (Option<Mad>, Option<Body>) {
         let said = self.said.as_ref().map(|said| &said.body);
-        let busy = |of_reply| Mad {
-            sender: id,
-            ..mad.answer(wire::Body::Received { of_reply, timeout: SERVICE_TIMEOUT })
-        };
         match (&mad.body, said) {
             (wire::Body::Reply(Terms { parameters, psn, .. }), Some(wire::Body::Request(_)))
                 if !self.ended =>
@@ -98,15 +99,7 @@ impl Exchange {
                 (None, Some(Body::Response(Offer { terms: parameters.clone(), psn: *psn })))
             }
             (wire::Body::LookupReply(_, found, private_data), Some(wire::Body::Lookup(..))) => {
-                let private_data = private_data.clone();
-                let body = match *found {
-                    Ok((qp, _)) => Body::Response(Offer {
-                        terms: Parameters { qp, private_data, ..Parameters::default() },
-                        ..Offer::default()
-                    }),
-                    Err(failure) => Body::Reject(failure.into(), private_data),
-                };
-                (None, Some(body))
+                (None, Some(lookup_result(*found, private_data.clone())))
             }
             (wire::Body::Ready, Some(wire::Body::Reply(_))) => (None, Some(Body::Ready)),
             (wire::Body::Disconnected, Some(wire::Body::Disconnect(_))) => {
@@ -119,21 +112,35 @@ impl Exchange {
                 (None, Some(Body::Reject(*reason, private_data.clone())))
             }
             (wire::Body::Received { timeout, .. }, _) => {
-                if let Some(repeat) = &mut self.repeat {
-                    repeat.until = now
-                        + PATIENCE
-                        + Duration::from_nanos(4096 << SERVICE_TIMEOUT.min(*timeout));
-                }
+                let asked = Duration::from_nanos(4096 << SERVICE_TIMEOUT.min(*timeout));
+                self.repeat.iter_mut().for_each(|repeat| repeat.until = now + PATIENCE + asked);
                 (None, None)
             }
-            // The rest are duplicates, or come too late.
-            (wire::Body::Reply(_), _) if self.peer_id.is_none() => (mad.refusal(), None),
-            (wire::Body::Request(_), None) if !self.ended => (Some(busy(false)), None),
-            (wire::Body::Reply(_), None) if !self.ended => (Some(busy(true)), None),
-            (wire::Body::Request(_) | wire::Body::Lookup(..) | wire::Body::Reply(_), _) => {
-                (self.said.clone(), None)
-            }
-            _ => (None, None),
+            _ => (self.answer_again(id, &mad), None),
         }
+    }
+
+    /// The answer to a datagram that is a duplicate, or comes too late.
+    fn answer_again(&self, id: u32, mad: &Mad) -> Option<Mad> {
+        let of_reply = matches!(mad.body, wire::Body::Reply(_));
+        match mad.body {
+            wire::Body::Reply(_) if self.peer_id.is_none() => mad.refusal(),
+            // The program has yet to decide.
+            wire::Body::Request(_) | wire::Body::Reply(_) if self.said.is_none() && !self.ended => {
+                let busy = wire::Body::Received { of_reply, timeout: SERVICE_TIMEOUT };
+                Some(Mad { sender: id, ..mad.answer(busy) })
+            }
+            wire::Body::Request(_) | wire::Body::Lookup(..) | wire::Body::Reply(_) => {
+                self.said.clone()
+            }
+            _ => None,
+        }
+    }
+}
+
+fn lookup_result(found: Result<(QpNumber, QKey), LookupFailure>, private_data: Vec<u8>) -> Body {
+    match found {
+        Ok((qp, _)) => Body::Response(Parameters { qp, private_data, ..Default::default() }.into()),
+        Err(failure) => Body::Reject(failure.into(), private_data),
     }
 }

@@ -59,16 +59,8 @@ impl Exchanges {
         let Some(exchange) = self.all.get_mut(&id).filter(|exchange| !exchange.ended) else {
             return;
         };
-        let body = exchange.translate(body);
-        let asks = matches!(
-            body,
-            Some(
-                wire::Body::Request(_)
-                    | wire::Body::Lookup(..)
-                    | wire::Body::Reply(_)
-                    | wire::Body::Disconnect(_)
-            )
-        );
+        let body = exchange.translate(body.clone());
+        let asks = body.as_ref().is_some_and(wire::Body::is_question);
         let goes_on = asks || body == Some(wire::Body::Ready);
         let (transaction, receiver) = (exchange.transaction, exchange.peer_id.unwrap_or(0));
         exchange.said = body.map(|body| Mad { transaction, sender: id, receiver, body });
@@ -141,49 +133,51 @@ impl Exchanges {
 
     /// Takes a request that is not a duplicate.
     fn admit(&mut self, back: Flow, mad: Mad, now: Instant) -> Option<(u32, Message)> {
-        let (addressing, kind, mtu, traffic_class, offer) = match mad.body {
-            wire::Body::Request(Request {
-                addressing, terms, kind, mtu, traffic_class, ..
-            }) => (
-                addressing,
-                kind,
-                mtu,
-                traffic_class,
-                Offer { terms: terms.parameters, psn: terms.psn },
-            ),
-            wire::Body::Lookup(addressing, private_data) => {
-                let terms = Parameters { private_data, ..Parameters::default() };
-                (addressing, QpType::Ud, self.mtu, 0, Offer { terms, ..Offer::default() })
-            }
-            _ => return None,
-        };
-        let Addressing { service, client, server } = addressing;
-        let (space, port) = service.port()?;
+        let (service @ Service { client, server, mtu, .. }, offer) = self.asked(mad.body)?;
         // A connection leads only to the host that asked for it.
-        if [client.ip(), server].map(Gid::from) != [back.destination, back.source] {
+        if [client.host(), server.host()] != [back.destination, back.source] {
             return None;
         }
-        let server = SocketAddr::new(server, port).into();
-        let service = Service { space, kind, client: client.into(), server, traffic_class, mtu };
         self.forget(now, self.all.len() >= MAX_EXCHANGES);
         if self.all.len() >= MAX_EXCHANGES {
             return None;
         }
         let exchange = Exchange::new(back, service, None, mad.transaction);
-        let id = self.insert(
-            Exchange { peer_id: Some(mad.sender), peer_qp: offer.terms.qp, ..exchange },
-            now,
-        );
+        let exchange = Exchange { peer_id: Some(mad.sender), peer_qp: offer.terms.qp, ..exchange };
+        let id = self.insert(exchange, now);
         self.servers.insert((back.destination, mad.sender), id);
         if mtu.bytes() > self.mtu.bytes() {
             log::warn!(
-                "{client} was refused: it asks for an MTU of {mtu}, but the interface carries {}; give both hosts the same MTU",
+                "{client} was refused: it asks for an MTU of {mtu}, but the interface carries {}; give \
+                 both hosts the same MTU",
                 self.mtu
             );
             self.send(id, &Body::Reject(RejectReason::MTU, Vec::new()), now);
             return None;
         }
         Some((id, Message::from_peer(None, Body::Request(service, offer))))
+    }
+
+    /// What the first datagram of an exchange asks for, and on what terms.
+    fn asked(&self, body: wire::Body) -> Option<(Service, Offer)> {
+        let service = |Addressing { service, client, server }, kind, mtu, traffic_class| {
+            let (space, port) = service.port()?;
+            let (client, server) = (client.into(), SocketAddr::new(server, port).into());
+            Some(Service { space, kind, client, server, traffic_class, mtu })
+        };
+        match body {
+            wire::Body::Request(Request {
+                addressing, terms, kind, mtu, traffic_class, ..
+            }) => {
+                let offer = Offer { terms: terms.parameters, psn: terms.psn };
+                Some((service(addressing, kind, mtu, traffic_class)?, offer))
+            }
+            wire::Body::Lookup(addressing, private_data) => {
+                let terms = Parameters { private_data, ..Parameters::default() };
+                Some((service(addressing, QpType::Ud, self.mtu, 0)?, terms.into()))
+            }
+            _ => None,
+        }
     }
 
     fn insert(&mut self, exchange: Exchange, now: Instant) -> u32 {

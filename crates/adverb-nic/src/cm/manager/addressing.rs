@@ -40,13 +40,8 @@ impl<N: Network> Manager<N> {
         };
         self.endpoint(id)?.expect(&[Phase::Bound], "listen")?;
         self.check_free(id, address, false)?;
-        if let Endpoint {
-            space: PortSpace::Tcp,
-            source: Some(Address::Ip(address)),
-            ipv6_only,
-            ..
-        } = *self.endpoint(id)?
-        {
+        let Endpoint { space, ipv6_only, .. } = *self.endpoint(id)?;
+        if let (PortSpace::Tcp, Address::Ip(address)) = (space, address) {
             self.network.listen(address, ipv6_only)?;
         }
         let endpoint = self.endpoint(id)?;
@@ -65,21 +60,7 @@ impl<N: Network> Manager<N> {
         let wanted = endpoint.source.or(source).unwrap_or(destination.wildcard());
         ensure!(wanted.is_like(destination), "{wanted} and {destination} differ in family");
         let unbound = endpoint.phase == Phase::New;
-        let mut host = if wanted.is_wildcard() { self.source_for(destination) } else { wanted };
-        if let Some(interface) = self.profile.interface
-            && path::is_remote(self.profile, destination)
-            && !interface.gids.contains(&host.host())
-        {
-            let own = interface.source_like(destination.host()).filter(|_| wanted.is_wildcard());
-            let unreachable = || {
-                let reason = format!(
-                    "{} has no address that leads from {wanted} to {destination}",
-                    interface.name
-                );
-                Error::new(libc::ENETUNREACH, reason)
-            };
-            host = Address::Ip((own.ok_or_else(unreachable)?.to_ip(), 0).into());
-        }
+        let host = self.choose_source(wanted, destination)?;
         if unbound {
             self.bind(id, wanted)?;
         }
@@ -183,6 +164,22 @@ impl<N: Network> Manager<N> {
         }
         let (first, last) = EPHEMERAL_PORTS.into_inner();
         Err(Error::new(libc::EADDRNOTAVAIL, format!("ports {first} to {last} are all in use")))
+    }
+
+    /// The address to reach `destination` from, for a program that has asked for `wanted`.
+    fn choose_source(&self, wanted: Address, destination: Address) -> Result<Address> {
+        let host = if wanted.is_wildcard() { self.source_for(destination) } else { wanted };
+        let outward = self.profile.interface.filter(|_| path::is_remote(self.profile, destination));
+        // Another host is reached only through the NIC's interface, whatever the routing table says.
+        let Some(interface) = outward.filter(|it| !it.gids.contains(&host.host())) else {
+            return Ok(host);
+        };
+        let own = interface.source_like(destination.host()).filter(|_| wanted.is_wildcard());
+        own.map(|own| Address::Ip((own.to_ip(), 0).into())).ok_or_else(|| {
+            let name = &interface.name;
+            let reason = format!("{name} has no address that leads from {wanted} to {destination}");
+            Error::new(libc::ENETUNREACH, reason)
+        })
     }
 
     fn source_for(&self, destination: Address) -> Address {

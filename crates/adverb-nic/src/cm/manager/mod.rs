@@ -40,10 +40,10 @@ pub trait Network {
     }
 
     /// Where a request of `client` should go, if anything there may have its port.
-    fn locate(&self, client: Id, service: &Service) -> Result<Option<Self::Peer>>;
+    fn locate(&mut self, client: Id, service: &Service) -> Result<Option<Self::Peer>>;
 
     /// Delivers a message later, once and in order. It fails if the peer is known to be gone.
-    fn send(&self, to: Self::Peer, message: &Message) -> Result<()>;
+    fn send(&mut self, to: Self::Peer, message: &Message) -> Result<()>;
 
     /// Whether this host has the address.
     fn is_local(&self, address: SocketAddr) -> bool;

@@ -138,11 +138,11 @@ impl Network for Seat {
         assert_eq!(self.1.borrow_mut().owners.remove(&port), Some(self.0));
     }
 
-    fn locate(&self, _: Id, service: &Service) -> Result<Option<usize>> {
+    fn locate(&mut self, _: Id, service: &Service) -> Result<Option<usize>> {
         Ok(self.1.borrow().owners.get(&(service.space, service.server.port())).copied())
     }
 
-    fn send(&self, to: usize, message: &Message) -> Result<()> {
+    fn send(&mut self, to: usize, message: &Message) -> Result<()> {
         let bytes = message.encode();
         assert!(bytes.len() <= 512);
         assert_eq!(Message::decode(&bytes).as_ref(), Some(message));

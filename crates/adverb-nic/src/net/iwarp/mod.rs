@@ -3,6 +3,7 @@
 //! It has no socket and no clock: it makes the bytes of one stream, and takes those of another. TCP
 //! delivers them, so a send or a write completes once the kernel has it.
 
+mod output;
 mod receiving;
 mod sending;
 #[cfg(test)]
@@ -11,13 +12,13 @@ mod tests;
 use std::collections::VecDeque;
 
 use adverb_verbs::RemoteAddress;
-use adverb_wire::iwarp::{Cause, Message, Segment};
+use adverb_wire::iwarp::Message;
 
+pub use self::output::Output;
 use crate::objects::Objects;
-use crate::objects::grant::{Denial, Use};
+use crate::objects::grant::Use;
 use crate::objects::keys::KeyIndex;
 use crate::objects::qp::Qp;
-use crate::sys::span::Span;
 
 /// What the protocol works on, for the length of one call.
 pub struct Turn<'a> {
@@ -58,19 +59,6 @@ struct Answer {
     offset: usize,
 }
 
-/// The bytes that are to be sent.
-#[derive(Default)]
-pub struct Output {
-    /// It keeps its length, so that it is zeroed only as it grows.
-    bytes: Vec<u8>,
-    start: usize,
-    end: usize,
-    /// How many have been sent, ever.
-    position: u64,
-    /// How many messages each queue has finished.
-    finished: [u32; 3],
-}
-
 impl Conversation {
     pub fn new(piece: usize, muted: bool) -> Self {
         Self {
@@ -99,65 +87,6 @@ impl Conversation {
     /// Whether part of the next request has gone.
     fn is_midway(&self) -> bool {
         self.framed != 0
-    }
-}
-
-impl Output {
-    pub fn pending(&self) -> &[u8] {
-        &self.bytes[self.start..self.end]
-    }
-
-    /// Forgets bytes that have been sent.
-    pub fn advance(&mut self, len: usize) {
-        (self.start, self.position) = (self.start + len, self.position + len as u64);
-        if self.start == self.end {
-            (self.start, self.end) = (0, 0);
-        }
-    }
-
-    pub fn push(&mut self, bytes: &[u8]) {
-        self.room(bytes.len()).copy_from_slice(bytes);
-        self.end += bytes.len();
-    }
-
-    /// Adds a message that has no payload.
-    fn say(&mut self, message: Message) {
-        self.frame(message, true, 0, |_| Ok(())).expect("no key is involved");
-    }
-
-    fn terminate(&mut self, cause: Cause) {
-        self.say(Message::Terminate(cause));
-    }
-
-    fn frame(
-        &mut self,
-        message: Message,
-        last: bool,
-        len: usize,
-        fill: impl FnOnce(Span<'_>) -> Result<(), Denial>,
-    ) -> Result<(), Denial> {
-        let msn = message.queue().map_or(0, |queue| self.finished[queue].wrapping_add(1));
-        let segment = Segment { message, last, msn };
-        let frame = self.room(segment.len(len));
-        fill(segment.write(len, frame).into())?;
-        Segment::seal(frame);
-        self.end += segment.len(len);
-        if let Some(queue) = message.queue().filter(|_| last) {
-            self.finished[queue] = msn;
-        }
-        Ok(())
-    }
-
-    /// The position in the stream after all that it holds.
-    fn end_position(&self) -> u64 {
-        self.position + self.pending().len() as u64
-    }
-
-    fn room(&mut self, len: usize) -> &mut [u8] {
-        if self.bytes.len() < self.end + len {
-            self.bytes.resize(self.end + len, 0);
-        }
-        &mut self.bytes[self.end..][..len]
     }
 }
 

@@ -1,12 +1,14 @@
 //! Carrying out the frames that come.
 
-use adverb_verbs::{Access, Completion, EventKind, Failure, Immediate, RemoteAddress, Status};
+use std::mem::take;
+
+use adverb_verbs::{Access, Completion, EventKind, Failure, Immediate, Key, RemoteAddress, Status};
 use adverb_wire::Malformed;
 use adverb_wire::iwarp::{Cause, Message, Segment};
 use adverb_wire::roce::{Op, Rider};
 
 use super::{Answer, Conversation, Turn, offset_by, sink};
-use crate::net::roce::completion;
+use crate::net::requests::completion;
 use crate::objects::delivery::Breach;
 use crate::objects::keys::KeyIndex;
 use crate::profile::MAX_MESSAGE;
@@ -34,32 +36,12 @@ impl Conversation {
     pub fn consume(&mut self, turn: &mut Turn<'_>, bytes: &mut [u8], patient: bool) -> Taken {
         let mut taken = Taken::default();
         while turn.qp.state().receives() {
-            let (rest, patient) = (&mut bytes[taken.len..], patient || taken.len != 0);
-            let outcome = match Segment::parse(rest)
-                .map(|(segment, payload)| (segment, payload.len()))
-            {
-                Ok((segment, len)) => {
-                    let payload = Span::from(rest).part(segment.payload_offset(), len);
-                    taken.unannounced |= !segment.last
-                        || matches!(segment.message, Message::Write(_) | Message::Read { .. });
-                    self.take(turn, &segment, payload).map(|()| segment.len(len))
+            let (cause, breach) = match self.take_frame(turn, bytes, &mut taken) {
+                Ok(true) => continue,
+                Ok(false) => break,
+                Err(Refusal::NoReceive) if patient || taken.len != 0 => {
+                    return Taken { stalled: true, ..taken };
                 }
-                Err(Malformed::Truncated) => break,
-                Err(problem) => {
-                    let cause =
-                        if problem == Malformed::Checksum { Cause::CRC } else { Cause::UNEXPECTED };
-                    Err(Refusal::Breach(
-                        cause,
-                        Breach::invalid(format!("a frame is malformed: {problem}")),
-                    ))
-                }
-            };
-            let (cause, breach) = match outcome {
-                Ok(len) => {
-                    taken.len += len;
-                    continue;
-                }
-                Err(Refusal::NoReceive) if patient => return Taken { stalled: true, ..taken },
                 Err(Refusal::NoReceive) => {
                     let reason = "a send found no receive posted, and iWARP does not try again";
                     (Cause::NO_RECEIVE, Breach::invalid(reason.into()))
@@ -70,6 +52,26 @@ impl Conversation {
             turn.out.terminate(cause);
         }
         taken
+    }
+
+    /// Takes the frame that follows those `taken`, or returns false if it has not all come.
+    fn take_frame(
+        &mut self,
+        turn: &mut Turn<'_>,
+        bytes: &mut [u8],
+        taken: &mut Taken,
+    ) -> Result<bool, Refusal> {
+        let rest = &mut bytes[taken.len..];
+        let (segment, len) = match Segment::parse(rest) {
+            Ok((segment, payload)) => (segment, payload.len()),
+            Err(Malformed::Truncated) => return Ok(false),
+            Err(problem) => return Err(malformed(problem)),
+        };
+        let is_one_sided = matches!(segment.message, Message::Write(_) | Message::Read { .. });
+        taken.unannounced |= is_one_sided || !segment.last;
+        self.take(turn, &segment, Span::from(rest).part(segment.payload_offset(), len))?;
+        taken.len += segment.len(len);
+        Ok(true)
     }
 
     fn take(
@@ -84,9 +86,7 @@ impl Conversation {
             return Err(unexpected("a message is out of sequence"));
         }
         match message {
-            Message::Write(at) => self
-                .take_write(turn, at, payload, last)
-                .map_err(|breach| Refusal::Breach(Cause::ACCESS, breach))?,
+            Message::Write(at) => self.take_write(turn, at, payload, last).map_err(denied)?,
             Message::Read { sink, source, length } => self.take_read(turn, sink, source, length)?,
             Message::ReadResponse(at) => self.take_answer(turn, at, payload, last)?,
             Message::Send { offset, .. } if offset != self.received => {
@@ -95,30 +95,10 @@ impl Conversation {
             Message::Send { invalidate, solicited, .. } => {
                 self.place_send(turn, payload)?;
                 if last {
-                    if let Some(key) = invalidate {
-                        turn.qp.invalidate(&mut turn.objects.keys, key)?;
-                        turn.changed_keys.push(KeyIndex::of(key));
-                    }
-                    let rider = invalidate.map_or(Rider::None, Rider::Invalidate);
-                    finish(
-                        turn,
-                        completion(Op::Send, rider, std::mem::take(&mut self.received)),
-                        solicited,
-                    );
+                    self.finish_send(turn, invalidate, solicited)?;
                 }
             }
-            Message::Immediate { .. } if self.received != 0 => {
-                return Err(unexpected("an immediate interrupts a send"));
-            }
-            Message::Immediate { data: [a, b, c, d, ..], solicited } => {
-                turn.qp.take_receive(turn.objects).map_err(|_| Refusal::NoReceive)?;
-                let rider = Rider::Immediate(Immediate([a, b, c, d]));
-                finish(
-                    turn,
-                    completion(Op::Write, rider, std::mem::take(&mut self.last_write)),
-                    solicited,
-                );
-            }
+            Message::Immediate { data, solicited } => self.take_immediate(turn, data, solicited)?,
             Message::Terminate(cause) => self.take_terminate(turn, cause),
         }
         if let Some(queue) = message.queue().filter(|_| last) {
@@ -138,6 +118,37 @@ impl Conversation {
         Ok(())
     }
 
+    fn finish_send(
+        &mut self,
+        turn: &mut Turn<'_>,
+        invalidate: Option<Key>,
+        solicited: bool,
+    ) -> Result<(), Refusal> {
+        if let Some(key) = invalidate {
+            turn.qp.invalidate(&mut turn.objects.keys, key)?;
+            turn.changed_keys.push(KeyIndex::of(key));
+        }
+        let rider = invalidate.map_or(Rider::None, Rider::Invalidate);
+        finish(turn, completion(Op::Send, rider, take(&mut self.received)), solicited);
+        Ok(())
+    }
+
+    /// It follows its write. Verbs has room for the first half of its data.
+    fn take_immediate(
+        &mut self,
+        turn: &mut Turn<'_>,
+        [a, b, c, d, ..]: [u8; 8],
+        solicited: bool,
+    ) -> Result<(), Refusal> {
+        if self.received != 0 {
+            return Err(unexpected("an immediate interrupts a send"));
+        }
+        turn.qp.take_receive(turn.objects).map_err(|_| Refusal::NoReceive)?;
+        let rider = Rider::Immediate(Immediate([a, b, c, d]));
+        finish(turn, completion(Op::Write, rider, take(&mut self.last_write)), solicited);
+        Ok(())
+    }
+
     /// One of no bytes may name any key, and opens a connection.
     fn take_write(
         &mut self,
@@ -149,16 +160,12 @@ impl Conversation {
         let len = payload.len() as u32;
         if len != 0 {
             turn.qp.check_allows(Access::REMOTE_WRITE)?;
-            turn.objects.keys.store(
-                turn.qp.asked(at, len, Access::REMOTE_WRITE),
-                0,
-                payload,
-                last,
-            )?;
+            let asked = turn.qp.asked(at, len, Access::REMOTE_WRITE);
+            turn.objects.keys.store(asked, 0, payload, last)?;
         }
         self.written = self.written.wrapping_add(len);
         if last {
-            self.last_write = std::mem::take(&mut self.written);
+            self.last_write = take(&mut self.written);
         }
         Ok(())
     }
@@ -175,11 +182,8 @@ impl Conversation {
         }
         let asked = turn.qp.asked(source, length, Access::REMOTE_READ);
         if length != 0 {
-            let allowed = turn
-                .qp
-                .check_allows(asked.need)
-                .and_then(|()| Ok(turn.objects.keys.resolve(asked)?));
-            allowed.map_err(|breach| Refusal::Breach(Cause::ACCESS, breach))?;
+            turn.qp.check_allows(asked.need).map_err(denied)?;
+            turn.objects.keys.resolve(asked).map_err(denied)?;
         }
         self.answers.push_back(Answer { sink, asked, offset: 0 });
         Ok(())
@@ -240,6 +244,17 @@ impl From<Breach> for Refusal {
 fn finish(turn: &mut Turn<'_>, completion: Completion, solicited: bool) {
     let completion = Completion { source_qp: turn.qp.attributes.peer, ..completion };
     turn.qp.complete_receive(turn.objects, completion, solicited);
+}
+
+#[cold]
+fn denied(breach: impl Into<Breach>) -> Refusal {
+    Refusal::Breach(Cause::ACCESS, breach.into())
+}
+
+#[cold]
+fn malformed(problem: Malformed) -> Refusal {
+    let cause = if problem == Malformed::Checksum { Cause::CRC } else { Cause::UNEXPECTED };
+    Refusal::Breach(cause, Breach::invalid(format!("a frame is malformed: {problem}")))
 }
 
 #[cold]

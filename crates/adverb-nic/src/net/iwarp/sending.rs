@@ -1,10 +1,12 @@
 //! Framing a send queue's requests, and the answers to the peer's reads.
 
-use adverb_verbs::{Failure, Operation, QpState, SendFlags, Status};
+use adverb_verbs::{Failure, Immediate, Operation, QpState, RemoteAddress, SendFlags, Status};
 use adverb_wire::iwarp::{Cause, Message};
 
 use super::{Conversation, Turn, offset_by, sink};
+use crate::net::requests::run_local;
 use crate::objects::grant::Denial;
+use crate::objects::send_queue::Request;
 use crate::profile::MAX_MESSAGE;
 use crate::sys::span::Span;
 
@@ -50,8 +52,8 @@ impl Conversation {
     fn frame_answer(&mut self, turn: &mut Turn<'_>) -> Result<(), Denial> {
         let answer = self.answers.front_mut().expect("there is one");
         let left = answer.asked.length as usize - answer.offset;
-        let (len, message) =
-            (left.min(self.piece), Message::ReadResponse(offset_by(answer.sink, answer.offset)));
+        let len = left.min(self.piece);
+        let message = Message::ReadResponse(offset_by(answer.sink, answer.offset));
         turn.out.frame(message, len == left, len, |room| match len {
             // A request for no bytes may name any key.
             0 => Ok(()),
@@ -66,61 +68,73 @@ impl Conversation {
 
     /// Returns whether it made progress.
     fn frame_request(&mut self, turn: &mut Turn<'_>) -> Result<bool, Box<Failure>> {
-        let (qp, out, offset) = (&mut *turn.qp, &mut *turn.out, self.framed);
-        let request = *qp.sq.next();
-        let solicited = request.flags.contains(SendFlags::SOLICITED);
-        if self.reading != 0 && request.flags.contains(SendFlags::FENCE) {
+        let (request, offset) = (*turn.qp.sq.next(), self.framed);
+        if !self.may_start(turn, &request) {
             return Ok(false);
         }
         request.check_length(MAX_MESSAGE)?;
-        let message = match request.operation {
-            Operation::Send => Message::Send { offset, invalidate: None, solicited },
+        let solicited = request.flags.contains(SendFlags::SOLICITED);
+        let send = |invalidate| Message::Send { offset, invalidate, solicited };
+        match request.operation {
+            Operation::Send => self.frame_piece(turn, &request, send(None))?,
             Operation::SendWithInvalidate(key) => {
-                Message::Send { offset, invalidate: Some(key), solicited }
+                self.frame_piece(turn, &request, send(Some(key)))?;
             }
             Operation::Write(at) | Operation::WriteWithImmediate(at, _) => {
-                Message::Write(offset_by(at, offset as usize))
+                self.frame_piece(turn, &request, Message::Write(offset_by(at, offset as usize)))?;
             }
-            Operation::Read(_) if self.reading >= qp.attributes.initiator_depth.max(1) => {
-                return Ok(false);
-            }
-            Operation::Read(source) => {
-                out.say(Message::Read {
-                    sink: sink(qp, qp.sq.sent),
-                    source,
-                    length: request.length as u32,
-                });
-                self.ends.push_back(None);
-                (self.reading, qp.sq.sent) = (self.reading + 1, qp.sq.sent.wrapping_add(1));
-                return Ok(true);
-            }
-            Operation::Bind(_) | Operation::LocalInvalidate(_) if !qp.sq.is_idle() => {
-                return Ok(false);
-            }
-            Operation::Bind(_) | Operation::LocalInvalidate(_) => {
-                turn.changed_keys.push(turn.objects.keys.run_request(qp)?);
-                qp.sq.sent = qp.sq.sent.wrapping_add(1);
-                qp.complete_send(turn.objects, Status::Success);
-                return Ok(true);
-            }
+            Operation::Read(source) => self.frame_read(turn, source, request.length as u32),
+            local if local.is_local() => turn.changed_keys.push(run_local(turn.qp, turn.objects)?),
             other => {
                 let reason = format!("iWARP has no {}", other.kind());
                 return Err(Failure { status: Status::LocalQpOperation, reason }.into());
             }
-        };
-        let left = (request.length as u32 - offset) as usize;
-        let (len, keys, pd) = (left.min(self.piece), &turn.objects.keys, qp.parts.pd);
-        let fill = |room: Span<'_>| qp.sq.gather(keys, pd, offset as usize, room);
-        out.frame(message, len == left, len, fill).map_err(Failure::from)?;
+        }
+        Ok(true)
+    }
+
+    fn may_start(&self, Turn { qp, .. }: &Turn<'_>, request: &Request) -> bool {
+        let is_fenced = self.reading != 0 && request.flags.contains(SendFlags::FENCE);
+        !is_fenced
+            && match request.operation {
+                Operation::Read(_) => self.reading < qp.attributes.initiator_depth.max(1),
+                other => !other.is_local() || qp.sq.is_idle(),
+            }
+    }
+
+    fn frame_read(
+        &mut self,
+        Turn { qp, out, .. }: &mut Turn<'_>,
+        source: RemoteAddress,
+        length: u32,
+    ) {
+        out.say(Message::Read { sink: sink(qp, qp.sq.sent), source, length });
+        self.ends.push_back(None);
+        self.reading += 1;
+        qp.sq.sent = qp.sq.sent.wrapping_add(1);
+    }
+
+    /// Frames the next piece of a send or a write.
+    fn frame_piece(
+        &mut self,
+        Turn { qp, objects, out, .. }: &mut Turn<'_>,
+        request: &Request,
+        message: Message,
+    ) -> Result<(), Failure> {
+        let (offset, pd) = (self.framed as usize, qp.parts.pd);
+        let left = request.length as usize - offset;
+        let len = left.min(self.piece);
+        let fill = |room: Span<'_>| qp.sq.gather(&objects.keys, pd, offset, room);
+        out.frame(message, len == left, len, fill)?;
         self.framed += len as u32;
         if len == left {
-            if let Operation::WriteWithImmediate(_, immediate) = request.operation {
-                let [a, b, c, d] = immediate.0;
+            if let Operation::WriteWithImmediate(_, Immediate([a, b, c, d])) = request.operation {
+                let solicited = request.flags.contains(SendFlags::SOLICITED);
                 out.say(Message::Immediate { data: [a, b, c, d, 0, 0, 0, 0], solicited });
             }
             self.ends.push_back(Some(out.end_position()));
             (self.framed, qp.sq.sent) = (0, qp.sq.sent.wrapping_add(1));
         }
-        Ok(true)
+        Ok(())
     }
 }

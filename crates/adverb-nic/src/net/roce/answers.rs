@@ -32,6 +32,14 @@ impl Responder {
         self.verdict.is_some() || !self.answers.is_empty()
     }
 
+    /// Sends all that it owes, for a responder that gets no later turn.
+    pub fn reply_in_full(&mut self, turn: &mut Turn<'_, impl Wire>) {
+        while self.owes() {
+            self.reply(turn);
+        }
+    }
+
+    /// Sends a burst of its answers, and once those have gone, its acknowledgement.
     pub fn reply(&mut self, turn: &mut Turn<'_, impl Wire>) {
         if !turn.qp.state().receives() {
             self.answers.clear();

@@ -3,8 +3,9 @@
 use adverb_verbs::{Completion, CompletionFlags, Failure, Mtu, Psn, RouteHeader, SendFlags};
 use adverb_wire::roce::{Flow, Op, Packet, Service};
 
-use super::{Dropped, Wire, completion, rider};
+use super::{Dropped, Wire};
 use crate::net::hosts;
+use crate::net::requests::completion;
 use crate::objects::Objects;
 use crate::objects::delivery::roce_level;
 use crate::objects::qp::Qp;
@@ -23,7 +24,6 @@ pub fn send(
     let (destination, qkey) = request.recipient();
     let packet = Packet {
         service: Service::Ud,
-        rider: rider(&request.operation),
         solicited: request.flags.contains(SendFlags::SOLICITED),
         destination,
         psn: Psn::new(qp.attributes.send_psn.0.wrapping_add(qp.sq.sent)),
@@ -31,6 +31,7 @@ pub fn send(
         source: qp.parts.number,
         ..Packet::default()
     };
+    let packet = packet.requesting(&request.operation).expect("UD has only sends");
     let fill = |room: Span<'_>| qp.sq.gather(&objects.keys, qp.parts.pd, 0, room);
     Ok(wire.send(flow, &packet, request.length as usize, fill).map_err(Failure::from)?)
 }

@@ -5,6 +5,7 @@
 mod acknowledgements;
 mod answers;
 pub mod datagram;
+mod placement;
 mod requester;
 mod responder;
 pub mod scalable;
@@ -13,10 +14,8 @@ mod simulation;
 mod timer;
 mod window;
 
-use adverb_verbs::{
-    Completion, CompletionFlags, CompletionOpcode, Operation, Psn, QpNumber, QpState,
-};
-use adverb_wire::roce::{Flow, Op, Packet, Rider};
+use adverb_verbs::{Psn, QpNumber, QpState};
+use adverb_wire::roce::{Flow, Op, Packet};
 
 use self::requester::Requester;
 pub use self::responder::Responder;
@@ -150,29 +149,4 @@ fn distance(base: Psn, psn: Psn) -> u32 {
 
 fn after(psn: Psn, packets: u32) -> Psn {
     Psn::new(psn.0.wrapping_add(packets))
-}
-
-/// What the last packet of an operation carries.
-pub fn rider(operation: &Operation) -> Rider {
-    match *operation {
-        Operation::SendWithImmediate(data) | Operation::WriteWithImmediate(_, data) => {
-            Rider::Immediate(data)
-        }
-        Operation::SendWithInvalidate(key) => Rider::Invalidate(key),
-        _ => Rider::None,
-    }
-}
-
-/// The completion of the receive that a message of `length` bytes has taken.
-pub fn completion(op: Op, rider: Rider, length: u32) -> Completion {
-    let (flags, extra) = match rider {
-        Rider::None => (CompletionFlags::empty(), 0),
-        Rider::Immediate(data) => (CompletionFlags::WITH_IMM, u32::from_ne_bytes(data.0)),
-        Rider::Invalidate(key) => (CompletionFlags::WITH_INV, key.0),
-    };
-    let opcode = match op {
-        Op::Write => CompletionOpcode::RecvWriteImmediate,
-        _ => CompletionOpcode::Recv,
-    };
-    Completion { length, extra, opcode, flags, ..Completion::default() }
 }

@@ -4,14 +4,13 @@
 
 use std::collections::VecDeque;
 
-use adverb_verbs::{
-    Destination, Failure, Mtu, Operation, Operations, Psn, RemoteAddress, SendFlags, Status,
-};
+use adverb_verbs::{Destination, Failure, Mtu, Operation, Operations, Psn, SendFlags, Status};
 use adverb_wire::roce::{Op, Packet, Place};
 
 use super::timer::Timer;
 use super::window::Window;
-use super::{Turn, Wire, after, is_sending, rider};
+use super::{Turn, Wire, after, is_sending};
+use crate::net::requests::run_local;
 use crate::objects::send_queue::{Request, SendQueue};
 use crate::profile::{MAX_MESSAGE, MAX_SRD_SEND};
 use crate::sys::span::Span;
@@ -139,10 +138,8 @@ impl Requester {
         if !self.may_start(turn, &request) {
             return Ok(false);
         }
-        if is_local(&request) {
-            turn.changed_keys.push(turn.objects.keys.run_request(turn.qp)?);
-            turn.qp.sq.sent = turn.qp.sq.sent.wrapping_add(1);
-            turn.qp.complete_send(turn.objects, Status::Success);
+        if request.operation.is_local() {
+            turn.changed_keys.push(run_local(turn.qp, turn.objects)?);
             return Ok(true);
         }
         request.check_length(MAX_MESSAGE)?;
@@ -195,7 +192,7 @@ impl Requester {
         let fenced = request.flags.contains(SendFlags::FENCE) && !self.fetches.is_empty();
         // XRC's queues may be in different processes, which would take packets out of order.
         let turning = request.destination != sq.request(sq.sent.wrapping_sub(1)).destination;
-        !(fenced || turning || is_local(request))
+        !(fenced || turning || request.operation.is_local())
     }
 
     /// Sends one packet if the window allows, and returns how many sequence numbers it takes.
@@ -206,10 +203,9 @@ impl Requester {
         mark: Mark,
     ) -> Result<Option<u32>, Box<Failure>> {
         let request = *turn.qp.sq.request(position);
-        let (mut packet, index, total) =
-            (turn.describe(&request, mark), mark.index(), turn.total(&request));
-        let packets = match packet.op {
-            Op::Read => (READ_PART - index % READ_PART).min(total - index),
+        let (index, total) = (mark.index(), turn.total(&request));
+        let packets = match request.operation {
+            Operation::Read(_) => (READ_PART - index % READ_PART).min(total - index),
             _ => 1,
         };
         let window = if self.probing { 1 } else { self.window.size() };
@@ -217,33 +213,32 @@ impl Requester {
         if in_flight != 0 && in_flight + packets > window {
             return Ok(None);
         }
-        let offset = index * turn.mtu();
+        let (mut packet, offset) = (turn.describe(&request, mark), index * turn.mtu());
         let len = (request.length as u32 - offset).min(packets * turn.mtu());
-        let Turn { qp, objects, wire, flow, .. } = turn;
-        match request.operation {
-            Operation::AtomicWrite { value, .. } => {
-                wire.send_bytes(flow, &Packet { length: 8, ..packet }, &value.to_ne_bytes());
-            }
-            _ if is_answered(&request) => {
-                packet.remote.address = packet.remote.address.wrapping_add(offset.into());
-                wire.send_bytes(flow, &Packet { length: len, ..packet }, &[]);
-            }
-            _ => {
-                packet.place = Place::new(index == 0, index + 1 == total);
-                if packet.place.is_last() {
-                    packet.rider = rider(&request.operation);
-                    packet.solicited = request.flags.contains(SendFlags::SOLICITED);
-                }
-                packet.ack_request &= packet.place.is_last()
-                    || in_flight + 1 == window
-                    || mark.packet % ACK_EVERY == ACK_EVERY - 1;
-                let (keys, pd) = (&objects.keys, qp.parts.pd);
-                let fill =
-                    |room: Span<'_>| qp.sq.gather_at(position, keys, pd, offset as usize, room);
-                wire.send(flow, &packet, len as usize, fill).map_err(Failure::from)?;
-            }
+        if is_answered(&request) {
+            turn.ask(packet, offset, len);
+            return Ok(Some(packets));
         }
+        packet = packet.at(Place::new(index == 0, index + 1 == total));
+        packet.ack_request &= packet.place.is_last()
+            || in_flight + 1 == window
+            || mark.packet % ACK_EVERY == ACK_EVERY - 1;
+        let Turn { qp, objects, wire, flow, .. } = turn;
+        let (keys, pd) = (&objects.keys, qp.parts.pd);
+        let fill = |room: Span<'_>| qp.sq.gather_at(position, keys, pd, offset as usize, room);
+        wire.send(flow, &packet, len as usize, fill).map_err(Failure::from)?;
         Ok(Some(packets))
+    }
+}
+
+impl<W: Wire> Turn<'_, W> {
+    /// Sends a request that has an answer. That of a read is for `len` of its bytes from `offset`.
+    fn ask(&mut self, mut packet: Packet, offset: u32, len: u32) {
+        if packet.op == Op::AtomicWrite {
+            return self.wire.send_bytes(&self.flow, &packet, &packet.value.to_ne_bytes());
+        }
+        packet.remote.address = packet.remote.address.wrapping_add(offset.into());
+        self.wire.send_bytes(&self.flow, &Packet { length: len, ..packet }, &[]);
     }
 }
 
@@ -262,25 +257,20 @@ impl<W> Turn<'_, W> {
         }
     }
 
-    /// The parts of a packet that do not depend on its place.
+    /// The headers of a request, as if the packet at `mark` were all of it.
     fn describe(&self, request: &Request, mark: Mark) -> Packet {
-        let (op, remote, value, compare) = match request.operation {
-            Operation::Write(at) | Operation::WriteWithImmediate(at, _) => (Op::Write, at, 0, 0),
-            Operation::Read(at) => (Op::Read, at, 0, 0),
-            Operation::CompareSwap { target, compare, swap } => {
-                (Op::CompareSwap, target, swap, compare)
-            }
-            Operation::FetchAdd { target, add } => (Op::FetchAdd, target, add, 0),
-            Operation::AtomicWrite { target, .. } => (Op::AtomicWrite, target, 0, 0),
-            _ => (Op::Send, RemoteAddress::default(), 0, 0),
-        };
         let srq = match request.destination {
             Destination::Xrc(srq) => srq,
             _ => Default::default(),
         };
-        let (length, ack_request) = (request.length as u32, self.qp.parts.kind.is_reliable());
-        let packet = self.packet(op, self.psn(mark.packet));
-        Packet { ack_request, srq, remote, length, value, compare, ..packet }
+        let packet = Packet {
+            srq,
+            length: request.length as u32,
+            ack_request: self.qp.parts.kind.is_reliable(),
+            solicited: request.flags.contains(SendFlags::SOLICITED) && !is_answered(request),
+            ..self.packet(Op::Send, self.psn(mark.packet))
+        };
+        packet.requesting(&request.operation).expect("a connected QP takes no other request")
     }
 }
 
@@ -299,8 +289,4 @@ fn continues_run(sq: &SendQueue) -> bool {
     addressee(sq.sent) == addressee(last)
         && !(is_send && sq.next().length > MAX_SRD_SEND.into())
         && (sq.next().fetches() || !sq.request(last).fetches() || sq.is_idle())
-}
-
-fn is_local(request: &Request) -> bool {
-    matches!(request.operation, Operation::Bind(_) | Operation::LocalInvalidate(_))
 }

@@ -3,15 +3,14 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 
-use adverb_verbs::{Access, Completion, Psn, RemoteAddress};
-use adverb_wire::roce::{Op, Packet, Place, Rider, Syndrome};
+use adverb_verbs::{Access, Psn};
+use adverb_wire::roce::{Op, Packet, Place, Syndrome};
 
 use super::answers::{Answer, Content};
-use super::{Dropped, Turn, Wire, after, completion, distance};
-use crate::net::hosts;
+use super::placement::{Arriving, Refusal, follow, place, read};
+use super::{Dropped, Turn, Wire, after, distance};
 use crate::objects::delivery::Breach;
-use crate::objects::keys::KeyIndex;
-use crate::profile::{MAX_MESSAGE, MAX_SRD_SEND};
+use crate::profile::MAX_SRD_SEND;
 use crate::sys::span::Span;
 
 /// Half of the sequence numbers are still to come, and the other half are duplicates.
@@ -33,28 +32,6 @@ pub struct Responder {
     pub(super) answers: VecDeque<Answer>,
     /// The acknowledgement that follows those.
     pub(super) verdict: Option<(Psn, Syndrome)>,
-}
-
-/// A message of which some packets have come.
-#[derive(Clone, Copy)]
-struct Arriving {
-    op: Op,
-    offset: u32,
-    remote: RemoteAddress,
-    length: u32,
-}
-
-enum Refusal {
-    NoReceive,
-    /// The packet does not follow from the last, for this reason.
-    Incoherent(String),
-    Breach(Breach),
-}
-
-impl<T: Into<Breach>> From<T> for Refusal {
-    fn from(breach: T) -> Self {
-        Self::Breach(breach.into())
-    }
 }
 
 impl Responder {
@@ -185,7 +162,7 @@ impl Responder {
         packet: &Packet,
         payload: Span<'_>,
     ) -> Result<(), Refusal> {
-        let message = self.follow(turn, packet, payload.len() as u32)?;
+        let message = follow(self.arriving, packet, payload.len() as u32, turn.mtu())?;
         if !turn.qp.established && turn.run.is_none() {
             turn.qp.establish();
         }
@@ -227,48 +204,11 @@ impl Responder {
         self.staged.resize(offset + payload.len(), 0);
         payload.read(&mut self.staged[offset..]);
         if packet.place.is_last() {
-            place(
-                turn,
-                packet,
-                Arriving { offset: 0, ..message },
-                self.staged.as_mut_slice().into(),
-            )?;
+            let whole = self.staged.as_mut_slice().into();
+            place(turn, packet, Arriving { offset: 0, ..message }, whole)?;
             self.staged = Vec::new();
         }
         Ok(())
-    }
-
-    /// The message that a packet of `len` bytes begins or continues.
-    fn follow<W>(
-        &self,
-        turn: &Turn<'_, W>,
-        packet: &Packet,
-        len: u32,
-    ) -> Result<Arriving, Refusal> {
-        let Packet { op, remote, length, place, .. } = *packet;
-        let message = match self.arriving {
-            None if place.is_first() => Arriving { op, offset: 0, remote, length },
-            Some(message) if !place.is_first() && message.op == op => message,
-            _ => return Err(Refusal::Incoherent("a packet is out of place in its message".into())),
-        };
-        let (mtu, end) = (turn.mtu(), message.offset + len);
-        if len > mtu || len < mtu && !place.is_last() {
-            let reason =
-                format!("a packet has {len} bytes, but path_mtu is {mtu}: both ends need the same");
-            return Err(Refusal::Incoherent(reason));
-        }
-        let fits = match op {
-            Op::Write if place.is_last() => end == message.length,
-            Op::Write => end < message.length,
-            Op::AtomicWrite => (len, length) == (8, 8),
-            _ => true,
-        };
-        match fits && end.max(message.length) <= MAX_MESSAGE {
-            true => Ok(message),
-            false => {
-                Err(Refusal::Incoherent("a message does not have the length that it states".into()))
-            }
-        }
     }
 
     fn atomic<W>(
@@ -301,51 +241,4 @@ impl Responder {
     fn reject(&mut self, syndrome: Syndrome) {
         (self.verdict, self.rejecting) = (Some((self.expected, syndrome)), true);
     }
-}
-
-/// Stores a packet of a send or a write, and completes the receive if it is the last.
-fn place<W>(
-    turn: &mut Turn<'_, W>,
-    packet: &Packet,
-    message: Arriving,
-    payload: Span<'_>,
-) -> Result<(), Refusal> {
-    let (source_qp, qp, objects) = (turn.peer(), &mut *turn.qp, &mut *turn.objects);
-    let (offset, last) = (message.offset as usize, packet.place.is_last());
-    let (receives, end) =
-        (packet.op == Op::Send || packet.rider != Rider::None, offset + payload.len());
-    if packet.op == Op::Write {
-        qp.check_allows(Access::REMOTE_WRITE)?;
-    }
-    if receives {
-        qp.take_receive(objects).map_err(|_| Refusal::NoReceive)?;
-    }
-    if packet.op == Op::Send {
-        qp.place_send(objects, end as u64, offset, payload)?;
-    } else if message.length != 0 {
-        let asked = qp.asked(message.remote, message.length, Access::REMOTE_WRITE);
-        objects.keys.store(asked, offset, payload, last)?;
-    }
-    if let Rider::Invalidate(key) = packet.rider {
-        qp.invalidate(&mut objects.keys, key)?;
-        turn.changed_keys.push(KeyIndex::of(key));
-    }
-    if receives && last {
-        let detail = turn.run.map_or(0, |_| hosts::number(turn.flow.destination));
-        let completion =
-            Completion { source_qp, detail, ..completion(packet.op, packet.rider, end as u32) };
-        qp.complete_receive(objects, completion, packet.solicited);
-    }
-    Ok(())
-}
-
-/// A request for no bytes may name any key.
-fn read<W>(turn: &Turn<'_, W>, packet: &Packet) -> Result<Content, Breach> {
-    turn.qp.check_allows(Access::REMOTE_READ)?;
-    if packet.length == 0 {
-        return Ok(Content::Nothing);
-    }
-    let asked = turn.qp.asked(packet.remote, packet.length, Access::REMOTE_READ);
-    turn.objects.keys.resolve(asked)?;
-    Ok(Content::Memory(asked))
 }

@@ -108,9 +108,7 @@ impl Sender {
             }
             _ => {}
         }
-        while self.responder.owes() {
-            self.responder.reply(turn);
-        }
+        self.responder.reply_in_full(turn);
         taken
     }
 

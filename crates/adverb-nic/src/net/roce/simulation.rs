@@ -122,9 +122,7 @@ impl World {
                 if turn.run.is_some() || turn.qp.parts.kind != QpType::Srd {
                     connection.requester.transmit(turn);
                 }
-                while connection.responder.owes() {
-                    connection.responder.reply(turn);
-                }
+                connection.responder.reply_in_full(turn);
             });
             self.ends[side].start_runs(self.now);
             for bytes in std::mem::take(&mut self.ends[side].sent) {

@@ -1,0 +1,151 @@
+//! The real [`Network`]: the fabric's ports and mail, and the ways to other hosts.
+
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use adverb_verbs::cm::{Address, Id};
+use adverb_verbs::{Error, Result};
+
+use super::exchanges::Exchanges;
+use super::greetings::Greetings;
+use super::manager::{Network, Port};
+use super::message::{Message, Service};
+use super::path;
+use crate::Link;
+use crate::fabric::{Claim, NodeId, random};
+use crate::net::{Interface, Lane, StreamId};
+use crate::node::Node;
+use crate::profile::Profile;
+
+pub struct Post {
+    /// The node owns the host, and each channel owns the node.
+    node: Weak<Node>,
+    pub profile: Profile,
+    pub exchanges: Exchanges,
+    pub greetings: Greetings,
+    /// Messages that are taken as said, and have yet to be heard.
+    pub implied: Vec<(Peer, Message)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Peer {
+    Process(NodeId),
+    /// One connection with another host, over RoCE.
+    Exchange(u32),
+    /// The same over iWARP.
+    Stream(StreamId),
+}
+
+impl Post {
+    /// The `lane` is this process's on a RoCE network.
+    pub fn new(node: &Arc<Node>, profile: Profile, lane: Option<Lane>) -> Self {
+        Self {
+            node: Arc::downgrade(node),
+            profile,
+            exchanges: Exchanges::new(lane.unwrap_or(Lane(0)), profile.mtu()),
+            greetings: Greetings::default(),
+            implied: Vec::new(),
+        }
+    }
+
+    pub fn send_mads(&mut self) {
+        for (flow, mad) in std::mem::take(&mut self.exchanges.outgoing) {
+            // Only a process that has left the fabric fails, and it has nothing more to say.
+            let _ = self
+                .node()
+                .and_then(|node| node.engine().map(|mut engine| engine.send_mad(&flow, &mad)));
+        }
+    }
+
+    fn node(&self) -> Result<Arc<Node>> {
+        self.node
+            .upgrade()
+            .ok_or_else(|| Error::new(libc::ENODEV, "the process has left the fabric"))
+    }
+}
+
+impl Network for Post {
+    type Peer = Peer;
+
+    fn claim(&self, (space, port): Port) -> Result<bool> {
+        self.node()?.claim(Claim::Port(space, port))
+    }
+
+    fn release(&self, (space, port): Port) {
+        if let Ok(node) = self.node() {
+            node.release(Claim::Port(space, port));
+        }
+    }
+
+    fn listen(&self, address: SocketAddr, ipv6_only: bool) -> Result<()> {
+        let is_outward = |interface: &Interface| {
+            address.ip().is_unspecified() || interface.gids.contains(&address.ip().into())
+        };
+        match (self.profile.link, self.profile.interface.is_some_and(is_outward)) {
+            (Link::Iwarp, true) => self.node()?.engine()?.streams().listen(address, ipv6_only),
+            _ => Ok(()),
+        }
+    }
+
+    fn stop_listening(&self, address: SocketAddr) {
+        if let Ok(node) = self.node()
+            && let Ok(mut engine) = node.engine()
+            && let Some(streams) = &mut engine.streams
+        {
+            streams.stop_listening(address);
+        }
+    }
+
+    fn check_port_is_up(&self) -> Result<()> {
+        self.node()?.engine()?.check_port_is_up()
+    }
+
+    fn locate(&mut self, client: Id, service: &Service) -> Result<Option<Peer>> {
+        if let (Address::Ip(from), Address::Ip(to)) = (service.client, service.server)
+            && path::is_remote(self.profile, service.server)
+        {
+            self.profile.link.check_offers(service.kind)?;
+            return Ok(Some(match self.profile.link {
+                Link::Iwarp => Peer::Stream(self.node()?.engine()?.streams().connect(from, to)?),
+                _ => Peer::Exchange(self.exchanges.open(client, service, Instant::now())),
+            }));
+        }
+        Ok(self
+            .node()?
+            .owner(Claim::Port(service.space, service.server.port()))?
+            .map(Peer::Process))
+    }
+
+    fn send(&mut self, to: Peer, message: &Message) -> Result<()> {
+        match to {
+            Peer::Process(node) => self.node()?.mail(node, &message.encode())?,
+            Peer::Stream(id) => {
+                let node = self.node()?;
+                let implied = self.greetings.send(&mut *node.engine()?, id, message);
+                self.implied.extend(implied.map(|message| (to, message)));
+            }
+            Peer::Exchange(id) => self.exchanges.send(id, &message.body, Instant::now()),
+        }
+        Ok(())
+    }
+
+    fn is_local(&self, mut address: SocketAddr) -> bool {
+        address.set_port(0);
+        UdpSocket::bind(address).is_ok()
+    }
+
+    fn source_for(&self, destination: SocketAddr) -> Option<SocketAddr> {
+        // Connecting a UDP socket consults the routing table, and sends nothing.
+        let socket = UdpSocket::bind(Address::Ip(destination).wildcard().as_ip()?).ok()?;
+        socket.connect(destination).and_then(|()| socket.local_addr()).ok()
+    }
+
+    fn random(&self) -> u64 {
+        random()
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+}

@@ -1,0 +1,78 @@
+//! The bytes that wait to be sent, and the numbering of the messages among them.
+
+use adverb_wire::iwarp::{Cause, Message, Segment};
+
+use crate::objects::grant::Denial;
+use crate::sys::span::Span;
+
+#[derive(Default)]
+pub struct Output {
+    /// It keeps its length, so that it is zeroed only as it grows.
+    bytes: Vec<u8>,
+    start: usize,
+    pub(super) end: usize,
+    /// How many have been sent, ever.
+    pub(super) position: u64,
+    /// How many messages each queue has finished.
+    finished: [u32; 3],
+}
+
+impl Output {
+    pub fn pending(&self) -> &[u8] {
+        &self.bytes[self.start..self.end]
+    }
+
+    /// Forgets bytes that have been sent.
+    pub fn advance(&mut self, len: usize) {
+        (self.start, self.position) = (self.start + len, self.position + len as u64);
+        if self.start == self.end {
+            (self.start, self.end) = (0, 0);
+        }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.room(bytes.len()).copy_from_slice(bytes);
+        self.end += bytes.len();
+    }
+
+    /// Adds a message that has no payload.
+    pub(super) fn say(&mut self, message: Message) {
+        self.frame(message, true, 0, |_| Ok(())).expect("no key is involved");
+    }
+
+    pub(super) fn terminate(&mut self, cause: Cause) {
+        self.say(Message::Terminate(cause));
+    }
+
+    /// Adds a frame whose payload of `len` bytes `fill` supplies, unless that fails.
+    pub(super) fn frame(
+        &mut self,
+        message: Message,
+        last: bool,
+        len: usize,
+        fill: impl FnOnce(Span<'_>) -> Result<(), Denial>,
+    ) -> Result<(), Denial> {
+        let msn = message.queue().map_or(0, |queue| self.finished[queue].wrapping_add(1));
+        let segment = Segment { message, last, msn };
+        let frame = self.room(segment.len(len));
+        fill(segment.write(len, frame).into())?;
+        Segment::seal(frame);
+        self.end += segment.len(len);
+        if let Some(queue) = message.queue().filter(|_| last) {
+            self.finished[queue] = msn;
+        }
+        Ok(())
+    }
+
+    /// The position in the stream after all that it holds.
+    pub(super) fn end_position(&self) -> u64 {
+        self.position + self.pending().len() as u64
+    }
+
+    fn room(&mut self, len: usize) -> &mut [u8] {
+        if self.bytes.len() < self.end + len {
+            self.bytes.resize(self.end + len, 0);
+        }
+        &mut self.bytes[self.end..][..len]
+    }
+}
