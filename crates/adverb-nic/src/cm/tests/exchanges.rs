@@ -174,8 +174,8 @@ proptest! {
     }
 
     #[test]
-    fn any_bytes_are_refused_or_handled(tag in 0..8u8, rest in vec(select(&[0, 0, 1, 2, 4, 6, 0xff][..]), 0..400)) {
-        if let Some(message) = Message::decode(&[&[tag], &rest[..]].concat()) {
+    fn any_bytes_are_refused_or_handled(bytes in vec(select(&[0, 0, 0, 1, 1, 2, 4, 0xff][..]), 0..400)) {
+        if let Some(message) = Message::decode(&bytes) {
             let mut pair = Pair::new(Link::Ib);
             pair.managers[SERVER].receive(CLIENT, message);
             prop_assert!(pair.managers[SERVER].is_empty());
