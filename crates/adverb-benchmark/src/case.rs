@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use crate::measure::Bench;
 use crate::process::{self, Running};
 
-/// The figure of a case in `crates/adverb-cli/tests/c/benchmark`, which paces and pins itself.
-pub fn measure(bench: &Bench, name: &str, size: u64) -> Result<f64> {
+/// A case in `crates/adverb-cli/tests/c/benchmark`, which paces and pins itself.
+pub fn command(bench: &Bench, name: &str, size: u64) -> Command {
     let mut command = bench.adverb_run(&[]);
     command.arg(&bench.cases).arg(name).envs([
         ("BENCHMARK_BYTES", size.to_string()),
@@ -17,7 +17,7 @@ pub fn measure(bench: &Bench, name: &str, size: u64) -> Result<f64> {
         ("BENCHMARK_CLIENT_CORE", bench.cores.client.to_string()),
         ("BENCHMARK_SERVER_CORE", bench.cores.server.to_string()),
     ]);
-    figure(bench, command)
+    command
 }
 
 /// Runs a program that prints its own figure.

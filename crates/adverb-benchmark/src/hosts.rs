@@ -57,14 +57,28 @@ impl Hosts {
         port: u16,
         client: Command,
     ) -> Result<[String; 2]> {
-        let place = |command: Command, side: usize| {
-            let Some(keepers) = &self.0 else { return command };
-            let mut placed = enter(&keepers[side]);
-            placed.arg(command.get_program()).args(command.get_args());
-            placed.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
-            placed
-        };
-        process::serve(bench, place(server, 0), port, place(client, 1))
+        process::serve(bench, self.place(server, 0), port, self.place(client, 1))
+    }
+
+    /// Makes a program that forks its server run on the client's host, and move that to the other.
+    pub fn span(&self, mut command: Command) -> Command {
+        if let Some([server, _]) = &self.0 {
+            command.env("OTHER_HOST", format!("/proc/{}/ns/net", server.id())).envs([
+                ("ADVERB_NET", "eth0"),
+                ("ADVERB_FABRIC", "/dev/shm/fabric"),
+                ("OTHER_FABRIC", "/dev/shm/other"),
+                ("BENCHMARK_SERVER", SERVER),
+            ]);
+        }
+        self.place(command, 1)
+    }
+
+    fn place(&self, command: Command, side: usize) -> Command {
+        let Some(keepers) = &self.0 else { return command };
+        let mut placed = enter(&keepers[side]);
+        placed.arg(command.get_program()).args(command.get_args());
+        placed.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        placed
     }
 }
 

@@ -17,6 +17,7 @@ mod process;
 mod report;
 mod row;
 mod rows;
+mod traffic;
 mod ucx;
 mod unit;
 
@@ -72,10 +73,17 @@ struct Arguments {
     /// The two cores to run on [default: the first two that are allowed]
     #[arg(long, value_name = "A,B")]
     cores: Option<Cores>,
+    /// Be the two processes of one measurement of the Rust API
+    #[arg(long, hide = true)]
+    play: Option<String>,
 }
 
 fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
+    if let Some(play) = &arguments.play {
+        println!("figure {}", serde_json::from_str::<api::Play>(play)?.time()?);
+        return Ok(ExitCode::SUCCESS);
+    }
     let rows = match arguments.filters.as_slice() {
         [] if arguments.list => rows::all(),
         [] => {
@@ -86,7 +94,7 @@ fn main() -> Result<ExitCode> {
         filters => select(filters)?,
     };
     if arguments.list {
-        rows.iter().for_each(|row| println!("{:<28}{}", row.name(), row.title));
+        rows.iter().for_each(|row| println!("{:<40}{}", row.name(), row.title));
         return Ok(ExitCode::SUCCESS);
     }
     let bench = arguments.bench()?;

@@ -5,12 +5,13 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::case;
 use crate::floors::Floor;
 use crate::process::Cores;
 use crate::row::{Row, Subject};
+use crate::traffic::Site;
 use crate::ucx::Ucx;
 
 /// A round is repeated if the distance between the cores changed by this factor during it.
@@ -37,7 +38,7 @@ pub struct Bench {
 }
 
 /// The work in one measurement.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Load {
     /// The bytes in a message.
     pub size: u64,
@@ -169,11 +170,16 @@ impl Bench {
                 vec![Entrant::new(floor.label().into(), time)]
             }
             Some(Subject::Case { name, label }) => {
-                vec![Entrant::new(label.into(), move || case::measure(self, name, size))]
+                vec![Entrant::new(label.into(), move || {
+                    case::figure(self, case::command(self, name, size))
+                })]
             }
-            Some(Subject::Rust(path, work)) => {
-                let time = self.paced(size, move |load| path.time(work, self.cores, load));
-                vec![Entrant::new(path.label().into(), time)]
+            Some(Subject::Traffic(traffic)) => {
+                // The guess has to suit a network too.
+                let guess = if let Site::Network(_) = traffic.site { 10.0 } else { 1.0 };
+                let time = move |load| traffic.time(self, load);
+                let time = self.paced_from(guess * first_guess(size), size, time);
+                vec![Entrant::new(traffic.interface.label(), time)]
             }
             Some(Subject::StartUp) => vec![Entrant::new("adverb".into(), || case::start_up(self))],
         }
@@ -182,7 +188,7 @@ impl Bench {
     /// Gives each run the count that would have made the last one fill the duration. The first
     /// count comes from a guess, which saves a trial run.
     fn paced(&self, size: u64, time: impl Fn(Load) -> Result<f64>) -> impl FnMut() -> Result<f64> {
-        self.paced_from(0.5e-6 + size as f64 / 20e9, size, time)
+        self.paced_from(first_guess(size), size, time)
     }
 
     fn paced_from(
@@ -197,6 +203,11 @@ impl Bench {
             Ok(seconds)
         }
     }
+}
+
+/// The seconds that a message may take on one host.
+fn first_guess(size: u64) -> f64 {
+    0.5e-6 + size as f64 / 20e9
 }
 
 struct Entrants<'a> {

@@ -15,6 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::{Deserialize, Serialize};
 
 use crate::measure::Bench;
 
@@ -22,7 +23,7 @@ use crate::measure::Bench;
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The two cores that a measurement's processes are pinned to.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Cores {
     /// The core of the side that serves.
     pub server: usize,

@@ -13,6 +13,8 @@ pub struct Outcome {
     name: String,
     table: &'static str,
     title: &'static str,
+    column: Option<&'static str>,
+    size: u64,
     unit: Unit,
     /// The median of the subject's figures.
     figure: Option<f64>,
@@ -47,7 +49,7 @@ impl Outcome {
     }
 
     fn new(row: &Row, rounds: Result<Vec<Round>, String>) -> Self {
-        let Row { table, title, unit, must, goal, .. } = *row;
+        let Row { table, title, column, size, unit, must, goal, .. } = *row;
         let (error, rounds) = (rounds.as_ref().err().cloned(), rounds.unwrap_or_default());
         let figure = median(rounds.iter().map(|round| round.figure));
         let ratio = median(rounds.iter().filter_map(Round::ratio));
@@ -63,7 +65,21 @@ impl Outcome {
             (None, _) => "",
         };
         let name = row.name();
-        Self { name, table, title, unit, figure, ratio, must, goal, verdict, error, rounds }
+        Self {
+            name,
+            table,
+            title,
+            column,
+            size,
+            unit,
+            figure,
+            ratio,
+            must,
+            goal,
+            verdict,
+            error,
+            rounds,
+        }
     }
 
     fn cells(&self) -> [String; HEADINGS.len()] {
@@ -81,6 +97,13 @@ impl Outcome {
             self.reference(&floors),
         ]
         .map(Option::unwrap_or_default)
+    }
+
+    fn brief(&self) -> String {
+        let Some((figure, ratio)) = self.figure.zip(self.ratio) else { return self.verdict.into() };
+        format!("{} **{}×** {}", self.unit.show(figure), unit::digits(ratio), self.verdict)
+            .trim_end()
+            .into()
     }
 
     /// The median figure of a peer or floor, with the name of the one that was best most often.
@@ -110,20 +133,44 @@ impl Outcome {
 const HEADINGS: [&str; 9] =
     ["Row", "Work", "Measured", "Peer", "Ratio (range)", "Must", "Goal", "Verdict", "Floor"];
 
-/// A table for each heading, without the columns that it leaves empty.
+/// A table for each heading.
 pub fn markdown(outcomes: &[Outcome]) -> String {
     let tables = outcomes.chunk_by(|a, b| a.table == b.table).map(|outcomes| {
-        let rows: Vec<_> = outcomes.iter().map(Outcome::cells).collect();
-        let is_used = |column: &usize| rows.iter().any(|row| !row[*column].is_empty());
-        let line = |cells: &[String; HEADINGS.len()]| {
-            let used = (0..HEADINGS.len()).filter(is_used);
-            format!("| {} |\n", join(used.map(|column| cells[column].clone())))
-        };
-        let head = [HEADINGS.map(String::from), HEADINGS.map(|_| "---".to_owned())];
-        let lines: String = head.iter().chain(&rows).map(line).collect();
-        format!("### {}\n\n{lines}", outcomes[0].table)
+        let lines = if outcomes[0].column.is_some() { grid(outcomes) } else { list(outcomes) };
+        let line = |cells: &Vec<String>| format!("| {} |\n", cells.join(" | "));
+        let (rule, body) = (vec!["---".to_owned(); lines[0].len()], lines[1..].iter());
+        let text: String = [&lines[0], &rule].into_iter().chain(body).map(line).collect();
+        format!("### {}\n\n{text}", outcomes[0].table)
     });
     tables.collect::<Vec<_>>().join("\n")
+}
+
+/// The headings and then a line for each row, without the columns that all leave empty.
+fn list(outcomes: &[Outcome]) -> Vec<Vec<String>> {
+    let rows: Vec<_> = outcomes.iter().map(Outcome::cells).collect();
+    let is_used = |column: &usize| rows.iter().any(|row| !row[*column].is_empty());
+    let used = |cells: &[String; HEADINGS.len()]| {
+        (0..cells.len()).filter(is_used).map(|column| cells[column].clone()).collect()
+    };
+    [HEADINGS.map(String::from)].iter().chain(&rows).map(used).collect()
+}
+
+/// The headings and then a line for each title, with a row's figure and ratio in each cell.
+fn grid(outcomes: &[Outcome]) -> Vec<Vec<String>> {
+    let mut columns = Vec::new();
+    for column in outcomes.iter().filter_map(|outcome| outcome.column) {
+        if !columns.contains(&column) {
+            columns.push(column);
+        }
+    }
+    let line = |row: &[Outcome]| {
+        let cell = |&column| row.iter().find(|outcome| outcome.column == Some(column));
+        let cells = columns.iter().map(cell).map(|cell| cell.map_or("-".into(), Outcome::brief));
+        [row[0].title.to_owned(), unit::size(row[0].size)].into_iter().chain(cells).collect()
+    };
+    let headings = ["Work", "Size"].iter().chain(&columns).map(|&heading| heading.into()).collect();
+    let lines = outcomes.chunk_by(|a, b| a.title == b.title).map(line);
+    [headings].into_iter().chain(lines).collect()
 }
 
 fn join(cells: impl Iterator<Item = String>) -> String {
@@ -156,6 +203,20 @@ mod tests {
         let row = "| `send-bw/1MiB` | Send bandwidth | 20.0 GB/s | 15.0 GB/s, UCX | \
                    **2.00×** (1.00–4.00) | ≥ 1.5× | ≥ 3× | met |";
         assert_eq!(markdown(&[outcome]).lines().last(), Some(row));
+    }
+
+    #[test]
+    fn a_grid_has_a_line_for_each_title() {
+        let cell = |name, figure| outcome(&format!("grid-send-lat-{name}/8B"), &[(figure, 4e-7)]);
+        let cells =
+            [cell("classic-soft", 4e-7), cell("classic-qedr", 6e-7), cell("safe-qedr", 8e-7)];
+        let lines = [
+            "| Work | Size | soft | qedr |",
+            "| --- | --- | --- | --- |",
+            "| Send latency, classic C | 8B | 400 ns **1.00×** | 600 ns **1.50×** |",
+            "| Send latency, safe Rust | 8B | - | 800 ns **2.00×** |",
+        ];
+        assert_eq!(Vec::from_iter(markdown(&cells).lines().skip(2)), lines);
     }
 
     #[test]

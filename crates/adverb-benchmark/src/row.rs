@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use crate::api::{Path, Work};
 use crate::floors::Floor;
 use crate::mpi::Transport;
 use crate::perftest::Perftest;
+use crate::traffic::Traffic;
 use crate::unit::{self, Unit};
 
 /// One line of the results.
@@ -17,6 +17,8 @@ pub struct Row {
     pub stem: &'static str,
     /// What it measures.
     pub title: &'static str,
+    /// In a grid, its column. The rows with one title share a line.
+    pub column: Option<&'static str>,
     /// The bytes in a message, or zero where there is none.
     pub size: u64,
     /// The unit of its figures.
@@ -56,8 +58,8 @@ pub enum Subject {
     Case { name: &'static str, label: &'static str },
     /// `adverb run -- ibv_devices`.
     StartUp,
-    /// Work done from Rust, in shareable memory.
-    Rust(Path, Work),
+    /// Traffic from a C case, or from Rust.
+    Traffic(Traffic),
 }
 
 /// A figure to reach.
@@ -122,7 +124,7 @@ impl Table {
         unit: Unit,
         subject: Subject,
     ) -> Row {
-        let (peer, floor, must, goal) = (None, None, None, None);
-        Row { table: self.0, stem, title, size: 0, unit, subject, peer, floor, must, goal }
+        let (column, peer, floor, must, goal) = Default::default();
+        Row { table: self.0, stem, title, column, size: 0, unit, subject, peer, floor, must, goal }
     }
 }

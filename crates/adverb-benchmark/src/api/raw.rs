@@ -1,7 +1,6 @@
 //! An end that calls the device's traits, as a C program calls verbs: each request's id is the
 //! number of its buffer, and nothing checks whose turn it is to use that.
 
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -11,7 +10,7 @@ use adverb::{Endpoint, Remote};
 use adverb_nic::{Config, SoftDevice};
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{End, MOST_POLLS, WINDOW, meet};
+use super::{End, MOST_POLLS, Seat, WINDOW};
 use crate::floors::duet::Mapping;
 
 const DEPTH: u32 = 128;
@@ -32,7 +31,8 @@ pub struct Raw {
 }
 
 impl End for Raw {
-    fn open(socket: &UnixStream, size: usize, window: usize) -> Result<Self> {
+    fn open(seat: &Seat) -> Result<Self> {
+        let Seat { size, window, .. } = *seat;
         let context = SoftDevice::new(Config::from_env()?).open()?;
         let (pd, stride) = (context.alloc_pd()?, size.next_multiple_of(128));
         let register = |length: usize, access| -> Result<_> {
@@ -59,7 +59,7 @@ impl End for Raw {
         let qp = context.create_qp(&qp_spec(pd, sent.id(), received.id()))?;
         let remote = Remote { address, len: size as u64, key: exposed.rkey };
         let Remote { address, key, .. } =
-            meet(socket, (endpoint(&*qp), remote), |peer| connect(&*qp, peer))?;
+            seat.meet(endpoint(&*qp), remote, |peer| connect(&*qp, peer))?;
         let receive = |index: usize| RecvRequest { id: index as u64, sges: &entries[index] };
         let mut end = Self {
             qp,

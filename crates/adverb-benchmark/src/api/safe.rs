@@ -1,17 +1,15 @@
 //! An end that uses the safe API.
 
-use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
 
-use adverb::{
-    Access, Buffer, Completion, CompletionQueue, Device, Qp, Rc, Remote, Request, SharedMemory,
-};
+use adverb::{Access, Buffer, Completion, CompletionQueue, Qp, Rc, Remote, Request, SharedMemory};
 use anyhow::{Context, Result, bail};
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::timeout;
 
-use super::{End, MOST_POLLS, WINDOW, meet};
+use super::{Asking, End, MOST_POLLS, Seat, WINDOW};
 use crate::process::PATIENCE;
+use crate::traffic::Work;
 
 const SILENT: &str = "the other process does not answer";
 
@@ -27,8 +25,8 @@ pub struct Safe<W> {
 }
 
 impl<W: Waiting> End for Safe<W> {
-    fn open(socket: &UnixStream, size: usize, window: usize) -> Result<Self> {
-        let device = Device::open()?;
+    fn open(seat: &Seat) -> Result<Self> {
+        let (size, window, device) = (seat.size, seat.window, seat.device()?);
         let (domain, sent, received) =
             (device.domain()?, device.completion_queue()?, device.completion_queue()?);
         let mut qp = domain.qp_builder().receive_on(&received).build(&sent)?;
@@ -36,8 +34,8 @@ impl<W: Waiting> End for Safe<W> {
             (0..window).map(|_| domain.buffer_from(vec![1; size])).collect::<Result<Vec<_>, _>>()
         };
         qp.receive_all(buffers()?)?;
-        let memory = domain.shared_memory(size, Access::REMOTE_WRITE)?;
-        let target = meet(socket, (qp.endpoint(), memory.remote()), |peer| Ok(qp.connect(peer)?))?;
+        let memory = domain.shared_memory(size, Access::REMOTE)?;
+        let target = seat.connect(&device, &mut qp, memory.remote())?;
         Ok(Self {
             qp,
             sent,
@@ -81,6 +79,17 @@ impl<W: Waiting> End for Safe<W> {
 
     fn replenish(&mut self) -> Result<()> {
         Ok(self.qp.receive_all(self.to_receive.drain(..))?)
+    }
+}
+
+impl<W: Waiting> Asking for Safe<W> {
+    fn ask(&mut self, work: Work, count: usize) -> Result<()> {
+        let request = |_| match work {
+            Work::WriteStream => Request::write(self.memory.part(..), self.target),
+            Work::AtomicLatency => Request::fetch_add(self.memory.part(..), self.target, 1),
+            _ => Request::read(self.memory.part(..), self.target),
+        };
+        Ok(self.qp.post_all((0..count).map(request))?)
     }
 }
 

@@ -19,7 +19,7 @@ pub fn cost() -> Vec<Row> {
         "crowd-lat",
         "Send latency beside 4,095 idle QPs",
         Seconds,
-        case("send/crowded_latency"),
+        case("traffic/crowded_latency"),
     );
     let group = COST.row(
         "all-to-all",
@@ -33,7 +33,7 @@ pub fn cost() -> Vec<Row> {
         processor("cpu-asleep", "Asleep on a completion channel", "cost/asleep"),
         memory("crowd-memory", "A process with 4,096 used QPs", "cost/crowd", 256),
         Row { size: 8, ..crowded }
-            .beside(Case { name: "send/latency", label: "alone" })
+            .beside(Case { name: "traffic/send_latency", label: "alone" })
             .must(Ratio(1.2)),
         COST.row(
             "register-time",

@@ -1,6 +1,7 @@
 //! Every row, as data. To add a table, write a function like the others and list it in [`all`].
 
 mod costs;
+mod grid;
 mod peers;
 mod variants;
 
@@ -22,10 +23,10 @@ pub fn all() -> Vec<Row> {
         peers::safety(),
         peers::waiting(),
         variants::services(),
-        variants::extended(),
         variants::connecting(),
         variants::shapes(),
         variants::families(),
+        grid::cells(),
         peers::middleware(),
         peers::between_hosts(),
         peers::kernel(),

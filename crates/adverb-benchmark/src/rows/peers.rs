@@ -1,13 +1,14 @@
 //! The rows that set adverb beside another way to move the same bytes.
 
 use super::{BULK, KIB, MIB, perftest};
-use crate::api::{Path, Work};
+use crate::api::Path;
 use crate::floors::Floor;
 use crate::mpi::Transport;
 use crate::perftest::Perftest;
 use crate::row::Subject::{self, Ucx};
 use crate::row::Target::{Figure, Ratio};
 use crate::row::{Row, Table};
+use crate::traffic::{Interface, Site, Traffic, Work};
 use crate::unit::Unit::{BytesPerSecond, MessagesPerSecond, Seconds};
 
 pub const HEAP: Table = Table("One host, heap memory");
@@ -56,11 +57,10 @@ pub fn heap_latency() -> Vec<Row> {
 }
 
 pub fn shareable() -> Vec<Row> {
-    let row =
-        |stem, title, unit, work| SHAREABLE.row(stem, title, unit, Subject::Rust(Path::Safe, work));
+    let row = |stem, title, unit, work| SHAREABLE.row(stem, title, unit, rust(Path::Safe, work));
     let write_lat = row("rust-write-lat", "Write latency", Seconds, Work::WriteLatency)
         .beside(Ucx("ucp_put_lat"));
-    let write_bw = row("rust-write-bw", "Write bandwidth", BytesPerSecond, Work::WriteStream)
+    let write_bw = row("rust-write-bw", "Write bandwidth", BytesPerSecond, Work::Puts)
         .beside(Ucx("ucp_put_bw"));
     let send_lat =
         row("rust-send-lat", "Send latency", Seconds, Work::SendLatency).beside(Ucx("tag_lat"));
@@ -75,15 +75,15 @@ pub fn shareable() -> Vec<Row> {
 /// Each is set beside the same work posted raw, so that its ratio is what safety costs.
 pub fn safety() -> Vec<Row> {
     let row = |stem, title, unit, work| {
-        let row = SHAREABLE.row(stem, title, unit, Subject::Rust(Path::Safe, work));
+        let row = SHAREABLE.row(stem, title, unit, rust(Path::Safe, work));
         let must = Ratio(if matches!(unit, Seconds) { 1.05 } else { 0.95 });
-        row.beside(Subject::Rust(Path::Raw, work)).must(must)
+        row.beside(rust(Path::Raw, work)).must(must)
     };
     [
         row("safe-write-lat", "Write latency", Seconds, Work::WriteLatency).at(&[8]),
         row("safe-send-lat", "Send latency", Seconds, Work::SendLatency).at(&[8]),
-        row("safe-write-bw", "Write bandwidth", BytesPerSecond, Work::WriteStream).at(&[64 * KIB]),
-        row("safe-write-rate", "Write rate", MessagesPerSecond, Work::WriteStream).at(&[8]),
+        row("safe-write-bw", "Write bandwidth", BytesPerSecond, Work::Puts).at(&[64 * KIB]),
+        row("safe-write-rate", "Write rate", MessagesPerSecond, Work::Puts).at(&[8]),
         row("safe-send-rate", "Send rate, lists of 32", MessagesPerSecond, Work::SendStream)
             .at(&[8]),
     ]
@@ -118,8 +118,8 @@ pub fn between_hosts() -> Vec<Row> {
 
 pub fn waiting() -> Vec<Row> {
     let row = |stem, title, path| {
-        let row = SHAREABLE.row(stem, title, Seconds, Subject::Rust(path, Work::SendLatency));
-        row.beside(Subject::Rust(Path::Safe, Work::SendLatency)).at(&[8])
+        let row = SHAREABLE.row(stem, title, Seconds, rust(path, Work::SendLatency));
+        row.beside(rust(Path::Safe, Work::SendLatency)).at(&[8])
     };
     [
         row("blocking-lat", "Send latency, with `wait`", Path::Blocking),
@@ -160,4 +160,8 @@ pub fn kernel() -> Vec<Row> {
         row("kernel-send-lat", "Send latency", Seconds, "ib_send_lat").at(&[8]),
     ]
     .concat()
+}
+
+fn rust(path: Path, work: Work) -> Subject {
+    Subject::Traffic(Traffic { work, interface: Interface::Rust(path), site: Site::SOFT })
 }

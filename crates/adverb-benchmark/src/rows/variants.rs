@@ -6,7 +6,7 @@ use crate::perftest::Perftest;
 use crate::row::Subject::{self, Case, Ucx};
 use crate::row::Target::{Figure, Ratio};
 use crate::row::{Row, Table};
-use crate::unit::Unit::{BytesPerSecond, MessagesPerSecond, Seconds};
+use crate::unit::Unit::{BytesPerSecond, Seconds};
 
 const SERVICES: Table = Table("Other services, heap memory");
 const SHAPES: Table = Table("Awkward shapes, heap memory");
@@ -37,23 +37,6 @@ pub fn services() -> Vec<Row> {
         bw("multicast-bw", "Multicast bandwidth", roce("ib_send_bw -c UD --mcg -x 0")).at(packet),
         events.floor(Floor::Wake).at(small),
         bw("events-bw", "Event-driven bandwidth", perftest("ib_send_bw --events")).at(both),
-    ]
-    .concat()
-}
-
-/// perftest uses the extended calls only on devices that it knows.
-pub fn extended() -> Vec<Row> {
-    let row = |stem, title, unit, extended, name| {
-        SERVICES
-            .row(stem, title, unit, case(extended))
-            .beside(Case { name, label: "classic calls" })
-    };
-    let (latency, stream) = ("send/extended_latency", "send/extended_stream");
-    [
-        row("extended-lat", "`ibv_wr_*` and extended CQ latency", Seconds, latency, "send/latency")
-            .at(&[8]),
-        row("extended-rate", "The same, lists of 32", MessagesPerSecond, stream, "send/stream")
-            .at(&[8]),
     ]
     .concat()
 }

@@ -77,9 +77,10 @@ fn doctor_fails_on_a_fabric_that_others_can_write() {
 fn the_benchmarks_timed_cases_run() {
     let sandbox = Sandbox::new();
     sandbox.install(compile("benchmark"));
-    let cases = "send/latency send/*stream send/extended* shapes/* connect/* \
-        group/yielding cost/idle cost/asleep";
-    sandbox.run(&format!("benchmark {cases}")).succeeds().assert_unremarked();
+    let traffic = "benchmark traffic/send* traffic/write* traffic/read* traffic/atomic*";
+    let others = "shapes/* connect/* group/yielding cost/idle cost/asleep";
+    sandbox.run(&format!("{traffic} {others}")).succeeds().assert_unremarked();
+    sandbox.run(traffic).env("BENCHMARK_INTERFACE", "extended").succeeds().assert_unremarked();
 }
 
 #[test]
