@@ -5,7 +5,6 @@ use std::sync::atomic::AtomicU64;
 use adverb::{Access, Buffer, Completion, CompletionQueue, Qp, Rc, Remote, Request, SharedMemory};
 use anyhow::{Context, Result, bail};
 use tokio::runtime::{Builder, Runtime};
-use tokio::time::timeout;
 
 use super::{Asking, End, MOST_POLLS, Seat, WINDOW};
 use crate::process::PATIENCE;
@@ -93,25 +92,12 @@ impl<W: Waiting> Asking for Safe<W> {
     }
 }
 
-/// A way to wait for a completion.
+/// A way to wait for completions.
 pub trait Waiting: Sized {
     fn new() -> Result<Self>;
 
-    fn next(&self, cq: &mut CompletionQueue) -> Result<Completion>;
-
-    fn collect(
-        &self,
-        cq: &mut CompletionQueue,
-        count: usize,
-        buffers: &mut Vec<Buffer>,
-    ) -> Result<()> {
-        for _ in 0..count {
-            if let Some(buffer) = self.next(cq)?.into_buffer() {
-                buffers.push(buffer);
-            }
-        }
-        Ok(())
-    }
+    /// Takes `count` of them, and keeps their buffers.
+    fn collect(&self, cq: &mut CompletionQueue, count: usize, to: &mut Vec<Buffer>) -> Result<()>;
 }
 
 pub struct Polling;
@@ -122,11 +108,15 @@ impl Waiting for Polling {
         Ok(Self)
     }
 
-    #[inline(always)]
-    fn next(&self, cq: &mut CompletionQueue) -> Result<Completion> {
+    fn collect(&self, cq: &mut CompletionQueue, count: usize, to: &mut Vec<Buffer>) -> Result<()> {
+        let mut left = count;
         for _ in 0..MOST_POLLS {
+            if left == 0 {
+                return Ok(());
+            }
             if let Some(completion) = cq.poll()? {
-                return Ok(completion);
+                keep(completion, to);
+                left -= 1;
             }
         }
         bail!(SILENT)
@@ -138,8 +128,11 @@ impl Waiting for Blocking {
         Ok(Self)
     }
 
-    fn next(&self, cq: &mut CompletionQueue) -> Result<Completion> {
-        cq.wait_timeout(PATIENCE)?.context(SILENT)
+    fn collect(&self, cq: &mut CompletionQueue, count: usize, to: &mut Vec<Buffer>) -> Result<()> {
+        for _ in 0..count {
+            keep(cq.wait_timeout(PATIENCE)?.context(SILENT)?, to);
+        }
+        Ok(())
     }
 }
 
@@ -148,7 +141,20 @@ impl Waiting for Runtime {
         Ok(Builder::new_current_thread().enable_all().build()?)
     }
 
-    fn next(&self, cq: &mut CompletionQueue) -> Result<Completion> {
-        Ok(self.block_on(async { timeout(PATIENCE, cq.wait_async()).await }).context(SILENT)??)
+    /// The figures include entering the runtime for each call, which a task does only once.
+    fn collect(&self, cq: &mut CompletionQueue, count: usize, to: &mut Vec<Buffer>) -> Result<()> {
+        self.block_on(async {
+            for _ in 0..count {
+                keep(cq.wait_async().await?, to);
+            }
+            Ok(())
+        })
+    }
+}
+
+#[inline(always)]
+fn keep(completion: Completion, buffers: &mut Vec<Buffer>) {
+    if let Some(buffer) = completion.into_buffer() {
+        buffers.push(buffer);
     }
 }

@@ -35,7 +35,8 @@ impl Duet {
         C: FnMut(u64) -> Result<()>,
         P: FnMut(u64) -> Result<()>,
     {
-        let warm_up = self.count / 10 + 1;
+        // A stream's first turns only fill its pipeline.
+        let warm_up = self.count / 10 + 3;
         let last = warm_up + self.count;
         let forked = Forked::start(self.cores.server, || (1..=last).try_for_each(child()?))?;
         let allowed = sched_getaffinity(None)?;

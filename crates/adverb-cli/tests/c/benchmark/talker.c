@@ -61,6 +61,7 @@ static void connect_by_manager(struct end *e, const char *server) {
 static void connect_talker(struct talker *t) {
     struct end *e = t->end = opened(.depth = DEPTH, .sges = 1, .inline_size = INLINE_SIZE,
                                     .region_access = IBV_ACCESS_LOCAL_WRITE);
+    e->options.mtu = e->port.active_mtu;
     enum ibv_transport_type transport = e->context->device->transport_type;
     if (transport == IBV_TRANSPORT_UNSPECIFIED)
         e->options.type = IBV_QPT_DRIVER;

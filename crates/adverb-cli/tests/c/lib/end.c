@@ -133,7 +133,7 @@ struct ibv_qp_attr attributes(const struct end *e, enum ibv_qp_state state) {
         .qkey = QKEY,
         .qp_access_flags = e->options.access,
         .ah_attr = path_to(e, &e->peer),
-        .path_mtu = IBV_MTU_1024,
+        .path_mtu = e->options.mtu,
         .dest_qp_num = e->peer.qp_number,
         .rq_psn = e->peer.psn,
         .sq_psn = e->self.psn,

@@ -26,6 +26,7 @@ struct options {
     struct ibv_srq *srq;
     // What the queue pair lets its peer do, and what the buffer's region permits.
     int access, region_access;
+    enum ibv_mtu mtu;
     uint8_t timeout, rnr_retry, rnr_timer, reads;
 };
 
@@ -37,6 +38,7 @@ struct options {
                       .cq_size = 256, \
                       .access = REMOTE_ACCESS, \
                       .region_access = FULL_ACCESS, \
+                      .mtu = IBV_MTU_1024, \
                       .timeout = 18, \
                       .rnr_retry = RNR_FOREVER, \
                       .rnr_timer = 12, \
