@@ -2,7 +2,7 @@
 
 use std::{ptr, slice};
 
-use adverb_verbs::{Error, Result, ensure};
+use adverb_verbs::{Error, Memory, Result, ensure};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::abi::{self, EXTENDED};
@@ -21,6 +21,8 @@ pub struct Call<'a> {
     pub response: &'a mut [u8],
     /// The driver's part of the response.
     pub driver_response: &'a mut [u8],
+    /// What a registration's memory is. Only a model is told: Linux finds the pages itself.
+    pub memory: Option<&'a Memory>,
 }
 
 layouts! {
@@ -70,7 +72,8 @@ impl<'a> Call<'a> {
         let (request, driver_request) = body.split_at_checked(common.0).ok_or_else(too_short)?;
         let (response, driver_response) =
             response.split_at_mut_checked(common.1).ok_or_else(too_short)?;
-        Ok(Self { number: header.number, request, driver_request, response, driver_response })
+        let (number, memory) = (header.number, None);
+        Ok(Self { number, request, driver_request, response, driver_response, memory })
     }
 
     /// The driver's part of the request, which a newer driver may have extended with zeros.
@@ -158,6 +161,7 @@ mod tests {
             driver_request: &[2; 8],
             response: &mut response,
             driver_response: &mut driver_response,
+            memory: None,
         };
         let answer = |frame: &[u8]| {
             // SAFETY: `framed` names its own buffer.
@@ -187,13 +191,7 @@ mod tests {
     #[test]
     fn a_request_may_be_long() {
         let (number, request) = (QueryDeviceEx::NUMBER, &[7; 8 * FRAME][..]);
-        let mut call = Call {
-            number,
-            request,
-            driver_request: &[],
-            response: &mut [],
-            driver_response: &mut [],
-        };
+        let mut call = Call { number, request, ..Call::default() };
         let answer = |frame: &[u8]| {
             // SAFETY: `framed` names its own buffer.
             unsafe { Call::unframe(frame) }.map(|seen| assert_eq!(seen.request, request))

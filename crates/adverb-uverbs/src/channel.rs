@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use adverb_verbs::{Error, Result};
+use adverb_verbs::{Error, Memory, Result};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::abi::{Command, EXTENDED, RegisterRegion, ReregisterRegion};
@@ -84,7 +84,7 @@ impl dyn Channel + '_ {
         let mut bytes = [request.as_bytes(), rest].concat();
         bytes.resize(bytes.len().next_multiple_of(8), 0);
         // SAFETY: no extended command names memory in its common part.
-        unsafe { self.exchange::<C, ()>(&bytes, &[]) }.map(|(response, ())| response)
+        unsafe { self.exchange::<C, ()>(&bytes, &[], None) }.map(|(response, ())| response)
     }
 
     /// Carries out a command that names memory.
@@ -98,7 +98,23 @@ impl dyn Channel + '_ {
         driver: &impl Layout,
     ) -> Result<(C::Response, R)> {
         // SAFETY: the caller's promise.
-        unsafe { self.exchange::<C, R>(request.as_bytes(), driver.as_bytes()) }
+        unsafe { self.exchange::<C, R>(request.as_bytes(), driver.as_bytes(), None) }
+    }
+
+    /// Carries out a command that registers `memory`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`execute`](Channel::execute), and the command must name that memory.
+    pub unsafe fn register<C: Command>(
+        &self,
+        request: &C,
+        driver: &impl Layout,
+        memory: &Memory,
+    ) -> Result<C::Response> {
+        // SAFETY: the caller's promise.
+        unsafe { self.exchange::<C, ()>(request.as_bytes(), driver.as_bytes(), Some(memory)) }
+            .map(|(response, ())| response)
     }
 
     /// # Safety
@@ -108,6 +124,7 @@ impl dyn Channel + '_ {
         &self,
         request: &[u8],
         driver_request: &[u8],
+        memory: Option<&Memory>,
     ) -> Result<(C::Response, R)> {
         let (mut response, mut driver_response) = (C::Response::new_zeroed(), R::new_zeroed());
         let mut call = Call {
@@ -116,6 +133,7 @@ impl dyn Channel + '_ {
             driver_request,
             response: response.as_mut_bytes(),
             driver_response: driver_response.as_mut_bytes(),
+            memory,
         };
         // SAFETY: the caller's promise.
         unsafe { self.execute(&mut call) }.map_err(|error| during(C::DOING, error))?;

@@ -175,7 +175,8 @@ impl<D: Driver> Context for DriverContext<D> {
             return Ok(self.note_region(made.handle, [made.lkey, made.rkey], spec));
         }
         // SAFETY: the caller's promise.
-        let created = unsafe { D::lend_region(self.channel(), &registration(spec)?) }?;
+        let created =
+            unsafe { D::lend_region(self.channel(), &registration(spec)?, &spec.memory) }?;
         Ok(self.note_region(created.handle, [created.lkey, created.rkey], spec))
     }
 
@@ -184,7 +185,7 @@ impl<D: Driver> Context for DriverContext<D> {
         let request =
             abi::ReregisterRegion { handle: region.0, changes, region: registration(spec)? };
         // SAFETY: the caller's promise.
-        let keys = unsafe { D::lend_region(self.channel(), &request) }?;
+        let keys = unsafe { D::lend_region(self.channel(), &request, &spec.memory) }?;
         Ok(self.note_region(region.0, keys, spec))
     }
 

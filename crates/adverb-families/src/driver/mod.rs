@@ -25,8 +25,8 @@ use adverb_uverbs::abi::Command;
 use adverb_uverbs::steering::CreateWq;
 use adverb_uverbs::{Channel, abi};
 use adverb_verbs::{
-    Completion, DeviceAttributes, Error, Notify, QpMask, QpNumber, QpSpec, QpState, RecvRequest,
-    Result, RssSpec, SendRequest,
+    Completion, DeviceAttributes, Error, Memory, Notify, QpMask, QpNumber, QpSpec, QpState,
+    RecvRequest, Result, RssSpec, SendRequest,
 };
 use bitflags::bitflags;
 pub use context::DriverContext;
@@ -108,9 +108,13 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// # Safety
     ///
     /// As for [`Channel::execute`].
-    unsafe fn lend_region<C: Command>(channel: &dyn Channel, request: &C) -> Result<C::Response> {
+    unsafe fn lend_region<C: Command>(
+        channel: &dyn Channel,
+        request: &C,
+        memory: &Memory,
+    ) -> Result<C::Response> {
         // SAFETY: the caller's promise.
-        unsafe { channel.lend(request, &()) }.map(|(response, ())| response)
+        unsafe { channel.register(request, &(), memory) }
     }
 
     /// Where to record regions and windows, if its send queues bind them.

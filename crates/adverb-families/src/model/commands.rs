@@ -57,7 +57,7 @@ impl<H: Hardware> Machine<H> {
             // SAFETY: the caller's promise.
             RegisterRegion(request, call) => unsafe { self.register(&request, call) },
             // SAFETY: the caller's promise.
-            ReregisterRegion(request, _) => unsafe { self.reregister(&request) },
+            ReregisterRegion(request, call) => unsafe { self.reregister(&request, call) },
             DeregisterRegion(request, _) => self.deregister(RegionId(request.handle)),
             AllocWindow(request, _) => self.alloc_window(&request),
             DeallocWindow(request, _) => self.nic.dealloc_window(WindowId(request.handle)),

@@ -73,6 +73,7 @@ impl<H: Hardware> Machine<H> {
     pub(super) unsafe fn reregister(
         &mut self,
         request: &abi::ReregisterRegion,
+        call: &Call<'_>,
     ) -> Result<[u32; 2]> {
         if !H::REREGISTERS {
             return Err(Error::unsupported("re-registration"));
@@ -89,7 +90,7 @@ impl<H: Hardware> Machine<H> {
         };
         let spec = self.plan_region(&merged)?;
         // SAFETY: the caller's promise.
-        let region = unsafe { self.nic.reregister(RegionId(handle), &spec) }?;
+        let region = unsafe { self.nic.reregister(RegionId(handle), &as_told(&spec, call)) }?;
         self.hardware.change_region(&region, &spec);
         self.regions.insert(region.id, merged);
         Ok([region.lkey.0, region.rkey.0])
@@ -117,7 +118,7 @@ impl<H: Hardware> Machine<H> {
     /// As for [`Context::register`](adverb_verbs::provider::Context::register).
     unsafe fn add_region(&mut self, spec: &RegionSpec, call: &Call<'_>) -> Result<Region> {
         // SAFETY: the caller's promise.
-        let region = unsafe { self.nic.register(spec) }?;
+        let region = unsafe { self.nic.register(&as_told(spec, call)) }?;
         let added = self.hardware.add_region(&region, spec, call);
         added.map(|()| region).inspect_err(|_| drop(self.nic.deregister(region.id)))
     }
@@ -135,4 +136,9 @@ impl<H: Hardware> Machine<H> {
         self.hardware.check_region(&spec)?;
         Ok(spec)
     }
+}
+
+/// `spec`, with all that the driver knows of its memory. Peers can map that if it is shareable.
+fn as_told(spec: &RegionSpec, call: &Call<'_>) -> RegionSpec {
+    RegionSpec { memory: call.memory.unwrap_or(&spec.memory).clone(), ..*spec }
 }

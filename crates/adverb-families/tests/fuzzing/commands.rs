@@ -66,7 +66,8 @@ fn execute(channel: &dyn Channel, command: &Command) -> Option<Vec<u8>> {
     let [request, driver_request] = &command.request;
     let [mut common, mut drivers] = command.room.map(|room| vec![0; room]);
     let (number, response, driver_response) = (command.number, &mut common[..], &mut drivers[..]);
-    let mut call = Call { number, request, driver_request, response, driver_response };
+    let mut call =
+        Call { number, request, driver_request, response, driver_response, memory: None };
     // SAFETY: all that it names is in the arena, or is not mapped.
     unsafe { channel.execute(&mut call) }.ok().map(|()| common)
 }

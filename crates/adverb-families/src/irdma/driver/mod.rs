@@ -17,7 +17,8 @@ use adverb_uverbs::Channel;
 use adverb_uverbs::abi::{self as uverbs, Command};
 use adverb_uverbs::dma::{Direction, Mapping};
 use adverb_verbs::{
-    DeviceAttributes, Error, Operations, QpCapacities, QpMask, QpSpec, QpType, Result, ensure,
+    DeviceAttributes, Error, Memory, Operations, QpCapacities, QpMask, QpSpec, QpType, Result,
+    ensure,
 };
 use completions::IrdmaCompletions;
 use entry::Tracker;
@@ -104,10 +105,14 @@ impl Driver for Irdma {
         allocate_pd(channel)
     }
 
-    unsafe fn lend_region<C: Command>(channel: &dyn Channel, request: &C) -> Result<C::Response> {
+    unsafe fn lend_region<C: Command>(
+        channel: &dyn Channel,
+        request: &C,
+        memory: &Memory,
+    ) -> Result<C::Response> {
         let plain = abi::RegisterRegion { purpose: abi::purpose::MEMORY, ..Default::default() };
         // SAFETY: the caller's promise.
-        unsafe { channel.lend(request, &plain) }.map(|(response, ())| response)
+        unsafe { channel.register(request, &plain, memory) }
     }
 
     fn keys(&self) -> Option<&Keys> {
