@@ -323,6 +323,19 @@ pub trait QueuePair: Any + Send + Sync {
     unsafe fn post_send(&self, requests: &[SendRequest<'_>], batch: Batch)
     -> Result<(), PostError>;
 
+    /// Posts one request of a series, which it may hold back until [`release`](Self::release).
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_send`](Self::post_send).
+    unsafe fn hold(&self, request: SendRequest<'_>) -> Result<(), PostError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post_send(&[request], Batch::Prefix) }
+    }
+
+    /// Starts the requests that it has held back, which costs less than starting each.
+    fn release(&self) {}
+
     /// Posts requests to its receive queue.
     ///
     /// # Safety

@@ -127,8 +127,10 @@ impl<H: Hardware> Machine<H> {
         delay.into_iter().chain(retry).min().map_or(Next::Sleep, Next::Return)
     }
 
-    /// Sends wait in their ring until the queue pair is ready for them.
+    /// Sends wait in their ring until the queue pair is ready for them. The first starts at once,
+    /// and any others together.
     pub(super) fn fetch_sends(&mut self, handle: usize) {
+        let mut count = 0;
         while let Some(qp) = self.qps.get_mut(handle)
             && !matches!(qp.state, QpState::Reset | QpState::Init | QpState::Rtr)
             && let Some(fetched) = qp.rings.next_send(&self.hardware, &mut qp.standins)
@@ -137,14 +139,25 @@ impl<H: Hardware> Machine<H> {
             let posted = fetched.and_then(|request| {
                 // SAFETY: inline bytes lie in the rings' own copy, and any other memory is what
                 // the driver lent when it posted.
-                unsafe { qp.nic.post_send(&[request], Batch::Prefix) }.map_err(|error| {
+                let posted = unsafe {
+                    match count {
+                        0 => qp.nic.post_send(&[request], Batch::Prefix),
+                        _ => qp.nic.hold(request),
+                    }
+                };
+                posted.map_err(|error| {
                     refused(request.id, request.operation.completion_opcode(), error)
                 })
             });
+            count += 1;
             if let Err(malformed) = posted {
                 let cq = qp.send_cq;
+                qp.nic.release();
                 self.fail(handle, cq, malformed);
             }
+        }
+        if count > 1 {
+            self.qps[handle].nic.release();
         }
     }
 

@@ -68,6 +68,23 @@ impl QueuePair for Pair {
         posted
     }
 
+    unsafe fn hold(&self, request: SendRequest<'_>) -> Result<(), PostError> {
+        let Handle { node, owner, id } = &self.handle;
+        let engine = &mut *node.engine()?;
+        let qp = &mut engine.qps.get_mut(*owner, *id)?.qp;
+        // SAFETY: by this function's contract.
+        unsafe { qp.post_send(&mut engine.objects, &[request], Batch::Prefix) }
+    }
+
+    fn release(&self) {
+        let Handle { node, owner, id } = &self.handle;
+        if let Ok(mut engine) = node.engine()
+            && engine.qps.get_mut(*owner, *id).is_ok()
+        {
+            engine.resume(*id);
+        }
+    }
+
     unsafe fn post_recv(
         &self,
         requests: &[RecvRequest<'_>],
