@@ -2,7 +2,6 @@
 
 use crate::explanations::sandbox;
 use crate::harness::Sandbox;
-use crate::rdmacm::served;
 
 /// A line for each packet: those of its `fields` that it has, and then its payload as text.
 pub fn packets(sandbox: &Sandbox, fields: &[&str]) -> Vec<String> {
@@ -85,7 +84,7 @@ const EXPECTED: &[&str] = &[
 #[test]
 fn both_sides_of_rping_share_a_capture() {
     let (sandbox, rping) = (sandbox("--capture traffic.pcapng"), "rping -a 127.0.0.1 -C 2 -S 32");
-    served(&sandbox, "tcp 7174", &format!("{rping} -s"), &format!("{rping} -c"));
+    sandbox.served("tcp 7174", &format!("{rping} -s"), &format!("{rping} -c"));
     let packets = packets(&sandbox, &["bth.opcode"]);
     for ping in ["rdma-ping-0: ABCDEFGHIJKLMNOPQR\0", "rdma-ping-1: BCDEFGHIJKLMNOPQRS\0"] {
         // The server reads each ping, and writes it back.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::bnxt_re::{MODE, PAGES};
+use crate::families::bnxt_re::{MODE, PAGES};
 use crate::harness::{Output, Sandbox, compile, newer_rdma_core};
 
 /// What to ask of one type of queue pair of one family.

@@ -1,6 +1,6 @@
 //! The example programs of libibverbs, and `ibstat`.
 
-use crate::harness::{LINKS, Port, Sandbox};
+use crate::harness::{LINKS, Sandbox};
 
 const SIZE: u64 = 2048;
 const ITERATIONS: u64 = 200;
@@ -9,9 +9,9 @@ fn ping_pong(program: &str, flags: &[&str]) {
     // Like any RoCE device, this one needs to be told a GID.
     for (link, gid) in [("ib", ""), ("roce", "-g 1")] {
         for flags in flags {
-            let (sandbox, port) = (Sandbox::with(&format!("--link {link}")), Port::free());
-            let server = format!("{program} -p {port} -s {SIZE} -n {ITERATIONS} {gid} {flags}");
-            for output in sandbox.pair(&server, &format!("{server} localhost"), &port) {
+            let sandbox = Sandbox::with(&format!("--link {link}"));
+            let command = format!("{program} -s {SIZE} -n {ITERATIONS} {gid} {flags}");
+            for output in sandbox.both_sides(&command) {
                 output.assert_unremarked();
                 // A failed check of the data does not change the exit status.
                 assert!(!output.stdout.contains("invalid data"));

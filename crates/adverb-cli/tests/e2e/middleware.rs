@@ -3,21 +3,12 @@
 use crate::harness::{LINKS, Port, Sandbox};
 
 const ITERATIONS: u64 = 200;
-/// UCX 1.22 needs this here and on Soft-RoCE, as `docs/recipes.md` explains. 1.13 lacks it.
-pub const WEAK_FENCE: &str = "UCX_FENCE_MODE=weak UCX_WARN_UNUSED_ENV_VARS=n";
 
 fn ucx_perftest(transports: &str, tests: &[(&str, u64)]) {
     for link in LINKS {
         for (test, size) in tests {
-            let (sandbox, port) = (Sandbox::with(&format!("--link {link}")), Port::free());
-            let options = format!("-p {port} -t {test} -s {size} -n {ITERATIONS} -w 1");
-            let server = format!("env {WEAK_FENCE} UCX_TLS={transports} ucx_perftest {options}");
-            let outputs = sandbox.pair(&server, &format!("{server} localhost"), &port);
-            outputs[1].assert_prints("Final:");
-            for output in outputs {
-                assert!(!output.stdout.contains("UCX  "), "UCX logged a warning or an error");
-                output.assert_unremarked();
-            }
+            let sandbox = Sandbox::with(&format!("--link {link}"));
+            sandbox.ucx_perftest(transports, &format!("-t {test} -s {size} -n {ITERATIONS} -w 1"));
             sandbox.assert_carried(size * ITERATIONS);
         }
     }

@@ -9,9 +9,8 @@ const ITERATIONS: u64 = 5;
 
 /// Checks that the client reports a result for `size` bytes, and that they crossed the NIC.
 fn measure(options: &str, command: &str, size: u64) {
-    let (sandbox, port) = (Sandbox::with(options), Port::free());
-    let server = format!("{command} -n {ITERATIONS} -p {port}");
-    let [server, client] = sandbox.pair(&server, &format!("{server} localhost"), &port);
+    let sandbox = Sandbox::with(options);
+    let [server, client] = sandbox.both_sides(&format!("{command} -n {ITERATIONS}"));
     let row = [size.to_string(), ITERATIONS.to_string()];
     assert!(client.stdout.lines().any(|line| line.split_whitespace().take(2).eq(&row)));
     server.assert_unremarked();

@@ -1,29 +1,9 @@
 //! Programs that connect through librdmacm.
 
-use crate::harness::{LINKS, Output, Port, Sandbox, compile};
+use crate::harness::{LINKS, Port, Sandbox, compile};
 
 fn sandboxes() -> impl Iterator<Item = Sandbox> {
     LINKS.into_iter().map(|link| Sandbox::with(&format!("--link {link}")))
-}
-
-/// Runs `server` and, once that listens for the `service`, `client`. Both must succeed.
-pub fn served(sandbox: &Sandbox, service: &str, server: &str, client: &str) -> [Output; 2] {
-    let server = sandbox.install(compile("listening")).run(server).spawn();
-    sandbox.run("listening").env("SERVICE", service).succeeds();
-    let client = sandbox.run(client).succeeds();
-    [server.succeeds(), client]
-}
-
-/// Runs both sides of `rping`, which checks its data, with these variables set. The server says
-/// when it listens, since the probe of [`served`] has no queue pair to connect on iWARP.
-pub fn rping(sandbox: &Sandbox, variables: &str) {
-    let side = |options| {
-        sandbox.run(&format!("env {variables} stdbuf -oL rping -V -C 300 -a 127.0.0.1 {options}"))
-    };
-    let mut server = side("-s -d").spawn();
-    server.wait_for_output("rdma_listen");
-    side("-c -v").succeeds().assert_prints("rdma-ping-299");
-    server.succeeds();
 }
 
 #[test]
@@ -62,7 +42,7 @@ fn rping_validates_its_data() {
             let rping = format!("rping -V -C 50 -S 4096 {options}");
             let (server, client) =
                 (format!("{rping} -s -a {on}"), format!("{rping} -c -v -a {to}"));
-            let [server, client] = served(&sandbox, "tcp 7174", &server, &client);
+            let [server, client] = sandbox.served("tcp 7174", &server, &client);
             server.assert_unremarked();
             client.assert_prints("rdma-ping-49").assert_unremarked();
         }
@@ -74,7 +54,7 @@ fn rping_validates_its_data() {
 fn ucmatose_connects_many_and_migrates() {
     for sandbox in sandboxes() {
         let ucmatose = "ucmatose -c 100 -C 10 -S 1000 -m -t 32 -a 18";
-        for output in served(&sandbox, "tcp 7471", ucmatose, &format!("{ucmatose} -s 127.0.0.1")) {
+        for output in sandbox.served("tcp 7471", ucmatose, &format!("{ucmatose} -s 127.0.0.1")) {
             output.assert_prints("data transfers complete").assert_unremarked();
         }
         sandbox.assert_carried(2 * 100 * 10 * 1000);
@@ -87,7 +67,7 @@ fn ucmatose_connects_by_gid() {
     let gid = sandbox.run("cat /sys/class/infiniband/adverb0/ports/1/gids/0").succeeds().stdout;
     let ucmatose = "ucmatose -f gid -P ib";
     let (server, client) = (format!("{ucmatose} -b ::"), format!("{ucmatose} -s {gid}"));
-    for output in served(&sandbox, "ib 7471", &server, &client) {
+    for output in sandbox.served("ib 7471", &server, &client) {
         output.assert_prints("data transfers complete").assert_unremarked();
     }
 }
@@ -96,7 +76,7 @@ fn ucmatose_connects_by_gid() {
 fn udaddy_finds_a_datagram_service() {
     for sandbox in sandboxes() {
         let udaddy = "udaddy -c 4 -C 10 -S 1000";
-        for output in served(&sandbox, "udp 7174", udaddy, &format!("{udaddy} -s 127.0.0.1")) {
+        for output in sandbox.served("udp 7174", udaddy, &format!("{udaddy} -s 127.0.0.1")) {
             output.assert_prints("data transfers complete").assert_unremarked();
         }
         sandbox.assert_carried(2 * 4 * 10 * 1000);
@@ -126,7 +106,7 @@ fn synchronous_examples_run() {
             ("tcp 7471", "rdma_xserver -c r", "rdma_xclient -c r -s 127.0.0.1"),
             ("ib 7471", "rdma_xserver -c x", "rdma_xclient -c x -s 127.0.0.1"),
         ] {
-            for output in served(&sandbox, service, server, client) {
+            for output in sandbox.served(service, server, client) {
                 output.assert_prints("end 0").assert_unremarked();
             }
         }
@@ -138,7 +118,7 @@ fn perftest_connects_its_queue_pairs() {
     let sandbox = Sandbox::new();
     for test in ["ib_write_bw -q 4", "ib_read_lat", "ib_send_lat -c UD"] {
         let server = format!("{test} -R -F -n 100 -s 4096");
-        let [_, client] = served(&sandbox, "tcp 18515", &server, &format!("{server} 127.0.0.1"));
+        let [_, client] = sandbox.served("tcp 18515", &server, &format!("{server} 127.0.0.1"));
         client.assert_prints("rdma_cm QPs\t : ON").assert_unremarked();
     }
     sandbox.assert_carried((4 + 1 + 2) * 100 * 4096);
@@ -161,7 +141,7 @@ fn fio_moves_its_blocks() {
         // fio connects with an `rnr_retry` of 0, so every block needs its receive beforehand.
         let server = format!("{fio} --rw=read --iodepth=64");
         let client = format!("{fio} --rw=write --iodepth=4 --hostname=127.0.0.1 --verb={verb}");
-        served(&sandbox, "tcp 8998", &server, &client)[1].assert_prints("io=4096KiB");
+        sandbox.served("tcp 8998", &server, &client)[1].assert_prints("io=4096KiB");
     }
     sandbox.assert_carried(3 * (4 << 20));
 }

@@ -1,8 +1,7 @@
 //! `--strict` catches what works by luck, and leaves correct programs alone.
 
 use crate::explanations::{assert_says, sandbox};
-use crate::harness::{Port, Sandbox, document};
-use crate::rdmacm::served;
+use crate::harness::{Sandbox, document};
 use crate::recipes::recipe;
 
 #[test]
@@ -83,9 +82,7 @@ fn correct_programs_hear_nothing() {
     let sandbox = sandbox("--strict");
     for program in ["ibv_rc_pingpong", "ibv_rc_pingpong -e", "ibv_ud_pingpong", "ibv_srq_pingpong"]
     {
-        let port = Port::free();
-        let server = format!("{program} -n 100 -p {port}");
-        for output in sandbox.pair(&server, &format!("{server} localhost"), &port) {
+        for output in sandbox.both_sides(&format!("{program} -n 100")) {
             output.assert_prints("100 iters").assert_unremarked();
         }
     }
@@ -94,7 +91,7 @@ fn correct_programs_hear_nothing() {
 #[test]
 fn what_librdmacm_keeps_for_itself_is_no_leak() {
     let sandbox = Sandbox::with("--strict");
-    for output in served(&sandbox, "tcp 7471", "rdma_server", "rdma_client -s 127.0.0.1") {
+    for output in sandbox.served("tcp 7471", "rdma_server", "rdma_client -s 127.0.0.1") {
         output.assert_unremarked();
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Everything that a program prints is shown if its test fails.
 
+mod clients;
 mod compile;
 mod job;
 mod port;
@@ -15,6 +16,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+pub use clients::meet;
 pub use compile::compile;
 pub use job::Job;
 pub use port::Port;
@@ -76,36 +78,17 @@ impl Sandbox {
 
     /// `adverb run -- COMMAND`, with the command split at white space.
     pub fn run(&self, command: &str) -> Job<'_> {
-        self.plain(&format!("adverb run {} -- {command}", self.options))
+        self.run_with("", command)
+    }
+
+    /// The same, with further options.
+    pub fn run_with(&self, options: &str, command: &str) -> Job<'_> {
+        self.plain(&format!("adverb run {} {options} -- {command}", self.options))
     }
 
     /// A command that is not put under `adverb run`, such as `adverb doctor`.
     pub fn plain(&self, command: &str) -> Job<'_> {
         Job::new(self, command)
-    }
-
-    /// Runs `server` and, once that listens on the TCP port, `client`. Both must succeed.
-    pub fn pair(&self, server: &str, client: &str, port: &Port) -> [Output; 2] {
-        let mut server = self.run(server).spawn();
-        server.wait_for_port(port);
-        let client = self.run(client).succeeds();
-        [server.succeeds(), client]
-    }
-
-    /// Runs a pingpong or perftest between a server and a client that each have their own options.
-    /// A stock driver is the [newer](newer_rdma_core) one, if there is that.
-    pub fn exchange(&self, [server, client]: [&str; 2], command: &str) {
-        let port = Port::free();
-        let job = |options: &str| {
-            let job = self.plain(&format!("adverb run {options} -- {command} -n 200 -p {port}"));
-            let libraries = newer_rdma_core().filter(|_| options.contains("stock"));
-            libraries.iter().fold(job, |job, libraries| job.env("LD_LIBRARY_PATH", libraries))
-        };
-        let mut server = job(server).spawn();
-        server.wait_for_port(&port);
-        let client = job(client).arg("localhost").succeeds();
-        client.assert_unremarked().assert_prints("200 ");
-        server.succeeds().assert_unremarked();
     }
 
     /// One of the port's counters, which cover the whole fabric.

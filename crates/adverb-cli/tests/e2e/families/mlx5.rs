@@ -1,8 +1,7 @@
 //! Real programs on the model of mlx5, under both drivers.
 
-use crate::harness::{LINKS, Port, Sandbox, compile, newer_rdma_core};
-use crate::middleware::WEAK_FENCE;
-use crate::rdmacm::rping;
+use super::{assert_described, assert_suite_passes, exchange, newer_release, rping};
+use crate::harness::{Sandbox, compile};
 
 const RUST: &str = "--nic mlx5";
 const STOCK: &str = "--nic mlx5 --driver stock";
@@ -32,15 +31,13 @@ fn the_cases_pass() {
         sandbox.run(&format!("env {mode} mlx5 device/short*")).succeeds();
     }
     sandbox.run("env ADVERB_MLX5_CQE_VERSION=0 conformance xrc/*").succeeds();
-    sandbox.plain(&format!("adverb run {RUST} --link roce -- mlx5 direct/path*")).succeeds();
+    sandbox.run_with("--link roce", "mlx5 direct/path*").succeeds();
 }
 
 #[test]
 fn the_cases_pass_under_stock_drivers() {
     let sandbox = cases(STOCK);
-    let newer =
-        newer_rdma_core().map(|libraries| format!("LD_LIBRARY_PATH={}", libraries.display()));
-    for release in [String::new()].into_iter().chain(newer) {
+    for release in [String::new()].into_iter().chain(newer_release()) {
         for command in ["mlx5 device/* direct/*", "ordered", CONFORMANCE] {
             sandbox.run(&format!("env {release} {command}")).succeeds();
         }
@@ -52,21 +49,19 @@ fn the_cases_pass_under_stock_drivers() {
 
 #[test]
 fn both_drivers_describe_the_same_device() {
-    for link in LINKS {
-        let [ours, stock] = [RUST, STOCK].map(|options| {
-            Sandbox::with(&format!("{options} --link {link}")).run("ibv_devinfo -v").succeeds()
-        });
-        ours.assert_prints("mlx5_0").assert_prints("0x02c9").assert_prints("4123");
-        assert_eq!(ours.stdout.contains("Ethernet"), link == "roce");
-        assert_eq!(ours.stdout, stock.stdout);
+    for (link, layer) in [("ib", "link_layer:\t\tInfiniBand"), ("roce", "Ethernet")] {
+        assert_described(
+            &format!("{RUST} --link {link}"),
+            "",
+            &["mlx5_0", "0x02c9", "4123", layer],
+        );
     }
 }
 
 #[test]
 fn the_drivers_talk_to_each_other_and_to_other_devices() {
-    let sandbox = Sandbox::new();
     let [rust_roce, stock_roce] = [RUST, STOCK].map(|options| format!("{options} --link roce"));
-    for (sides, command) in [
+    exchange(&[
         ([RUST, STOCK], "ibv_rc_pingpong -c -e -N"),
         ([STOCK, RUST], "ibv_uc_pingpong -c"),
         ([RUST, STOCK], "ibv_ud_pingpong -c"),
@@ -80,17 +75,13 @@ fn the_drivers_talk_to_each_other_and_to_other_devices() {
         ([&rust_roce, "--nic irdma"], "ibv_ud_pingpong -g 1 -c"),
         (["--nic bnxt_re", &stock_roce], "ibv_ud_pingpong -g 1 -c"),
         ([&rust_roce, "--nic qedr"], "ibv_rc_pingpong -g 1 -c"),
-    ] {
-        sandbox.exchange(sides, command);
-    }
+    ]);
 }
 
 #[test]
 fn rping_validates_its_data() {
-    for (options, link) in [RUST, STOCK].into_iter().zip(LINKS) {
-        let sandbox = Sandbox::with(&format!("{options} --link {link}"));
-        rping(&sandbox, "");
-    }
+    rping("--nic mlx5 --link ib", "");
+    rping("--nic mlx5 --link roce", "");
 }
 
 /// UCX writes descriptors and reads entries itself.
@@ -103,25 +94,15 @@ fn ucx_runs_its_own_transports_without_devx() {
         (RUST, "roce", "ud_mlx5", "tag_bw -s 20000"),
         (STOCK, "ib", "rc_mlx5,ud_mlx5:aux", "ucp_fadd"),
     ] {
-        let (sandbox, port) = (Sandbox::with(&format!("{options} --link {link}")), Port::free());
-        let program = format!("ucx_perftest -p {port} -n 1000 -w 10 -t {test}");
-        let server = format!("env {WEAK_FENCE} UCX_TLS={transports} {program}");
-        let outputs = sandbox.pair(&server, &format!("{server} localhost"), &port);
-        outputs[1].assert_prints("Final:");
-        for output in outputs {
-            assert!(!output.stdout.contains("UCX  "), "UCX logged a warning or an error");
-            output.assert_unremarked();
-        }
+        let sandbox = Sandbox::with(&format!("{options} --link {link}"));
+        sandbox.ucx_perftest(transports, &format!("-n 1000 -w 10 -t {test}"));
     }
 }
 
 #[test]
 fn rdma_cores_own_tests_pass() {
+    let pattern = "test_(qpex|cqex|cq|mlx5_cq|mlx5_huge_page|mlx5_raw_wqe)[.]";
     for options in [RUST, STOCK] {
-        let sandbox = Sandbox::with(options);
-        let suite =
-            "pyverbs-suite --dev mlx5_0 test_(qpex|cqex|cq|mlx5_cq|mlx5_huge_page|mlx5_raw_wqe)[.]";
-        let output = sandbox.install("scripts/pyverbs-suite").run(suite).succeeds();
-        assert!(output.stdout.matches("\tpass\t").count() >= 25);
+        assert_suite_passes(options, "mlx5_0", pattern, 25);
     }
 }

@@ -1,21 +1,14 @@
 //! What holds on several models: strictness, faults, events, captures and each other's cases.
 
+use super::DRIVERS;
 use crate::capture::packets;
 use crate::explanations::{assert_says, sandbox};
 use crate::harness::{Sandbox, compile};
 
-fn on_efa(options: &str) -> impl Iterator<Item = Sandbox> {
-    ["rust", "stock"]
-        .into_iter()
-        .map(move |driver| sandbox(&format!("--nic efa --driver {driver} {options}")))
-}
-
-/// The families that have RC, under both drivers.
-fn on_rc(options: &str) -> impl Iterator<Item = Sandbox> {
-    ["irdma", "bnxt_re", "qedr", "mlx5"].into_iter().flat_map(move |nic| {
-        ["rust", "stock"]
-            .into_iter()
-            .map(move |driver| sandbox(&format!("--nic {nic} --driver {driver} {options}")))
+/// A sandbox with the `insight` cases for each of `nics`, under each driver.
+fn on<'a>(nics: &'a str, options: &'a str) -> impl Iterator<Item = Sandbox> + 'a {
+    nics.split(' ').flat_map(move |nic| {
+        DRIVERS.map(|driver| sandbox(&format!("--nic {nic} --driver {driver} {options}")))
     })
 }
 
@@ -32,14 +25,15 @@ fn one_familys_cases_hold_on_the_others_that_have_the_feature() {
         ("qedr mlx5", "bnxt_re */qp_with_an_srq* */srq_regains* */whole_batch* */failure_is*"),
     ] {
         for nic in nics.split(' ') {
-            sandbox.plain(&format!("adverb run --nic {nic} -- {cases}")).succeeds();
+            sandbox.run_with(&format!("--nic {nic}"), cases).succeeds();
         }
     }
 }
 
 #[test]
 fn rc_is_strict_and_has_faults_and_captures() {
-    for sandbox in on_rc("--strict --fault request=REM_OP_ERR@3 --capture traffic.pcapng") {
+    let options = "--strict --fault request=REM_OP_ERR@3 --capture traffic.pcapng";
+    for sandbox in on("irdma bnxt_re qedr mlx5", options) {
         let output = sandbox.run("insight models/third_write_fails").succeeds();
         for words in ["strict: the region has no bytes", "--fault made it fail"] {
             assert!(output.reasons().iter().any(|reason| reason.contains(words)), "{words}");
@@ -52,14 +46,14 @@ fn rc_is_strict_and_has_faults_and_captures() {
 
 #[test]
 fn strict_srd_is_out_of_order() {
-    for sandbox in on_efa("--strict") {
+    for sandbox in on("efa", "--strict") {
         assert_says(&sandbox, "srd/messages_overtake", &[]);
     }
 }
 
 #[test]
 fn a_request_fails_and_the_others_are_captured() {
-    for sandbox in on_efa("--fault request=REM_INV_RD_REQ_ERR@2 --capture traffic.pcapng") {
+    for sandbox in on("efa", "--fault request=REM_INV_RD_REQ_ERR@2 --capture traffic.pcapng") {
         let line = "QP *: a request failed with IBV_WC_REM_INV_RD_REQ_ERR: --fault made it fail";
         assert_says(&sandbox, "srd/second_request_fails", &[line]);
         let payloads = packets(&sandbox, &["bth.opcode"]);
@@ -73,14 +67,14 @@ fn a_request_fails_and_the_others_are_captured() {
 /// Under the stock driver nothing orders its destructor before adverb's.
 #[test]
 fn what_libfabric_frees_as_it_unloads_is_no_leak() {
-    for sandbox in on_efa("--strict") {
+    for sandbox in on("efa", "--strict") {
         sandbox.run("fi_info -p efa").succeeds().assert_unremarked();
     }
 }
 
 #[test]
 fn its_queue_pairs_are_listed_and_can_be_failed() {
-    for sandbox in on_efa("") {
+    for sandbox in on("efa", "") {
         sandbox.run("insight srd/injected_qp_error").succeeds().assert_prints(" SRD ");
     }
 }

@@ -1,7 +1,7 @@
 //! Real programs on the model of bnxt_re, under both drivers.
 
-use crate::harness::{Sandbox, compile, newer_rdma_core};
-use crate::rdmacm::rping;
+use super::{assert_described, assert_suite_passes, exchange, newer_release, rping};
+use crate::harness::{Sandbox, compile};
 
 const RUST: &str = "--nic bnxt_re";
 const STOCK: &str = "--nic bnxt_re --driver stock";
@@ -25,15 +25,16 @@ fn the_cases_pass_in_each_mode() {
 fn the_cases_pass_under_stock_drivers() {
     let sandbox = Sandbox::with(STOCK);
     sandbox.install(compile("bnxt_re")).run("bnxt_re device/* threads/*").succeeds();
-    if let Some(libraries) = newer_rdma_core() {
+    if let Some(newer) = newer_release() {
         sandbox.install(compile("conformance"));
         // It unmaps a toggle page before the device can refuse to destroy the CQ.
         for (mode, pages) in MODES {
             for command in
                 ["bnxt_re --skip beyond/* */arming_works_after*", "conformance regions/descriptor*"]
             {
-                let job = sandbox.run(command).env(MODE, mode).env(PAGES, pages);
-                job.env("LD_LIBRARY_PATH", &libraries).succeeds();
+                sandbox
+                    .run(&format!("env {newer} {MODE}={mode} {PAGES}={pages} {command}"))
+                    .succeeds();
             }
         }
     }
@@ -52,47 +53,32 @@ fn small_inline_sends_are_pushed_and_limits_echo_their_toggle() {
 
 #[test]
 fn both_drivers_describe_the_same_device() {
-    let [ours, stock] =
-        [RUST, STOCK].map(|options| Sandbox::with(options).run("ibv_devinfo -v").succeeds());
-    ours.assert_prints("bnxt_re0").assert_prints("0x14e4");
-    assert_eq!(ours.stdout, stock.stdout);
+    assert_described(RUST, "", &["bnxt_re0", "0x14e4"]);
 }
 
 #[test]
 fn the_drivers_talk_to_each_other_and_to_other_devices() {
-    let sandbox = Sandbox::new();
-    for (sides, command) in [
+    exchange(&[
         ([RUST, STOCK], "ibv_rc_pingpong -g 1 -c -e"),
         ([STOCK, RUST], "ibv_ud_pingpong -g 1 -c"),
         ([RUST, STOCK], "ibv_srq_pingpong -g 1 -c"),
         ([RUST, SOFT], "ibv_ud_pingpong -g 1 -c -e"),
         ([SOFT, STOCK], "ibv_rc_pingpong -g 1 -c"),
-    ] {
-        sandbox.exchange(sides, command);
-    }
-}
-
-#[test]
-fn perftest_runs() {
-    let sandbox = Sandbox::new();
-    sandbox.exchange([RUST, STOCK], "ib_write_lat -F -I 96 -s 96");
-    sandbox.exchange([STOCK, RUST], "ib_read_bw -F");
-    sandbox.exchange([STOCK, RUST], "ib_atomic_bw -F");
+        ([RUST, STOCK], "ib_write_lat -F -I 96 -s 96"),
+        ([STOCK, RUST], "ib_read_bw -F"),
+        ([STOCK, RUST], "ib_atomic_bw -F"),
+    ]);
 }
 
 #[test]
 fn rping_validates_its_data() {
-    for options in [RUST, STOCK] {
-        rping(&Sandbox::with(options), "");
-    }
+    rping(RUST, "");
 }
 
 #[test]
 fn rdma_cores_own_tests_pass() {
-    let sandbox = Sandbox::with(RUST);
-    let suite = "pyverbs-suite --dev bnxt_re0 test_(atomic|cq_events|addr|qpex)[.](?!.*larger_sgl)";
-    let output = sandbox.install("scripts/pyverbs-suite").run(suite).succeeds();
-    assert!(output.stdout.matches("\tpass\t").count() >= 20);
+    let pattern = "test_(atomic|cq_events|addr|qpex)[.](?!.*larger_sgl)";
+    assert_suite_passes(RUST, "bnxt_re0", pattern, 20);
 }
 
 #[test]

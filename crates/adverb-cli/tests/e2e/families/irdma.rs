@@ -1,0 +1,79 @@
+//! Real programs on the model of irdma, under both drivers.
+
+use super::{assert_described, assert_suite_passes, exchange, newer_release, rping};
+use crate::harness::{Sandbox, compile};
+
+const RUST: &str = "--nic irdma";
+const STOCK: &str = "--nic irdma --driver stock";
+const MODES: [&str; 3] = ["e810", "e810-push", "e810-cqe64"];
+
+#[test]
+fn the_cases_pass_in_each_mode() {
+    let sandbox = Sandbox::new();
+    sandbox.install(compile("irdma")).install(compile("ordered")).install(compile("conformance"));
+    for variant in MODES {
+        for command in
+            ["irdma", "ordered", "conformance windows/* multicast/* retry/* regions/descriptor*"]
+        {
+            sandbox.run_with(RUST, command).env("ADVERB_IRDMA", variant).succeeds();
+        }
+    }
+}
+
+#[test]
+fn the_cases_pass_under_stock_drivers() {
+    let sandbox = Sandbox::with(STOCK);
+    sandbox.install(compile("irdma")).run("irdma device/*").succeeds();
+    if let Some(newer) = newer_release() {
+        for variant in MODES {
+            sandbox.run(&format!("env {newer} ADVERB_IRDMA={variant} irdma device/*")).succeeds();
+        }
+    }
+}
+
+#[test]
+fn both_drivers_describe_the_same_device() {
+    assert_described("--nic irdma --link roce", "", &["irdma0", "5522", "InfiniBand"]);
+    assert_described("--nic irdma --link iwarp", "", &["irdma0", "5522", "iWARP"]);
+    assert_described("--nic irdma --link iwarp", "ADVERB_IRDMA=x722", &["14288", "iWARP"]);
+}
+
+#[test]
+fn the_drivers_talk_to_each_other_and_to_other_devices() {
+    exchange(&[
+        ([RUST, STOCK], "ibv_rc_pingpong -g 1 -c"),
+        ([STOCK, RUST], "ibv_ud_pingpong -g 1 -c -e"),
+        ([RUST, STOCK], "ib_write_lat -F -I 101 -s 101"),
+        ([STOCK, RUST], "ib_read_bw -F"),
+        ([RUST, "--link roce"], "ibv_rc_pingpong -g 1 -c -e"),
+        (["--link roce", STOCK], "ibv_ud_pingpong -g 1 -c"),
+        ([RUST, "--nic bnxt_re"], "ibv_ud_pingpong -g 1 -c"),
+        (["--nic qedr", RUST], "ibv_rc_pingpong -g 1 -c"),
+    ]);
+}
+
+#[test]
+fn rping_validates_its_data_on_each_link() {
+    rping("--nic irdma --link roce", "");
+    rping("--nic irdma --link iwarp", "");
+    rping("--nic irdma --link iwarp", "ADVERB_IRDMA=x722");
+}
+
+#[test]
+fn rdma_cores_own_tests_pass() {
+    for options in [RUST, STOCK] {
+        assert_suite_passes(options, "irdma0", "test_(mr|cq|cq_events|addr)[.]", 12);
+    }
+}
+
+#[test]
+fn a_variant_must_exist_and_have_the_link() {
+    let sandbox = Sandbox::new();
+    for (variant, reason) in
+        [("x722", "does not take --link roce"), ("e900", "ADVERB_IRDMA: \"e900\" is not one of")]
+    {
+        let job = sandbox.run_with("--nic irdma --link roce", "ibv_devinfo");
+        let output = job.env("ADVERB_IRDMA", variant).finish();
+        assert!(!output.status.success() && output.stderr.contains(reason));
+    }
+}
