@@ -2,11 +2,13 @@
 
 use std::env;
 use std::fs::{self, DirBuilder, Permissions};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use adverb_nic::growing;
+use adverb_verbs::Error;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::process::geteuid;
@@ -48,7 +50,11 @@ impl Bundle {
         let flags = statvfs(&directory)?.f_flag;
         ensure!(!flags.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
         let place = |&(name, contents)| {
-            install(&directory, name, contents).with_context(|| format!("writing {name}"))
+            let path = directory.join(name);
+            match install(&path, contents) {
+                Ok(()) => Ok(path),
+                Err(error) => Err(Error::system(format_args!("writing {name}"), error).into()),
+            }
         };
         self.files.iter().map(place).collect()
     }
@@ -99,14 +105,13 @@ fn check_trusted(path: &Path) -> Result<()> {
 
 /// A file appears whole or not at all, so concurrent starts need no lock. One that a cleaner of
 /// old files removed, or that was cut short, is written again.
-fn install(directory: &Path, name: &str, contents: &[u8]) -> Result<PathBuf> {
-    let path = directory.join(name);
+fn install(path: &Path, contents: &[u8]) -> io::Result<()> {
     if !path.metadata().is_ok_and(|status| status.len() == contents.len() as u64) {
-        let mut file = NamedTempFile::new_in(directory)?;
-        file.write_all(contents)?;
+        let mut file = NamedTempFile::with_prefix_in("draft-", path.with_file_name(""))?;
+        growing(|| file.as_file_mut().write_all(contents))?;
         file.as_file().set_permissions(Permissions::from_mode(0o500))?;
         file.as_file().sync_data()?;
-        file.persist(&path)?;
+        file.persist(path)?;
     }
-    Ok(path)
+    Ok(())
 }

@@ -32,6 +32,8 @@ pub use device::{Probe, SoftDevice, check_network, prepare_fabric, probe};
 pub use net::Source;
 #[doc(hidden)]
 pub use node::inherited;
+#[doc(hidden)]
+pub use sys::file_size::growing;
 pub use sys::fork::Generation;
 pub use sys::lock::Lock;
 #[doc(hidden)]

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
 use adverb_abi::{LOG_VARIABLE, QUIET_VARIABLE, TRACE_VARIABLE, is_on};
+use adverb_nic::growing;
 use log::{Level, Log, Metadata, Record};
 use rustix::fs::{Mode, OFlags};
 
@@ -47,7 +48,7 @@ pub fn absence(message: fmt::Arguments<'_>) {
 fn add_to_log(line: &str) -> Option<usize> {
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::CLOEXEC;
     let file = rustix::fs::open(env::var_os(LOG_VARIABLE)?, flags, Mode::RUSR | Mode::WUSR).ok()?;
-    rustix::io::write(file, format!("{line}\n").as_bytes()).ok()
+    growing(|| rustix::io::write(file, format!("{line}\n").as_bytes())).ok()
 }
 
 fn print(line: impl fmt::Display) {

@@ -45,7 +45,10 @@ impl Error {
     /// A system call failed while `doing` something.
     pub fn system(doing: impl fmt::Display, error: impl Into<io::Error>) -> Self {
         let error = error.into();
-        Self::new(error.raw_os_error().unwrap_or(libc::EIO), format!("{doing}: {error}"))
+        let errno = error.raw_os_error().unwrap_or(libc::EIO);
+        // Nothing else would suggest that this limit covers shared memory.
+        let hint = if errno == libc::EFBIG { "; raise `ulimit -f`" } else { "" };
+        Self::new(errno, format!("{doing}: {error}{hint}"))
     }
 
     /// Marks a refusal that correct programs meet, such as a full queue.

@@ -83,7 +83,7 @@ const BNXT_RE: Subject = Subject {
     ..EFA
 };
 
-fn compare_releases(subject: &Subject) {
+fn compare_bnxt_re(subject: &Subject) {
     // Release 44 puts the operand of a fetch and add in the wrong field.
     let operations = subject.operations & !0b100_0000;
     compare(&Subject { frail: true, resizes: false, operations, ..*subject });
@@ -97,18 +97,18 @@ fn compare_releases(subject: &Subject) {
 
 #[test]
 fn bnxt_re_rc() {
-    compare_releases(&BNXT_RE);
+    compare_bnxt_re(&BNXT_RE);
 }
 
 #[test]
 fn bnxt_re_ud() {
-    compare_releases(&Subject { kind: 4, operations: 0b1100, ..BNXT_RE });
+    compare_bnxt_re(&Subject { kind: 4, operations: 0b1100, ..BNXT_RE });
 }
 
 #[test]
 fn bnxt_re_srq() {
     // Each driver picks its own tags.
-    compare_releases(&Subject { shared: true, differing: &[("recv", 8, !0)], ..BNXT_RE });
+    compare_bnxt_re(&Subject { shared: true, differing: &[("recv", 8, !0)], ..BNXT_RE });
 }
 
 const QEDR: Subject = Subject {
@@ -196,22 +196,15 @@ const MLX5: Subject = Subject {
     ..BNXT_RE
 };
 
-fn compare_all_releases(subject: &Subject) {
-    compare(subject);
-    if newer_rdma_core().is_some() {
-        compare(&Subject { newer: true, ..*subject });
-    }
-}
-
 #[test]
 fn mlx5_rc() {
-    compare_all_releases(&MLX5);
+    compare_each_release(&MLX5);
 }
 
 #[test]
 fn mlx5_uc_with_wide_entries() {
     let mode = &[("MLX5_CQE_SIZE", "128")];
-    compare_all_releases(&Subject {
+    compare_each_release(&Subject {
         kind: 3,
         operations: 0b1111,
         sges: 3,
@@ -223,13 +216,13 @@ fn mlx5_uc_with_wide_entries() {
 
 #[test]
 fn mlx5_ud() {
-    compare_all_releases(&Subject { kind: 4, operations: 0b1100, sges: 4, inline: 60, ..MLX5 });
+    compare_each_release(&Subject { kind: 4, operations: 0b1100, sges: 4, inline: 60, ..MLX5 });
 }
 
 #[test]
 fn mlx5_srq_with_old_entries() {
     let mode = &[("ADVERB_MLX5_CQE_VERSION", "0")];
-    compare_all_releases(&Subject { shared: true, sges: 7, inline: 108, mode, ..MLX5 });
+    compare_each_release(&Subject { shared: true, sges: 7, inline: 108, mode, ..MLX5 });
 }
 
 #[test]

@@ -4,13 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 
-use crate::harness::{Output, Sandbox};
-
-/// Builds `tests/c/loader/NAME.c` as the program `NAME`.
-fn build(sandbox: &Sandbox, name: &str, flags: &str) {
-    sandbox.install(format!("crates/adverb-cli/tests/c/loader/{name}.c"));
-    sandbox.plain(&format!("cc -D_GNU_SOURCE -Wall -Werror -o {name} {name}.c {flags}")).succeeds();
-}
+use crate::harness::{Output, Sandbox, build};
 
 fn installed(sandbox: &Sandbox, library: &str) -> String {
     sandbox.plain(&format!("cc -print-file-name={library}")).succeeds().stdout.trim().into()
@@ -102,19 +96,6 @@ fn valgrind_finds_no_fault_and_gdb_stops_at_a_verb() {
     let gdb = sandbox.run("gdb -batch linked -ex").arg("break ibv_close_device");
     let session = gdb.arg("-ex=run").arg("-ex=continue").succeeds();
     session.assert_prints("hit Breakpoint 1").assert_prints("exited normally");
-}
-
-#[test]
-fn a_program_short_of_descriptors_is_told_so() {
-    let sandbox = Sandbox::new();
-    build(&sandbox, "linked", "-libverbs");
-    let outcomes = (4..64).map(|limit| sandbox.run(&format!("prlimit -n{limit} linked")).finish());
-    let failures: Vec<_> = outcomes.take_while(|output| !output.status.success()).collect();
-    assert!((1..60).contains(&failures.len()));
-    for failure in failures {
-        assert_eq!(failure.status.code(), Some(1));
-        assert!(failure.reasons()[0].contains("Too many open files"));
-    }
 }
 
 #[track_caller]

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{Output, Port, Sandbox, compile};
+use crate::harness::{Output, Port, Sandbox, build, compile};
 
 /// Runs a script as root of its own user, mount and network namespaces.
 fn confined(sandbox: &Sandbox, script: &str) -> Output {
@@ -46,6 +46,60 @@ fn a_queue_that_does_not_fit_in_memory_is_refused() {
     let sandbox = Sandbox::new();
     let output = sandbox.install(compile("behaviour")).run("behaviour process/queue_*").succeeds();
     assert!(output.stderr.contains("no memory for a send queue of 32768 requests"));
+}
+
+#[test]
+fn a_program_short_of_descriptors_is_told_so() {
+    let sandbox = Sandbox::new();
+    build(&sandbox, "linked", "-libverbs");
+    let outcomes = (4..64).map(|limit| sandbox.run(&format!("prlimit -n{limit} linked")).finish());
+    let failures: Vec<_> = outcomes.take_while(|output| !output.status.success()).collect();
+    assert!((1..60).contains(&failures.len()));
+    for failure in failures {
+        assert_eq!(failure.status.code(), Some(1));
+        assert!(failure.reasons()[0].contains("Too many open files"));
+    }
+}
+
+#[test]
+fn a_limit_on_the_size_of_files_is_named_wherever_it_is_met() {
+    let sandbox = Sandbox::new();
+    let limited = |kibibytes: u64, command: &str| {
+        sandbox.plain(&format!("prlimit --fsize={} {command}", kibibytes << 10)).finish()
+    };
+    // The shared directories may hold the libraries already.
+    let hidden = "mount -t tmpfs none /var/tmp; mount -t tmpfs none /dev/shm; cd .
+        mount -t tmpfs none /tmp; prlimit --fsize=4096 ./adverb run true";
+    assert!(confined(&sandbox, hidden).stderr.contains("raise `ulimit -f`"));
+
+    sandbox.install(compile("conformance")).run("true").succeeds();
+    for nic in ["soft", "mlx5"] {
+        let outcomes = (0..12).map(|doubling| {
+            let options = format!("--nic {nic} --fabric {nic}{doubling}");
+            limited(
+                16 << doubling,
+                &format!("adverb run {options} conformance transfer/fetch_and_add"),
+            )
+        });
+        let failures = Vec::from_iter(outcomes.take_while(|output| !output.status.success()));
+        assert!((1..12).contains(&failures.len()));
+        failures.iter().for_each(|failure| assert_refused(failure, "raise `ulimit -f`"));
+    }
+
+    let output = limited(16 << 10, "adverb bench --capture capture --time 0 --size 8M");
+    assert!(output.status.success() && output.stderr.contains("the capture ends here: File too"));
+}
+
+#[test]
+fn the_rings_serve_where_seccomp_forbids_loans() {
+    let sandbox = Sandbox::new();
+    build(sandbox.install(compile("behaviour")), "confined", "");
+    sandbox
+        .run("confined behaviour integrity/every_*_heap integrity/every_*_shareable")
+        .succeeds()
+        .assert_unremarked();
+    let doctor = sandbox.plain("confined adverb doctor").succeeds();
+    doctor.assert_prints("process_vm_readv: Operation not permitted");
 }
 
 #[test]

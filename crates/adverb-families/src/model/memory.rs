@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use adverb_nic::growing;
 use adverb_uverbs::dma::{Direction, Mapping, page_size};
 use adverb_verbs::{Error, Result};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
@@ -28,8 +29,7 @@ impl DeviceMemory {
     /// Sets aside `length` bytes, rounded up to pages.
     pub fn allocate(&mut self, length: usize) -> Result<Block> {
         let (key, pages) = (self.end, length.next_multiple_of(page_size()) as u64);
-        self.file
-            .set_len(key + pages)
+        growing(|| self.file.set_len(key + pages))
             .map_err(|error| Error::system("allocating a queue", error))?;
         self.end += pages;
         let mapping = Mapping::new(self.file.as_fd(), key, length, Direction::Both)?;

@@ -9,6 +9,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::SystemTime;
 
+use adverb_nic::growing;
 use adverb_verbs::{Error, Result};
 
 const SECTION: u32 = 0x0a0d_0d0a;
@@ -49,8 +50,10 @@ impl CaptureFile {
     }
 
     pub fn flush(&mut self) {
-        if let Some(Err(error)) = self.file.as_mut().map(|file| file.write_all(&self.blocks)) {
-            log::warn!("the capture ends here: {error}");
+        if let Some(Err(error)) =
+            self.file.as_mut().map(|file| growing(|| file.write_all(&self.blocks)))
+        {
+            log::warn!("{}", Error::system("the capture ends here", error));
             self.file = None;
         }
         self.blocks.clear();
@@ -68,7 +71,7 @@ fn open(path: &Path) -> io::Result<File> {
     file.lock()?;
     let mut found = vec![0; header.len()];
     match file.read_at(&mut found, 0)? {
-        0 => file.write_all(&header)?,
+        0 => growing(|| file.write_all(&header))?,
         _ if found == header => {}
         _ => return Err(io::Error::other("it exists, and is not a capture that adverb made")),
     }

@@ -9,6 +9,7 @@ use rustix::fs::{FallocateFlags, fallocate, fstat, ftruncate};
 use super::Directory;
 use super::target::TargetRecord;
 use crate::profile::MTU;
+use crate::sys::file_size::growing;
 use crate::sys::mapping::{Overlay, Shared};
 
 /// Its name. A change to [`Layout`] or to the claims takes a new one.
@@ -59,7 +60,7 @@ impl Board {
             let file = directory.file(FILE)?;
             if (fstat(&file)?.st_size as usize) < size_of::<Layout>() {
                 reserve(&file, 0, std::mem::offset_of!(Layout, targets))?;
-                ftruncate(&file, size_of::<Layout>() as u64)?;
+                growing(|| ftruncate(&file, size_of::<Layout>() as u64))?;
             }
             std::io::Result::Ok(Self { layout: Shared::map(&file, true)?, file })
         };
@@ -104,11 +105,11 @@ impl Board {
 }
 
 /// A store to a hole in a mapped file would be a signal on a full disk.
-pub fn reserve(file: &OwnedFd, offset: usize, len: usize) -> rustix::io::Result<()> {
-    match fallocate(file, FallocateFlags::KEEP_SIZE, offset as u64, len as u64) {
+pub fn reserve(file: &OwnedFd, offset: usize, len: usize) -> std::io::Result<()> {
+    growing(|| match fallocate(file, FallocateFlags::KEEP_SIZE, offset as u64, len as u64) {
         Err(rustix::io::Errno::OPNOTSUPP) => Ok(()),
         result => result,
-    }
+    })
 }
 
 impl Counters {

@@ -10,6 +10,7 @@ use adverb_verbs::cm::PortSpace;
 use adverb_verbs::{Error, Result};
 
 use super::{Directory, NodeId};
+use crate::sys::file_size::growing;
 
 const FILE: &str = "ports-1";
 
@@ -34,7 +35,7 @@ impl Ports {
 
     pub fn write(&self, space: PortSpace, port: u16, owner: Option<NodeId>) -> Result<()> {
         let record = owner.map_or(0, NodeId::raw).to_ne_bytes();
-        self.0.write_all_at(&record, 4 * Self::index(space, port)).map_err(failed)
+        growing(|| self.0.write_all_at(&record, 4 * Self::index(space, port))).map_err(failed)
     }
 }
 

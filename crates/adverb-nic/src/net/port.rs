@@ -21,6 +21,7 @@ use super::roce::Dropped;
 use super::steering::{self, FORWARDED, LANE_AT, Lane, PROBE};
 use crate::fabric::{Claim, Fabric, NodeId, board, random};
 use crate::objects::cq::clock;
+use crate::sys::file_size::growing;
 use crate::sys::lock::Backoff;
 use crate::sys::mapping::{Overlay, Shared};
 use crate::sys::udp::Udp;
@@ -245,7 +246,7 @@ fn open_roster(fabric: &Fabric, interface: u32) -> io::Result<Shared<Roster>> {
     let namespace = fs::metadata("/proc/thread-self/ns/net")?.ino();
     let file = fabric.directory.file(&format!("roster-{namespace}-{interface}"))?;
     board::reserve(&file, 0, size_of::<Roster>())?;
-    rustix::fs::ftruncate(&file, size_of::<Roster>() as u64)?;
+    growing(|| rustix::fs::ftruncate(&file, size_of::<Roster>() as u64))?;
     Shared::map(&file, true)
 }
 

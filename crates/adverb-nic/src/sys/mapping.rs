@@ -9,6 +9,7 @@ use std::ptr;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use super::file_size::growing;
 use super::span::Span;
 
 /// A shared mapping of part of a file, which need not start on a page.
@@ -92,7 +93,7 @@ fn protection(writable: bool) -> ProtFlags {
 /// Zeroed memory of a size that no holder can change, so that a mapping of it never faults.
 pub fn memory_file(name: &str, len: usize) -> io::Result<OwnedFd> {
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    fs::ftruncate(&file, len as u64)?;
+    growing(|| fs::ftruncate(&file, len as u64))?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
     Ok(file)
 }

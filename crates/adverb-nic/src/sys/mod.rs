@@ -2,6 +2,7 @@
 
 pub mod conduit;
 mod control;
+pub mod file_size;
 pub mod fork;
 pub mod interfaces;
 pub mod lifeline;

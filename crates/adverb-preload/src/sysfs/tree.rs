@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use adverb_nic::growing;
 use adverb_verbs::{Error, Result};
 
 /// What is at each absolute path.
@@ -61,7 +62,7 @@ impl Entry {
             Self::File(text) => {
                 let mut file =
                     File::options().write(true).create_new(true).mode(0o444).open(draft)?;
-                file.write_all(text.as_bytes())?;
+                growing(|| file.write_all(text.as_bytes()))?;
             }
             Self::Link(target) => symlink(target, draft)?,
         }

@@ -141,10 +141,10 @@ impl Drop for Block {
 }
 
 impl Mapping {
-    fn new(len: usize) -> rustix::io::Result<Self> {
+    fn new(len: usize) -> std::io::Result<Self> {
         let file =
             fs::memfd_create("adverb-arena", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&file, len as u64)?;
+        adverb_nic::growing(|| fs::ftruncate(&file, len as u64))?;
         // Were a peer to shrink the file, touching the mapping would raise SIGBUS.
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let protection = ProtFlags::READ | ProtFlags::WRITE;

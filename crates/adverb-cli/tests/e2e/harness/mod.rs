@@ -17,7 +17,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 pub use clients::meet;
-pub use compile::compile;
+pub use compile::{build, compile};
 pub use job::Job;
 pub use port::Port;
 pub use process::{Output, Process};
