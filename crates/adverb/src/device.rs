@@ -13,6 +13,7 @@ use adverb_verbs::{AsyncEvent, DeviceAttributes, GidEntry, PortAttributes, Token
 
 use crate::cm::Watcher;
 use crate::qp::Directory;
+use crate::request::Flaw;
 use crate::wait::Awaited;
 use crate::{CompletionQueue, CqOptions, Domain, Result};
 
@@ -143,11 +144,14 @@ impl Device {
         Token(self.0.tokens.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// Handles are numbers, so another device's could name an unrelated object of this one.
-    pub(crate) fn check_owns(&self, what: &str, owner: &Self) -> Result<()> {
-        let same = Arc::ptr_eq(&self.0, &owner.0);
-        adverb_verbs::ensure!(same, "{what} was made from another Device; clone one to share it");
-        Ok(())
+    /// Handles and keys are numbers, so another device's could name an unrelated object of this one.
+    #[inline(always)]
+    pub(crate) fn owns(&self, what: &'static str, owner: &Self) -> Result<(), Flaw> {
+        if Arc::ptr_eq(&self.0, &owner.0) { Ok(()) } else { Err(Flaw::Foreign(what)) }
+    }
+
+    pub(crate) fn check_owns(&self, what: &'static str, owner: &Self) -> Result<()> {
+        self.owns(what, owner).map_err(|flaw| flaw.into_error().into())
     }
 }
 

@@ -155,8 +155,8 @@ pub use domain::Domain;
 pub use error::{Error, FailedRequest, Result};
 pub use memory::{Buffer, DeviceMemory, FastRegion, Part, Region, Remote, SharedMemory, Window};
 pub use qp::{
-    Connected, Endpoint, Qp, QpBuilder, Rc, Receiving, Reliable, Route, SharedReceiveQueue,
-    Transport, Uc, Ud, Xrc, XrcDomain, XrcTarget,
+    Acknowledged, Connected, Datagram, Endpoint, Qp, QpBuilder, Rc, Receiving, Reliable, Route,
+    SharedReceiveQueue, Srd, Transport, Uc, Ud, Xrc, XrcDomain, XrcTarget,
 };
 pub use request::{Receive, Request, Sink, Source};
 

@@ -90,14 +90,15 @@ mod reactor {
 
     use tokio::io::Interest;
     use tokio::io::unix::AsyncFd;
+    use tokio::runtime;
 
     use super::Awaited;
     use crate::{Error, Result};
 
-    /// A descriptor's place in the runtime that first had to wait for it. It holds a duplicate,
+    /// A descriptor's place in the runtime that last had to wait for it. It holds a duplicate,
     /// so that it can be dropped or forgotten apart from the original.
     #[derive(Default)]
-    pub struct Registration(Option<AsyncFd<OwnedFd>>);
+    pub struct Registration(Option<(runtime::Id, AsyncFd<OwnedFd>)>);
 
     impl Registration {
         /// It is safe to cancel: an output is returned by the very poll that takes it.
@@ -108,9 +109,14 @@ mod reactor {
                 if let Some(output) = awaited.step()? {
                     return Ok(output);
                 }
-                let registered = match &mut self.0 {
+                // Another runtime may have ended, or have no thread that watches its descriptors.
+                let current = runtime::Handle::current().id();
+                self.0.take_if(|(runtime, _)| *runtime != current);
+                let (_, registered) = match &mut self.0 {
                     Some(registered) => registered,
-                    vacant => vacant.insert(register(awaited.descriptor()).map_err(failed)?),
+                    vacant => {
+                        vacant.insert((current, register(awaited.descriptor()).map_err(failed)?))
+                    }
                 };
                 registered.readable().await.map_err(failed)?.clear_ready();
             }

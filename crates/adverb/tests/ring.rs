@@ -17,10 +17,12 @@ fn items_arrive_in_order_as_slots_are_reused_and_withdrawn_ones_never() {
         let (mut writer, mut reader) = ring::new::<u64>(2);
         let poller = thread::spawn(move || {
             while reader.position() < 3 {
-                match reader.take(std::mem::take) {
-                    Some(item) => assert_eq!(item, reader.position()),
-                    None => thread::yield_now(),
-                }
+                let Some(seen) = reader.front(|item| *item) else {
+                    thread::yield_now();
+                    continue;
+                };
+                assert_eq!((reader.take(std::mem::take), reader.position()), (Some(seen), seen));
+                reader.free();
             }
         });
         let mut draft = writer.draft();
@@ -32,7 +34,7 @@ fn items_arrive_in_order_as_slots_are_reused_and_withdrawn_ones_never() {
         }
         let mut draft = writer.draft();
         draft.push(|slot| *slot = 99);
-        assert!(draft.withdraw().eq([99]));
+        assert_eq!(draft.withdraw(), [99]);
 
         let mut draft = writer.draft();
         assert!(draft.room() != 0 && draft.position() == 2);

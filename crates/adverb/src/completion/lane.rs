@@ -5,7 +5,7 @@
 //! lane and counts its requests. So posting and polling share no lock, and allocate nothing.
 
 use std::sync::Arc;
-use std::thread;
+use std::{hint, thread};
 
 use adverb_verbs::{Completion as Entry, CompletionOpcode, Status};
 
@@ -24,15 +24,25 @@ pub struct Held {
     pub id: u64,
     pub length: u32,
     pub opcode: CompletionOpcode,
+    pub is_signaled: bool,
     pub buffer: Option<Buffer>,
     pub region: Option<Arc<Registration>>,
     pub path: Option<Arc<AddressHandle>>,
 }
 
+/// What is left of a request that has come back.
+struct Returned {
+    id: u64,
+    length: u32,
+    opcode: CompletionOpcode,
+    buffer: Option<Buffer>,
+}
+
 /// The kind of work queue that a lane serves.
 #[derive(Clone, Copy)]
 pub enum Role {
-    /// Requests finish in order, so a completion also speaks for the unsignaled ones before it.
+    /// A completion also speaks for the unsignaled requests before it. Signaled ones may overtake
+    /// each other, as they do on SRD.
     Send,
     /// Every request has a completion, but those of a shared queue may overtake each other.
     Receive {
@@ -52,7 +62,7 @@ pub(super) struct Lane {
     ring: Reader<Held>,
     index: LaneIndex,
     role: Role,
-    /// Receives that were overtaken, with their tickets.
+    /// Requests that were overtaken, with their tickets.
     overtaken: Vec<(u64, Held)>,
 }
 
@@ -90,45 +100,29 @@ impl LaneIndex {
 }
 
 impl Lane {
-    /// Whether the request that `entry` names can come back now, with no unsignaled one before it.
+    /// Whether the oldest request is an unsignaled send, and `entry` is for a later one.
     #[inline(always)]
-    pub fn is_answered_by(&self, entry: &Entry) -> bool {
-        entry.id == self.oldest() || matches!(self.role, Role::Receive { .. })
+    pub fn has_unsignaled_before(&mut self, entry: &Entry) -> bool {
+        entry.id != self.oldest()
+            && matches!(self.role, Role::Send)
+            && self.overtaken.is_empty()
+            && !published(|| self.ring.front(|held| held.is_signaled))
     }
 
-    /// The oldest send, which succeeded, since `entry` is for a later one.
+    /// That unsignaled send, which must have succeeded.
     #[inline(always)]
     pub fn redeem_unsignaled(&mut self, entry: &Entry) -> Completion {
-        self.redeem_send(entry, Status::Success)
+        self.take_oldest().into_send(&Entry { status: Status::Success, ..*entry })
     }
 
     /// The request that `entry` names.
     #[inline(always)]
     pub fn redeem(&mut self, entry: &Entry) -> Completion {
-        let Role::Receive { header } = self.role else {
-            return self.redeem_send(entry, entry.status);
-        };
-        let (id, mut buffer) = match entry.id == self.oldest() {
-            true => self.take(Held::release_receive),
-            false => self.find(entry.id),
-        };
-        let filled = entry.status == Status::Success && entry.opcode == CompletionOpcode::Recv;
-        if let Some(buffer) = &mut buffer {
-            buffer.set_received(if filled { entry.length } else { 0 }, header);
-        }
-        Completion {
-            entry: Entry { id, length: entry.length.saturating_sub(header), ..*entry },
-            buffer,
-        }
-    }
-
-    #[inline(always)]
-    fn redeem_send(&mut self, &Entry { qp, timestamp, .. }: &Entry, status: Status) -> Completion {
-        let (id, length, opcode, buffer) =
-            self.take(|held| (held.id, held.length, held.opcode, held.release()));
-        Completion {
-            entry: Entry { id, length, opcode, status, qp, timestamp, ..Entry::default() },
-            buffer,
+        let request =
+            if entry.id == self.oldest() { self.take_oldest() } else { self.find(entry.id) };
+        match self.role {
+            Role::Send => request.into_send(entry),
+            Role::Receive { header } => request.into_receive(entry, header),
         }
     }
 
@@ -138,45 +132,85 @@ impl Lane {
         self.index.ticket(self.ring.position())
     }
 
-    /// A request is published just after the device has taken it, since until then it may be
-    /// refused. So another thread can poll its completion first, and must wait a moment.
     #[inline(always)]
-    fn take<R>(&mut self, empty: impl Fn(&mut Held) -> R) -> R {
-        loop {
-            match self.ring.take(&empty) {
-                Some(taken) => return taken,
-                None => thread::yield_now(),
-            }
-        }
+    fn take_oldest(&mut self) -> Returned {
+        let request = published(|| self.ring.take(Held::release));
+        self.ring.free();
+        request
     }
 
+    /// Sets aside the requests that the one with `ticket` has overtaken.
+    ///
+    /// A send keeps its room meanwhile, as it does in the device. A receive does not: its queue
+    /// pair may have been dropped, and then it never completes.
     #[cold]
-    fn find(&mut self, ticket: u64) -> (u64, Option<Buffer>) {
+    fn find(&mut self, ticket: u64) -> Returned {
+        let keeps_room = matches!(self.role, Role::Send);
         if let Some(place) = self.overtaken.iter().rposition(|(other, _)| *other == ticket) {
-            return self.overtaken.swap_remove(place).1.release_receive();
+            if keeps_room {
+                self.ring.free();
+            }
+            return self.overtaken.swap_remove(place).1.release();
         }
         while self.oldest() != ticket {
-            let overtaken = (self.oldest(), self.take(std::mem::take));
+            let overtaken = (self.oldest(), published(|| self.ring.take(std::mem::take)));
             self.overtaken.push(overtaken);
+            if !keeps_room {
+                self.ring.free();
+            }
         }
-        self.take(Held::release_receive)
+        self.take_oldest()
+    }
+}
+
+/// A request is published just after the device has taken it, since until then it may be refused.
+/// So another thread can poll its completion first, and must wait a moment.
+#[inline(always)]
+fn published<R>(mut look: impl FnMut() -> Option<R>) -> R {
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        hint::cold_path();
+        thread::yield_now();
     }
 }
 
 impl Held {
-    /// Lets go of all that it owns, and returns the buffer.
+    /// Lets go of all that it owns.
     #[inline(always)]
-    fn release(&mut self) -> Option<Buffer> {
+    fn release(&mut self) -> Returned {
         if self.region.is_some() || self.path.is_some() {
-            std::hint::cold_path();
+            hint::cold_path();
             (self.region, self.path) = (None, None);
         }
-        self.buffer.take()
+        let Self { id, length, opcode, .. } = *self;
+        Returned { id, length, opcode, buffer: self.buffer.take() }
+    }
+}
+
+impl Returned {
+    /// A device need not repeat a send's length and opcode.
+    #[inline(always)]
+    fn into_send(self, &Entry { status, qp, timestamp, .. }: &Entry) -> Completion {
+        let Self { id, length, opcode, buffer } = self;
+        Completion {
+            entry: Entry { id, length, opcode, status, qp, timestamp, ..Entry::default() },
+            buffer,
+        }
     }
 
     #[inline(always)]
-    fn release_receive(&mut self) -> (u64, Option<Buffer>) {
-        (self.id, self.release())
+    fn into_receive(self, entry: &Entry, header: u32) -> Completion {
+        let Self { id, mut buffer, .. } = self;
+        let filled = entry.status == Status::Success && entry.opcode == CompletionOpcode::Recv;
+        if let Some(buffer) = &mut buffer {
+            buffer.set_received(if filled { entry.length } else { 0 }, header);
+        }
+        Completion {
+            entry: Entry { id, length: entry.length.saturating_sub(header), ..*entry },
+            buffer,
+        }
     }
 }
 
@@ -191,17 +225,23 @@ impl Lease {
 mod tests {
     use super::*;
 
-    #[test]
-    fn receives_may_overtake_each_other() {
-        let (mut tickets, mut lane) = open(5, 8, Role::Receive { header: 0 });
+    /// The room that the queue has after each of six requests has come back, out of order.
+    fn rooms(role: Role) -> [usize; 6] {
+        let (mut tickets, mut lane) = open(5, 6, role);
         let mut draft = tickets.ring.draft();
-        (0..6).for_each(|id| draft.push(|held| held.id = id));
+        (0..6).for_each(|id| draft.push(|held| (held.id, held.is_signaled) = (id, true)));
         draft.publish();
-        for id in [3, 0, 4, 2, 5, 1] {
+        [3, 0, 4, 2, 5, 1].map(|id| {
             let entry = Entry { id: tickets.lane.ticket(id), ..Entry::default() };
-            assert!(index_of(entry.id) == 5 && lane.is_answered_by(&entry));
+            assert!(index_of(entry.id) == 5 && !lane.has_unsignaled_before(&entry));
             assert_eq!(lane.redeem(&entry).id(), id);
-        }
-        assert!(lane.overtaken.is_empty());
+            tickets.ring.room()
+        })
+    }
+
+    #[test]
+    fn signaled_requests_may_overtake_each_other() {
+        assert_eq!(rooms(Role::Send), [1, 2, 3, 4, 5, 6]);
+        assert_eq!(rooms(Role::Receive { header: 0 }), [4, 4, 5, 5, 6, 6]);
     }
 }

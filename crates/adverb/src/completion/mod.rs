@@ -27,7 +27,7 @@ pub(crate) use queue::CqHandle;
 pub use queue::{CompletionQueue, CqOptions};
 pub(crate) use ring::Draft;
 
-use adverb_verbs::{CompletionOpcode, Key, QpNumber, Status};
+use adverb_verbs::{CompletionOpcode, Immediate, Key, QpNumber, Status};
 
 use crate::Buffer;
 
@@ -73,7 +73,7 @@ impl Completion {
     /// The immediate that came with the message.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.entry.immediate().map(|immediate| u32::from_be_bytes(immediate.0))
+        self.entry.immediate().map(Immediate::value)
     }
 
     /// The key that the message invalidated.

@@ -217,7 +217,7 @@ impl Reader {
             Some(Some(lane)) => lane,
             _ => self.handle.hand_over(index, &mut self.lanes),
         };
-        if !lane.is_answered_by(entry) {
+        if lane.has_unsignaled_before(entry) {
             return Ok(Some(lane.redeem_unsignaled(entry)));
         }
         self.cursor += 1;

@@ -3,6 +3,7 @@
 //!
 //! `tests/ring.rs` compiles this module against loom, and checks every interleaving.
 
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -14,11 +15,11 @@ struct Ring<T> {
     counts: Arc<Counts>,
 }
 
-/// Positions count items, and are too wide to wrap. The slots from `taken` up to `published` are
+/// Positions count items, and are too wide to wrap. The slots from `freed` up to `published` are
 /// the reader's, and the rest are the writer's.
 struct Counts {
     published: Alone<AtomicU64>,
-    taken: Alone<AtomicU64>,
+    freed: Alone<AtomicU64>,
 }
 
 struct Slot<T>(UnsafeCell<T>);
@@ -39,10 +40,12 @@ pub struct Writer<T> {
 pub struct Reader<T> {
     ring: Ring<T>,
     position: u64,
+    /// It trails `position` by the items that were taken and still count against the capacity.
+    freed: u64,
 }
 
-/// Items that the reader cannot see yet. If it is dropped, they stay until they are overwritten.
-pub struct Draft<'a, T> {
+/// Items that the reader cannot see yet. Dropping it drops them.
+pub struct Draft<'a, T: Default> {
     writer: &'a mut Writer<T>,
     len: usize,
     room: usize,
@@ -52,9 +55,9 @@ pub fn new<T: Default>(capacity: usize) -> (Writer<T>, Reader<T>) {
     let slot = |_| Slot(UnsafeCell::new(T::default()));
     let slots: Arc<[_]> = (0..capacity.next_power_of_two()).map(slot).collect();
     let counts =
-        Arc::new(Counts { published: Alone(AtomicU64::new(0)), taken: Alone(AtomicU64::new(0)) });
+        Arc::new(Counts { published: Alone(AtomicU64::new(0)), freed: Alone(AtomicU64::new(0)) });
     let ring = || Ring { slots: Arc::clone(&slots), counts: Arc::clone(&counts) };
-    (Writer { ring: ring(), position: 0, capacity }, Reader { ring: ring(), position: 0 })
+    (Writer { ring: ring(), position: 0, capacity }, Reader { ring: ring(), position: 0, freed: 0 })
 }
 
 impl<T> Ring<T> {
@@ -70,7 +73,7 @@ impl<T> Ring<T> {
     }
 }
 
-impl<T> Writer<T> {
+impl<T: Default> Writer<T> {
     pub fn capacity(&self) -> usize {
         self.capacity
     }
@@ -78,12 +81,20 @@ impl<T> Writer<T> {
     /// How many more items the ring can hold.
     #[inline(always)]
     pub fn room(&self) -> usize {
-        self.capacity - (self.position - self.ring.counts.taken.0.load(Acquire)) as usize
+        self.capacity - (self.position - self.ring.counts.freed.0.load(Acquire)) as usize
     }
 
     #[inline(always)]
     pub fn draft(&mut self) -> Draft<'_, T> {
         Draft { room: self.room(), writer: self, len: 0 }
+    }
+
+    /// Empties the slots of a draft of `len` items.
+    #[cold]
+    fn withdraw(&mut self, len: usize) -> Vec<T> {
+        // SAFETY: a draft's slots are the writer's.
+        let take = |position| unsafe { self.ring.edit(position, mem::take) };
+        (self.position..self.position + len as u64).map(take).collect()
     }
 }
 
@@ -115,16 +126,24 @@ impl<T: Default> Draft<'_, T> {
     }
 
     #[inline(always)]
-    pub fn publish(self) {
-        self.writer.position = self.position();
+    pub fn publish(mut self) {
+        (self.writer.position, self.len) = (self.position(), 0);
         self.writer.ring.counts.published.0.store(self.writer.position, Release);
     }
 
     /// Takes its items back, in order.
-    pub fn withdraw(self) -> impl Iterator<Item = T> {
-        // SAFETY: these slots were never published, and the writer is still borrowed.
-        let take = |position| unsafe { self.writer.ring.edit(position, std::mem::take) };
-        (self.writer.position..self.writer.position + self.len as u64).map(take)
+    #[inline(always)]
+    pub fn withdraw(mut self) -> Vec<T> {
+        self.writer.withdraw(mem::take(&mut self.len))
+    }
+}
+
+impl<T: Default> Drop for Draft<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.len != 0 {
+            self.writer.withdraw(self.len);
+        }
     }
 }
 
@@ -135,16 +154,30 @@ impl<T> Reader<T> {
         self.position
     }
 
-    /// Has `empty` take what it wants of the next item, if there is one.
+    /// Has `visit` read the next item, or take what it wants of it, if there is one.
+    #[inline(always)]
+    pub fn front<R>(&mut self, visit: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let is_there = self.ring.counts.published.0.load(Acquire) != self.position;
+        // SAFETY: the slot has been published, and not yet given back.
+        is_there.then(|| unsafe { self.ring.edit(self.position, visit) })
+    }
+
+    /// As [`front`](Self::front), and moves on. The item counts against the capacity until a call
+    /// of [`free`](Self::free).
     #[inline(always)]
     pub fn take<R>(&mut self, empty: impl FnOnce(&mut T) -> R) -> Option<R> {
-        if self.ring.counts.published.0.load(Acquire) == self.position {
-            return None;
-        }
-        // SAFETY: the slot has been published, and not yet given back.
-        let taken = unsafe { self.ring.edit(self.position, empty) };
-        self.position += 1;
-        self.ring.counts.taken.0.store(self.position, Release);
-        Some(taken)
+        self.front(empty).inspect(|_| self.position += 1)
+    }
+
+    /// Gives the writer room for one more item, in place of one that was taken.
+    ///
+    /// # Panics
+    ///
+    /// If all that were taken have been freed.
+    #[inline(always)]
+    pub fn free(&mut self) {
+        assert!(self.freed < self.position);
+        self.freed += 1;
+        self.ring.counts.freed.0.store(self.freed, Release);
     }
 }

@@ -12,8 +12,8 @@ use super::srq::{SrqHandle, receive_role};
 use crate::completion::Role;
 use crate::request::{ReceiveQueue, ReceiveTarget, SendQueue};
 use crate::{
-    CompletionQueue, Connected, Domain, Qp, Receiving, Reliable, Result, SharedReceiveQueue,
-    Transport, Ud,
+    Acknowledged, CompletionQueue, Connected, Datagram, Domain, Qp, Receiving, Reliable, Result,
+    SharedReceiveQueue, Transport,
 };
 
 /// The sizes and settings of a [`Qp`]. The defaults suit every device.
@@ -133,11 +133,11 @@ impl<'a, T: Transport> QpBuilder<'a, T> {
         let mut link = Link::new(device, &spec, settings, Box::new(parents))?;
 
         let tickets = link.open_lane(send_cq, max_send_wr, Role::Send)?;
-        let sends = SendQueue::new(Arc::clone(&link.raw), tickets, capacities.max_send_sge);
+        let sends = SendQueue::new(Arc::clone(&link.raw), tickets, capacities.max_send_sge, device);
         let receives = has_own_receives.then(|| -> Result<_> {
             let tickets = link.open_lane(recv_cq, max_recv_wr, receive_role(T::KIND))?;
             let target = ReceiveTarget::Own(Arc::clone(&link.raw));
-            Ok(ReceiveQueue::new(target, tickets, capacities.max_recv_sge))
+            Ok(ReceiveQueue::new(target, tickets, capacities.max_recv_sge, device))
         });
         let pd = Arc::clone(&domain.pd);
         Ok(Qp { sends, receives: receives.transpose()?, link, pd, transport: PhantomData })
@@ -179,7 +179,9 @@ impl<T: Reliable> QpBuilder<'_, T> {
         (self.settings.retry_count, self.settings.timeout) = (count, exponent.unwrap_or(31));
         self
     }
+}
 
+impl<T: Acknowledged> QpBuilder<'_, T> {
     /// How often it retries when its peer has no receive posted: up to 6, or 7 for the default of
     /// for ever. When connecting by address, each end sets this for the other.
     pub fn rnr_retries(mut self, count: u8) -> Self {
@@ -196,7 +198,7 @@ impl QpBuilder<'_, crate::Rc> {
     }
 }
 
-impl QpBuilder<'_, Ud> {
+impl<T: Datagram> QpBuilder<'_, T> {
     /// The key that datagrams must present. The default is that of the connection manager's.
     pub fn qkey(mut self, qkey: QKey) -> Self {
         self.settings.qkey = qkey;

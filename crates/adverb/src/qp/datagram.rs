@@ -4,13 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use adverb_verbs::{
-    AddressVector, AhId, CompletionFlags, Destination, Gid, Lid, QKey, QpNumber, QpType,
-    RouteHeader, ensure,
+    AddressVector, AhId, CompletionFlags, Destination, Gid, Lid, QKey, QpNumber, RouteHeader,
+    ensure,
 };
 
 use crate::domain::Pd;
 use crate::error::destroyed;
-use crate::{Buffer, Completion, Endpoint, Error, Qp, Request, Result, Source, Ud};
+use crate::{Buffer, Completion, Datagram, Endpoint, Error, Qp, Request, Result, Source, Ud};
 
 /// The way to one queue pair or multicast group, for any datagram queue pair of its domain.
 #[derive(Clone)]
@@ -21,10 +21,10 @@ pub struct Route {
 
 pub struct AddressHandle {
     id: AhId,
-    pd: Arc<Pd>,
+    pub pd: Arc<Pd>,
 }
 
-impl Qp<Ud> {
+impl<T: Datagram> Qp<T> {
     /// Posts [`Request::datagram`].
     #[inline(always)]
     pub fn send_to<'a>(&mut self, source: impl Source<'a>, route: &'a Route) -> Result<()> {
@@ -33,11 +33,19 @@ impl Qp<Ud> {
 
     /// The route to the queue pair that `peer` describes.
     pub fn route(&self, peer: &Endpoint) -> Result<Route> {
-        ensure!(peer.kind == QpType::Ud, "datagrams go to UD, but the peer is {}", peer.kind);
+        ensure!(peer.kind == T::KIND, "datagrams go to {}, but the peer is {}", T::KIND, peer.kind);
         let path = self.link.path_to(peer.lid, Some(peer.gid).filter(|_| self.link.needs_gid()));
         self.new_route(&path, peer.qp, peer.qkey)
     }
 
+    fn new_route(&self, path: &AddressVector, qp: QpNumber, qkey: QKey) -> Result<Route> {
+        let ah = self.pd.device.context().create_ah(self.pd.id, path)?;
+        let handle = Arc::new(AddressHandle { id: ah, pd: Arc::clone(&self.pd) });
+        Ok(Route { handle, destination: Destination::Datagram { ah, qp, qkey } })
+    }
+}
+
+impl Qp<Ud> {
     /// The route back to the sender of a datagram, which is taken to have this queue pair's Q_Key.
     pub fn route_back(&self, received: &Completion) -> Result<Route> {
         ensure!(received.is_receive(), "only a receive has a sender");
@@ -80,12 +88,6 @@ impl Qp<Ud> {
         self.link.raw.detach(group, lid)?;
         self.link.groups.retain(|&joined| joined != (group, lid));
         Ok(())
-    }
-
-    fn new_route(&self, path: &AddressVector, qp: QpNumber, qkey: QKey) -> Result<Route> {
-        let ah = self.pd.device.context().create_ah(self.pd.id, path)?;
-        let handle = Arc::new(AddressHandle { id: ah, pd: Arc::clone(&self.pd) });
-        Ok(Route { handle, destination: Destination::Datagram { ah, qp, qkey } })
     }
 }
 

@@ -81,7 +81,7 @@ impl Link {
             device: device.clone(),
         };
         let mut states = vec![QpState::Reset, QpState::Init];
-        if spec.kind == QpType::Ud {
+        if spec.kind.is_datagram() {
             states.extend([QpState::Rtr, QpState::Rts]);
         }
         link.advance(&states, link.own_attributes())?;
@@ -176,9 +176,9 @@ impl Link {
         states.array_windows().try_for_each(|&[from, state]| {
             let step = Transition::between(self.endpoint.kind, from, state)
                 .expect("the states are in order");
-            Ok(self
-                .raw
-                .modify(&QpAttributes { state, ..attributes }, step.required | QpMask::STATE)?)
+            // SRD may leave out its RNR retries, and devices differ in what it then gets.
+            let mask = step.required | (step.optional & QpMask::RNR_RETRY) | QpMask::STATE;
+            Ok(self.raw.modify(&QpAttributes { state, ..attributes }, mask)?)
         })
     }
 }

@@ -16,7 +16,9 @@ pub(crate) use directory::Directory;
 pub use endpoint::Endpoint;
 pub(crate) use link::Link;
 pub use srq::SharedReceiveQueue;
-pub use transport::{Connected, Rc, Receiving, Reliable, Transport, Uc, Ud, Xrc};
+pub use transport::{
+    Acknowledged, Connected, Datagram, Rc, Receiving, Reliable, Srd, Transport, Uc, Ud, Xrc,
+};
 pub use xrc::{XrcDomain, XrcTarget};
 
 use std::fmt;

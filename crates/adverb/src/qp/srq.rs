@@ -54,8 +54,12 @@ impl<T: Transport> SharedReceiveQueue<T> {
         let mut handle = SrqHandle { raw, token, lease: None, cq, pd, _xrc: xrc.cloned() };
         let (tickets, lease) = handle.cq.open_lane(depth, receive_role(T::KIND))?;
         handle.lease = Some(lease);
-        let queue =
-            ReceiveQueue::new(ReceiveTarget::Shared(Arc::clone(&handle.raw)), tickets, pieces);
+        let queue = ReceiveQueue::new(
+            ReceiveTarget::Shared(Arc::clone(&handle.raw)),
+            tickets,
+            pieces,
+            device,
+        );
         Ok(Self { queue, handle: Arc::new(handle), transport: PhantomData })
     }
 

@@ -16,6 +16,13 @@ pub enum Uc {}
 #[derive(Debug)]
 pub enum Ud {}
 
+/// EFA's scalable reliable datagram: sends, writes and reads, to any queue pair. They are
+/// acknowledged, but have no order, and one that fails does not end the queue pair.
+///
+/// Every request is signaled. EFA and the software NIC have it.
+#[derive(Debug)]
+pub enum Srd {}
+
 /// Extended reliable connection: like [`Rc`], but one way, from a `Qp<Xrc>` through an
 /// [`XrcTarget`](crate::XrcTarget) to any of the shared receive queues of its domain.
 #[derive(Debug)]
@@ -26,7 +33,7 @@ impl Ud {
     pub const HEADER: usize = RouteHeader::LEN;
 }
 
-/// [`Rc`], [`Uc`], [`Ud`] or [`Xrc`].
+/// [`Rc`], [`Uc`], [`Ud`], [`Srd`] or [`Xrc`].
 pub trait Transport: Sealed + Send + Sync + 'static {
     /// The type of its queue pairs.
     const KIND: QpType;
@@ -36,11 +43,19 @@ pub trait Transport: Sealed + Send + Sync + 'static {
 #[diagnostic::on_unimplemented(message = "`{Self}` is not a connected transport")]
 pub trait Connected: Transport {}
 
-/// A transport that has reads and atomics: [`Rc`] or [`Xrc`].
-#[diagnostic::on_unimplemented(message = "`{Self}` has no reads or atomics")]
-pub trait Reliable: Connected {}
+/// A transport whose requests each name their [`Route`](crate::Route): [`Ud`] or [`Srd`].
+#[diagnostic::on_unimplemented(message = "`{Self}` is not a datagram transport")]
+pub trait Datagram: Receiving {}
 
-/// A transport whose queue pairs take receives: [`Rc`], [`Uc`] or [`Ud`].
+/// A transport whose requests are acknowledged, and retried: [`Rc`], [`Srd`] or [`Xrc`].
+#[diagnostic::on_unimplemented(message = "`{Self}` does not retry")]
+pub trait Acknowledged: Transport {}
+
+/// A connected transport that has reads and atomics: [`Rc`] or [`Xrc`].
+#[diagnostic::on_unimplemented(message = "`{Self}` is not a reliable connection")]
+pub trait Reliable: Connected + Acknowledged {}
+
+/// A transport whose queue pairs take receives: [`Rc`], [`Uc`], [`Ud`] or [`Srd`].
 #[diagnostic::on_unimplemented(message = "a `{Self}` queue pair takes no receives")]
 pub trait Receiving: Transport {}
 
@@ -57,8 +72,9 @@ macro_rules! transports {
 }
 
 transports! {
-    Rc = Rc: Connected, Reliable, Receiving;
+    Rc = Rc: Connected, Acknowledged, Reliable, Receiving;
     Uc = Uc: Connected, Receiving;
-    Ud = Ud: Receiving;
-    Xrc = XrcSend: Connected, Reliable;
+    Ud = Ud: Datagram, Receiving;
+    Srd = Srd: Datagram, Acknowledged, Receiving;
+    Xrc = XrcSend: Connected, Acknowledged, Reliable;
 }

@@ -6,7 +6,7 @@ use adverb_verbs::{Error, Key, Sge};
 
 use crate::completion::Held;
 use crate::memory::Extent;
-use crate::{Buffer, Part};
+use crate::{Buffer, Device, Part};
 
 /// What a request can send from.
 ///
@@ -58,6 +58,7 @@ pub enum Local<'a> {
 /// Why a request cannot be put to the device.
 #[derive(Clone, Copy)]
 pub enum Flaw {
+    Foreign(&'static str),
     Length(usize),
     Pieces { limit: usize },
     Reach { length: u64, reach: u64 },
@@ -77,6 +78,7 @@ impl<'a> Local<'a> {
     pub(super) fn describe<'e>(
         self,
         held: &mut Held,
+        device: &Device,
         extent: Extent,
         room: &'e mut [Sge],
     ) -> Result<(&'e [Sge], u64), Flaw> {
@@ -91,6 +93,8 @@ impl<'a> Local<'a> {
         match self {
             Self::Buffer => Buffer::entries(held.buffer.as_ref(), extent).try_for_each(push),
             Self::Part(part) => {
+                // A part of a null region has any address, and its key might be a buffer's here.
+                device.owns("the region", &part.registration.pd.device)?;
                 held.region = Some(Arc::clone(part.registration));
                 push(part.entry()?)
             }
@@ -109,6 +113,9 @@ impl Flaw {
     #[cold]
     pub fn into_error(self) -> Error {
         Error::invalid(match self {
+            Self::Foreign(what) => {
+                format!("{what} was made from another Device; clone one to share it")
+            }
             Self::Length(length) => format!("{length} bytes is too many for a request"),
             Self::Pieces { limit } => {
                 format!("the request has more pieces than the queue's {limit}")

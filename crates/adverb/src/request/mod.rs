@@ -12,11 +12,13 @@ use std::marker::PhantomData;
 use std::ops::{Range, RangeBounds};
 
 use adverb_verbs::{
-    Access, Destination, Immediate, Key, Operation, SendFlags, SendRequest, Sge, SrqNumber,
+    Access, Destination, Immediate, Key, Operation, QpType, SendFlags, SendRequest, Sge, SrqNumber,
 };
 
 use self::local::{Local, Owning};
-use crate::{Connected, FastRegion, Reliable, Remote, Result, Route, Transport, Ud, Window, Xrc};
+use crate::{
+    Connected, Datagram, FastRegion, Reliable, Remote, Result, Route, Srd, Transport, Window, Xrc,
+};
 
 /// A request for the send queue of a [`Qp<T>`](crate::Qp). It can only be built if transport `T`
 /// has the operation.
@@ -61,10 +63,11 @@ impl<'a, T: Transport> Request<'a, T> {
     }
 
     /// Spares the device a completion. The request still comes back, but only along with the next
-    /// signaled one of its queue. The request that fills a queue is always signaled.
+    /// signaled one of its queue. The request that fills a queue is always signaled, and so is
+    /// any of [`Srd`], whose completions say nothing of each other.
     #[inline]
     pub fn unsignaled(mut self) -> Self {
-        self.work.plain.flags.remove(SendFlags::SIGNALED);
+        self.work.plain.flags.set(SendFlags::SIGNALED, T::KIND == QpType::Srd);
         self
     }
 
@@ -87,7 +90,7 @@ impl<'a, T: Transport> Request<'a, T> {
         let SendRequest { id, operation, flags, sges, destination } = request;
         let mut raw = Self::new(operation, Local::Raw(sges).borrowed()).id(id);
         (raw.work.plain.flags, raw.work.plain.destination) = (flags, destination);
-        raw
+        if flags.contains(SendFlags::SIGNALED) { raw } else { raw.unsignaled() }
     }
 
     #[inline]
@@ -116,7 +119,10 @@ impl<'a, T: Connected> Request<'a, T> {
     /// Sends, with a value for the peer's completion.
     #[inline]
     pub fn send_with_immediate(source: impl Source<'a>, immediate: u32) -> Self {
-        Self::new(Operation::SendWithImmediate(on_wire(immediate)), source.into_local())
+        Self::new(
+            Operation::SendWithImmediate(Immediate::from_value(immediate)),
+            source.into_local(),
+        )
     }
 
     /// Sends, and revokes the peer's type 2 window or fast region that has `key`.
@@ -134,7 +140,8 @@ impl<'a, T: Connected> Request<'a, T> {
     /// Writes, and then completes the peer's next receive with `immediate`.
     #[inline]
     pub fn write_with_immediate(source: impl Source<'a>, target: Remote, immediate: u32) -> Self {
-        let operation = Operation::WriteWithImmediate(target.start(), on_wire(immediate));
+        let operation =
+            Operation::WriteWithImmediate(target.start(), Immediate::from_value(immediate));
         Self::new(operation, source.into_local()).reaching(target)
     }
 
@@ -211,8 +218,8 @@ impl<'a, T: Reliable> Request<'a, T> {
     }
 }
 
-impl<'a> Request<'a, Ud> {
-    /// Sends `source`, of at most one MTU, along `route`.
+impl<'a, T: Datagram> Request<'a, T> {
+    /// Sends `source` along `route`. On [`Ud`](crate::Ud) it holds at most one MTU.
     #[inline]
     pub fn datagram(source: impl Source<'a>, route: &'a Route) -> Self {
         Self::new(Operation::Send, source.into_local()).along(route)
@@ -225,14 +232,46 @@ impl<'a> Request<'a, Ud> {
         route: &'a Route,
         immediate: u32,
     ) -> Self {
-        Self::new(Operation::SendWithImmediate(on_wire(immediate)), source.into_local())
-            .along(route)
+        Self::new(
+            Operation::SendWithImmediate(Immediate::from_value(immediate)),
+            source.into_local(),
+        )
+        .along(route)
     }
 
     #[inline]
     fn along(mut self, route: &'a Route) -> Self {
         (self.work.plain.destination, self.work.plain.route) = (route.destination, Some(route));
         self
+    }
+}
+
+impl<'a> Request<'a, Srd> {
+    /// Writes `source` to the start of `target`, at the end of `route`.
+    #[inline]
+    pub fn write_to(source: impl Source<'a>, target: Remote, route: &'a Route) -> Self {
+        Self::new(Operation::Write(target.start()), source.into_local())
+            .reaching(target)
+            .along(route)
+    }
+
+    /// Writes, and then completes the peer's next receive with `immediate`.
+    #[inline]
+    pub fn write_to_with_immediate(
+        source: impl Source<'a>,
+        target: Remote,
+        route: &'a Route,
+        immediate: u32,
+    ) -> Self {
+        let operation =
+            Operation::WriteWithImmediate(target.start(), Immediate::from_value(immediate));
+        Self::new(operation, source.into_local()).reaching(target).along(route)
+    }
+
+    /// Fills `sink` from the start of `origin`, at the end of `route`.
+    #[inline]
+    pub fn read_from(sink: impl Sink<'a>, origin: Remote, route: &'a Route) -> Self {
+        Self::new(Operation::Read(origin.start()), sink.into_local()).reaching(origin).along(route)
     }
 }
 
@@ -288,10 +327,4 @@ impl<'a, S: Sink<'a>> From<S> for Receive<'a> {
     fn from(sink: S) -> Self {
         Self::new(sink)
     }
-}
-
-/// C programs put an immediate in network byte order.
-#[inline]
-fn on_wire(immediate: u32) -> Immediate {
-    Immediate(immediate.to_be_bytes())
 }

@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use adverb_verbs::{
-    Batch, Operation, PostError, RecvRequest, SendFlags, SendRequest, Sge, provider,
-};
+use adverb_verbs::{Batch, Operation, PostError, RecvRequest, SendFlags, SendRequest, provider};
 
-use super::slots::{Post, Slots};
+use super::slots::{Place, Post, Slots};
 use super::{Flaw, Landing, Owning, Receive, Work};
-use crate::Result;
 use crate::completion::{Held, Tickets};
 use crate::memory::Extent;
+use crate::{Device, Result};
 
 pub struct SendQueue {
     target: Arc<dyn provider::QueuePair>,
@@ -29,8 +27,13 @@ pub enum ReceiveTarget {
 
 impl SendQueue {
     /// The lane of `tickets` must stay open until `target` is destroyed.
-    pub fn new(target: Arc<dyn provider::QueuePair>, tickets: Tickets, pieces: u32) -> Self {
-        Self { target, slots: Slots::new(tickets, pieces) }
+    pub fn new(
+        target: Arc<dyn provider::QueuePair>,
+        tickets: Tickets,
+        pieces: u32,
+        device: &Device,
+    ) -> Self {
+        Self { target, slots: Slots::new(tickets, pieces, device) }
     }
 
     #[inline]
@@ -53,8 +56,8 @@ impl SendQueue {
 
 impl ReceiveQueue {
     /// The lane of `tickets` must stay open until `target` is destroyed.
-    pub fn new(target: ReceiveTarget, tickets: Tickets, pieces: u32) -> Self {
-        Self { target, slots: Slots::new(tickets, pieces) }
+    pub fn new(target: ReceiveTarget, tickets: Tickets, pieces: u32, device: &Device) -> Self {
+        Self { target, slots: Slots::new(tickets, pieces, device) }
     }
 
     #[inline]
@@ -96,15 +99,10 @@ impl Post for Work<'_> {
     type Wire<'e> = SendRequest<'e>;
 
     #[inline(always)]
-    fn describe<'e>(
-        self,
-        held: &mut Held,
-        ticket: u64,
-        fills: bool,
-        room: &'e mut [Sge],
-    ) -> Result<SendRequest<'e>, Flaw> {
+    fn describe<'e>(self, held: &mut Held, place: Place<'_, 'e>) -> Result<SendRequest<'e>, Flaw> {
+        let Place { device, ticket, is_last, room } = place;
         let Self { id, operation, mut flags, local, reach, destination, route } = self;
-        let (sges, length) = local.describe(held, Extent::Contents, room)?;
+        let (sges, length) = local.describe(held, device, Extent::Contents, room)?;
         let length = if matches!(operation, Operation::AtomicWrite { .. }) { 8 } else { length };
         if length > reach {
             return Err(Flaw::Reach { length, reach });
@@ -112,12 +110,14 @@ impl Post for Work<'_> {
         // The device fails a message that is too long for the cast.
         (held.id, held.length, held.opcode) = (id, length as u32, operation.completion_opcode());
         if let Some(route) = route {
+            device.owns("the route", &route.handle.pd.device)?;
             held.path = Some(Arc::clone(&route.handle));
         }
-        if fills {
+        if is_last {
             // Otherwise nothing might ever free a slot.
             flags |= SendFlags::SIGNALED;
         }
+        held.is_signaled = flags.contains(SendFlags::SIGNALED);
         Ok(SendRequest { id: ticket, operation, flags, sges, destination })
     }
 }
@@ -126,14 +126,9 @@ impl Post for Landing<'_> {
     type Wire<'e> = RecvRequest<'e>;
 
     #[inline(always)]
-    fn describe<'e>(
-        self,
-        held: &mut Held,
-        ticket: u64,
-        _: bool,
-        room: &'e mut [Sge],
-    ) -> Result<RecvRequest<'e>, Flaw> {
+    fn describe<'e>(self, held: &mut Held, place: Place<'_, 'e>) -> Result<RecvRequest<'e>, Flaw> {
         held.id = self.id;
-        Ok(RecvRequest { id: ticket, sges: self.local.describe(held, Extent::Capacity, room)?.0 })
+        let (sges, _) = self.local.describe(held, place.device, Extent::Capacity, place.room)?;
+        Ok(RecvRequest { id: place.ticket, sges })
     }
 }

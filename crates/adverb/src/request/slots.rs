@@ -1,27 +1,30 @@
 //! Posting: the one place where memory passes from the program to the device.
 
-use std::{mem, process};
+use std::{mem, process, slice};
 
 use adverb_verbs::{PostError, Sge};
 
 use super::{Flaw, Owning};
 use crate::completion::{Draft, Held, LaneIndex, Tickets};
-use crate::{Buffer, Error, Result};
+use crate::{Buffer, Device, Error, Result};
 
 /// A request of either kind.
 pub trait Post: Copy {
     /// It as the device sees it.
     type Wire<'e>;
 
-    /// Completes `held`, which has its buffer already, and says what the device is told, with its
-    /// entries listed in `room`. It `fills` its queue if it takes the last slot.
-    fn describe<'e>(
-        self,
-        held: &mut Held,
-        ticket: u64,
-        fills: bool,
-        room: &'e mut [Sge],
-    ) -> Result<Self::Wire<'e>, Flaw>;
+    /// Completes `held`, which has its buffer already, and says what the device is told.
+    fn describe<'e>(self, held: &mut Held, place: Place<'_, 'e>) -> Result<Self::Wire<'e>, Flaw>;
+}
+
+/// Where in which queue a request goes.
+pub struct Place<'a, 'e> {
+    pub device: &'a Device,
+    pub ticket: u64,
+    /// Whether it takes the last free slot.
+    pub is_last: bool,
+    /// Where to list its entries.
+    pub room: &'e mut [Sge],
 }
 
 /// The posting end of a work queue, whose device takes requests of type `W`.
@@ -31,6 +34,7 @@ pub trait Post: Copy {
 /// or its queue is destroyed.
 pub struct Slots<W> {
     tickets: Tickets,
+    device: Device,
     pieces: usize,
     /// Working space for a whole queue of requests, so that posting never allocates.
     entries: Box<[Sge]>,
@@ -38,11 +42,11 @@ pub struct Slots<W> {
 }
 
 impl<W> Slots<W> {
-    pub fn new(tickets: Tickets, pieces: u32) -> Self {
+    pub fn new(tickets: Tickets, pieces: u32, device: &Device) -> Self {
         // Even a queue that allows no pieces takes inline bytes.
         let (depth, pieces) = (tickets.ring.capacity(), pieces.max(1) as usize);
         let entries = vec![Sge::default(); depth * pieces].into();
-        Self { tickets, pieces, entries, list: Vec::with_capacity(depth) }
+        Self { tickets, device: device.clone(), pieces, entries, list: Vec::with_capacity(depth) }
     }
 
     #[inline]
@@ -56,18 +60,20 @@ impl<W> Slots<W> {
         Owning { buffer, plain }: Owning<P>,
         submit: impl FnOnce(&[P::Wire<'_>]) -> Result<(), PostError>,
     ) -> Result<()> {
-        let mut draft = self.tickets.ring.draft();
+        let (depth, mut draft) = (self.tickets.ring.capacity(), self.tickets.ring.draft());
         if draft.room() == 0 {
-            return Err(no_room(1, 0, self.tickets.ring.capacity()).returning(buffer));
+            return Err(no_room(1, 0, depth).returning(buffer));
         }
         let room = &mut self.entries[..self.pieces];
-        let wire = add(&mut draft, self.tickets.lane, buffer, plain, room);
-        let refusal = match wire.map(|wire| without_unwinding(|| submit(&[wire]))) {
-            Ok(Ok(())) => {
-                draft.publish();
-                return Ok(());
-            }
-            Ok(Err(refusal)) => refusal.error,
+        let refusal = match add(&mut draft, self.tickets.lane, &self.device, buffer, plain, room) {
+            // It is lent where it was built: a move would read back fields just stored, and stall.
+            Ok(ref wire) => match without_unwinding(|| submit(slice::from_ref(wire))) {
+                Ok(()) => {
+                    draft.publish();
+                    return Ok(());
+                }
+                Err(refusal) => refusal.error,
+            },
             Err(flaw) => flaw.into_error(),
         };
         Err(Error::from(refusal).returning(buffers(draft)))
@@ -92,7 +98,7 @@ impl<W> Slots<W> {
                 unposted.extend(batch.map(|request| request.buffer));
                 break Err(no_room(list.len() + unposted.len(), list.len(), depth));
             };
-            match add(&mut draft, self.tickets.lane, buffer, plain, room) {
+            match add(&mut draft, self.tickets.lane, &self.device, buffer, plain, room) {
                 Ok(wire) => list.push(wire),
                 Err(flaw) => {
                     unposted.extend(batch.map(|request| request.buffer));
@@ -118,23 +124,25 @@ impl<W> Slots<W> {
 fn add<'e, P: Post>(
     draft: &mut Draft<'_, Held>,
     lane: LaneIndex,
+    device: &Device,
     buffer: Option<Buffer>,
     request: P,
     room: &'e mut [Sge],
 ) -> Result<P::Wire<'e>, Flaw> {
-    let (ticket, fills) = (lane.ticket(draft.position()), draft.room() == 1);
+    let (ticket, is_last) = (lane.ticket(draft.position()), draft.room() == 1);
     draft.push(
         #[inline(always)]
         move |held| {
-            held.buffer = buffer;
-            request.describe(held, ticket, fills, room)
+            // A free slot owns nothing, so there is nothing to drop.
+            mem::forget(mem::replace(&mut held.buffer, buffer));
+            request.describe(held, Place { device, ticket, is_last, room })
         },
     )
 }
 
 #[inline(always)]
 fn buffers(draft: Draft<'_, Held>) -> impl Iterator<Item = Buffer> {
-    draft.withdraw().filter_map(|held| held.buffer)
+    draft.withdraw().into_iter().filter_map(|held| held.buffer)
 }
 
 #[cold]

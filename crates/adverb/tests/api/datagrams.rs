@@ -1,9 +1,9 @@
-//! Unreliable datagrams.
+//! Datagrams, unreliable and reliable.
 
 use std::net::{IpAddr, Ipv6Addr};
 
 use adverb::verbs::{Gid, Lid, QKey};
-use adverb::{Link, Request, Status, Ud};
+use adverb::{Access, Link, Nic, Receive, Request, Srd, Status, Ud};
 
 use crate::fixture::{Expect, Fixture, Outcome, assert_says};
 
@@ -69,5 +69,48 @@ fn sending_resumes_after_a_failure() -> Outcome {
     b.qp.receive(on.domain.buffer(64)?)?;
     a.qp.send_to(b"again", &route)?;
     assert_eq!(b.cq.success().bytes(), b"again");
+    Ok(())
+}
+
+#[test]
+fn reliable_datagrams_send_write_and_read() -> Outcome {
+    for nic in [Nic::Soft, Nic::Efa] {
+        let on = Fixture::of(nic);
+        let [mut a, mut b] = [(); 2].map(|()| on.end::<Srd>(|qp| qp));
+        let route = a.qp.route(&b.qp.endpoint())?;
+        let memory = on.domain.shared_memory(8, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
+        let (bytes, remote) = (|text| on.domain.buffer_from(text), memory.remote());
+
+        // It is retried until there is a receive, and is signaled whatever it asks.
+        a.qp.post(Request::datagram(b"ping", &route).unsignaled())?;
+        a.cq.silence();
+        b.qp.receive_all([Receive::new(on.domain.buffer(4)?), Receive::empty()])?;
+        assert_eq!((b.cq.success().bytes(), a.cq.success().transferred()), (&b"ping"[..], 4));
+
+        a.qp.post(Request::write_to(bytes("left")?, remote, &route))?;
+        a.qp.post(Request::write_to_with_immediate(bytes("over")?, remote.at(4), &route, 7))?;
+        let _ = (a.cq.success(), a.cq.success());
+        assert_eq!(b.cq.success().immediate(), Some(7));
+
+        // A failure ends only its own request.
+        let wrong = adverb::Remote { key: remote.key.with_next_tag(), ..remote };
+        a.qp.post(Request::read_from(on.domain.buffer(8)?, wrong, &route))?;
+        assert_eq!(a.cq.failure().request().unwrap().status, Status::RemoteAccess);
+        a.qp.post(Request::read_from(on.domain.buffer(8)?, remote, &route))?;
+        assert_eq!(a.cq.success().bytes(), b"leftover");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_reliable_datagram_can_give_up_on_a_receive() -> Outcome {
+    for nic in [Nic::Soft, Nic::Efa] {
+        let on = Fixture::of(nic);
+        let [mut a, b] = [(); 2].map(|()| on.end::<Srd>(|qp| qp.rnr_retries(1)));
+        a.qp.send_to(b"unheard", &a.qp.route(&b.qp.endpoint())?)?;
+        assert_eq!(a.cq.failure().request().unwrap().status, Status::RnrRetryExceeded);
+        let unreliable = on.end::<Ud>(|qp| qp).qp.endpoint();
+        assert_says(&a.qp.route(&unreliable).unwrap_err(), "go to SRD, but the peer is UD");
+    }
     Ok(())
 }

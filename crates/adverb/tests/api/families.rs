@@ -1,16 +1,13 @@
 //! A driver on its model.
 
-use adverb::{Config, Device, Nic, Rc, Request, Status, Ud};
+use adverb::{Nic, Rc, Request, Status, Ud};
 
-use crate::fixture::{Expect, Fixture, Outcome, assert_says, scratch};
+use crate::fixture::{Expect, Fixture, Outcome, assert_says};
 
 #[test]
 fn efa_carries_datagrams_and_has_no_connections() -> Outcome {
-    let fabric = scratch();
-    let config = Config { fabric: fabric.path().join("fabric"), ..Config::default() };
-    let device = Device::first(Nic::Efa, config)?;
-    assert_eq!(device.name(), "efa_0");
-    let on = Fixture { domain: device.domain()?, device, fabric };
+    let on = Fixture::of(Nic::Efa);
+    assert_eq!(on.device.name(), "efa_0");
     let [mut a, mut b] = [(); 2].map(|()| on.end::<Ud>(|qp| qp));
     b.qp.receive(on.domain.buffer(Ud::HEADER + 4)?)?;
     let route = a.qp.route(&b.qp.endpoint())?;
@@ -25,10 +22,7 @@ fn efa_carries_datagrams_and_has_no_connections() -> Outcome {
 
 #[test]
 fn mlx5_delivers_a_message_that_arrives_in_its_completion() -> Outcome {
-    let fabric = scratch();
-    let config = Config { fabric: fabric.path().join("fabric"), ..Config::default() };
-    let device = Device::first(Nic::Mlx5, config)?;
-    let on = Fixture { domain: device.domain()?, device, fabric };
+    let on = Fixture::of(Nic::Mlx5);
     let (mut a, mut b) = on.pair();
     b.qp.receive(on.domain.buffer(64)?)?;
     a.qp.post(Request::send(b"ping"))?;

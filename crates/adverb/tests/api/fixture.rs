@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use adverb::{
-    Completion, CompletionQueue, Config, Connected, Device, Domain, Error, Link, Qp, QpBuilder, Rc,
+    Completion, CompletionQueue, Config, Connected, Device, Domain, Error, Link, Nic, Qp,
+    QpBuilder, Rc,
 };
 use tempfile::TempDir;
 
@@ -31,9 +32,17 @@ impl Fixture {
     }
 
     pub fn on(link: Link) -> Self {
+        Self::open(Nic::Soft, link)
+    }
+
+    pub fn of(nic: Nic) -> Self {
+        Self::open(nic, Config::default().link)
+    }
+
+    fn open(nic: Nic, link: Link) -> Self {
         let fabric = scratch();
         let config = Config { link, fabric: fabric.path().join("fabric"), ..Config::default() };
-        let device = Device::software(config).unwrap();
+        let device = Device::first(nic, config).unwrap();
         Self { domain: device.domain().unwrap(), device, fabric }
     }
 

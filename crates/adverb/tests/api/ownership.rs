@@ -5,11 +5,11 @@ use std::fs;
 use std::mem::forget;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use adverb::{Access, Buffer, Device, Domain, Rc, Receive, Request, Ud, WindowType};
+use adverb::{Access, Buffer, Device, Domain, Rc, Receive, Request, Status, Ud, WindowType};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::fixture::{End, Expect, Fixture, Outcome, connect};
+use crate::fixture::{End, Expect, Fixture, Outcome, assert_says, connect};
 
 type Object = Box<dyn Any>;
 
@@ -156,5 +156,38 @@ fn a_batch_that_panics_posts_nothing() -> Outcome {
     a.qp.post_all([Request::send(b"next").id(1)])?;
     assert_eq!((a.cq.success().id(), b.cq.success().bytes()), (1, &b"next"[..]));
     a.cq.silence();
+    Ok(())
+}
+
+#[test]
+fn a_batch_that_panics_keeps_no_region_alive() -> Outcome {
+    let on = Fixture::new();
+    let (mut a, mut b) = on.pair();
+    let memory = on.domain.shared_memory(8, Access::REMOTE)?;
+    let batch = [Some(memory.part(..)), None].into_iter().map(|part| Request::send(part.unwrap()));
+    assert!(catch_unwind(AssertUnwindSafe(|| a.qp.post_all(batch))).is_err());
+    let remote = memory.remote();
+    drop(memory);
+    b.qp.post(Request::write(b"too late", remote))?;
+    assert_eq!(b.cq.failure().request().unwrap().status, Status::RemoteAccess);
+    Ok(())
+}
+
+/// Two devices give out the same keys, and a null region has a part at every address.
+#[test]
+fn another_devices_key_cannot_reach_a_buffer() -> Outcome {
+    let (on, other) = (Fixture::new(), Fixture::new());
+    let (canaries, null) = (canaries(&on.domain), other.domain.null_region()?);
+    let (mut a, _b) = on.pair();
+    let address = canaries[0].as_ptr().addr();
+    let refusal = a.qp.receive(null.part(address..address + 64)).unwrap_err();
+    assert_says(&refusal, "the region was made from another Device");
+
+    let [mut own, foreign] = [&on, &other].map(|on| on.end::<Ud>(|qp| qp));
+    let route = foreign.qp.route(&foreign.qp.endpoint())?;
+    assert_says(
+        &own.qp.send_to(b"", &route).unwrap_err(),
+        "the route was made from another Device",
+    );
     Ok(())
 }

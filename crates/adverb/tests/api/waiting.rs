@@ -121,3 +121,19 @@ async fn an_event_can_be_awaited() -> Outcome {
     assert_eq!((event.kind, event.subject), (EventKind::SqDrained, Subject::Qp(a.qp.token())));
     Ok(())
 }
+
+#[test]
+fn a_queue_can_be_awaited_in_one_runtime_after_another() -> Outcome {
+    let on = Fixture::new();
+    let (mut a, mut b) = on.pair();
+    for id in 0..2 {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        b.qp.receive(Receive::empty().id(id))?;
+        let (received, sent) = runtime.block_on(async {
+            let late = async { (tokio::time::sleep(MOMENT).await, a.qp.send(b"")).1 };
+            tokio::join!(timeout(PATIENCE, b.cq.wait_async()), late)
+        });
+        assert_eq!((received??.id(), sent?), (id, ()));
+    }
+    Ok(())
+}
