@@ -81,6 +81,13 @@ impl QueuePair for Qp {
         outcome
     }
 
+    unsafe fn hold(&self, request: SendRequest<'_>) -> Result<(), PostError> {
+        // SAFETY: by this function's contract.
+        unsafe { self.post_send(&[request], Batch::Prefix) }
+    }
+
+    fn release(&self) {}
+
     unsafe fn post_recv(
         &self,
         requests: &[RecvRequest<'_>],
