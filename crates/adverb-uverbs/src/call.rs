@@ -32,8 +32,8 @@ layouts! {
     ExtendedHeader[16] { response: u64, request_words: u16, response_words: u16, reserved: u32 }
 }
 
-/// Room for any response, and any request of a fixed length.
-pub(crate) const FRAME: usize = 512;
+/// Room for both parts of any response.
+const MAX_ANSWER: usize = 512;
 
 impl<'a> Call<'a> {
     /// Reads what a library wrote to a device file.
@@ -97,45 +97,35 @@ impl<'a> Call<'a> {
         &mut self,
         write: impl FnOnce(&[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut answer = [0u8; FRAME];
-        let address = answer.as_mut_ptr().expose_provenance() as u64;
-        let (mut short, mut long, mut length) = ([0; FRAME], Vec::new(), size_of::<Header>());
-        if self.request.len() > FRAME / 2 {
-            long.resize(FRAME + self.request.len(), 0);
-        }
-        let frame: &mut [u8] = if long.is_empty() { &mut short } else { &mut long };
-        let mut append = |bytes: &[u8]| {
-            frame[length..][..bytes.len()].copy_from_slice(bytes);
-            length += bytes.len();
-        };
-        let words = |bytes: &[u8]| (bytes.len() / 8) as u16;
-        if self.number & EXTENDED != 0 {
-            let (request_words, response_words) =
-                (words(self.driver_request), words(self.driver_response));
-            append(
-                ExtendedHeader { response: address, request_words, response_words, reserved: 0 }
-                    .as_bytes(),
-            );
-        } else if !self.response.is_empty() {
-            append(address.as_bytes());
-        }
-        append(self.request);
-        append(self.driver_request);
-        let (request_words, response_words) = match self.number & EXTENDED {
-            0 => (
-                (length / 4) as u16,
-                ((self.response.len() + self.driver_response.len()) / 4) as u16,
-            ),
-            _ => (words(self.request), words(self.response)),
-        };
-        copy_prefix(
-            frame,
-            Header { number: self.number, request_words, response_words }.as_bytes(),
-        );
-        write(&frame[..length])?;
+        let mut answer = [0u8; MAX_ANSWER];
+        write(&self.frame(answer.as_mut_ptr().expose_provenance() as u64))?;
         copy_prefix(self.response, &answer);
         copy_prefix(self.driver_response, &answer[self.response.len()..]);
         Ok(())
+    }
+
+    /// The bytes that ask for it to be answered at the address `response`.
+    fn frame(&self, response: u64) -> Vec<u8> {
+        let common = [self.request.len(), self.response.len()];
+        let drivers = [self.driver_request.len(), self.driver_response.len()];
+        assert!(common[1] + drivers[1] <= MAX_ANSWER);
+        let header = |[request_words, response_words]: [u16; 2]| Header {
+            number: self.number,
+            request_words,
+            response_words,
+        };
+        let join = |header: Header, link: &[u8]| {
+            [header.as_bytes(), link, self.request, self.driver_request].concat()
+        };
+        if self.number & EXTENDED != 0 {
+            let words = |bytes| (bytes / 8) as u16;
+            let [request_words, response_words] = drivers.map(words);
+            let extended = ExtendedHeader { response, request_words, response_words, reserved: 0 };
+            return join(header(common.map(words)), extended.as_bytes());
+        }
+        let link = if self.response.is_empty() { &[] } else { response.as_bytes() };
+        let request = size_of::<Header>() + link.len() + common[0] + drivers[0];
+        join(header([request, common[1] + drivers[1]].map(|bytes| (bytes / 4) as u16)), link)
     }
 }
 
@@ -190,7 +180,7 @@ mod tests {
 
     #[test]
     fn a_request_may_be_long() {
-        let (number, request) = (QueryDeviceEx::NUMBER, &[7; 8 * FRAME][..]);
+        let (number, request) = (QueryDeviceEx::NUMBER, &[7; 4096][..]);
         let mut call = Call { number, request, ..Call::default() };
         let answer = |frame: &[u8]| {
             // SAFETY: `framed` names its own buffer.

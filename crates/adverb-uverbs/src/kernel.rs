@@ -156,7 +156,7 @@ pub(crate) fn open_device_file(name: &str) -> Result<File> {
 }
 
 /// The kernel's refusal, which comes with no reason.
-pub(crate) fn refused(errno: rustix::io::Errno) -> Error {
+fn refused(errno: rustix::io::Errno) -> Error {
     let error = Error::system("the kernel refused", io::Error::from(errno));
     if error.errno() == libc::EOPNOTSUPP { error.routine() } else { error }
 }

@@ -1,7 +1,8 @@
 //! The Linux uverbs ABI, and the channel that carries it to a kernel or to a model.
 //!
-//! A driver sends [commands](abi) and [methods](method) down a [`Channel`], maps the queues that the answers name with
-//! [`dma`], and reads events from an [`EventFile`]. It cannot tell what is at the other end.
+//! A driver sends [commands](abi) and [methods](method) down a [`Channel`], maps the queues that
+//! the answers name with [`dma`], and reads events from an [`EventFile`]. It cannot tell what is at
+//! the other end.
 
 #[macro_use]
 mod layout;

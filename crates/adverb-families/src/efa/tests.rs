@@ -112,7 +112,8 @@ impl Bare {
         let (ring, start) = (&self.entries[sub_cq], Instant::now());
         loop {
             self.channel.turn(Queue::Completion(self.cq));
-            let written = (0..DEPTH).take_while(|&at| ring.first_word(at) & Entry::PHASE_BIT != 0);
+            let written =
+                (0..DEPTH).take_while(|&at| ring.read_at::<u64>(at, 0) & Entry::PHASE_BIT != 0);
             let entries = Vec::from_iter(written.map(|at| ring.read(at)));
             if entries.len() >= count {
                 return entries;

@@ -215,6 +215,8 @@ impl Trailer {
 
     /// Set on even laps.
     pub const TOGGLE: u8 = 1 << 0;
+    /// The same, within its word.
+    pub const TOGGLE_BIT: u64 = (Self::TOGGLE as u64) << (8 * std::mem::offset_of!(Self, flags));
     /// The bits that hold one of the next three.
     pub const KIND: u8 = 3 << 1;
     pub const SEND: u8 = 0 << 1;

@@ -1,13 +1,13 @@
 //! The ring of a completion queue.
 
-use adverb_uverbs::dma::{Area, Mapping, barrier};
+use adverb_uverbs::dma::{Mapping, Ring, barrier};
 use adverb_verbs::{Result, ensure};
 
 use crate::bnxt_re::geometry;
 use crate::bnxt_re::layouts::{Entry, Trailer};
 
 pub(super) struct CqMemory {
-    area: Area,
+    ring: Ring<Entry>,
     pub(super) address: u64,
     /// It is a power of two.
     pub(super) entries: u32,
@@ -27,7 +27,7 @@ impl CqMemory {
         let size = entries as usize * size_of::<Entry>();
         let (mapping, threshold) = (Mapping::private(size)?, if doubled { entries / 2 } else { 1 });
         Ok(Self {
-            area: mapping.area(0, size)?,
+            ring: mapping.ring(0, entries, size_of::<Entry>())?,
             address: mapping.address(),
             entries,
             capacity,
@@ -38,11 +38,11 @@ impl CqMemory {
     /// The entry that follows the first `consumed`, if it has been written.
     #[inline(always)]
     pub(super) fn read(&self, consumed: u32) -> Option<Entry> {
-        let at = (consumed & (self.entries - 1)) as usize * size_of::<Entry>();
-        let trailer = self.area.read::<Trailer>(at + Trailer::AT);
+        let ring = self.ring.packed();
+        let trailer: Trailer = ring.read_at(consumed, Trailer::AT);
         (trailer.phase() == (consumed & self.entries == 0)).then(|| {
             barrier::from_device();
-            Entry { body: self.area.read(at), trailer }
+            Entry { body: ring.read_at(consumed, 0), trailer }
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use adverb_uverbs::Channel;
-use adverb_uverbs::dma::{Cursor, Register, Ring};
+use adverb_uverbs::dma::{Cursor, Register};
 use adverb_verbs::{
     Completion, CompletionFlags, CompletionOpcode, Error, Gid, Lid, Notify, QpNumber, Result,
 };
@@ -49,12 +49,12 @@ impl EfaCompletions {
     }
 
     pub(super) fn new(
-        rings: Vec<Ring<Entry>>,
+        rings: Vec<Cursor<Entry>>,
         doorbell: Option<Register>,
         events: EventCount,
         options: CqOptions,
     ) -> Self {
-        let mut rings = rings.into_iter().map(Cursor::new);
+        let mut rings = rings.into_iter();
         Self {
             current: rings.next().expect("a CQ has a sub-CQ"),
             others: rings.collect(),
@@ -101,12 +101,12 @@ impl Completions for EfaCompletions {
     #[inline(always)]
     fn next(&mut self, qps: &Directory<Tracker>) -> Option<Completion> {
         loop {
-            if !self.current.is_written(Entry::PHASE_BIT) {
+            if !self.current.is_written(0, Entry::PHASE_BIT) {
                 let ready =
-                    self.others.iter().position(|ring| ring.is_written(Entry::PHASE_BIT))?;
+                    self.others.iter().position(|ring| ring.is_written(0, Entry::PHASE_BIT))?;
                 self.switch(ready);
             }
-            let entry = self.current.read();
+            let entry: Entry = self.current.read_at(0);
             let Some(tracker) = qps.get(QpNumber(entry.qp.into())) else {
                 self.advance();
                 continue;

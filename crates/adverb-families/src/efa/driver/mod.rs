@@ -226,8 +226,9 @@ impl Driver for Efa {
 
         let channel = creation.channel;
         let memory = channel.map(created.ring_key, created.ring_size as usize, Direction::Read)?;
+        let entries = capacity as usize;
         let rings = (0..usize::from(sub_cqs))
-            .map(|at| memory.ring(at * stride * capacity as usize, capacity, stride));
+            .map(|at| memory.cursor(at * stride * entries, entries, stride));
         let doorbell = (created.comp_mask & abi::CQ_HAS_DOORBELL != 0)
             .then(|| doorbell(channel, created.doorbell_key, created.doorbell_offset));
         Ok(EfaCompletions::new(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use adverb_uverbs::Channel;
-use adverb_uverbs::dma::barrier;
+
 use adverb_verbs::{
     Completion, CompletionFlags, CompletionOpcode, Immediate, Notify, Result, Status,
 };
@@ -86,14 +86,13 @@ impl Completions for QedrCompletions {
 
     #[inline(always)]
     fn step(&mut self, qps: &Directory<Tracker>, sink: impl FnOnce(&Completion)) -> Step {
-        let trailer: Trailer = self.chain.read_at(Trailer::AT);
-        if (trailer.flags & Trailer::TOGGLE != 0) != self.chain.is_even_lap() {
+        if !self.chain.is_written(Trailer::AT, Trailer::TOGGLE_BIT) {
             // An entry may have been consumed that gave no completion.
             self.acknowledge();
             return Step::Empty;
         }
-        barrier::from_device();
-        let body = self.chain.read_at::<Body>(0);
+        let (body, trailer): (Body, Trailer) =
+            (self.chain.read_at(0), self.chain.read_at(Trailer::AT));
         let Some((qp, tracker)) = self.handles.find(body.handle, qps) else {
             self.leave((None, true));
             return Step::Skipped;

@@ -21,7 +21,7 @@ use doorbell::{Pages, WorkBell, map_record};
 use receive::{Kind, RecvQueue};
 use send::{SendQueue, StateRules};
 
-use super::chain::Chain;
+use super::chain::{self, Chain};
 use super::layouts::{
     ELEMENT, MAX_SGE, Producers, RECEIVES_POSTED, SEND_ELEMENTS, SRQ_ELEMENTS, work_doorbell,
 };
@@ -129,7 +129,7 @@ impl Driver for Qedr {
         (): (),
     ) -> Result<QedrCompletions> {
         let (chain, ring) =
-            Chain::allocate(rules::cq_entries(creation.request.capacity, &self.attributes)?)?;
+            chain::allocate(rules::cq_entries(creation.request.capacity, &self.attributes)?)?;
         // SAFETY: the context keeps the ring until the queue is destroyed.
         let (_, abi::CqCreated { doorbell, id, record, .. }) = unsafe { creation.lend(&ring) }?;
         let bell = self.doorbells.cq(doorbell, &map_record(creation.channel, record)?)?;
@@ -145,11 +145,11 @@ impl Driver for Qedr {
         let capacities = rules::grant(spec, &self.attributes)?;
         let spec = QpSpec { capacities, required: self.operations(spec.required)?, ..*spec };
         let (handle, depth) = (self.handles.take()?, capacities.max_recv_wr);
-        let (chain, send) = Chain::allocate(capacities.max_send_wr * SEND_ELEMENTS)?;
+        let (chain, send) = chain::allocate(capacities.max_send_wr * SEND_ELEMENTS)?;
         let (receives, own, recv) = match spec.srq {
             Some(srq) => (Receives::Shared(self.find_srq(srq)?), None, abi::Lent::default()),
             None => {
-                let (chain, lent) = Chain::allocate(depth * MAX_SGE)?;
+                let (chain, lent) = chain::allocate(depth * MAX_SGE)?;
                 let recorder = Recorder::new(depth, depth);
                 (Receives::Own(recorder.ledger()), Some((chain, recorder)), lent)
             }
@@ -184,7 +184,7 @@ impl Driver for Qedr {
     fn create_srq(&self, creation: &mut Creation<'_, uverbs::CreateSrq>) -> Result<RecvQueue> {
         let uverbs::CreateSrq { max_wr: depth, max_sge, .. } = creation.request;
         rules::check_srq(depth, max_sge, &self.attributes)?;
-        let (chain, ring) = Chain::allocate(depth * SRQ_ELEMENTS)?;
+        let (chain, ring) = chain::allocate(depth * SRQ_ELEMENTS)?;
         let page = Mapping::private(page_size())?;
         let producers = page.area(0, size_of::<Producers>())?;
         // SAFETY: the queue keeps both until it is destroyed, and the device only reads them.

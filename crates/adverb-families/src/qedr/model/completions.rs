@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 use super::{MAX_CQE, QedrHardware, WorkRings};
 use crate::model::{Arming, Block, Reporter, trace};
 use crate::qedr::abi::Lent;
-use crate::qedr::chain::Chain;
+use crate::qedr::chain::{self, Chain};
 use crate::qedr::layouts::{Body, CqDoorbell, ENTRY, RECV_CODES, SEND_CODES, Trailer};
 use crate::qedr::rules::check_limit;
 
@@ -78,8 +78,8 @@ pub struct CompletionRing {
 impl CompletionRing {
     pub(super) fn new(ring: Lent, entries: u32, page: Block) -> Result<Self> {
         // SAFETY: the command that names the ring lends it until the queue is destroyed.
-        let chain = unsafe { Chain::borrow(ring, entries) }?;
-        let capacity = u32::try_from(chain.elements() - 1).unwrap_or(u32::MAX);
+        let chain = unsafe { chain::borrow(ring, entries) }?;
+        let capacity = u32::try_from(chain.entries() - 1).unwrap_or(u32::MAX);
         check_limit("the capacity of the CQ's ring", capacity, MAX_CQE)?;
         let (record, waiting) = (page.mapping.area(0, size_of::<CqDoorbell>())?, VecDeque::new());
         Ok(Self { chain, capacity, written: 0, consumed: 0, waiting, record, _page: page })

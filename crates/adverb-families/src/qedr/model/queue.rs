@@ -5,7 +5,7 @@ use adverb_verbs::{Completion, CompletionOpcode, Result, Status};
 
 use crate::model::Malformed;
 use crate::qedr::abi::Lent;
-use crate::qedr::chain::Chain;
+use crate::qedr::chain::{self, Chain};
 use crate::qedr::layouts::ELEMENT;
 
 pub(super) struct Queue {
@@ -19,7 +19,7 @@ pub(super) struct Queue {
 impl Queue {
     pub(super) fn new(ring: Lent, elements: u32, record: Register) -> Result<Self> {
         // SAFETY: the command that names the ring lends it until the queue pair is destroyed.
-        Ok(Self { chain: unsafe { Chain::borrow(ring, elements) }?, record, fetched: 0, elements })
+        Ok(Self { chain: unsafe { chain::borrow(ring, elements) }?, record, fetched: 0, elements })
     }
 
     /// If a request is waiting, counts it, and gives its id and the doorbell that announced it. A

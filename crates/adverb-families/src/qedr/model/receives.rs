@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 use super::queue::{Queue, malformed};
 use crate::model::{Malformed, SharedDescriptors, trace};
 use crate::qedr::abi::{CreateSrq, Lent};
-use crate::qedr::chain::Chain;
+use crate::qedr::chain::{self, Chain};
 use crate::qedr::layouts::{
     ELEMENT, KEY_BITS, MAX_SGE, Producers, RecvBuffer, SRQ_ELEMENTS, SharedHeader,
 };
@@ -43,6 +43,7 @@ impl RecvRing {
 /// Shared receives. A request's id is the program's own.
 pub(super) struct SharedRing {
     chain: Chain<ELEMENT>,
+    elements: usize,
     producers: Area,
     fetched: u32,
     sges: Sges,
@@ -53,10 +54,11 @@ impl SharedRing {
         let size = size_of::<Producers>();
         // SAFETY: the command that names these lends them until the queue is destroyed.
         let (chain, producers) = unsafe {
-            let chain = Chain::borrow(request.ring, depth * SRQ_ELEMENTS)?;
+            let chain = chain::borrow(request.ring, depth * SRQ_ELEMENTS)?;
             (chain, Mapping::borrowed(request.producers, size)?)
         };
-        Ok(Self { chain, producers: producers.area(0, size)?, fetched: 0, sges: Sges::default() })
+        let (elements, producers) = (chain.entries(), producers.area(0, size)?);
+        Ok(Self { chain, elements, producers, fetched: 0, sges: Sges::default() })
     }
 }
 
@@ -65,7 +67,7 @@ impl SharedDescriptors for SharedRing {
     fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>> {
         let announced = self.producers.read::<Producers>(0).requests;
         // No ring holds more requests than elements, so such a count is not believed.
-        if !(1..=self.chain.elements()).contains(&(announced.wrapping_sub(self.fetched) as usize)) {
+        if !(1..=self.elements).contains(&(announced.wrapping_sub(self.fetched) as usize)) {
             return None;
         }
         barrier::from_device();

@@ -1,0 +1,113 @@
+//! Rings that each side walks an entry at a time.
+
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::Arc;
+
+use adverb_verbs::Result;
+
+use super::words::{load, store};
+use super::{Mapping, barrier};
+use crate::Layout;
+
+/// One side's place in a ring of any number of entries, which each start with a `T`.
+#[derive(Debug)]
+pub struct Cursor<T> {
+    /// The address of its entry.
+    entry: usize,
+    /// All ones on even laps, and zero on odd ones.
+    lap: u64,
+    start: usize,
+    end: usize,
+    stride: usize,
+    _mapping: Arc<Mapping>,
+    kind: PhantomData<fn(T) -> T>,
+}
+
+impl Mapping {
+    /// The first of the `entries` at `offset`, which lie `stride` bytes apart.
+    pub fn cursor<T: Layout>(
+        self: &Arc<Self>,
+        offset: usize,
+        entries: usize,
+        stride: usize,
+    ) -> Result<Cursor<T>> {
+        let start = self.place_entries::<T>(offset, entries, stride)?;
+        let (end, _mapping) = (start + entries * stride, self.clone());
+        Ok(Cursor { entry: start, lap: !0, start, end, stride, _mapping, kind: PhantomData })
+    }
+}
+
+impl<T: Layout> Cursor<T> {
+    /// How many entries its ring has.
+    pub fn entries(&self) -> usize {
+        (self.end - self.start) / self.stride
+    }
+
+    /// Whether this lap is even, as the first is.
+    #[inline(always)]
+    pub fn is_even_lap(&self) -> bool {
+        self.lap != 0
+    }
+
+    /// Whether the entry belongs to this lap, by a `phase` bit that is set on the first, in the
+    /// word at `offset`. If it does, later reads see all of it.
+    #[inline(always)]
+    pub fn is_written(&self, offset: usize, phase: u64) -> bool {
+        let is_written = (self.read_at::<u64>(offset) ^ self.lap) & phase == 0;
+        barrier::from_device();
+        is_written
+    }
+
+    /// Copies out what lies `offset` bytes into the entry, which must hold it.
+    #[inline(always)]
+    pub fn read_at<U: Layout>(&self, offset: usize) -> U {
+        // SAFETY: `part` checks.
+        unsafe { load(self.part::<U>(offset)) }
+    }
+
+    /// Copies `value` to `offset` bytes into the entry, which must hold it.
+    #[inline(always)]
+    pub fn write_at<U: Layout>(&self, offset: usize, value: &U) {
+        // SAFETY: `part` checks.
+        unsafe { store(self.part::<U>(offset), value, 0) }
+    }
+
+    /// Reads the start of the entry, and moves on.
+    #[inline(always)]
+    pub fn pull<U: Layout>(&mut self) -> U {
+        let value = self.read_at(0);
+        self.advance();
+        value
+    }
+
+    /// Writes the start of the entry, and moves on.
+    #[inline(always)]
+    pub fn push(&mut self, value: &impl Layout) {
+        self.write_at(0, value);
+        self.advance();
+    }
+
+    /// Moves to the next entry.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.entry += self.stride;
+        if self.entry == self.end {
+            std::hint::cold_path();
+            (self.entry, self.lap) = (self.start, !self.lap);
+        }
+    }
+
+    /// Goes back to the start of the first lap.
+    pub fn rewind(&mut self) {
+        (self.entry, self.lap) = (self.start, !0);
+    }
+
+    /// No stride is less than a `T`, so a part of that is checked when it is compiled.
+    #[inline(always)]
+    fn part<U>(&self, offset: usize) -> *mut u64 {
+        let end = offset.saturating_add(size_of::<U>());
+        assert!(offset.is_multiple_of(8) && (end <= size_of::<T>() || end <= self.stride));
+        ptr::with_exposed_provenance_mut(self.entry + offset)
+    }
+}

@@ -1,0 +1,132 @@
+//! Pages that both sides can reach. Every view of them keeps them mapped.
+
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::sync::Arc;
+
+use adverb_verbs::{Error, Result};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+/// Who writes a mapping. A kernel may refuse wider access than a driver needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// This side only writes it.
+    Write,
+    /// This side only reads it.
+    Read,
+    /// Both.
+    Both,
+}
+
+/// Pages of a device file, or of a driver's own memory.
+#[derive(Debug)]
+pub struct Mapping {
+    address: usize,
+    length: usize,
+    owned: bool,
+}
+
+impl Mapping {
+    /// Maps `length` bytes, rounded up to pages.
+    pub fn new(
+        file: BorrowedFd<'_>,
+        offset: u64,
+        length: usize,
+        direction: Direction,
+    ) -> Result<Arc<Self>> {
+        let length = length.next_multiple_of(page_size());
+        let protection = match direction {
+            Direction::Write => ProtFlags::WRITE,
+            Direction::Read => ProtFlags::READ,
+            Direction::Both => ProtFlags::READ | ProtFlags::WRITE,
+        };
+        // SAFETY: the kernel picks an unused address.
+        let address = unsafe {
+            mm::mmap(ptr::null_mut(), length, protection, MapFlags::SHARED, file, offset)
+        }
+        .map_err(|error| Error::system("mapping a queue", error))?;
+        Ok(Arc::new(Self { address: address.expose_provenance(), length, owned: true }))
+    }
+
+    /// Zeroed pages for a driver to lend to its device.
+    pub fn private(length: usize) -> Result<Arc<Self>> {
+        Self::anonymous(length.next_multiple_of(page_size()), MapFlags::PRIVATE)
+    }
+
+    /// The same in huge pages, which the administrator must have set aside.
+    pub fn huge(length: usize) -> Result<Arc<Self>> {
+        let flags = MapFlags::PRIVATE | MapFlags::HUGETLB | MapFlags::HUGE_2MB;
+        Self::anonymous(length.next_multiple_of(2 << 20), flags)
+    }
+
+    fn anonymous(length: usize, flags: MapFlags) -> Result<Arc<Self>> {
+        let both = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an unused address.
+        let address = unsafe { mm::mmap_anonymous(ptr::null_mut(), length, both, flags) }
+            .map_err(|error| Error::system("allocating a queue", error))?;
+        Ok(Arc::new(Self { address: address.expose_provenance(), length, owned: true }))
+    }
+
+    /// A model's view of memory that its driver has lent. It is refused if it is not mapped.
+    ///
+    /// # Safety
+    ///
+    /// Whatever is mapped there must be writable, and lent for as long as the view is used.
+    pub unsafe fn borrowed(address: u64, length: usize) -> Result<Arc<Self>> {
+        let (address, skew) = (address as usize, address as usize % page_size());
+        let first = ptr::with_exposed_provenance_mut(address - skew);
+        // SAFETY: with this flag the call only looks the range up.
+        let mapped =
+            unsafe { mm::msync(first, length.saturating_add(skew), mm::MsyncFlags::ASYNC) };
+        if mapped.is_err() || !address.is_multiple_of(8) {
+            let reason =
+                format!("the {length} bytes of a queue at {address:#x} are unmapped or unaligned");
+            return Err(Error::new(libc::EFAULT, reason));
+        }
+        Ok(Arc::new(Self { address, length, owned: false }))
+    }
+
+    /// Where it starts, as a command names it.
+    pub fn address(&self) -> u64 {
+        self.address as u64
+    }
+
+    /// The address of the `length` bytes at `offset`, if it holds them so aligned.
+    pub(super) fn place(&self, offset: usize, length: usize, alignment: usize) -> Result<usize> {
+        let fits = offset.saturating_add(length) <= self.length && offset.is_multiple_of(alignment);
+        if fits { Ok(self.address + offset) } else { Err(misfit()) }
+    }
+
+    /// The same for `entries` that lie `stride` bytes apart, and each start with a `T`.
+    pub(super) fn place_entries<T>(
+        &self,
+        offset: usize,
+        entries: usize,
+        stride: usize,
+    ) -> Result<usize> {
+        const { assert!(size_of::<T>() >= 8) };
+        if entries == 0 || stride < size_of::<T>() || !stride.is_multiple_of(8) {
+            return Err(misfit());
+        }
+        self.place(offset, stride.saturating_mul(entries), 8)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if !self.owned {
+            return;
+        }
+        // SAFETY: this is the range that was mapped for it, and every view of it is gone.
+        let _ = unsafe { mm::munmap(ptr::with_exposed_provenance_mut(self.address), self.length) };
+    }
+}
+
+/// The size of a page.
+pub fn page_size() -> usize {
+    rustix::param::page_size()
+}
+
+pub(super) fn misfit() -> Error {
+    Error::new(libc::EPROTO, "the device described a queue that does not fit its memory")
+}
