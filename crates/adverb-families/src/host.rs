@@ -19,38 +19,34 @@ pub fn devices(sysfs: &Path) -> Result<Vec<Arc<dyn Device>>> {
     Ok(KernelDevice::list(sysfs)?.into_iter().filter_map(driven).collect())
 }
 
+/// Whether a family serves a PCI vendor and device id, with this version of its part of the ABI.
+type Serves = fn((u16, u16), u32) -> bool;
+type Drives = fn(KernelDevice) -> Arc<dyn Device>;
+
+const PCI_FAMILIES: [(Serves, Drives); 5] = [
+    (bnxt_re::serves, HostDevice::<bnxt_re::BnxtRe>::shared),
+    (efa::serves, HostDevice::<efa::Efa>::shared),
+    (irdma::serves, HostDevice::<irdma::Irdma>::shared),
+    (mlx5::serves, HostDevice::<mlx5::Mlx5>::shared),
+    (qedr::serves, HostDevice::<qedr::Qedr>::shared),
+];
+
 fn drive(device: KernelDevice) -> Result<Arc<dyn Device>, String> {
-    let (name, abi) = (device.identity.name.clone(), device.driver_abi);
-    match device.pci_id() {
-        Some((efa::VENDOR, part)) if efa::PARTS.contains(&part) && abi == efa::DRIVER_ABI => {
-            Ok(HostDevice::<efa::Efa>::shared(device))
-        }
-        Some((bnxt_re::VENDOR, part))
-            if bnxt_re::PARTS.contains(&part) && abi == bnxt_re::DRIVER_ABI =>
-        {
-            Ok(HostDevice::<bnxt_re::BnxtRe>::shared(device))
-        }
-        Some((qedr::VENDOR, part)) if qedr::PARTS.contains(&part) && abi == qedr::DRIVER_ABI => {
-            Ok(HostDevice::<qedr::Qedr>::shared(device))
-        }
-        Some((irdma::VENDOR, part)) if irdma::serves(part) => {
-            Ok(HostDevice::<irdma::Irdma>::shared(device))
-        }
-        Some((mlx5::VENDOR, part)) if mlx5::serves(part) && abi == mlx5::DRIVER_ABI => {
-            Ok(HostDevice::<mlx5::Mlx5>::shared(device))
-        }
-        _ if device.is_rxe() && abi == rxe::DRIVER_ABI => {
-            Ok(HostDevice::<rxe::Rxe>::shared(device))
-        }
-        id => {
-            let id = id
-                .map(|(vendor, part)| format!("PCI {vendor:04x}:{part:04x}, "))
-                .unwrap_or_default();
-            Err(format!(
-                "the device {name:?} ({id}ABI {abi}) is left out: there are drivers for bnxt_re, efa, irdma, mlx5, qedr and rxe only"
-            ))
-        }
+    let (id, abi) = (device.pci_id(), device.driver_abi);
+    if let Some((_, drives)) =
+        id.and_then(|id| PCI_FAMILIES.iter().find(|(serves, _)| serves(id, abi)))
+    {
+        return Ok(drives(device));
     }
+    if device.is_rxe() && abi == rxe::DRIVER_ABI {
+        return Ok(HostDevice::<rxe::Rxe>::shared(device));
+    }
+    let id = id.map(|(vendor, part)| format!("PCI {vendor:04x}:{part:04x}, ")).unwrap_or_default();
+    Err(format!(
+        "the device {:?} ({id}ABI {abi}) is left out: there are drivers for bnxt_re, efa, irdma, \
+         mlx5, qedr and rxe only",
+        device.identity.name
+    ))
 }
 
 struct HostDevice<D> {

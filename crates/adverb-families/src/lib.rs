@@ -17,6 +17,7 @@ mod codes;
 pub mod driver;
 pub mod efa;
 mod extents;
+mod family;
 mod host;
 pub mod irdma;
 pub mod mlx5;

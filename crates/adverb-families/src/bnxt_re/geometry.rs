@@ -1,7 +1,8 @@
 //! The sizes of rings. Commands carry few of them, so both sides work them out alike.
 
-use adverb_verbs::{DeviceAttributes, Error, QpCapacities, QpSpec, QpType, Result, ensure};
+use adverb_verbs::{DeviceAttributes, QpCapacities, QpSpec, QpType, Result};
 
+use super::FAMILY;
 use super::layouts::{HEAD_SLOTS, MAX_PAYLOAD_SLOTS, SLOT};
 
 /// The slots of every static descriptor, and of every one in an SRQ.
@@ -55,20 +56,25 @@ pub struct SendGeometry {
 }
 
 impl SendGeometry {
-    /// The ring of a queue pair, if a device with these `limits` allows its capacities.
+    /// The ring of a queue pair, if a device with these `limits` allows its type and capacities.
     pub fn check(format: Format, spec: &QpSpec, limits: &DeviceAttributes) -> Result<Self> {
+        FAMILY.check_kind(spec.kind, &[QpType::Rc, QpType::Ud])?;
         let payload = if format.variable { MAX_PAYLOAD_SLOTS as u32 } else { STATIC_PAYLOAD };
         let (asked, max_sge) = (spec.capacities, limits.max_sge.min(payload));
-        at_most("max_send_wr", asked.max_send_wr, limits.max_qp_wr)?;
-        at_most("max_send_sge", asked.max_send_sge, max_sge)?;
-        at_most("max_inline_data", asked.max_inline_data, max_sge * SLOT as u32)?;
+        FAMILY.at_most("max_send_wr", asked.max_send_wr, limits.max_qp_wr)?;
+        FAMILY.at_most("max_send_sge", asked.max_send_sge, max_sge)?;
+        FAMILY.at_most("max_inline_data", asked.max_inline_data, max_sge * SLOT as u32)?;
         if spec.srq.is_none() {
-            at_most("max_recv_wr", asked.max_recv_wr, limits.max_qp_wr)?;
-            at_most("max_recv_sge", asked.max_recv_sge, max_sge)?;
+            FAMILY.at_most("max_recv_wr", asked.max_recv_wr, limits.max_qp_wr)?;
+            FAMILY.at_most("max_recv_sge", asked.max_recv_sge, max_sge)?;
         }
         let geometry = Self::new(format, &asked);
         if format.variable {
-            at_most("the number of 16-byte slots for sends", geometry.slots, MAX_VARIABLE_SLOTS)?;
+            FAMILY.at_most(
+                "the number of 16-byte slots for sends",
+                geometry.slots,
+                MAX_VARIABLE_SLOTS,
+            )?;
         }
         Ok(geometry)
     }
@@ -122,14 +128,6 @@ impl SendGeometry {
     }
 }
 
-/// Refuses the types of queue pair that the family lacks.
-pub fn check_kind(kind: QpType) -> Result<QpType> {
-    match kind {
-        QpType::Rc | QpType::Ud => Ok(kind),
-        _ => Err(Error::new(libc::EOPNOTSUPP, format!("bnxt_re has RC and UD QPs, but no {kind}"))),
-    }
-}
-
 /// The entries of a queue pair's receive ring, and the bytes from one to the next.
 pub fn recv_ring(format: Format, capacities: &QpCapacities) -> (u32, usize) {
     let slots = if format.variable { HEAD_SLOTS + capacities.max_recv_sge } else { STATIC_SLOTS };
@@ -138,17 +136,12 @@ pub fn recv_ring(format: Format, capacities: &QpCapacities) -> (u32, usize) {
 
 /// The entries of a shared receive queue's ring, if a device with these `limits` allows it.
 pub fn check_srq(max_wr: u32, max_sge: u32, limits: &DeviceAttributes) -> Result<u32> {
-    at_most("max_wr", max_wr, limits.max_srq_wr)?;
-    at_most("max_sge", max_sge, limits.max_srq_sge.min(STATIC_PAYLOAD))?;
+    FAMILY.at_most("max_wr", max_wr, limits.max_srq_wr)?;
+    FAMILY.at_most("max_sge", max_sge, limits.max_srq_sge.min(STATIC_PAYLOAD))?;
     Ok(entries(max_wr))
 }
 
 /// The entries of a ring for `capacity`. One stays empty, so that full differs from empty.
 pub fn entries(capacity: u32) -> u32 {
     (capacity + 1).next_power_of_two()
-}
-
-fn at_most(name: &str, value: u32, limit: u32) -> Result<()> {
-    ensure!(value <= limit, "{name} is {value}, but bnxt_re allows {limit}");
-    Ok(())
 }

@@ -6,7 +6,7 @@ use adverb_verbs::{
     Status,
 };
 
-use crate::codes::Codes;
+use crate::codes::{Bits, Codes, Receipts};
 
 /// The bytes in the unit that descriptors are made of.
 pub const SLOT: usize = 16;
@@ -20,7 +20,7 @@ layouts! {
     Header[16] { kind: u8, flags: u8, slots: u8, reserved: u8, word: u32, operand: u64 }
     Buffer[16] { address: u64, key: u32, length: u32 }
     /// The last word of a completion entry, which the device writes last.
-    Trailer[8] { control: u8, status: u8, flags: u16, tag: u32 }
+    Trailer[8] { control: u8, status: u8, flags: u8, reserved: u8, tag: u32 }
     Entry[32] { body: [u64; 3], trailer: Trailer }
 }
 
@@ -52,12 +52,12 @@ pub mod kind {
 }
 
 const READ_FENCE: u8 = 1 << 1;
-const FLAGS: [(SendFlags, u8); 4] = [
+const FLAGS: Bits<SendFlags, 4> = Bits([
     (SendFlags::SIGNALED, 1 << 0),
     (SendFlags::FENCE, 1 << 2),
     (SendFlags::SOLICITED, 1 << 3),
     (SendFlags::INLINE, 1 << 4),
-];
+]);
 
 /// The first two slots of a send.
 #[derive(Clone, Copy)]
@@ -101,7 +101,7 @@ impl SendHead {
             }
             _ => (kind::SEND, 0, length, address),
         };
-        let flags = FLAGS.iter().map(|&(flag, bit)| bit * u8::from(flags.contains(flag))).sum();
+        let flags = FLAGS.encode(flags);
         Self {
             header: Header { kind, flags, slots: slots as u8, reserved: 0, word, operand },
             operands,
@@ -130,8 +130,7 @@ impl SendHead {
 
     #[inline]
     pub fn flags(&self) -> SendFlags {
-        let bits = self.header.flags | (self.header.flags & READ_FENCE) << 1;
-        FLAGS.iter().filter(|(_, bit)| bits & bit != 0).map(|&(flag, _)| flag).collect()
+        FLAGS.decode(self.header.flags | (self.header.flags & READ_FENCE) << 1)
     }
 
     /// The bytes that it moves, unless it is an atomic.
@@ -171,10 +170,8 @@ pub mod entry {
 impl Trailer {
     /// Where it lies in an entry.
     pub const AT: usize = 24;
-    pub const FROM_SRQ: u16 = 1 << 0;
-    pub const IMMEDIATE: u16 = 1 << 1;
-    pub const INVALIDATED: u16 = 1 << 2;
-    pub const WRITE: u16 = 1 << 3;
+    /// In `flags`, beside those of [`RECEIPTS`].
+    pub const FROM_SRQ: u8 = 1 << 0;
     /// The bits of `tag` that a receive's descriptor gave it.
     pub const TAG: u32 = 0xf_ffff;
 
@@ -201,7 +198,7 @@ impl Entry {
 
     #[inline(always)]
     pub fn new(kind: u8, status: u8, body: [u64; 3]) -> Self {
-        Self { body, trailer: Trailer { control: kind << 1, status, flags: 0, tag: 0 } }
+        Self { body, trailer: Trailer { control: kind << 1, status, ..Trailer::default() } }
     }
 
     #[inline(always)]
@@ -215,6 +212,8 @@ impl Entry {
         self.trailer.tag |= (qp.0 >> 16) << 24;
     }
 }
+
+pub const RECEIPTS: Receipts = Receipts { immediate: 1 << 1, invalidated: 1 << 2, write: 1 << 3 };
 
 pub const SEND_CODES: Codes = Codes(&[
     Status::Success,

@@ -9,7 +9,7 @@ use adverb_verbs::*;
 use proptest::prelude::*;
 use tempfile::TempDir;
 
-use super::layouts::{Entry, Header, Trailer, entry, join};
+use super::layouts::{Entry, Header, RECEIPTS, entry, join};
 use super::{BnxtRe, BnxtReHardware, abi};
 use crate::driver::DriverContext;
 use crate::model::ModelDevice;
@@ -64,7 +64,7 @@ fn receives_report_a_whole_sender_and_an_invalidated_key() {
     let handle = tap.qp().handle;
     let mut datagram = Entry::new(entry::RECV_UD, 0, [0, handle, 0x0001 << 48]);
     let mut invalidation = Entry::new(entry::RECV_RC, 0, [join(0, 0xabcd), handle, 0]);
-    (datagram.trailer.tag, invalidation.trailer.flags) = (0x01 << 24, Trailer::INVALIDATED);
+    (datagram.trailer.tag, invalidation.trailer.flags) = (0x01 << 24, RECEIPTS.invalidated);
     tap.complete(&[datagram, invalidation]);
     assert_eq!(end.next().source_qp, QpNumber(0x1_0001));
     assert_eq!(end.next().invalidated(), Some(Key(0xabcd)));

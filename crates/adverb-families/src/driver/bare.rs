@@ -1,36 +1,27 @@
 //! Queue pairs that have no queues: XRC targets, and those for RSS.
 
-use adverb_uverbs::abi::{self, Command};
+use adverb_uverbs::abi::{self};
 use adverb_verbs::provider::QueuePair;
 use adverb_verbs::{
     Batch, Error, EventsDelivered, FlowId, FlowRule, PostError, QpAttributes, QpCapacities, QpMask,
     QpNumber, QpSpec, QpType, RecvRequest, Result, SendRequest, Token, XrcdId,
 };
 
-use super::context::Line;
-use super::lifetime::Lifetime;
+use super::object::Object;
 use super::qp::modification;
-use super::steering::create_flow;
+
 use super::{Creation, Driver, DriverContext, Extras};
 
 pub(super) struct BareQp {
-    line: Line,
-    handle: u32,
+    object: Object,
     number: QpNumber,
     query: QpMask,
-    lifetime: Lifetime,
 }
 
 impl BareQp {
     pub(super) fn new<D: Driver>(context: &DriverContext<D>, created: abi::QpCreated) -> Self {
-        let (line, number) = (context.line.clone(), QpNumber(created.number));
-        Self {
-            line,
-            handle: created.handle,
-            number,
-            query: D::QUERY,
-            lifetime: Lifetime::new("QP"),
-        }
+        let object = Object::new(&context.line, "QP", created.handle);
+        Self { object, number: QpNumber(created.number), query: D::QUERY }
     }
 
     pub(super) fn create_target<D: Driver>(
@@ -64,11 +55,6 @@ impl BareQp {
             abi::OpenQp { token: token.0, xrcd: xrcd.0, number: number.0, kind, reserved: [0; 7] };
         Ok(Self::new(context, context.channel().call(&request)?))
     }
-
-    fn call<C: Command>(&self, request: &C) -> Result<C::Response> {
-        self.lifetime.check()?;
-        self.line.channel.call(request)
-    }
 }
 
 impl QueuePair for BareQp {
@@ -81,11 +67,11 @@ impl QueuePair for BareQp {
     }
 
     fn query(&self) -> Result<QpAttributes> {
-        Ok((&self.call(&abi::QueryQp { handle: self.handle, mask: self.query.bits() })?).into())
+        self.object.query_qp(self.query)
     }
 
     fn modify(&self, attributes: &QpAttributes, mask: QpMask) -> Result<()> {
-        self.call(&modification(self.handle, attributes, mask)?)
+        self.object.call(&modification(self.object.handle, attributes, mask)?)
     }
 
     unsafe fn post_send(&self, _: &[SendRequest<'_>], _: Batch) -> Result<(), PostError> {
@@ -97,13 +83,10 @@ impl QueuePair for BareQp {
     }
 
     fn create_flow(&self, rule: &FlowRule) -> Result<FlowId> {
-        self.lifetime.check()?;
-        create_flow(&self.line, self.handle, rule)
+        self.object.create_flow(rule)
     }
 
     fn destroy(&self) -> Result<EventsDelivered> {
-        let request = abi::DestroyQp { handle: self.handle, reserved: 0 };
-        let asynchronous = self.lifetime.end(|| self.line.channel.call(&request))?;
-        Ok(EventsDelivered { completion: 0, asynchronous })
+        self.object.destroy_qp()
     }
 }

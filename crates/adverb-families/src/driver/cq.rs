@@ -11,17 +11,15 @@ use adverb_verbs::{Completion, CqId, CqSpec, EventsDelivered, Notify, QpNumber, 
 
 use super::context::{Cqs, Line};
 use super::events::Listeners;
-use super::lifetime::Lifetime;
+use super::object::Object;
 use super::{Completions, Creation, Directory, Driver, DriverContext, EventCount, Extras, Step};
 
 /// A completion queue of the family `D`.
 pub struct DriverCq<D: Driver> {
     reader: Arc<Lock<Reader<D::Completions>>>,
-    line: Line,
-    id: CqId,
+    object: Object,
     capacity: AtomicU32,
     spec: CqSpec,
-    lifetime: Lifetime,
     cqs: Arc<Cqs<D>>,
     listeners: Arc<Listeners>,
 }
@@ -111,7 +109,7 @@ impl<D: Driver> DriverCq<D> {
     /// Polls, and tells `sink` each completion's place among those of this call.
     #[inline(always)]
     pub fn poll_into(&self, limit: usize, sink: impl FnMut(usize, &Completion)) -> usize {
-        self.line.turn(Queue::Completion(self.id.0));
+        self.object.line.turn(Queue::Completion(self.object.handle));
         let mut reader = self.reader.lock();
         if !reader.backlog.is_empty() {
             return reader.poll_backlog(limit, sink);
@@ -128,7 +126,7 @@ impl<D: Driver> DriverCq<D> {
     pub(crate) fn expose<T>(&self, look: impl FnOnce(&D::Completions) -> T) -> T {
         let mut reader = self.reader.lock();
         reader.is_exposed = true;
-        self.line.channel.watch(Queue::Completion(self.id.0));
+        self.object.line.channel.watch(Queue::Completion(self.object.handle));
         look(&reader.ring)
     }
 
@@ -139,17 +137,11 @@ impl<D: Driver> DriverCq<D> {
     ) -> Result<Self> {
         D::EXTRAS.check(Extras::TIMESTAMPS, spec.timestamps)?;
         D::EXTRAS.check(Extras::IGNORING_OVERRUN, spec.ignore_overrun)?;
-        let request = abi::CreateCq {
-            token: spec.token.0,
-            capacity: spec.capacity,
-            vector: spec.vector,
-            channel: spec.channel.map_or(-1, |channel| channel.0.cast_signed()),
-            reserved: 0,
-        };
+
         let events = EventCount::default();
         let (created, ring) = Creation::run(
             context.channel(),
-            request,
+            creation(spec),
             |creation| {
                 creation.flags = (abi::CQ_TIMESTAMPS * u32::from(spec.timestamps))
                     | (abi::CQ_IGNORES_OVERRUN * u32::from(spec.ignore_overrun));
@@ -168,20 +160,30 @@ impl<D: Driver> DriverCq<D> {
         }
         Ok(Self {
             reader,
-            line: context.line.clone(),
-            id,
+            object: Object::new(&context.line, "CQ", id.0),
             capacity: created.capacity.into(),
             spec: *spec,
-            lifetime: Lifetime::new("CQ"),
+
             cqs: context.cqs.clone(),
             listeners: context.listeners.clone(),
         })
     }
 }
 
+/// The command that creates a completion queue.
+fn creation(spec: &CqSpec) -> abi::CreateCq {
+    abi::CreateCq {
+        token: spec.token.0,
+        capacity: spec.capacity,
+        vector: spec.vector,
+        channel: spec.channel.map_or(-1, |channel| channel.0.cast_signed()),
+        reserved: 0,
+    }
+}
+
 impl<D: Driver> CompletionQueue for DriverCq<D> {
     fn id(&self) -> CqId {
-        self.id
+        CqId(self.object.handle)
     }
 
     fn capacity(&self) -> u32 {
@@ -194,30 +196,29 @@ impl<D: Driver> CompletionQueue for DriverCq<D> {
 
     fn arm(&self, notify: Notify) -> Result<()> {
         let mut reader = self.reader.lock();
-        self.lifetime.check()?;
-        reader.arm(&self.line, self.id, notify)
+        self.object.channel()?;
+        reader.arm(&self.object.line, self.id(), notify)
     }
 
     fn resize(&self, capacity: u32) -> Result<()> {
         let mut reader = self.reader.lock();
-        self.lifetime.check()?;
+        let channel = self.object.channel()?;
         let Reader { ring, backlog, qps, .. } = &mut *reader;
         let mut drain =
             |ring: &mut D::Completions| backlog.extend(std::iter::from_fn(|| ring.next(qps)));
-        self.capacity
-            .store(ring.resize(&*self.line.channel, capacity, &mut drain)?, Ordering::Relaxed);
+        self.capacity.store(ring.resize(channel, capacity, &mut drain)?, Ordering::Relaxed);
         Ok(())
     }
 
     fn destroy(&self) -> Result<EventsDelivered> {
         // The handle may be given out again at once, so it leaves the table in the same step.
         let mut cqs = self.cqs.lock();
-        let request = abi::DestroyCq { handle: self.id.0, reserved: 0 };
-        let destroyed = self.lifetime.end(|| self.line.channel.call(&request))?;
-        cqs.remove(&self.id);
-        self.reader.lock().ring.release(&*self.line.channel);
+        let request = abi::DestroyCq { handle: self.object.handle, reserved: 0 };
+        let destroyed = self.object.destroy(&request)?;
+        cqs.remove(&self.id());
+        self.reader.lock().ring.release(&*self.object.line.channel);
         if let Some(channel) = self.spec.channel {
-            self.listeners.remove(channel, self.spec.token, self.id);
+            self.listeners.remove(channel, self.spec.token, self.id());
         }
         Ok(EventsDelivered {
             completion: destroyed.completion_events,

@@ -9,17 +9,19 @@ mod cq;
 mod creation;
 mod directory;
 mod events;
+pub(crate) mod grant;
 mod handles;
 mod inline;
 mod keys;
-pub mod ledger;
-mod lifetime;
+pub(crate) mod ledger;
+mod object;
 mod posting;
 mod qp;
 mod srq;
+mod srq_table;
 mod steering;
 mod step;
-pub mod tags;
+pub(crate) mod tags;
 
 use adverb_uverbs::abi::Command;
 use adverb_uverbs::steering::CreateWq;
@@ -35,10 +37,12 @@ pub use cq::DriverCq;
 pub use creation::Creation;
 pub use directory::Directory;
 pub use events::EventCount;
-pub use handles::{Handle, Handles};
-pub use inline::{inline_pieces, inline_words};
+pub(crate) use grant::Grant;
+pub(crate) use handles::{Handle, Handles};
+pub(crate) use inline::{inline_pieces, inline_words};
 pub use keys::{Keys, KnownRegion, KnownWindow};
 pub use qp::DriverQp;
+pub(crate) use srq_table::SrqTable;
 pub use step::Step;
 
 bitflags! {
@@ -86,7 +90,7 @@ pub trait Driver: Sized + Send + Sync + 'static {
     type QpOptions: Default;
 
     /// The attributes that the device lets a query ask for.
-    const QUERY: QpMask;
+    const QUERY: QpMask = QpMask::from_bits_retain(u32::MAX);
     /// The number by which methods name its half in the kernel, if that registers descriptors.
     const NUMBER: Option<u32> = None;
     /// What it can do beyond the usual. Flags then need [`Creation::lend_flagged`].
@@ -94,6 +98,14 @@ pub trait Driver: Sized + Send + Sync + 'static {
 
     /// Makes the channel a context.
     fn open(channel: &dyn Channel) -> Result<(Self, abi::ContextCreated)>;
+
+    /// Spells the version of a device's firmware.
+    fn firmware(version: u64) -> String;
+
+    /// The attributes that a device claims, before its driver has taken any away.
+    fn claimed(device: &abi::DeviceEx) -> DeviceAttributes {
+        DeviceAttributes { firmware: Self::firmware(device.base.firmware), ..device.into() }
+    }
 
     /// The device's features and limits.
     fn attributes(&self) -> DeviceAttributes;

@@ -3,19 +3,18 @@
 use std::sync::Arc;
 
 use adverb_nic::Lock;
-use adverb_uverbs::abi::Command;
 use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::QueuePair;
 use adverb_verbs::{
-    Batch, CqId, Error, EventsDelivered, FlowId, FlowRule, Gid, Lid, PostError, QpAttributes,
+    Batch, CqId, Error, EventsDelivered, FlowId, FlowRule, Gid, Lid, PdId, PostError, QpAttributes,
     QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, RecvRequest, Result, SendRequest,
 };
 
-use super::context::{Cqs, Line};
+use super::context::Cqs;
 use super::cq::Reader;
-use super::lifetime::Lifetime;
+use super::object::Object;
 use super::posting::Poster;
-use super::steering::create_flow;
+
 use super::{Creation, Driver, DriverContext, Extras, Queues, WorkQueue, foreign};
 
 /// A queue pair of the family `D`.
@@ -24,13 +23,11 @@ use super::{Creation, Driver, DriverContext, Extras, Queues, WorkQueue, foreign}
 pub struct DriverQp<D: Driver> {
     send: Poster<D::SendQueue>,
     recv: Option<Poster<D::RecvQueue>>,
-    line: Line,
-    handle: u32,
+    object: Object,
     number: QpNumber,
     capacities: QpCapacities,
     cqs: [Arc<Lock<Reader<D::Completions>>>; 2],
     table: Arc<Cqs<D>>,
-    lifetime: Lifetime,
 }
 
 impl<D: Driver> DriverQp<D> {
@@ -48,18 +45,7 @@ impl<D: Driver> DriverQp<D> {
         let table = context.cqs.lock();
         let find = |cq: CqId| table.get(&cq).cloned().ok_or_else(|| foreign("CQ"));
         let cqs = [find(send_cq)?, find(recv_cq)?];
-        let request = abi::CreateQp {
-            token: spec.token.0,
-            pd: pd.0,
-            send_cq: send_cq.0,
-            recv_cq: recv_cq.0,
-            srq: spec.srq.map_or(0, |srq| srq.0),
-            capacities: spec.capacities.into(),
-            signal_all: spec.signal_all.into(),
-            kind: spec.kind as u8,
-            has_srq: spec.srq.is_some().into(),
-            reserved: 0,
-        };
+        let request = creation(spec, pd, [send_cq, recv_cq]);
         let (created, Queues { send, recv, tracker }) = Creation::run(
             context.channel(),
             request,
@@ -76,26 +62,19 @@ impl<D: Driver> DriverQp<D> {
         Ok(Self {
             send: Poster::new(send, QpState::Reset, Queue::Send(handle)),
             recv: recv.map(|recv| Poster::new(recv, QpState::Reset, Queue::Recv(handle))),
-            line: context.line.clone(),
-            handle,
+            object: Object::new(&context.line, "QP", handle),
             number,
             capacities: created.capacities.into(),
             cqs,
             table: context.cqs.clone(),
-            lifetime: Lifetime::new("QP"),
         })
     }
 
     /// Looks at the family's send queue, for a program that will write descriptors itself.
     pub(crate) fn expose<T>(&self, look: impl FnOnce(&D::SendQueue) -> T) -> T {
-        self.line.channel.watch(Queue::Recv(self.handle));
-        self.line.channel.watch(Queue::Send(self.handle));
+        self.object.line.channel.watch(Queue::Recv(self.object.handle));
+        self.object.line.channel.watch(Queue::Send(self.object.handle));
         look(&self.send.locked.lock().0)
-    }
-
-    fn call<C: Command>(&self, request: &C) -> Result<C::Response> {
-        self.lifetime.check()?;
-        self.line.channel.call(request)
     }
 
     /// Runs a command that may take it to another state, while nothing is posted.
@@ -123,6 +102,22 @@ impl<D: Driver> DriverQp<D> {
     }
 }
 
+/// The command that creates a queue pair.
+fn creation(spec: &QpSpec, pd: PdId, [send_cq, recv_cq]: [CqId; 2]) -> abi::CreateQp {
+    abi::CreateQp {
+        token: spec.token.0,
+        pd: pd.0,
+        send_cq: send_cq.0,
+        recv_cq: recv_cq.0,
+        srq: spec.srq.map_or(0, |srq| srq.0),
+        capacities: spec.capacities.into(),
+        signal_all: spec.signal_all.into(),
+        kind: spec.kind as u8,
+        has_srq: spec.srq.is_some().into(),
+        reserved: 0,
+    }
+}
+
 /// The command that sets the attributes in `mask`.
 pub(super) fn modification(
     handle: u32,
@@ -146,18 +141,18 @@ impl<D: Driver> QueuePair for DriverQp<D> {
     }
 
     fn query(&self) -> Result<QpAttributes> {
-        Ok((&self.call(&abi::QueryQp { handle: self.handle, mask: D::QUERY.bits() })?).into())
+        self.object.query_qp(D::QUERY)
     }
 
     fn modify(&self, attributes: &QpAttributes, mask: QpMask) -> Result<()> {
         D::EXTRAS.check(Extras::RATE_LIMITS, mask.contains(QpMask::RATE_LIMIT))?;
-        let base = modification(self.handle, attributes, mask)?;
+        let base = modification(self.object.handle, attributes, mask)?;
         self.change(mask.contains(QpMask::STATE).then_some(attributes.state), |queue| {
-            self.lifetime.check()?;
             if !mask.contains(QpMask::RATE_LIMIT) {
-                return D::modify_qp(&*self.line.channel, &base, queue);
+                return D::modify_qp(self.object.channel()?, &base, queue);
             }
-            self.call(&abi::ModifyQpEx { base, rate_limit: attributes.rate_limit, reserved: 0 })
+            self.object
+                .call(&abi::ModifyQpEx { base, rate_limit: attributes.rate_limit, reserved: 0 })
                 .map(drop)
         })
     }
@@ -169,7 +164,7 @@ impl<D: Driver> QueuePair for DriverQp<D> {
         batch: Batch,
     ) -> Result<(), PostError> {
         // SAFETY: the caller's promise.
-        unsafe { self.send.post(&self.line, requests, batch) }
+        unsafe { self.send.post(&self.object.line, requests, batch) }
     }
 
     #[inline(always)]
@@ -183,30 +178,37 @@ impl<D: Driver> QueuePair for DriverQp<D> {
             return Err(PostError { index: 0, error });
         };
         // SAFETY: the caller's promise.
-        unsafe { recv.post(&self.line, requests, batch) }
+        unsafe { recv.post(&self.object.line, requests, batch) }
     }
 
     fn attach(&self, group: Gid, lid: Lid) -> Result<()> {
-        self.call(&abi::Attach { gid: group.0, handle: self.handle, lid: lid.0, reserved: 0 })
+        self.object.call(&abi::Attach {
+            gid: group.0,
+            handle: self.object.handle,
+            lid: lid.0,
+            reserved: 0,
+        })
     }
 
     fn detach(&self, group: Gid, lid: Lid) -> Result<()> {
-        self.call(&abi::Detach { gid: group.0, handle: self.handle, lid: lid.0, reserved: 0 })
+        self.object.call(&abi::Detach {
+            gid: group.0,
+            handle: self.object.handle,
+            lid: lid.0,
+            reserved: 0,
+        })
     }
 
     fn create_flow(&self, rule: &FlowRule) -> Result<FlowId> {
-        self.lifetime.check()?;
-        create_flow(&self.line, self.handle, rule)
+        self.object.create_flow(rule)
     }
 
     fn destroy(&self) -> Result<EventsDelivered> {
         // Its number may be given out again at once, so no other QP is made until it is forgotten.
         let _table = self.table.lock();
-        let request = abi::DestroyQp { handle: self.handle, reserved: 0 };
-        let destroy = |_: &mut _| self.lifetime.end(|| self.line.channel.call(&request));
-        let asynchronous = self.change(Some(QpState::Reset), destroy)?;
+        let delivered = self.change(Some(QpState::Reset), |_| self.object.destroy_qp())?;
         self.cqs.iter().for_each(|cq| cq.lock().qps.remove(self.number));
-        self.send.locked.lock().0.release(&*self.line.channel);
-        Ok(EventsDelivered { completion: 0, asynchronous })
+        self.send.locked.lock().0.release(&*self.object.line.channel);
+        Ok(delivered)
     }
 }

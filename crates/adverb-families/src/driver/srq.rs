@@ -10,18 +10,15 @@ use adverb_verbs::{
     SrqId, SrqNumber, SrqSpec, XrcdId,
 };
 
-use super::context::Line;
 use super::cq::Reader;
-use super::lifetime::Lifetime;
+use super::object::Object;
 use super::posting::Poster;
 use super::{Creation, Driver, DriverContext, WorkQueue, foreign};
 
 pub(super) struct DriverSrq<D: Driver> {
     queue: Poster<D::RecvQueue>,
-    line: Line,
-    handle: u32,
+    object: Object,
     xrc: Option<Xrc<D>>,
-    lifetime: Lifetime,
 }
 
 /// An XRC queue's number, and where its completion queue lists it.
@@ -63,13 +60,13 @@ impl<D: Driver> DriverSrq<D> {
     ) -> Self {
         // It has no states, and takes requests as a ready queue pair's receive queue does.
         let queue = Poster::new(queue, QpState::Rts, Queue::SharedRecv(handle));
-        Self { queue, line: context.line.clone(), handle, xrc, lifetime: Lifetime::new("SRQ") }
+        Self { queue, object: Object::new(&context.line, "SRQ", handle), xrc }
     }
 }
 
 impl<D: Driver> SharedReceiveQueue for DriverSrq<D> {
     fn id(&self) -> SrqId {
-        SrqId(self.handle)
+        SrqId(self.object.handle)
     }
 
     fn number(&self) -> Option<SrqNumber> {
@@ -77,32 +74,30 @@ impl<D: Driver> SharedReceiveQueue for DriverSrq<D> {
     }
 
     fn query(&self) -> Result<SrqAttributes> {
-        self.lifetime.check()?;
         let abi::Srq { max_wr, max_sge, limit, .. } =
-            self.line.channel.call(&abi::QuerySrq { handle: self.handle, reserved: 0 })?;
+            self.object.call(&abi::QuerySrq { handle: self.object.handle, reserved: 0 })?;
         Ok(SrqAttributes { max_wr, max_sge, limit })
     }
 
     fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
-        self.lifetime.check()?;
         let request = abi::ModifySrq {
-            handle: self.handle,
+            handle: self.object.handle,
             mask: u32::from(max_wr.is_some()) | u32::from(limit.is_some()) << 1,
             max_wr: max_wr.unwrap_or(0),
             limit: limit.unwrap_or(0),
         };
-        D::modify_srq(&*self.line.channel, &request, &mut self.queue.locked.lock().0)
+        D::modify_srq(self.object.channel()?, &request, &mut self.queue.locked.lock().0)
     }
 
     unsafe fn post(&self, requests: &[RecvRequest<'_>], batch: Batch) -> Result<(), PostError> {
         // SAFETY: the caller's promise.
-        unsafe { self.queue.post(&self.line, requests, batch) }
+        unsafe { self.queue.post(&self.object.line, requests, batch) }
     }
 
     fn destroy(&self) -> Result<EventsDelivered> {
-        let request = abi::DestroySrq { handle: self.handle, reserved: 0 };
-        let asynchronous = self.lifetime.end(|| self.line.channel.call(&request))?;
-        self.queue.locked.lock().0.release(&*self.line.channel);
+        let request = abi::DestroySrq { handle: self.object.handle, reserved: 0 };
+        let asynchronous = self.object.destroy(&request)?;
+        self.queue.locked.lock().0.release(&*self.object.line.channel);
         self.xrc.iter().for_each(|xrc| xrc.reader.lock().remove_xrc(xrc.alias));
         Ok(EventsDelivered { completion: 0, asynchronous })
     }

@@ -1,34 +1,26 @@
-//! Flow rules, work queues, indirection tables and RSS queue pairs.
+//! Work queues, indirection tables and RSS queue pairs.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use adverb_nic::Lock;
-use adverb_uverbs::steering::{
-    CreateFlow, CreateTable, CreateWq, DestroyWq, ModifyWq, QP_HAS_TABLE,
-};
+use adverb_uverbs::steering::{CreateTable, CreateWq, DestroyWq, ModifyWq, QP_HAS_TABLE};
 use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::QueuePair;
 use adverb_verbs::{
-    Batch, Error, EventsDelivered, FlowId, FlowRule, PostError, QpAttributes, QpCapacities, QpMask,
-    QpNumber, QpSpec, QpState, QpType, RecvRequest, Result, RssSpec, SendRequest, TableId, ensure,
+    Batch, Error, EventsDelivered, PostError, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec,
+    QpState, QpType, RecvRequest, Result, RssSpec, SendRequest, TableId, ensure,
 };
 use zerocopy::IntoBytes;
 
 use super::bare::BareQp;
-use super::context::Line;
 use super::cq::Reader;
-use super::lifetime::Lifetime;
+use super::object::Object;
 use super::posting::Poster;
 use super::{Creation, Driver, DriverContext, WorkQueue, foreign};
 
 /// The handles of a context's work queues. Its lock is taken before any queue's.
 pub(super) type Wqs = Lock<HashMap<QpNumber, u32>>;
-
-pub(super) fn create_flow(line: &Line, qp: u32, rule: &FlowRule) -> Result<FlowId> {
-    let (request, specifications) = CreateFlow::encode(qp, rule)?;
-    Ok(FlowId(line.channel.call_long(&request, &specifications)?.handle))
-}
 
 pub(super) fn create_table<D: Driver>(
     context: &DriverContext<D>,
@@ -67,13 +59,11 @@ pub(super) fn create_rss_qp<D: Driver>(
 /// A work queue of the family `D`.
 pub(super) struct DriverWq<D: Driver> {
     queue: Poster<D::RecvQueue>,
-    line: Line,
-    handle: u32,
+    object: Object,
     number: QpNumber,
     capacities: QpCapacities,
     cq: Arc<Lock<Reader<D::Completions>>>,
     wqs: Arc<Wqs>,
-    lifetime: Lifetime,
 }
 
 impl<D: Driver> DriverWq<D> {
@@ -103,13 +93,11 @@ impl<D: Driver> DriverWq<D> {
         cq.lock().qps.insert(number, tracker);
         Ok(Self {
             queue: Poster::new(queue, QpState::Reset, Queue::Recv(handle)),
-            line: context.line.clone(),
-            handle,
+            object: Object::new(&context.line, "work queue", handle),
             number,
             capacities: QpCapacities { max_recv_wr, max_recv_sge, ..QpCapacities::default() },
             cq,
             wqs: context.wqs.clone(),
-            lifetime: Lifetime::new("work queue"),
         })
     }
 
@@ -140,10 +128,9 @@ impl<D: Driver> QueuePair for DriverWq<D> {
     }
 
     fn modify(&self, attributes: &QpAttributes, mask: QpMask) -> Result<()> {
-        let request = ModifyWq::encode(self.handle, attributes, mask)?;
+        let request = ModifyWq::encode(self.object.handle, attributes, mask)?;
         self.change(mask.contains(QpMask::STATE).then_some(attributes.state), || {
-            self.lifetime.check()?;
-            self.line.channel.call(&request)
+            self.object.call(&request)
         })
     }
 
@@ -157,12 +144,13 @@ impl<D: Driver> QueuePair for DriverWq<D> {
         batch: Batch,
     ) -> Result<(), PostError> {
         // SAFETY: the caller's promise.
-        unsafe { self.queue.post(&self.line, requests, batch) }
+        unsafe { self.queue.post(&self.object.line, requests, batch) }
     }
 
     fn destroy(&self) -> Result<EventsDelivered> {
-        let (mut wqs, request) = (self.wqs.lock(), DestroyWq { comp_mask: 0, handle: self.handle });
-        let destroy = || self.lifetime.end(|| self.line.channel.call(&request));
+        let (mut wqs, request) =
+            (self.wqs.lock(), DestroyWq { comp_mask: 0, handle: self.object.handle });
+        let destroy = || self.object.destroy(&request);
         let destroyed = self.change(Some(QpState::Reset), destroy)?;
         self.cq.lock().qps.remove(self.number);
         wqs.remove(&self.number);

@@ -3,36 +3,9 @@
 //! The free tags wait in a ring that posting takes from and polling adds to, so neither needs the
 //! other's lock.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
-use std::sync::{Arc, Weak};
-
-use adverb_nic::Lock;
-use adverb_verbs::{Result, SrqId};
-
-use super::foreign;
-
-/// The polling side of a shared receive queue, which any number of completion queues retire from.
-pub type SharedTags = Arc<Lock<Tags>>;
-
-/// The tags of a context's shared receive queues, for its queue pairs to find.
-#[derive(Default)]
-pub struct SrqTags(Lock<HashMap<SrqId, Weak<Lock<Tags>>>>);
-
-impl SrqTags {
-    /// Lists a queue for as long as the result is kept.
-    pub fn add(&self, srq: SrqId, issuer: &Issuer) -> SharedTags {
-        let tags = Arc::new(Lock::new(issuer.tags()));
-        self.0.lock().insert(srq, Arc::downgrade(&tags));
-        tags
-    }
-
-    /// The tags of a queue.
-    pub fn find(&self, srq: SrqId) -> Result<SharedTags> {
-        self.0.lock().get(&srq).and_then(Weak::upgrade).ok_or_else(|| foreign("SRQ"))
-    }
-}
 
 /// The polling side. One thread at a time may use it or any of its clones.
 #[derive(Clone)]

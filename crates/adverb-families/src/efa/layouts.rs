@@ -1,7 +1,7 @@
 //! Descriptors, completion entries and doorbells. The device is little-endian, as its hosts are.
 
 use adverb_uverbs::layouts;
-use adverb_verbs::{Immediate, Key, Sge, Status};
+use adverb_verbs::{Key, Sge, Status};
 
 /// The bytes in a send descriptor that hold its buffers, or its inline data.
 pub const SEND_PAYLOAD: usize = 32;
@@ -38,9 +38,21 @@ pub type EntryTail = [u8; 16];
 
 /// What a request does, in descriptors and entries alike.
 pub mod operation {
+    use adverb_verbs::CompletionOpcode;
+
     pub const SEND: u8 = 0;
     pub const READ: u8 = 1;
     pub const WRITE: u8 = 2;
+
+    /// The opcode that a request of the send queue completes with.
+    #[inline(always)]
+    pub fn completion_opcode(code: u8) -> CompletionOpcode {
+        match code {
+            READ => CompletionOpcode::Read,
+            WRITE => CompletionOpcode::Write,
+            _ => CompletionOpcode::Send,
+        }
+    }
 }
 
 impl SendDescriptor {
@@ -51,6 +63,11 @@ impl SendDescriptor {
     pub const PHASE: u16 = 1 << 8;
     /// Always set: it is metadata, it is both first and last, and it wants a completion.
     pub const REQUIRED: u16 = 1 << 7 | 1 << 10 | 1 << 11 | 1 << 12;
+
+    #[inline(always)]
+    pub fn operation(&self) -> u8 {
+        (self.control & Self::OPERATION) as u8
+    }
 }
 
 impl RecvDescriptor {
@@ -89,17 +106,6 @@ impl Buffer {
     pub fn to_sge(self) -> Sge {
         Sge { address: self.address, length: self.length, key: Key(self.key & KEY_MASK) }
     }
-}
-
-/// The device holds an immediate as a number.
-#[inline(always)]
-pub fn from_immediate(immediate: Immediate) -> u32 {
-    u32::from_be_bytes(immediate.0)
-}
-
-#[inline(always)]
-pub fn to_immediate(number: u32) -> Immediate {
-    Immediate(number.to_be_bytes())
 }
 
 /// The device's codes that say more than a [`Status`] can.

@@ -9,11 +9,18 @@ mod tests;
 
 pub use abi::Capabilities;
 pub use driver::{CqOptions, Efa, Limits, QpOptions, address_number};
-pub use model::EfaHardware;
+pub(crate) use model::EfaHardware;
 
+use crate::family::Family;
+
+const FAMILY: Family = Family("EFA");
 /// The PCI vendor id of Amazon.
-pub const VENDOR: u16 = 0x1d0f;
+const VENDOR: u16 = 0x1d0f;
 /// The PCI device ids that the driver serves.
-pub const PARTS: std::ops::RangeInclusive<u16> = 0xefa0..=0xefa4;
+const PARTS: std::ops::RangeInclusive<u16> = 0xefa0..=0xefa4;
 /// The version of its part of the ABI.
-pub const DRIVER_ABI: u32 = 1;
+const DRIVER_ABI: u32 = 1;
+
+pub(crate) fn serves((vendor, part): (u16, u16), abi: u32) -> bool {
+    vendor == VENDOR && PARTS.contains(&part) && abi == DRIVER_ABI
+}

@@ -2,6 +2,7 @@
 
 use adverb_verbs::{QpCapacities, Result, ensure};
 
+use super::FAMILY;
 use super::abi::{ContextOpened, feature};
 use super::layouts::{Generation, PAGE, QUANTUM};
 
@@ -50,13 +51,9 @@ impl Geometry {
     /// The rings whose numbers of slots are the depths in `capacities`, as a command gives them.
     pub fn named(device: &ContextOpened, capacities: &QpCapacities) -> Result<Self> {
         let QpCapacities { max_send_sge, max_recv_sge, max_inline_data, .. } = *capacities;
-        for (name, value, limit) in [
-            ("max_send_sge", max_send_sge, device.max_sge),
-            ("max_recv_sge", max_recv_sge, device.max_sge),
-            ("max_inline_data", max_inline_data, device.max_inline),
-        ] {
-            ensure!(value <= limit, "{name} is {value}, but irdma allows {limit}");
-        }
+        FAMILY.at_most("max_send_sge", max_send_sge, device.max_sge)?;
+        FAMILY.at_most("max_recv_sge", max_recv_sge, device.max_sge)?;
+        FAMILY.at_most("max_inline_data", max_inline_data, device.max_inline)?;
         let (send_shift, recv_shift) = match Generation::of(device) {
             Generation::First => (shift(Generation::First, max_send_sge, max_inline_data), 2),
             // An immediate takes the place of a fragment.

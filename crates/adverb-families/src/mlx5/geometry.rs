@@ -2,17 +2,12 @@
 
 use adverb_verbs::{Error, Operations, QpCapacities, QpType, Result, ensure};
 
+use super::FAMILY;
 use super::abi::ContextOpened;
 use super::layouts::{BLOCK, INLINE_HEADER, SEGMENT, head_segments};
 
 const SEGMENT_BYTES: u32 = SEGMENT as u32;
 const MAX_CQ_ENTRIES: u32 = 1 << 24;
-
-/// Refuses a `value` that is above its `limit`.
-pub fn check_limit(name: &str, value: u32, limit: u32) -> Result<()> {
-    ensure!(value <= limit, "{name} is {value}, but mlx5 allows {limit}");
-    Ok(())
-}
 
 /// A send ring. Descriptors take whole blocks, and it has room for `depth` of the longest.
 #[derive(Clone, Copy, Default)]
@@ -39,9 +34,10 @@ impl SendShape {
         let head = SEGMENT_BYTES * head_segments(kind, operations)
             + u32::from(tso_header).next_multiple_of(SEGMENT_BYTES);
         let spare = u32::from(limits.send_size).saturating_sub(head);
-        check_limit("max_send_sge", asked.max_send_sge, spare / SEGMENT_BYTES)?;
+        FAMILY.at_most("max_send_sge", asked.max_send_sge, spare / SEGMENT_BYTES)?;
         // No query reports this limit, so libfabric searches for it with queues of one request.
-        check_limit("max_inline_data", asked.max_inline_data, spare.saturating_sub(INLINE_HEADER))
+        FAMILY
+            .at_most("max_inline_data", asked.max_inline_data, spare.saturating_sub(INLINE_HEADER))
             .map_err(|error| if asked.max_send_wr == 1 { error.routine() } else { error })?;
         let inline =
             if asked.max_inline_data == 0 { 0 } else { INLINE_HEADER + asked.max_inline_data };
@@ -77,7 +73,7 @@ impl RecvShape {
         if max_wr == 0 {
             return Ok(Self::default());
         }
-        check_limit("max_recv_wr", max_wr, limits.max_recv_wr)?;
+        FAMILY.at_most("max_recv_wr", max_wr, limits.max_recv_wr)?;
         let shape = Self::holding("max_recv_sge", max_sge, signed.into(), limits)?;
         let least = (BLOCK / SEGMENT) as u32 >> shape.shift;
         Ok(Self { entries: max_wr.next_power_of_two().max(least), ..shape })
@@ -85,14 +81,18 @@ impl RecvShape {
 
     /// A shared ring. It is a list, whose last descriptor stays free.
     pub fn shared(max_wr: u32, max_sge: u32, limits: &ContextOpened) -> Result<Self> {
-        check_limit("max_wr", max_wr, limits.max_srq_wr.saturating_sub(1).min(u16::MAX.into()))?;
+        FAMILY.at_most(
+            "max_wr",
+            max_wr,
+            limits.max_srq_wr.saturating_sub(1).min(u16::MAX.into()),
+        )?;
         let shape = Self::holding("max_sge", max_sge, 1, limits)?;
         Ok(Self { entries: (max_wr + 1).next_power_of_two(), ..shape })
     }
 
     fn holding(name: &str, buffers: u32, header: u32, limits: &ContextOpened) -> Result<Self> {
         let most = u32::from(limits.recv_size) / SEGMENT_BYTES;
-        check_limit(name, buffers, most.saturating_sub(header))?;
+        FAMILY.at_most(name, buffers, most.saturating_sub(header))?;
         let shift = (buffers.max(1) + header).next_power_of_two().ilog2();
         Ok(Self { entries: 0, shift, header })
     }
@@ -120,8 +120,7 @@ pub struct CqShape {
 
 impl CqShape {
     pub fn new(capacity: u32, entry_size: u32) -> Result<Self> {
-        ensure!(capacity != 0, "cqe must be at least 1");
-        check_limit("cqe", capacity, MAX_CQ_ENTRIES - 1)?;
+        FAMILY.check_cqe(capacity, MAX_CQ_ENTRIES - 1)?;
         if !matches!(entry_size, 64 | 128) {
             return Err(Error::invalid(format!("a CQE has 64 or 128 bytes, not {entry_size}")));
         }

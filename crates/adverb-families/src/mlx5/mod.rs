@@ -12,16 +12,20 @@ pub use driver::direct::{
     CqLayout, Features, MAX_DESCRIPTOR, QpLayout, RingLayout, SrqLayout, descriptor_size,
 };
 pub use driver::{CqOptions, Mlx5, QpOptions, Scatter};
-pub use model::Mlx5Hardware;
+pub(crate) use model::Mlx5Hardware;
 
+use crate::family::Family;
+
+const FAMILY: Family = Family("mlx5");
 /// The PCI vendor id of Mellanox.
-pub const VENDOR: u16 = 0x15b3;
+const VENDOR: u16 = 0x15b3;
 /// What its devices report as their vendor: its IEEE identifier.
-pub const VENDOR_ID: u32 = 0x02c9;
+const VENDOR_ID: u32 = 0x02c9;
 /// The version of its part of the ABI.
-pub const DRIVER_ABI: u32 = 1;
+const DRIVER_ABI: u32 = 1;
 
-/// Whether the driver serves this PCI device id: Connect-IB, ConnectX-4 to 8, or a BlueField.
-pub fn serves(part: u16) -> bool {
-    matches!(part, 0x1011..=0x101f | 0x1021 | 0x1023 | 0xa2d2 | 0xa2d3 | 0xa2d6 | 0xa2dc)
+/// The devices are Connect-IB, ConnectX-4 to 8, and the BlueFields.
+pub(crate) fn serves((vendor, part): (u16, u16), abi: u32) -> bool {
+    (vendor, abi) == (VENDOR, DRIVER_ABI)
+        && matches!(part, 0x1011..=0x101f | 0x1021 | 0x1023 | 0xa2d2 | 0xa2d3 | 0xa2d6 | 0xa2dc)
 }

@@ -86,9 +86,14 @@ impl<H: Hardware> Device for ModelDevice<H> {
     }
 
     fn attributes(&self) -> Result<DeviceAttributes> {
-        let mut nic = self.nic.attributes()?;
+        let mut nic =
+            DeviceAttributes { on_demand: None, max_device_memory: 0, ..self.nic.attributes()? };
+        if !H::Driver::EXTRAS.contains(Extras::TIMESTAMPS) {
+            (nic.clock_khz, nic.timestamp_mask) = (0, 0);
+        }
         nic.raw_packets.take_if(|_| !H::Driver::EXTRAS.contains(Extras::RAW_PACKETS));
         Ok(DeviceAttributes {
+            firmware: H::Driver::firmware(H::FIRMWARE),
             vendor_id: H::VENDOR_ID,
             part_id: H::NAMEPLATE.pci_id.1.into(),
             ..H::attributes(nic)

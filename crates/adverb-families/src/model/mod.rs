@@ -9,6 +9,7 @@ mod commands;
 mod device;
 mod interrupts;
 mod memory;
+mod parts;
 mod pipe;
 mod queues;
 mod regions;
@@ -19,18 +20,21 @@ mod trace;
 mod watch;
 mod xrc;
 
+use std::fmt::Display;
+
 use adverb_nic::Config;
 use adverb_uverbs::method::{self, Invocation};
 use adverb_uverbs::{Call, abi};
 use adverb_verbs::provider::Context;
 use adverb_verbs::{
-    AddressVector, AhId, Completion, CqSpec, DeviceAttributes, Error, FlowRule, Gid, HashFields,
-    HashKey, Notify, PdId, PortAttributes, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec,
-    QpState, QpType, RecvRequest, Region, RegionId, RegionSpec, Result, SendRequest, SrqSpec,
-    Transport,
+    Access, AddressVector, AhId, Completion, CompletionOpcode, CqSpec, DeviceAttributes, Error,
+    FlowRule, Gid, HashFields, HashKey, Notify, PdId, PortAttributes, QpAttributes, QpCapacities,
+    QpMask, QpNumber, QpSpec, QpState, QpType, RecvRequest, Region, RegionId, RegionSpec, Result,
+    SendRequest, SrqSpec, Status, Transport,
 };
 pub use device::{ModelDevice, Modelled};
 pub use memory::{Block, DeviceMemory};
+pub(crate) use parts::{AhNumbers, Fetched, inline_entry};
 pub use regions::bind;
 pub use standins::Standins;
 pub use trace::trace;
@@ -105,6 +109,8 @@ pub trait Hardware: Sized + Send + 'static {
     const NAMEPLATE: Nameplate;
     /// What it reports as its vendor.
     const VENDOR_ID: u32 = Self::NAMEPLATE.pci_id.0 as u32;
+    /// The version of its firmware, as its driver reads that.
+    const FIRMWARE: u64 = 0;
     /// Whether a region can be re-registered.
     const REREGISTERS: bool = false;
     /// Whether requests complete in order, so that a malformed one ends its queue pair.
@@ -115,11 +121,13 @@ pub trait Hardware: Sized + Send + 'static {
     /// The settings that the software NIC needs under it, given the user's.
     fn configure(config: Config) -> Config;
 
-    /// Its features and limits, given those of the software NIC.
+    /// Its features and limits, given those of the software NIC that its driver could offer.
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes;
 
     /// Its port, given that of the software NIC.
-    fn port(nic: PortAttributes) -> PortAttributes;
+    fn port(nic: PortAttributes) -> PortAttributes {
+        nic
+    }
 
     /// Creates a context on a port that has the software NIC's first GID as its `address`.
     fn open(address: Gid, memory: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self>;
@@ -131,7 +139,7 @@ pub trait Hardware: Sized + Send + 'static {
     fn tick(&mut self, nic: &dyn Context) {}
 
     /// Completes the answer to a query of the device, whose common part is `device`.
-    fn describe(device: &mut abi::DeviceEx, call: &mut Call<'_>) {}
+    fn describe(device: &abi::DeviceEx, call: &mut Call<'_>) {}
 
     /// Answers a method of the driver's own.
     fn invoke(&mut self, memory: &mut DeviceMemory, invocation: &mut Invocation<'_>) -> Result<()> {
@@ -147,7 +155,12 @@ pub trait Hardware: Sized + Send + 'static {
     fn add_pd(&mut self, pd: PdId, call: &mut Call<'_>) {}
 
     /// Checks a region that is about to be registered.
-    fn check_region(&self, spec: &RegionSpec) -> Result<()>;
+    fn check_region(&self, spec: &RegionSpec) -> Result<()> {
+        if spec.access.contains(Access::ON_DEMAND) {
+            return Err(Error::unsupported("on-demand paging"));
+        }
+        Ok(())
+    }
 
     /// Takes note of a region. If this fails, the region is deregistered.
     fn add_region(&mut self, region: &Region, spec: &RegionSpec, call: &Call<'_>) -> Result<()> {
@@ -169,7 +182,7 @@ pub trait Hardware: Sized + Send + 'static {
     fn add_ah(&mut self, ah: AhId, path: &AddressVector, call: &mut Call<'_>) -> Result<()>;
 
     /// Forgets an address handle.
-    fn remove_ah(&mut self, ah: AhId);
+    fn remove_ah(&mut self, ah: AhId) {}
 
     /// Sets up a completion queue, and makes `spec` say what the software NIC must hold for it.
     fn create_cq(
@@ -274,6 +287,18 @@ pub struct Malformed {
     pub completion: Completion,
     /// What is wrong with it.
     pub reason: String,
+}
+
+impl Malformed {
+    /// The usual report of the request `id`, whose descriptor has this `fault`.
+    #[cold]
+    pub(crate) fn new(id: u64, opcode: CompletionOpcode, fault: impl Display) -> Self {
+        let status = Status::LocalQpOperation;
+        Self {
+            completion: Completion { id, opcode, status, ..Completion::default() },
+            reason: format!("its descriptor is malformed: {fault}"),
+        }
+    }
 }
 
 /// The producing end of a completion queue's ring.

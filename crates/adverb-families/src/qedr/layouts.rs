@@ -3,7 +3,7 @@
 use adverb_uverbs::layouts;
 use adverb_verbs::{Immediate, Key, Notify, Operation, RemoteAddress, SendFlags, Sge, Status};
 
-use crate::codes::Codes;
+use crate::codes::{Bits, Codes, Receipts};
 
 /// The bytes in the unit that descriptors are made of.
 pub const ELEMENT: usize = 16;
@@ -122,12 +122,12 @@ mod kind {
     pub const FETCH_ADD: u8 = 7;
 }
 
-const FLAGS: [(SendFlags, u8); 4] = [
+const FLAGS: Bits<SendFlags, 4> = Bits([
     (SendFlags::SIGNALED, 1 << 0),
     (SendFlags::FENCE, 1 << 1),
     (SendFlags::SOLICITED, 1 << 3),
     (SendFlags::INLINE, 1 << 4),
-];
+]);
 
 impl Header {
     /// Whether [`Operands`] follow the target.
@@ -138,7 +138,7 @@ impl Header {
 
     #[inline]
     pub fn send_flags(&self) -> SendFlags {
-        FLAGS.iter().filter(|(_, bit)| self.flags & bit != 0).map(|&(flag, _)| flag).collect()
+        FLAGS.decode(self.flags)
     }
 }
 
@@ -179,7 +179,7 @@ impl SendHead {
             }
             _ => (kind::SEND, 0, nowhere),
         };
-        let flags = FLAGS.iter().map(|&(flag, bit)| bit * u8::from(flags.contains(flag))).sum();
+        let flags = FLAGS.encode(flags);
         let mut header = Header { word, length, xrc_srq: 0, kind, flags, elements: 0, previous };
         header.elements = 2 + u8::from(header.is_atomic()) + payload;
         Self {
@@ -222,10 +222,10 @@ impl Trailer {
     pub const SEND: u8 = 0 << 1;
     pub const RECV: u8 = 1 << 1;
     pub const SHARED_RECV: u8 = 2 << 1;
-    pub const INVALIDATED: u8 = 1 << 3;
-    pub const IMMEDIATE: u8 = 1 << 4;
-    pub const WRITE: u8 = 1 << 5;
 }
+
+/// The rest of a trailer's `flags`.
+pub const RECEIPTS: Receipts = Receipts { invalidated: 1 << 3, immediate: 1 << 4, write: 1 << 5 };
 
 pub const SEND_CODES: Codes = Codes(&[
     Status::Success,

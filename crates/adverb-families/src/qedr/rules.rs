@@ -1,24 +1,21 @@
 //! What both the driver and the device refuse.
 
-use adverb_verbs::{
-    DeviceAttributes, Error, QpCapacities, QpSpec, QpState, QpType, Result, ensure,
-};
+use adverb_verbs::{DeviceAttributes, QpCapacities, QpSpec, QpState, QpType, Result, ensure};
 
+use super::FAMILY;
 use super::layouts::{MAX_INLINE, MAX_SGE};
 
 /// Checks a queue pair that is to be created. Every request has room for the largest descriptor.
 pub fn grant(spec: &QpSpec, limits: &DeviceAttributes) -> Result<QpCapacities> {
-    if spec.kind != QpType::Rc {
-        return Err(Error::new(libc::EOPNOTSUPP, format!("qedr has RC, but no {}", spec.kind)));
-    }
+    FAMILY.check_kind(spec.kind, &[QpType::Rc])?;
     let asked = spec.capacities;
-    check_limit("max_send_wr", asked.max_send_wr, limits.max_qp_wr)?;
-    check_limit("max_send_sge", asked.max_send_sge, MAX_SGE)?;
-    check_limit("max_inline_data", asked.max_inline_data, MAX_INLINE)?;
+    FAMILY.at_most("max_send_wr", asked.max_send_wr, limits.max_qp_wr)?;
+    FAMILY.at_most("max_send_sge", asked.max_send_sge, MAX_SGE)?;
+    FAMILY.at_most("max_inline_data", asked.max_inline_data, MAX_INLINE)?;
     let (mut max_recv_wr, mut max_recv_sge) = (0, 0);
     if spec.srq.is_none() {
-        check_limit("max_recv_wr", asked.max_recv_wr, limits.max_qp_wr)?;
-        check_limit("max_recv_sge", asked.max_recv_sge, MAX_SGE)?;
+        FAMILY.at_most("max_recv_wr", asked.max_recv_wr, limits.max_qp_wr)?;
+        FAMILY.at_most("max_recv_sge", asked.max_recv_sge, MAX_SGE)?;
         (max_recv_wr, max_recv_sge) = (asked.max_recv_wr.max(1), MAX_SGE);
     }
     Ok(QpCapacities {
@@ -33,14 +30,13 @@ pub fn grant(spec: &QpSpec, limits: &DeviceAttributes) -> Result<QpCapacities> {
 /// Checks a shared receive queue that is to be created.
 pub fn check_srq(max_wr: u32, max_sge: u32, limits: &DeviceAttributes) -> Result<()> {
     ensure!(max_wr != 0, "max_wr is 0, but an SRQ must hold a request");
-    check_limit("max_wr", max_wr, limits.max_srq_wr)?;
-    check_limit("max_sge", max_sge, MAX_SGE)
+    FAMILY.at_most("max_wr", max_wr, limits.max_srq_wr)?;
+    FAMILY.at_most("max_sge", max_sge, MAX_SGE)
 }
 
 /// Checks a completion queue that is to be created, and returns how many entries its ring needs.
 pub fn cq_entries(asked: u32, limits: &DeviceAttributes) -> Result<u32> {
-    ensure!(asked != 0, "cqe is 0, but a CQ must hold a completion");
-    check_limit("cqe", asked, limits.max_cqe).map(|()| asked + 1)
+    FAMILY.check_cqe(asked, limits.max_cqe).map(|()| asked + 1)
 }
 
 /// Checks that a queue pair on RoCE may go to RESET.
@@ -49,11 +45,5 @@ pub fn check_reset(from: QpState) -> Result<()> {
         matches!(from, QpState::Reset | QpState::Error),
         "the QP is in {from}, but qedr on RoCE reaches RESET only through ERR"
     );
-    Ok(())
-}
-
-/// Checks the field called `name`.
-pub fn check_limit(name: &str, value: u32, limit: u32) -> Result<()> {
-    ensure!(value <= limit, "{name} is {value}, but qedr allows {limit}");
     Ok(())
 }

@@ -8,10 +8,12 @@ use adverb_verbs::{
     DeviceAttributes, DeviceCapabilities, Error, Operations, QpMask, QpSpec, QpType, Result,
 };
 use layouts::Place;
-use queues::{RecvQueue, RxeCompletions, SendQueue, Shared};
+use queues::{RecvQueue, RxeCompletions, SendQueue, SharedRing};
 
-use crate::driver::{Creation, Driver, EventCount, Queues};
+use crate::driver::{Creation, Driver, EventCount, Grant, Queues};
+use crate::family::Family;
 
+const FAMILY: Family = Family("rxe");
 /// The version of its part of the ABI.
 pub const DRIVER_ABI: u32 = 2;
 
@@ -31,20 +33,19 @@ impl Driver for Rxe {
 
     fn open(channel: &dyn Channel) -> Result<(Self, abi::ContextCreated)> {
         let created = channel.call(&abi::GetContext {})?;
-        let device = channel.call(&abi::QueryDeviceEx::default())?;
-        let [patch, minor, major] = [0, 16, 32].map(|shift| (device.base.firmware >> shift) as u16);
-        let all = DeviceAttributes::from(&device);
+        let all = Self::claimed(&channel.call(&abi::QueryDeviceEx::default())?);
         // The device has these, but this driver does not.
         let undriven = DeviceCapabilities::MEM_WINDOW
             | DeviceCapabilities::MEM_WINDOW_TYPE_2B
             | DeviceCapabilities::MEM_MGT_EXTENSIONS;
-        let attributes = DeviceAttributes {
-            firmware: format!("{major}.{minor}.{patch}"),
-            capabilities: all.capabilities - undriven,
-            max_window: 0,
-            ..all
-        };
+        let attributes =
+            DeviceAttributes { capabilities: all.capabilities - undriven, max_window: 0, ..all };
         Ok((Self { attributes }, created))
+    }
+
+    fn firmware(version: u64) -> String {
+        let [patch, minor, major] = [0, 16, 32].map(|shift| (version >> shift) as u16);
+        format!("{major}.{minor}.{patch}")
     }
 
     fn attributes(&self) -> DeviceAttributes {
@@ -69,7 +70,7 @@ impl Driver for Rxe {
         (): (),
     ) -> Result<RxeCompletions> {
         let (created, place) = creation.execute(&())?;
-        Ok(RxeCompletions::new(Shared::map(creation.channel, place)?, created.handle))
+        Ok(RxeCompletions::new(SharedRing::map(creation.channel, place)?, created.handle))
     }
 
     fn create_qp(
@@ -78,21 +79,18 @@ impl Driver for Rxe {
         spec: &QpSpec,
         (): (),
     ) -> Result<Queues<Self>> {
-        if !matches!(spec.kind, QpType::Rc | QpType::Uc | QpType::Ud) {
-            return Err(Error::unsupported(&format!("{} QPs", spec.kind)));
-        }
-        let operations = spec.kind.operations() & (Operations::CARRYING | Operations::FETCHING);
-        if !operations.contains(spec.required) {
-            return Err(Error::unsupported(&(spec.required - operations).to_string()));
-        }
+        let offered = spec.kind.operations() & (Operations::CARRYING | Operations::FETCHING);
+        let operations = FAMILY
+            .check_kind(spec.kind, &[QpType::Rc, QpType::Uc, QpType::Ud])
+            .and_then(|()| FAMILY.offer(offered, spec))
+            .map_err(Error::routine)?;
         let (created, [recv, send]): (_, [Place; 2]) = creation.execute(&())?;
-        let granted =
-            QpSpec { capacities: created.capacities.into(), required: operations, ..*spec };
+        let grant = Grant::new(spec, operations, created.capacities.into());
         let recv = spec
             .srq
             .is_none()
-            .then(|| RecvQueue::map(creation.channel, recv, granted.capacities.max_recv_sge));
-        let send = SendQueue::map(creation.channel, send, created.handle, &granted)?;
+            .then(|| RecvQueue::map(creation.channel, recv, grant.capacities.max_recv_sge));
+        let send = SendQueue::map(creation.channel, send, created.handle, grant)?;
         Ok(Queues { send, recv: recv.transpose()?, tracker: () })
     }
 

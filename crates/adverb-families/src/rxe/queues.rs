@@ -4,21 +4,21 @@ use adverb_uverbs::dma::{Direction, Register, Ring, barrier};
 use adverb_uverbs::{Channel, Layout, abi};
 use adverb_verbs::{
     Completion, CompletionFlags, CompletionOpcode, Destination, Error, Lid, Notify, Operation,
-    QpNumber, QpSpec, QpState, RecvRequest, Refusal, RemoteAddress, Result, SendFlags, SendRequest,
-    Sge, Status, check_entries,
+    QpNumber, QpState, RecvRequest, RemoteAddress, Result, SendFlags, SendRequest, Sge, Status,
 };
 
 use super::layouts::{Buffer, Entry, List, Place, Recv, Send, offset};
-use crate::driver::{Completions, Directory, WorkQueue, inline_pieces};
+use crate::driver::grant::{check_ready, check_receive, length_of};
+use crate::driver::{Completions, Directory, Grant, WorkQueue, inline_pieces};
 
 /// A ring that always has one entry empty.
-pub(super) struct Shared<T> {
+pub(super) struct SharedRing<T> {
     ring: Ring<T>,
     producer: Register,
     consumer: Register,
 }
 
-impl<T: Layout> Shared<T> {
+impl<T: Layout> SharedRing<T> {
     pub(super) fn map(channel: &dyn Channel, place: Place) -> Result<Self> {
         let mapping = channel.map(place.key, place.size as usize, Direction::Both)?;
         let stride = 1usize.wrapping_shl(mapping.register(offset::LOG2_STRIDE)?.read());
@@ -58,16 +58,43 @@ impl<T: Layout> Shared<T> {
 }
 
 fn list(sges: &[Sge]) -> List {
-    let length = Sge::total(sges).min(u32::MAX.into()) as u32;
+    let length = length_of(sges);
     List { length, remaining: length, count: sges.len() as u32, ..List::default() }
 }
 
+/// The opcode of a request, its `target`, and its immediate or key.
+fn encode(request: &SendRequest<'_>) -> (u32, [u64; 4], u32) {
+    let rdma = |remote: RemoteAddress| [remote.address, remote.key.0.into(), 0, 0];
+    let datagram = match request.destination {
+        Destination::Datagram { ah, qp, qkey } => {
+            [u64::from(qkey.0) << 32 | u64::from(qp.0), u64::from(ah.0 as u16) << 32, 0, 0]
+        }
+        _ => [0; 4],
+    };
+    match request.operation {
+        Operation::Write(remote) => (0, rdma(remote), 0),
+        Operation::WriteWithImmediate(remote, immediate) => {
+            (1, rdma(remote), u32::from_ne_bytes(immediate.0))
+        }
+        Operation::Send => (2, datagram, 0),
+        Operation::SendWithImmediate(immediate) => (3, datagram, u32::from_ne_bytes(immediate.0)),
+        Operation::Read(remote) => (4, rdma(remote), 0),
+        Operation::CompareSwap { target, compare, swap } => {
+            (5, [target.address, compare, swap, target.key.0.into()], 0)
+        }
+        Operation::FetchAdd { target, add } => {
+            (6, [target.address, add, 0, target.key.0.into()], 0)
+        }
+        Operation::SendWithInvalidate(key) => (9, datagram, key.0),
+        _ => unreachable!("the check refuses it"),
+    }
+}
+
 pub struct SendQueue {
-    shared: Shared<Send>,
+    shared: SharedRing<Send>,
     written: u32,
     handle: u32,
-    /// What it was granted, with the operations that it has as those required.
-    granted: QpSpec,
+    grant: Grant,
 }
 
 impl SendQueue {
@@ -75,10 +102,10 @@ impl SendQueue {
         channel: &dyn Channel,
         place: Place,
         handle: u32,
-        granted: &QpSpec,
+        grant: Grant,
     ) -> Result<Self> {
-        let shared = Shared::map(channel, place)?;
-        Ok(Self { written: shared.producer.read(), shared, handle, granted: *granted })
+        let shared = SharedRing::map(channel, place)?;
+        Ok(Self { written: shared.producer.read(), shared, handle, grant })
     }
 }
 
@@ -86,11 +113,8 @@ impl WorkQueue for SendQueue {
     type Request<'a> = SendRequest<'a>;
 
     fn check(&self, request: &SendRequest<'_>, state: QpState) -> Result<u32> {
-        if matches!(state, QpState::Reset | QpState::Init | QpState::Rtr) {
-            return Err(Refusal::State(state).into());
-        }
-        let QpSpec { kind, required, capacities, .. } = &self.granted;
-        match request.check(*kind, *required, capacities)? {
+        check_ready(state)?;
+        match self.grant.check(request)? {
             length @ 0x8000_0001.. => {
                 Err(Error::invalid(format!("the request has {length} bytes, more than 2 GiB")))
             }
@@ -103,32 +127,7 @@ impl WorkQueue for SendQueue {
     }
 
     unsafe fn write(&mut self, request: &SendRequest<'_>) {
-        let rdma = |remote: RemoteAddress| [remote.address, remote.key.0.into(), 0, 0];
-        let datagram = match request.destination {
-            Destination::Datagram { ah, qp, qkey } => {
-                [u64::from(qkey.0) << 32 | u64::from(qp.0), u64::from(ah.0 as u16) << 32, 0, 0]
-            }
-            _ => [0; 4],
-        };
-        let (opcode, target, extra) = match request.operation {
-            Operation::Write(remote) => (0, rdma(remote), 0),
-            Operation::WriteWithImmediate(remote, immediate) => {
-                (1, rdma(remote), u32::from_ne_bytes(immediate.0))
-            }
-            Operation::Send => (2, datagram, 0),
-            Operation::SendWithImmediate(immediate) => {
-                (3, datagram, u32::from_ne_bytes(immediate.0))
-            }
-            Operation::Read(remote) => (4, rdma(remote), 0),
-            Operation::CompareSwap { target, compare, swap } => {
-                (5, [target.address, compare, swap, target.key.0.into()], 0)
-            }
-            Operation::FetchAdd { target, add } => {
-                (6, [target.address, add, 0, target.key.0.into()], 0)
-            }
-            Operation::SendWithInvalidate(key) => (9, datagram, key.0),
-            _ => unreachable!("the check refuses it"),
-        };
+        let (opcode, target, extra) = encode(request);
         let mut flags = request.flags;
         flags.set(SendFlags::INLINE, request.is_inline());
         let (id, list, index) = (request.id, list(request.sges), self.written);
@@ -165,14 +164,14 @@ impl WorkQueue for SendQueue {
 }
 
 pub struct RecvQueue {
-    shared: Shared<Recv>,
+    shared: SharedRing<Recv>,
     written: u32,
     max_sge: u32,
 }
 
 impl RecvQueue {
     pub(super) fn map(channel: &dyn Channel, place: Place, max_sge: u32) -> Result<Self> {
-        let shared = Shared::map(channel, place)?;
+        let shared = SharedRing::map(channel, place)?;
         Ok(Self { written: shared.producer.read(), shared, max_sge })
     }
 
@@ -185,10 +184,7 @@ impl WorkQueue for RecvQueue {
     type Request<'a> = RecvRequest<'a>;
 
     fn check(&self, request: &RecvRequest<'_>, state: QpState) -> Result<u32> {
-        if state == QpState::Reset {
-            return Err(Refusal::State(state).into());
-        }
-        check_entries(request.sges, self.max_sge)?;
+        check_receive(request, state, self.max_sge)?;
         Ok(1)
     }
 
@@ -213,13 +209,13 @@ impl WorkQueue for RecvQueue {
 }
 
 pub struct RxeCompletions {
-    shared: Shared<Entry>,
+    shared: SharedRing<Entry>,
     consumed: u32,
     handle: u32,
 }
 
 impl RxeCompletions {
-    pub(super) fn new(shared: Shared<Entry>, handle: u32) -> Self {
+    pub(super) fn new(shared: SharedRing<Entry>, handle: u32) -> Self {
         Self { consumed: shared.consumer.read(), shared, handle }
     }
 }
@@ -272,7 +268,7 @@ impl Completions for RxeCompletions {
     ) -> Result<u32> {
         let (resized, place) =
             channel.call_with(&abi::ResizeCq { handle: self.handle, capacity }, &())?;
-        *self = Self::new(Shared::map(channel, place)?, self.handle);
+        *self = Self::new(SharedRing::map(channel, place)?, self.handle);
         Ok(resized.capacity)
     }
 }

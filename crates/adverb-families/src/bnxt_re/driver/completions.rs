@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use adverb_nic::Lock;
 use adverb_uverbs::{Channel, abi as uverbs};
-use adverb_verbs::{
-    Completion, CompletionFlags, CompletionOpcode, Error, Immediate, Notify, QpNumber, Result,
-};
+use adverb_verbs::{Completion, CompletionFlags, Error, Notify, QpNumber, Result};
 
 use super::doorbell::Doorbell;
 use super::ring::CqMemory;
 use super::toggle::Toggle;
 use crate::bnxt_re::abi;
-use crate::bnxt_re::layouts::{Entry, Knock, RECV_CODES, SEND_CODES, Trailer, entry};
+use crate::bnxt_re::layouts::{Entry, Knock, RECEIPTS, RECV_CODES, SEND_CODES, Trailer, entry};
+use crate::codes::received;
 use crate::driver::ledger::{Flusher, Ledger};
-use crate::driver::tags::SharedTags;
+use crate::driver::tags::Tags;
 use crate::driver::{Completions, Directory, Handle, Handles, Step};
 
 /// How long a device may take to cut off a ring.
@@ -55,7 +55,7 @@ pub struct Tracker {
 #[derive(Clone)]
 pub(super) enum Receives {
     Own(Ledger),
-    Shared(SharedTags),
+    Shared(Arc<Lock<Tags>>),
 }
 
 impl Receives {
@@ -153,17 +153,7 @@ impl BnxtReCompletions {
         self.consume();
         let (id, flags) = (tracker.receives.retire(entry.trailer)?, entry.trailer.flags);
         let (length, word) = (entry.body[0] as u32, (entry.body[0] >> 32) as u32);
-        let mut completion =
-            Completion { id, length, opcode: CompletionOpcode::Recv, ..Completion::default() };
-        if flags & Trailer::IMMEDIATE != 0 {
-            completion.flags = CompletionFlags::WITH_IMM;
-            completion.extra = u32::from_ne_bytes(Immediate::from_value(word).0);
-            if flags & Trailer::WRITE != 0 {
-                completion.opcode = CompletionOpcode::RecvWriteImmediate;
-            }
-        } else if flags & Trailer::INVALIDATED != 0 {
-            (completion.flags, completion.extra) = (CompletionFlags::WITH_INV, word);
-        }
+        let mut completion = RECEIPTS.decode(id, length, flags, word);
         if entry.trailer.kind() == entry::RECV_UD {
             completion.length &= Entry::UD_LENGTH;
             completion.flags |= CompletionFlags::GRH;
@@ -188,14 +178,7 @@ impl BnxtReCompletions {
                     self.flusher.add(qp, ledger);
                 }
                 let (id, status) = (tracker.receives.retire(trailer)?, RECV_CODES.status(code));
-                let opcode = CompletionOpcode::Recv;
-                return Some(Completion {
-                    id,
-                    opcode,
-                    status,
-                    vendor_error,
-                    ..Completion::default()
-                });
+                return Some(Completion { id, status, vendor_error, ..received() });
             }
             entry::TERMINAL => {
                 if tracker.cqs[0] == self.handle {

@@ -11,11 +11,11 @@ mod toggle;
 use std::sync::Arc;
 
 use adverb_nic::Lock;
-use adverb_uverbs::dma::{Direction, Mapping, Register, page_size};
+use adverb_uverbs::dma::{Direction, Mapping, Register, Ring, page_size};
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{
-    AtomicScope, DeviceAttributes, DeviceCapabilities, Error, Operations, QpCapacities, QpMask,
-    QpSpec, QpType, Refusal, Result, SrqId,
+    DeviceAttributes, DeviceCapabilities, Error, Operations, QpCapacities, QpSpec, QpType, Refusal,
+    Result, SrqId,
 };
 use completions::{BnxtReCompletions, Receives, Tracker};
 use doorbell::Doorbell;
@@ -24,12 +24,13 @@ use ring::CqMemory;
 use send::SendQueue;
 use toggle::Toggle;
 
-use super::abi;
 use super::geometry::{self, Format, STATIC_SLOTS, SendGeometry, Table};
-use super::layouts::{Entry, Knock, SLOT};
+use super::layouts::{Entry, Header, Knock, SLOT};
+use super::{FAMILY, abi};
+use crate::driver::grant::available;
 use crate::driver::ledger::Recorder;
-use crate::driver::tags::{Issuer, SrqTags};
-use crate::driver::{Creation, Driver, EventCount, Handles, Queues};
+use crate::driver::tags::{Issuer, Tags};
+use crate::driver::{Creation, Driver, EventCount, Grant, Handles, Queues, SrqTable};
 
 /// The chips of the fifth and seventh generations.
 const LATER_CHIPS: [u16; 5] = [0x1750, 0x1751, 0x1752, 0x1760, 0xd818];
@@ -44,7 +45,7 @@ pub struct BnxtRe {
     /// A device has few of these pages, so a context that only queries takes none.
     doorbell: Lock<Option<Doorbell>>,
     handles: Handles,
-    srqs: SrqTags,
+    srqs: SrqTable<Lock<Tags>>,
 }
 
 impl BnxtRe {
@@ -71,21 +72,20 @@ impl BnxtRe {
     }
 
     fn operations(&self, spec: &QpSpec) -> Result<Operations> {
-        let mut operations = match geometry::check_kind(spec.kind)? {
-            QpType::Rc => Operations::CARRYING | Operations::FETCHING,
-            kind => kind.operations(),
-        };
-        if self.attributes.atomics == AtomicScope::None {
-            operations -= Operations::FETCHING_ATOMICS;
-        }
-        if !operations.contains(spec.required) {
-            let (kind, missing) = (spec.kind, spec.required - operations);
-            return Err(Error::new(
-                libc::EOPNOTSUPP,
-                format!("bnxt_re has no {missing} on {kind}"),
-            ));
-        }
-        Ok(operations)
+        let operations = spec.kind.operations() & (Operations::CARRYING | Operations::FETCHING);
+        FAMILY.offer(available(operations, &self.attributes), spec)
+    }
+
+    /// The receive queue of the queue pair `number`, with its polling side.
+    fn own_receives(
+        ring: Ring<Header>,
+        doorbell: Doorbell,
+        number: u32,
+        max_sge: u32,
+    ) -> (RecvQueue, Receives) {
+        let recorder = Recorder::new(ring.entries(), ring.entries() - 1);
+        let (receives, knock) = (Receives::Own(recorder.ledger()), Knock::new(Knock::RECV, number));
+        (RecvQueue::new(ring, doorbell, knock, max_sge, Tracking::Own(recorder)), receives)
     }
 }
 
@@ -96,7 +96,6 @@ impl Driver for BnxtRe {
     type CqOptions = ();
     type QpOptions = ();
 
-    const QUERY: QpMask = QpMask::from_bits_retain(u32::MAX);
     const NUMBER: Option<u32> = Some(abi::DRIVER);
 
     fn open(channel: &dyn Channel) -> Result<(Self, uverbs::ContextCreated)> {
@@ -108,21 +107,17 @@ impl Driver for BnxtRe {
         }
         let has = |feature| context.features & feature != 0;
         let is_early_chip = !has(abi::HAS_CHIP) || !LATER_CHIPS.contains(&context.chip);
-        let format = Format {
-            variable: has(abi::HAS_MODE) && context.mode == abi::VARIABLE,
-            table: match (has(abi::MSN_TABLE), is_early_chip) {
-                (true, _) => Table::Msn,
-                (false, true) => Table::Psn,
-                (false, false) => Table::WidePsn,
-            },
+        let table = match (has(abi::MSN_TABLE), is_early_chip) {
+            (true, _) => Table::Msn,
+            (false, true) => Table::Psn,
+            (false, false) => Table::WidePsn,
         };
-        let device = channel.call(&uverbs::QueryDeviceEx::default())?;
-        let ([a, b, c, d, ..], all) =
-            (device.base.firmware.to_le_bytes(), DeviceAttributes::from(&device));
+        let format =
+            Format { variable: has(abi::HAS_MODE) && context.mode == abi::VARIABLE, table };
+        let all = Self::claimed(&channel.call(&uverbs::QueryDeviceEx::default())?);
         // The kernel keeps its windows for itself.
         let windows = DeviceCapabilities::MEM_WINDOW | DeviceCapabilities::MEM_WINDOW_TYPE_2B;
         let attributes = DeviceAttributes {
-            firmware: format!("{a}.{b}.{c}.{d}"),
             capabilities: all.capabilities - windows,
             max_window: 0,
             max_srq_wr: all.max_srq_wr.min(u16::MAX.into()),
@@ -136,9 +131,14 @@ impl Driver for BnxtRe {
             is_early_chip,
             may_push: has(abi::PUSH_PAGE) && !is_early_chip,
             doorbell: Lock::default(),
-            srqs: SrqTags::default(),
+            srqs: SrqTable::new(),
         };
         Ok((driver, created))
+    }
+
+    fn firmware(version: u64) -> String {
+        let [a, b, c, d, ..] = version.to_le_bytes();
+        format!("{a}.{b}.{c}.{d}")
     }
 
     fn attributes(&self) -> DeviceAttributes {
@@ -188,10 +188,9 @@ impl Driver for BnxtRe {
         spec: &QpSpec,
         (): (),
     ) -> Result<Queues<Self>> {
-        let required = self.operations(spec)?;
         let geometry = SendGeometry::check(self.format, spec, &self.attributes)?;
         let capacities = self.grant(spec);
-        let spec = QpSpec { required, capacities, ..*spec };
+        let grant = Grant::new(spec, self.operations(spec)?, capacities);
         let (doorbell, handle) = (self.doorbell(creation.channel)?, self.handles.take()?);
         let shared = spec.srq.map(|srq| self.srqs.find(srq)).transpose()?;
         let (entries, stride) = match shared {
@@ -215,17 +214,15 @@ impl Driver for BnxtRe {
         let (recv, receives) = match shared {
             Some(tags) => (None, Receives::Shared(tags)),
             None => {
-                let (ring, knock) =
-                    (memory.ring(recv_at, entries, stride)?, Knock::new(Knock::RECV, number));
-                let recorder = Recorder::new(entries, entries - 1);
-                let receives = Receives::Own(recorder.ledger());
-                let (max_sge, tracking) = (capacities.max_recv_sge, Tracking::Own(recorder));
-                (Some(RecvQueue::new(ring, doorbell.clone(), knock, max_sge, tracking)), receives)
+                let ring = memory.ring(recv_at, entries, stride)?;
+                let (queue, receives) =
+                    Self::own_receives(ring, doorbell.clone(), number, capacities.max_recv_sge);
+                (Some(queue), receives)
             }
         };
         let (ring, stalls) =
             (memory.area(0, recv_at)?, self.is_early_chip && spec.kind == QpType::Ud);
-        let send = SendQueue::new(ring, geometry, doorbell, &spec, &created, stalls);
+        let send = SendQueue::new(ring, geometry, doorbell, grant, &created, stalls);
         let tracker = Tracker {
             sends: send.ledger(),
             modulus: geometry.indices,
@@ -254,7 +251,8 @@ impl Driver for BnxtRe {
         let (uverbs::SrqCreated { handle, .. }, abi::SrqCreated { number, features, .. }) =
             unsafe { creation.lend(&request) }?;
         let issuer = Issuer::new(entries - 1);
-        let listed = self.srqs.add(SrqId(handle), &issuer);
+        let listed = Arc::new(Lock::new(issuer.tags()));
+        self.srqs.add(SrqId(handle), &listed);
         let toggle = Toggle::map(creation.channel, abi::OF_SRQ, number, features)?;
         let tracking = Tracking::Shared { issuer, _listed: listed, unarmed: None, toggle };
         let (ring, knock) = (memory.ring(0, entries, stride)?, Knock::new(Knock::SRQ, number));

@@ -1,17 +1,21 @@
 //! Encoding receives.
 
+use std::sync::Arc;
+
+use adverb_nic::Lock;
 use adverb_uverbs::Channel;
 use adverb_uverbs::abi::ModifySrq;
 use adverb_uverbs::dma::Ring;
-use adverb_verbs::{CompletionOpcode, QpState, RecvRequest, Refusal, Result, check_entries};
+use adverb_verbs::{CompletionOpcode, QpState, RecvRequest, Result};
 
 use super::doorbell::Doorbell;
 use super::refuse;
 use super::toggle::Toggle;
 use crate::bnxt_re::layouts::{Buffer, HEAD_SLOTS, Header, Knock, SLOT, kind};
 use crate::driver::WorkQueue;
+use crate::driver::grant::check_receive;
 use crate::driver::ledger::Recorder;
-use crate::driver::tags::{Issuer, SharedTags};
+use crate::driver::tags::{Issuer, Tags};
 
 /// A receive queue, shared or not.
 pub struct RecvQueue {
@@ -29,7 +33,8 @@ pub(super) enum Tracking {
     /// Shared ones complete by their tags.
     Shared {
         issuer: Issuer,
-        _listed: SharedTags,
+        /// While this is kept, new queue pairs can find it.
+        _listed: Arc<Lock<Tags>>,
         /// The limit, until more than that are posted and the device is told to watch for it.
         unarmed: Option<u32>,
         toggle: Toggle,
@@ -62,10 +67,7 @@ impl WorkQueue for RecvQueue {
 
     #[inline(always)]
     fn check(&self, request: &RecvRequest<'_>, state: QpState) -> Result<u32> {
-        if state == QpState::Reset {
-            return Err(Refusal::State(state).into());
-        }
-        check_entries(request.sges, self.max_sge).map_err(refuse)?;
+        check_receive(request, state, self.max_sge).map_err(refuse)?;
         Ok(1)
     }
 

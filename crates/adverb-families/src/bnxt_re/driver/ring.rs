@@ -1,10 +1,10 @@
 //! The ring of a completion queue.
 
 use adverb_uverbs::dma::{Mapping, Ring, barrier};
-use adverb_verbs::{Result, ensure};
+use adverb_verbs::Result;
 
-use crate::bnxt_re::geometry;
 use crate::bnxt_re::layouts::{Entry, Trailer};
+use crate::bnxt_re::{FAMILY, geometry};
 
 pub(super) struct CqMemory {
     ring: Ring<Entry>,
@@ -20,7 +20,7 @@ pub(super) struct CqMemory {
 impl CqMemory {
     /// Where it can, it takes twice the room, so that the doorbell need only ring each half lap.
     pub(super) fn new(asked: u32, most: u32) -> Result<Self> {
-        ensure!((1..=most).contains(&asked), "cqe is {asked}, but must be from 1 to {most}");
+        FAMILY.check_cqe(asked, most)?;
         let doubled = 2 * asked < most;
         let capacity = if doubled { 2 * asked } else { asked };
         let entries = geometry::entries(capacity);

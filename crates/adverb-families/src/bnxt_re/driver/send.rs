@@ -3,8 +3,7 @@
 use adverb_uverbs::dma::Area;
 use adverb_uverbs::{Channel, Layout, abi as uverbs};
 use adverb_verbs::{
-    Error, Mtu, Operations, QpCapacities, QpMask, QpSpec, QpState, QpType, Refusal, Result,
-    SendFlags, SendRequest, Sge, check_entries,
+    Mtu, QpMask, QpState, QpType, Result, SendFlags, SendRequest, Sge, check_entries,
 };
 
 use super::doorbell::Doorbell;
@@ -14,8 +13,9 @@ use crate::bnxt_re::geometry::{SendGeometry, Table};
 use crate::bnxt_re::layouts::{
     Buffer, HEAD_SLOTS, Knock, MAX_PAYLOAD_SLOTS, MAX_PUSHED, SLOT, SendHead, join,
 };
+use crate::driver::grant::{check_atomic_entries, check_ready, length_of};
 use crate::driver::ledger::{Ledger, Recorder};
-use crate::driver::{WorkQueue, inline_words};
+use crate::driver::{Grant, WorkQueue, inline_words};
 
 const PSN: u32 = 0xff_ffff;
 /// Before the fifth generation, a UD queue pair stalls after this many sends unless it is modified.
@@ -35,22 +35,17 @@ pub struct SendQueue {
     message: u32,
     psn: u32,
     mtu_shift: u32,
-    kind: QpType,
-    operations: Operations,
-    capacities: QpCapacities,
-    /// `SIGNALED` if every send is.
-    implied: SendFlags,
+    grant: Grant,
     /// If it can stall: its handle, and the recorder's position when it was last modified.
     stall: Option<(u32, u32)>,
 }
 
 impl SendQueue {
-    /// A queue with the capacities of `spec`, and the operations that it requires.
     pub(super) fn new(
         memory: Area,
         geometry: SendGeometry,
         doorbell: Doorbell,
-        spec: &QpSpec,
+        grant: Grant,
         created: &uverbs::QpCreated,
         stalls: bool,
     ) -> Self {
@@ -66,10 +61,7 @@ impl SendQueue {
             message: 0,
             psn: 0,
             mtu_shift: Mtu::default().bytes().ilog2(),
-            kind: spec.kind,
-            operations: spec.required,
-            capacities: spec.capacities,
-            implied: if spec.signal_all { SendFlags::SIGNALED } else { SendFlags::empty() },
+            grant,
             stall: stalls.then_some((created.handle, 0)),
         }
     }
@@ -169,15 +161,11 @@ impl WorkQueue for SendQueue {
 
     #[inline(always)]
     fn check(&self, request: &SendRequest<'_>, state: QpState) -> Result<u32> {
-        if matches!(state, QpState::Reset | QpState::Init | QpState::Rtr) {
-            return Err(Refusal::State(state).into());
-        }
-        let length = request.check(self.kind, self.operations, &self.capacities).map_err(refuse)?;
+        check_ready(state)?;
+        let length = self.grant.check(request).map_err(refuse)?;
         if request.sges.len() > 1 {
-            check_entries(request.sges, self.capacities.max_send_sge).map_err(refuse)?;
-            if Operations::FETCHING_ATOMICS.contains(request.operation.kind()) {
-                return Err(Error::invalid("an atomic on bnxt_re takes one SGE"));
-            }
+            check_entries(request.sges, self.grant.capacities.max_send_sge).map_err(refuse)?;
+            check_atomic_entries(request)?;
         }
         Ok(self.units(slots(request, length as u32)))
     }
@@ -190,9 +178,9 @@ impl WorkQueue for SendQueue {
     #[inline(always)]
     unsafe fn write(&mut self, request: &SendRequest<'_>) {
         let SendRequest { id, ref operation, sges, destination, .. } = *request;
-        let length = Sge::total(sges).min(u32::MAX.into()) as u32;
+        let length = length_of(sges);
         let (first, slots) = (self.index * self.geometry.step, slots(request, length));
-        let mut flags = request.flags | self.implied;
+        let mut flags = self.grant.flags(request);
         if request.is_inline() {
             // SAFETY: the caller's promise.
             unsafe { self.put_inline(first, sges) };
@@ -205,7 +193,7 @@ impl WorkQueue for SendQueue {
         let head = SendHead::encode(operation, destination, flags, length, slots);
         self.memory.write(SLOT * first as usize, &head.header);
         self.put(first, 1, &head.operands);
-        if self.kind == QpType::Rc {
+        if self.grant.kind == QpType::Rc {
             self.number_packets(length);
         }
         let (units, signaled) = (self.units(slots), flags.contains(SendFlags::SIGNALED));

@@ -4,15 +4,15 @@ use std::collections::VecDeque;
 
 use adverb_uverbs::Call;
 use adverb_uverbs::dma::{Mapping, Ring, barrier};
-use adverb_verbs::{
-    Completion, CompletionOpcode, Error, Notify, QpSpec, QpType, Result, Status, ensure,
-};
+use adverb_verbs::{Completion, Error, Notify, QpSpec, QpType, Result, Status};
 
 use super::descriptors::ignore;
 use super::pages::Toggle;
 use super::{BnxtReHardware, MAX_CQE, WorkRings};
-use crate::bnxt_re::layouts::{Entry, Knock, RECV_CODES, SEND_CODES, Trailer, entry, join};
-use crate::bnxt_re::{abi, geometry};
+use crate::bnxt_re::layouts::{
+    Entry, Knock, RECEIPTS, RECV_CODES, SEND_CODES, Trailer, entry, join,
+};
+use crate::bnxt_re::{FAMILY, abi, geometry};
 use crate::model::{Arming, Reporter, trace};
 
 /// What a queue pair's driver has been told.
@@ -59,14 +59,7 @@ impl Progress {
 
     #[inline]
     fn receipt(&self, completion: &Completion) -> Entry {
-        let (mut flags, word) = match (completion.immediate(), completion.invalidated()) {
-            (Some(immediate), _) => (Trailer::IMMEDIATE, immediate.value()),
-            (_, Some(key)) => (Trailer::INVALIDATED, key.0),
-            _ => (0, 0),
-        };
-        if completion.opcode == CompletionOpcode::RecvWriteImmediate {
-            flags |= Trailer::WRITE;
-        }
+        let (mut flags, word) = RECEIPTS.encode(completion);
         if self.has_srq {
             flags |= Trailer::FROM_SRQ;
         }
@@ -232,10 +225,7 @@ impl Reporter<BnxtReHardware> for CompletionRing {
 }
 
 fn borrow(address: u64, capacity: u32) -> Result<Ring<Entry>> {
-    ensure!(
-        (1..=MAX_CQE).contains(&capacity),
-        "cqe is {capacity}, but must be from 1 to {MAX_CQE}"
-    );
+    FAMILY.check_cqe(capacity, MAX_CQE)?;
     let (entries, stride) = (geometry::entries(capacity), size_of::<Entry>());
     // SAFETY: the command that names the ring lends it until the queue is destroyed or resized.
     unsafe { Mapping::borrowed(address, entries as usize * stride) }?.ring(0, entries, stride)

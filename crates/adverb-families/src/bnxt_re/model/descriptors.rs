@@ -3,8 +3,8 @@
 use adverb_uverbs::Layout;
 use adverb_uverbs::dma::{Area, Mapping};
 use adverb_verbs::{
-    AhId, Completion, Destination, Key, QpSpec, QpType, RecvRequest, Result, SendFlags,
-    SendRequest, Sge, Status,
+    AhId, CompletionOpcode, Destination, QpSpec, QpType, RecvRequest, Result, SendFlags,
+    SendRequest, Sge,
 };
 use zerocopy::IntoBytes;
 
@@ -16,7 +16,7 @@ use crate::bnxt_re::geometry::{self, Format, STATIC_SLOTS, SendGeometry, Table};
 use crate::bnxt_re::layouts::{
     Buffer, HEAD_SLOTS, Header, Knock, MAX_PAYLOAD_SLOTS, SLOT, SendHead,
 };
-use crate::model::{Descriptors, Malformed, SharedDescriptors, Standins, trace};
+use crate::model::{Descriptors, Malformed, SharedDescriptors, Standins, inline_entry, trace};
 
 /// A queue pair's rings. A send's id is the count of those before it, as entries wrap that.
 pub struct WorkRings {
@@ -97,27 +97,18 @@ impl WorkRings {
         for at in 0..count {
             self.payload[at] = self.slot(index, HEAD_SLOTS as usize + at);
         }
-        let mut request = SendRequest {
-            id,
-            operation,
-            flags: head.flags(),
-            sges: &[],
-            destination: Destination::Connected,
+        let destination = match self.kind {
+            QpType::Ud => head.destination(hardware.ahs.get(head.ah_number())?),
+            _ => Destination::Connected,
         };
-        if self.kind == QpType::Ud {
-            let number = head.ah_number();
-            let ah = hardware.ahs.get(number as usize);
-            let &ah = ah.ok_or_else(|| format!("no address handle has the number {number}"))?;
-            request.destination = head.destination(ah);
-        }
+        let request = SendRequest { id, operation, flags: head.flags(), sges: &[], destination };
         let (mut bytes, mut sges) = (count * SLOT, count);
         if request.flags.contains(SendFlags::INLINE) {
             let length = head.length();
             if !request.is_inline() || length as usize > bytes {
                 return Err(format!("it cannot have {length} inline bytes"));
             }
-            let address = (&raw const self.payload).expose_provenance() as u64;
-            self.sges[0] = Sge { address, length, key: Key(0) };
+            self.sges[0] = inline_entry(&self.payload, length);
             (bytes, sges) = (length as usize, 1);
         } else {
             for (sge, buffer) in self.sges.iter_mut().zip(&self.payload[..count]) {
@@ -166,14 +157,10 @@ impl Descriptors<BnxtReHardware> for WorkRings {
             return None;
         }
         let id = self.count.into();
-        Some(self.decode(hardware, id).map_err(|fault| Malformed {
-            completion: Completion {
-                id,
-                status: Status::LocalQpOperation,
-                ..Completion::default()
-            },
-            reason: format!("its descriptor is malformed: {fault}"),
-        }))
+        Some(
+            self.decode(hardware, id)
+                .map_err(|fault| Malformed::new(id, CompletionOpcode::Send, fault)),
+        )
     }
 
     #[inline]

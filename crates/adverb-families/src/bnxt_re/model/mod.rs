@@ -6,27 +6,27 @@ mod pages;
 mod receives;
 
 use adverb_nic::{Config, Link, setting};
+use adverb_uverbs::Call;
 use adverb_uverbs::dma::{Register, page_size};
 use adverb_uverbs::method::Invocation;
-use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::{
-    Access, AddressVector, AhId, CqSpec, DeviceAttributes, DeviceCapabilities, Error, Gid, PdId,
-    PortAttributes, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType,
-    RegionSpec, Result, SrqSpec, Transport, ensure,
+    Access, AddressVector, AhId, CqSpec, DeviceAttributes, DeviceCapabilities, Gid, PdId,
+    QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, Result, SrqSpec,
+    Transport, ensure,
 };
 use completions::CompletionRing;
 use descriptors::WorkRings;
 use pages::{Pages, Toggle};
 use receives::RecvRing;
-use slab::Slab;
 
 use super::geometry::{self, Format, STATIC_PAYLOAD, STATIC_SLOTS, SendGeometry, Table};
 use super::layouts::{Entry, HEAD_SLOTS, Knock, MAX_PAYLOAD_SLOTS, SLOT};
-use super::{BnxtRe, DRIVER_ABI, VENDOR, abi};
-use crate::model::{Block, DeviceMemory, Hardware, Nameplate, Quirks, Rung, SharedDescriptors};
+use super::{BnxtRe, DRIVER_ABI, FAMILY, VENDOR, abi};
+use crate::model::{
+    AhNumbers, Block, DeviceMemory, Hardware, Nameplate, Quirks, Rung, SharedDescriptors,
+};
 
 const CHIP: u16 = 0x1750;
-const FIRMWARE: [u8; 4] = [226, 0, 0, 0];
 const MAX_QP: u32 = 1 << 16;
 const MAX_CQE: u32 = (1 << 20) - 1;
 /// So that a ring holds no more requests than a queue of the software NIC.
@@ -50,8 +50,7 @@ pub struct BnxtReHardware {
     format: Format,
     pages: Pages,
     doorbell_key: u64,
-    /// The address handles, by the numbers that descriptors name them by.
-    ahs: Slab<AhId>,
+    ahs: AhNumbers,
     latest_ah: Register,
     limits: DeviceAttributes,
     _block: Block,
@@ -73,6 +72,7 @@ impl Hardware for BnxtReHardware {
         stock_extended_cqs: false,
         stock_extended_qps: true,
     };
+    const FIRMWARE: u64 = 226;
     const QUIRKS: Quirks = Quirks { one_doorbell: true, late_extended_qps: true, ..Quirks::NONE };
 
     /// A doorbell has 20 bits for a QP's number, and stock drivers report 16 of a sender's.
@@ -87,15 +87,10 @@ impl Hardware for BnxtReHardware {
             WqeMode::Variable => MAX_PAYLOAD_SLOTS as u32,
         };
         DeviceAttributes {
-            firmware: FIRMWARE.map(|part| part.to_string()).join("."),
             capabilities: DeviceCapabilities::CURR_QP_STATE_MOD
                 | DeviceCapabilities::RC_RNR_NAK_GEN
                 | DeviceCapabilities::SYS_IMAGE_GUID
                 | DeviceCapabilities::MEM_MGT_EXTENSIONS,
-            on_demand: None,
-            clock_khz: 0,
-            timestamp_mask: 0,
-            max_device_memory: 0,
             max_window: 0,
             max_ah: MAX_AH,
             max_cqe: MAX_CQE,
@@ -112,10 +107,6 @@ impl Hardware for BnxtReHardware {
             max_multicast_members: 0,
             ..nic
         }
-    }
-
-    fn port(nic: PortAttributes) -> PortAttributes {
-        nic
     }
 
     fn open(_: Gid, memory: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self> {
@@ -141,15 +132,11 @@ impl Hardware for BnxtReHardware {
             format,
             pages,
             doorbell_key: block.key + page as u64,
-            ahs: Slab::new(),
+            ahs: AhNumbers::new(MAX_AH),
             latest_ah: block.mapping.register(abi::AH_NUMBER_AT)?,
             limits: Self::attributes(DeviceAttributes::default()),
             _block: block,
         })
-    }
-
-    fn describe(device: &mut uverbs::DeviceEx, _: &mut Call<'_>) {
-        device.base.firmware = u32::from_le_bytes(FIRMWARE).into();
     }
 
     fn invoke(&mut self, memory: &mut DeviceMemory, invocation: &mut Invocation<'_>) -> Result<()> {
@@ -174,23 +161,12 @@ impl Hardware for BnxtReHardware {
         call.answer_driver(&abi::PdAllocated { number: pd.0, doorbell_index: 0, doorbell_key });
     }
 
-    fn check_region(&self, spec: &RegionSpec) -> Result<()> {
-        if spec.access.contains(Access::ON_DEMAND) {
-            return Err(Error::unsupported("on-demand paging"));
-        }
-        Ok(())
-    }
-
     fn add_ah(&mut self, ah: AhId, _: &AddressVector, _: &mut Call<'_>) -> Result<()> {
-        if self.ahs.len() == MAX_AH as usize {
-            return Err(Error::exhausted(format!("bnxt_re allows {MAX_AH} address handles")));
-        }
-        self.latest_ah.write(self.ahs.insert(ah) as u32);
-        Ok(())
+        self.ahs.add(ah).map(|number| self.latest_ah.write(number))
     }
 
     fn remove_ah(&mut self, ah: AhId) {
-        self.ahs.retain(|_, known| *known != ah);
+        self.ahs.remove(ah);
     }
 
     fn create_cq(
@@ -231,7 +207,6 @@ impl Hardware for BnxtReHardware {
     }
 
     fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()> {
-        geometry::check_kind(spec.kind)?;
         let geometry = SendGeometry::check(self.format, spec, &self.limits)?;
         let slots = call.driver_request::<abi::CreateQp>()?.send_slots;
         ensure!(
@@ -271,12 +246,9 @@ impl Hardware for BnxtReHardware {
         attributes: &mut QpAttributes,
         mask: &mut QpMask,
     ) -> Result<()> {
-        let reads = u32::from(attributes.responder_resources);
-        ensure!(
-            !mask.contains(QpMask::MAX_DEST_RD_ATOMIC) || reads <= MAX_READS,
-            "max_dest_rd_atomic is {reads}, but bnxt_re allows {MAX_READS}"
-        );
+        // Linux lowers one of these limits, and refuses the other.
         attributes.initiator_depth = attributes.initiator_depth.min(MAX_READS as u8);
+        FAMILY.check_reads(attributes, *mask, MAX_READS)?;
         // Linux grants these whatever is asked, so only a region's access holds them back.
         if kind == QpType::Rc {
             attributes.access |= Access::REMOTE_READ | Access::REMOTE_WRITE;

@@ -1,7 +1,7 @@
 //! Decoding receives, of a queue pair or shared.
 
 use adverb_uverbs::dma::{Mapping, Ring};
-use adverb_verbs::{Completion, CompletionOpcode, RecvRequest, Result, Sge, Status};
+use adverb_verbs::{CompletionOpcode, RecvRequest, Result, Sge};
 use zerocopy::IntoBytes;
 
 use super::pages::Toggle;
@@ -60,11 +60,8 @@ impl SharedDescriptors for RecvRing {
         let id = header.operand & u64::from(Trailer::TAG);
         let (head, slots) = (HEAD_SLOTS as usize, usize::from(header.slots));
         if header.kind != kind::RECEIVE || !(head..=self.ring.stride() / SLOT).contains(&slots) {
-            let (opcode, status) = (CompletionOpcode::Recv, Status::LocalQpOperation);
-            return Some(Err(Malformed {
-                completion: Completion { id, opcode, status, ..Completion::default() },
-                reason: format!("its descriptor is of type {:#x}, with {slots} slots", header.kind),
-            }));
+            let fault = format!("its type is {:#x}, and it has {slots} slots", header.kind);
+            return Some(Err(Malformed::new(id, CompletionOpcode::Recv, fault)));
         }
         let buffers = (head..slots).map(|slot| self.ring.read_at::<Buffer>(index, slot * SLOT));
         let mut count = 0;

@@ -4,16 +4,14 @@ use std::collections::HashMap;
 
 use adverb_uverbs::Channel;
 use adverb_uverbs::dma::{Cursor, Register};
-use adverb_verbs::{
-    Completion, CompletionFlags, CompletionOpcode, Error, Gid, Lid, Notify, QpNumber, Result,
-};
+use adverb_verbs::{Completion, CompletionOpcode, Error, Gid, Lid, Notify, QpNumber, Result};
 
 use super::CqOptions;
+use crate::codes::add_immediate;
 use crate::driver::tags::Tags;
 use crate::driver::{Completions, Directory, EventCount};
-use crate::efa::layouts::{
-    Entry, EntryTail, UNKNOWN_SENDER, cq_doorbell, operation, to_immediate, to_status,
-};
+use crate::efa::FAMILY;
+use crate::efa::layouts::{Entry, EntryTail, UNKNOWN_SENDER, cq_doorbell, operation, to_status};
 
 /// The most entries in one ring's turn.
 const TURN: u16 = 16;
@@ -126,7 +124,7 @@ impl Completions for EfaCompletions {
     fn arm(&mut self, _: &dyn Channel, notify: Notify) -> Result<()> {
         match (notify, &self.doorbell) {
             (Notify::Solicited, _) => {
-                return Err(Error::new(libc::EOPNOTSUPP, "EFA has no solicited events"));
+                return Err(FAMILY.lacks("solicited events"));
             }
             (_, None) => return Err(Error::unsupported("CQ events")),
             _ => self.ring_doorbell(cq_doorbell::ARM),
@@ -149,11 +147,7 @@ fn decode(
         ..Completion::default()
     };
     if entry.flags & Entry::FROM_SEND_QUEUE != 0 {
-        let opcode = match entry.operation() {
-            operation::READ => CompletionOpcode::Read,
-            operation::WRITE => CompletionOpcode::Write,
-            _ => CompletionOpcode::Send,
-        };
+        let opcode = operation::completion_opcode(entry.operation());
         return Completion { id: tracker.send.retire(entry.tag), opcode, ..completion };
     }
     completion.id = tracker.recv.retire(entry.tag);
@@ -162,8 +156,7 @@ fn decode(
     completion.source_qp = QpNumber(entry.source_qp.into());
     completion.source_lid = Lid(entry.ah);
     if entry.flags & Entry::HAS_IMMEDIATE != 0 {
-        completion.flags = CompletionFlags::WITH_IMM;
-        completion.extra = u32::from_ne_bytes(to_immediate(entry.immediate).0);
+        add_immediate(&mut completion, entry.immediate);
     }
     if entry.operation() == operation::WRITE {
         let [low, high, ..] = tail();

@@ -13,7 +13,8 @@ use queues::{RecvQueue, SendQueue};
 
 use super::abi::{self, Capabilities};
 use super::layouts::{Entry, EntryTail, RecvDescriptor, SEND_PAYLOAD, SendDescriptor};
-use crate::driver::{Creation, Driver, EventCount, Queues};
+use crate::driver::{Creation, Driver, EventCount, Grant, Queues};
+use crate::efa::FAMILY;
 
 /// Doorbells count in 16 bits, so a ring may have half as many entries.
 const MAX_RING: u32 = 1 << 15;
@@ -73,8 +74,8 @@ impl Efa {
     /// The most requests in a send queue with these capacities, if they are possible.
     pub fn max_send_depth(&self, sges: u32, inline: u32) -> Result<u32> {
         let Limits { max_send_wr, max_send_sge, max_inline, .. } = self.limits;
-        at_most("max_send_sge", sges, max_send_sge.into())?;
-        at_most("max_inline_data", inline, max_inline.into())?;
+        FAMILY.at_most("max_send_sge", sges, max_send_sge.into())?;
+        FAMILY.at_most("max_inline_data", inline, max_inline.into())?;
         let depth =
             (self.context.max_send_ring / size_of::<SendDescriptor>() as u32).min(max_send_wr);
         Ok(1 << depth.clamp(1, MAX_RING).ilog2())
@@ -82,38 +83,47 @@ impl Efa {
 
     /// The most requests in a receive queue whose requests have `sges` entries, if they can.
     pub fn max_recv_depth(&self, sges: u32) -> Result<u32> {
-        at_most("max_recv_sge", sges, self.limits.max_recv_sge.into())?;
+        FAMILY.at_most("max_recv_sge", sges, self.limits.max_recv_sge.into())?;
         Ok(self.limits.max_recv_wr.min(MAX_RING) / sges.max(1))
     }
 
-    fn operations(&self, kind: QpType) -> Result<Operations> {
+    fn operations(&self, spec: &QpSpec) -> Result<Operations> {
+        FAMILY.check_kind(spec.kind, &[QpType::Ud, QpType::Srd])?;
         let mut operations = QpType::Ud.operations();
-        let has = |capability| self.limits.capabilities.contains(capability);
-        match kind {
-            QpType::Ud => {}
-            QpType::Srd => {
-                operations.set(Operations::RDMA_READ, has(Capabilities::RDMA_READ));
-                let writes = Operations::RDMA_WRITE | Operations::RDMA_WRITE_WITH_IMM;
-                operations.set(writes, has(Capabilities::RDMA_WRITE));
-            }
-            _ => {
-                return Err(Error::new(
-                    libc::EOPNOTSUPP,
-                    format!("EFA has UD and SRD QPs, but no {kind}"),
-                ));
-            }
+        if spec.kind == QpType::Srd {
+            let has = |capability| self.limits.capabilities.contains(capability);
+            operations.set(Operations::RDMA_READ, has(Capabilities::RDMA_READ));
+            let writes = Operations::RDMA_WRITE | Operations::RDMA_WRITE_WITH_IMM;
+            operations.set(writes, has(Capabilities::RDMA_WRITE));
         }
-        Ok(operations)
+        FAMILY.offer(operations, spec)
+    }
+
+    /// The flags of a completion queue, if the device has what they ask for.
+    fn cq_flags(&self, has_channel: bool, options: CqOptions) -> Result<u8> {
+        let has = |capability| self.limits.capabilities.contains(capability);
+        if has_channel && !has(Capabilities::CQ_NOTIFICATIONS) {
+            return Err(Error::unsupported("CQ events"));
+        }
+        if options.source_gids && !has(Capabilities::CQ_WITH_SGID) {
+            return Err(Error::unsupported("source GIDs"));
+        }
+        Ok((abi::CQ_WITH_CHANNEL * u8::from(has_channel))
+            | (abi::CQ_WITH_SGID * u8::from(options.source_gids)))
     }
 
     /// The capacities that fill whole rings, and the entries in the receive ring.
     fn grant(&self, asked: QpCapacities) -> Result<(QpCapacities, u32)> {
-        at_most(
+        FAMILY.at_most(
             "max_send_wr",
             asked.max_send_wr,
             self.max_send_depth(asked.max_send_sge, asked.max_inline_data)?,
         )?;
-        at_most("max_recv_wr", asked.max_recv_wr, self.max_recv_depth(asked.max_recv_sge)?)?;
+        FAMILY.at_most(
+            "max_recv_wr",
+            asked.max_recv_wr,
+            self.max_recv_depth(asked.max_recv_sge)?,
+        )?;
         // Even a receive with no buffers takes a descriptor.
         let per_receive = asked.max_recv_sge.max(1);
         let recv_entries = (asked.max_recv_wr * per_receive).next_power_of_two();
@@ -169,16 +179,20 @@ impl Driver for Efa {
             max_rdma_size: device.max_rdma_size,
             capabilities: Capabilities::from_bits_truncate(device.capabilities),
         };
-        let [a, b, c, d, ..] = common.base.firmware.to_le_bytes();
+
         let attributes = DeviceAttributes {
-            firmware: format!("{a}.{b}.{c}.{d}"),
             max_qp_wr: common
                 .base
                 .max_qp_wr
                 .min(context.max_send_ring / size_of::<SendDescriptor>() as u32),
-            ..(&common).into()
+            ..Self::claimed(&common)
         };
         Ok((Self { attributes, limits, context }, created))
+    }
+
+    fn firmware(version: u64) -> String {
+        let [a, b, c, d, ..] = version.to_le_bytes();
+        format!("{a}.{b}.{c}.{d}")
     }
 
     fn attributes(&self) -> DeviceAttributes {
@@ -199,24 +213,9 @@ impl Driver for Efa {
         events: EventCount,
         options: CqOptions,
     ) -> Result<EfaCompletions> {
-        let mut flags = 0;
-        for (wanted, capability, flag, feature) in [
-            (
-                creation.request.channel >= 0,
-                Capabilities::CQ_NOTIFICATIONS,
-                abi::CQ_WITH_CHANNEL,
-                "CQ events",
-            ),
-            (options.source_gids, Capabilities::CQ_WITH_SGID, abi::CQ_WITH_SGID, "source GIDs"),
-        ] {
-            match (wanted, self.limits.capabilities.contains(capability)) {
-                (true, false) => return Err(Error::unsupported(feature)),
-                (true, true) => flags |= flag,
-                (false, _) => {}
-            }
-        }
-        let (asked, most) = (creation.request.capacity, self.attributes.max_cqe);
-        ensure!((1..=most).contains(&asked), "cqe is {asked}, but must be from 1 to {most}");
+        let flags = self.cq_flags(creation.request.channel >= 0, options)?;
+        let asked = creation.request.capacity;
+        FAMILY.check_cqe(asked, self.attributes.max_cqe)?;
         creation.request.capacity = asked.next_power_of_two();
         let (sub_cqs, stride) = (self.context.sub_cqs, size_of::<(Entry, EntryTail)>());
         let request =
@@ -245,11 +244,7 @@ impl Driver for Efa {
         spec: &QpSpec,
         options: QpOptions,
     ) -> Result<Queues<Self>> {
-        let operations = self.operations(spec.kind)?;
-        if !operations.contains(spec.required) {
-            let (kind, missing) = (spec.kind, spec.required - operations);
-            return Err(Error::new(libc::EOPNOTSUPP, format!("EFA has no {missing} on {kind}")));
-        }
+        let operations = self.operations(spec)?;
         ensure!(spec.srq.is_none(), "EFA has no shared receive queues");
         let (capacities, recv_entries) = self.grant(spec.capacities)?;
         let (depth, send_stride, recv_stride) =
@@ -264,20 +259,13 @@ impl Driver for Efa {
         let (_, created): (_, abi::QpCreated) = creation.execute(&request)?;
 
         let (channel, offset) = (creation.channel, created.send_ring_offset as usize);
-        let send_memory = channel.map(
-            created.send_ring_key,
-            offset + request.send_ring_size as usize,
-            Direction::Write,
-        )?;
-        let recv_memory = channel.map(
-            created.recv_ring_key,
-            created.recv_ring_size as usize,
-            Direction::Write,
-        )?;
+        let map = |key, length| channel.map(key, length, Direction::Write);
+        let send_memory = map(created.send_ring_key, offset + request.send_ring_size as usize)?;
+        let recv_memory = map(created.recv_ring_key, created.recv_ring_size as usize)?;
         let send = SendQueue::new(
             send_memory.ring(offset, depth, send_stride)?,
             doorbell(channel, created.send_doorbell_key, created.send_doorbell_offset)?,
-            &QpSpec { capacities, required: operations, ..*spec },
+            Grant::new(spec, operations, capacities),
             self.max_batch(depth),
         );
         let recv = RecvQueue::new(
@@ -285,19 +273,11 @@ impl Driver for Efa {
             doorbell(channel, created.recv_doorbell_key, created.recv_doorbell_offset)?,
             &capacities,
         );
-        Ok(Queues {
-            tracker: Tracker { send: send.tags(), recv: recv.tags() },
-            send,
-            recv: Some(recv),
-        })
+        let tracker = Tracker { send: send.tags(), recv: recv.tags() };
+        Ok(Queues { send, recv: Some(recv), tracker })
     }
 }
 
 fn doorbell(channel: &dyn Channel, key: u64, offset: u32) -> Result<Register> {
     channel.map(key, page_size(), Direction::Write)?.register(offset as usize)
-}
-
-fn at_most(name: &str, value: u32, limit: u32) -> Result<()> {
-    ensure!(value <= limit, "{name} is {value}, but EFA allows {limit}");
-    Ok(())
 }

@@ -3,15 +3,15 @@
 use adverb_uverbs::Channel;
 use adverb_uverbs::dma::{Register, Ring, barrier};
 use adverb_verbs::{
-    Destination, Error, Operation, Operations, QpCapacities, QpSpec, QpState, QpType, RecvRequest,
-    Refusal, Result, SendFlags, SendRequest, Sge, check_entries,
+    Destination, Error, Operation, QpCapacities, QpState, QpType, RecvRequest, Refusal,
+    RemoteAddress, Result, SendFlags, SendRequest, Sge, check_entries,
 };
 
 use super::address_number;
 use crate::driver::tags::{Issuer, Tags};
-use crate::driver::{WorkQueue, inline_words};
+use crate::driver::{Grant, WorkQueue, inline_words};
 use crate::efa::layouts::{
-    Buffer, KEY_MASK, RecvDescriptor, SEND_PAYLOAD, SendDescriptor, from_immediate, operation,
+    Buffer, KEY_MASK, RecvDescriptor, SEND_PAYLOAD, SendDescriptor, operation,
 };
 
 /// A send queue. It lies on the device, in write-combining memory.
@@ -23,18 +23,14 @@ pub struct SendQueue {
     /// The count at which the device can take no more without a doorbell.
     batch_end: u32,
     max_batch: u32,
-    operations: Operations,
-    capacities: QpCapacities,
-    /// `SIGNALED` if every send is.
-    implied: SendFlags,
+    grant: Grant,
 }
 
 impl SendQueue {
-    /// A queue with the capacities of `spec`, and the operations that it requires.
     pub(super) fn new(
         ring: Ring<SendDescriptor>,
         doorbell: Register,
-        spec: &QpSpec,
+        grant: Grant,
         max_batch: u32,
     ) -> Self {
         Self {
@@ -44,9 +40,7 @@ impl SendQueue {
             written: 0,
             batch_end: max_batch,
             max_batch,
-            operations: spec.required,
-            capacities: spec.capacities,
-            implied: if spec.signal_all { SendFlags::SIGNALED } else { SendFlags::empty() },
+            grant,
         }
     }
 
@@ -70,11 +64,11 @@ impl WorkQueue for SendQueue {
         if !matches!(state, QpState::Rts | QpState::Sqd) {
             return Err(Refusal::State(state).into());
         }
-        if (request.flags | self.implied) - SendFlags::INLINE != SendFlags::SIGNALED {
+        if self.grant.flags(request) - SendFlags::INLINE != SendFlags::SIGNALED {
             return Err(bad_flags(request.flags));
         }
         // SRD is addressed as UD is.
-        request.check(QpType::Ud, self.operations, &self.capacities)?;
+        request.check(QpType::Ud, self.grant.operations, &self.grant.capacities)?;
         if !matches!(request.operation, Operation::Send | Operation::SendWithImmediate(_)) {
             check_entries(request.sges, 1)?;
             if request.is_inline() {
@@ -112,28 +106,15 @@ impl WorkQueue for SendQueue {
         };
         if let Some(immediate) = immediate {
             descriptor.control |= SendDescriptor::HAS_IMMEDIATE;
-            descriptor.immediate = from_immediate(immediate);
+            descriptor.immediate = immediate.value();
         }
         if let Destination::Datagram { ah, qp, qkey } = request.destination {
             (descriptor.ah, descriptor.qp, descriptor.qkey) =
                 (address_number(ah), qp.0 as u16, qkey.0);
         }
-        let local = |at: usize| request.sges.get(at).map(Buffer::local).unwrap_or_default();
-        descriptor.buffers = match remote {
-            Some(remote) => [
-                Buffer { length: local(0).length, key: remote.key.0, address: remote.address },
-                local(0),
-            ],
-            None if request.flags.contains(SendFlags::INLINE) => {
-                let mut words = [0u64; SEND_PAYLOAD / 8];
-                // SAFETY: the caller's promise.
-                unsafe { inline_words::<SEND_PAYLOAD>(request.sges, |at, word| words[at] = word) };
-                descriptor.control |= SendDescriptor::INLINE;
-                descriptor.count = Sge::total(request.sges) as u16;
-                zerocopy::transmute!(words)
-            }
-            None => [local(0), local(1)],
-        };
+
+        // SAFETY: the caller's promise.
+        unsafe { add_payload(&mut descriptor, request, remote) };
         barrier::start_writes_locked();
         self.ring.write(self.written, &descriptor);
         self.written = self.written.wrapping_add(1);
@@ -149,6 +130,35 @@ impl WorkQueue for SendQueue {
         self.tags.reset();
         (self.written, self.batch_end) = (0, self.max_batch);
     }
+}
+
+/// Fills in the buffers of a request that reaches `remote`, or else those or the bytes of a send.
+///
+/// # Safety
+///
+/// The entries of an inline request must be readable memory.
+#[inline(always)]
+unsafe fn add_payload(
+    descriptor: &mut SendDescriptor,
+    request: &SendRequest<'_>,
+    remote: Option<RemoteAddress>,
+) {
+    let local = |at: usize| request.sges.get(at).map(Buffer::local).unwrap_or_default();
+    descriptor.buffers = match remote {
+        Some(remote) => [
+            Buffer { length: local(0).length, key: remote.key.0, address: remote.address },
+            local(0),
+        ],
+        None if request.flags.contains(SendFlags::INLINE) => {
+            let mut words = [0u64; SEND_PAYLOAD / 8];
+            // SAFETY: the caller's promise.
+            unsafe { inline_words::<SEND_PAYLOAD>(request.sges, |at, word| words[at] = word) };
+            descriptor.control |= SendDescriptor::INLINE;
+            descriptor.count = Sge::total(request.sges) as u16;
+            zerocopy::transmute!(words)
+        }
+        None => [local(0), local(1)],
+    };
 }
 
 #[cold]

@@ -2,12 +2,10 @@
 
 use adverb_uverbs::Layout;
 use adverb_uverbs::dma::{Register, Ring};
-use adverb_verbs::{Completion, CompletionOpcode, Notify, Result, Status};
+use adverb_verbs::{Completion, CompletionOpcode, Gid, Notify, Result, Status};
 
 use super::{EfaHardware, SUB_CQS, WorkRings};
-use crate::efa::layouts::{
-    Entry, EntryTail, UNKNOWN_SENDER, cq_doorbell, from_immediate, from_status, operation,
-};
+use crate::efa::layouts::{Entry, EntryTail, UNKNOWN_SENDER, cq_doorbell, from_status, operation};
 use crate::model::{Arming, Block, Reporter, trace};
 
 /// What a request's entry needs to know of its descriptor. It travels as the request's id.
@@ -100,19 +98,12 @@ impl Reporter<EfaHardware> for CompletionRings {
         };
         let mut tail = EntryTail::default();
         if receive && completion.status == Status::Success {
-            entry.length = completion.length as u16;
-            let (number, gid) = hardware.peers.sender(completion);
-            entry.ah = number;
-            entry.source_qp = completion.source_qp.0 as u16;
-            if let Some(immediate) = completion.immediate() {
-                entry.flags |= Entry::HAS_IMMEDIATE;
-                entry.immediate = from_immediate(immediate);
-            }
-            if code == operation::WRITE {
-                tail = EntryTail::from_prefix(&(completion.length >> 16).to_le_bytes());
-            } else if self.source_gids && entry.ah == UNKNOWN_SENDER {
-                tail = gid.0;
-            }
+            tail = add_receipt(
+                &mut entry,
+                hardware.peers.sender(completion),
+                self.source_gids,
+                completion,
+            );
         }
         if ring.stride() > size_of::<Entry>() {
             ring.write_at(*index, size_of::<Entry>(), &tail);
@@ -135,5 +126,27 @@ impl Reporter<EfaHardware> for CompletionRings {
         }
         let consumed = self.doorbell.take(cq_doorbell::ARM) as u16;
         Some(Arming { notify: Notify::Next, due: consumed != self.written })
+    }
+}
+
+/// Fills in what a receive took from its `sender`, and returns what follows the entry.
+#[inline]
+fn add_receipt(
+    entry: &mut Entry,
+    sender: (u16, Gid),
+    source_gids: bool,
+    completion: &Completion,
+) -> EntryTail {
+    let (number, gid) = sender;
+    (entry.length, entry.ah, entry.source_qp) =
+        (completion.length as u16, number, completion.source_qp.0 as u16);
+    if let Some(immediate) = completion.immediate() {
+        entry.flags |= Entry::HAS_IMMEDIATE;
+        entry.immediate = immediate.value();
+    }
+    match entry.operation() {
+        operation::WRITE => EntryTail::from_prefix(&(completion.length >> 16).to_le_bytes()),
+        _ if source_gids && number == UNKNOWN_SENDER => gid.0,
+        _ => EntryTail::default(),
     }
 }

@@ -5,18 +5,18 @@ use std::sync::Arc;
 use adverb_uverbs::Layout;
 use adverb_uverbs::dma::{Mapping, Register, Ring, barrier, page_size};
 use adverb_verbs::{
-    Completion, CompletionOpcode, Destination, Key, Operation, QKey, QpNumber, QpType, RecvRequest,
-    RemoteAddress, Result, SendFlags, SendRequest, Sge, Status,
+    Completion, CompletionOpcode, Destination, Immediate, Key, Operation, QKey, QpNumber, QpType,
+    RecvRequest, RemoteAddress, Result, SendFlags, SendRequest, Sge, Status,
 };
 
 use super::completions::Origin;
-use super::{EfaHardware, MAX_RDMA, MAX_RECV_SGE, MAX_SEND, MAX_SEND_SGE, SUB_CQS};
+use super::{EfaHardware, MAX_RDMA, MAX_RECV_SGE, MAX_SEND, SUB_CQS};
 use crate::efa::abi;
 use crate::efa::layouts::{
     Buffer, KEY_MASK, RecvDescriptor, SEND_PAYLOAD, SendDescriptor, code, from_status, operation,
-    to_immediate, to_status,
+    to_status,
 };
-use crate::model::{Block, Descriptors, DeviceMemory, Malformed, Standins, trace};
+use crate::model::{Block, Descriptors, DeviceMemory, Malformed, Standins, inline_entry, trace};
 
 /// Where the receive doorbell lies in the page that it shares with the send doorbell.
 const RECV_DOORBELL: usize = 64;
@@ -109,26 +109,12 @@ impl WorkRings {
             recv_sub_cq: number.wrapping_add(1) % SUB_CQS,
             ..Default::default()
         };
-        let send =
-            WorkRing::new(&block.mapping, send_at, request.send_ring_size, 0, created.send_sub_cq)?;
-        let recv = WorkRing::new(
-            &block.mapping,
-            recv_at,
-            request.recv_ring_size,
-            RECV_DOORBELL,
-            created.recv_sub_cq,
-        )?;
-        Ok((
-            Self {
-                send,
-                recv,
-                sges: Default::default(),
-                inline: Default::default(),
-                kind,
-                _block: block,
-            },
-            created,
-        ))
+        let (mapping, [send_cq, recv_cq]) =
+            (&block.mapping, [created.send_sub_cq, created.recv_sub_cq]);
+        let send = WorkRing::new(mapping, send_at, request.send_ring_size, 0, send_cq)?;
+        let recv = WorkRing::new(mapping, recv_at, request.recv_ring_size, RECV_DOORBELL, recv_cq)?;
+        let (sges, inline) = Default::default();
+        Ok((Self { send, recv, sges, inline, kind, _block: block }, created))
     }
 
     #[inline]
@@ -137,68 +123,72 @@ impl WorkRings {
         hardware: &EfaHardware,
         descriptor: &SendDescriptor,
         id: u64,
-    ) -> Result<SendRequest<'_>, (u8, String)> {
+    ) -> Result<SendRequest<'_>, Fault> {
+        let (kind, operation) = (self.kind, decode_operation(descriptor, self.kind)?);
+        let is_send = descriptor.operation() == operation::SEND;
+        let (sges, flags) = self.payload(descriptor, is_send)?;
+        let (length, limit) = (Sge::total(sges), if is_send { MAX_SEND } else { MAX_RDMA });
+        // The software NIC has a lower limit for UD, and keeps such a failure in order.
+        if length > limit.into() && kind == QpType::Srd {
+            let reason = format!("it has {length} bytes, but EFA allows {limit}");
+            return Err((from_status(Status::LocalLength), reason));
+        }
+        let SendDescriptor { ah, qp, qkey, .. } = *descriptor;
+        let unknown = || (code::INVALID_AH, format!("no address handle has the number {ah}"));
+        let ah = hardware.peers.handle(ah).ok_or_else(unknown)?;
+        let destination = Destination::Datagram { ah, qp: QpNumber(qp.into()), qkey: QKey(qkey) };
+        Ok(SendRequest { id, operation, flags, sges, destination })
+    }
+
+    /// The local buffers or the inline bytes of a descriptor, and the flags that go with those.
+    #[inline]
+    fn payload(
+        &mut self,
+        descriptor: &SendDescriptor,
+        is_send: bool,
+    ) -> Result<(&[Sge], SendFlags), Fault> {
         let SendDescriptor { control, count, buffers, .. } = *descriptor;
-        let unsupported =
-            |what: &str| Err((code::UNSUPPORTED_OPERATION, format!("its descriptor {what}")));
-        let immediate = (control & SendDescriptor::HAS_IMMEDIATE != 0)
-            .then(|| to_immediate(descriptor.immediate));
-        let remote = RemoteAddress { address: buffers[0].address, key: Key(buffers[0].key) };
-        let (operation, local, limit) =
-            match ((control & SendDescriptor::OPERATION) as u8, immediate) {
-                _ if control & SendDescriptor::REQUIRED != SendDescriptor::REQUIRED => {
-                    return unsupported("lacks a required flag");
-                }
-                (operation::SEND, None) => (Operation::Send, &buffers[..MAX_SEND_SGE], MAX_SEND),
-                (operation::SEND, Some(immediate)) => {
-                    (Operation::SendWithImmediate(immediate), &buffers[..], MAX_SEND)
-                }
-                _ if self.kind != QpType::Srd => return unsupported("is not a send, on a UD QP"),
-                _ if control & SendDescriptor::INLINE != 0 => {
-                    return unsupported("has inline data, but is not a send");
-                }
-                (operation::READ, None) => (Operation::Read(remote), &buffers[1..], MAX_RDMA),
-                (operation::WRITE, None) => (Operation::Write(remote), &buffers[1..], MAX_RDMA),
-                (operation::WRITE, Some(immediate)) => {
-                    (Operation::WriteWithImmediate(remote, immediate), &buffers[1..], MAX_RDMA)
-                }
-                _ => return unsupported("has an unknown operation"),
-            };
-        let mut flags = SendFlags::SIGNALED;
-        let sges = match (control & SendDescriptor::INLINE != 0, usize::from(count)) {
+        let local = &buffers[usize::from(!is_send)..];
+        match (control & SendDescriptor::INLINE != 0, usize::from(count)) {
             (true, ..=SEND_PAYLOAD) => {
-                flags |= SendFlags::INLINE;
                 self.inline = buffers;
-                let address = (&raw const self.inline).expose_provenance() as u64;
-                self.sges[0] = Sge { address, length: count.into(), key: Key(0) };
-                &self.sges[..1]
+                self.sges[0] = inline_entry(&self.inline, count.into());
+                Ok((&self.sges[..1], SendFlags::SIGNALED | SendFlags::INLINE))
             }
             (false, count) if count <= local.len() => {
                 self.sges.iter_mut().zip(local).for_each(|(sge, buffer)| *sge = buffer.to_sge());
-                &self.sges[..count]
+                Ok((&self.sges[..count], SendFlags::SIGNALED))
             }
-            _ => return unsupported("counts more than it can hold"),
-        };
-        let length = Sge::total(sges);
-        // The software NIC has a lower limit for UD, and keeps such a failure in order.
-        if length > limit.into() && self.kind == QpType::Srd {
-            return Err((
-                from_status(Status::LocalLength),
-                format!("it has {length} bytes, but EFA allows {limit}"),
-            ));
+            _ => unsupported("counts more than it can hold"),
         }
-        let Some(ah) = hardware.peers.handle(descriptor.ah) else {
-            return Err((
-                code::INVALID_AH,
-                format!("no address handle has the number {}", descriptor.ah),
-            ));
-        };
-        let destination = Destination::Datagram {
-            ah,
-            qp: QpNumber(descriptor.qp.into()),
-            qkey: QKey(descriptor.qkey),
-        };
-        Ok(SendRequest { id, operation, flags, sges, destination })
+    }
+}
+
+/// The device's code for what is wrong with a descriptor, and the same in words.
+type Fault = (u8, String);
+
+#[cold]
+fn unsupported<T>(what: &str) -> Result<T, Fault> {
+    Err((code::UNSUPPORTED_OPERATION, format!("its descriptor {what}")))
+}
+
+#[inline]
+fn decode_operation(descriptor: &SendDescriptor, kind: QpType) -> Result<Operation, Fault> {
+    let has = |flags| descriptor.control & flags == flags;
+    let immediate =
+        has(SendDescriptor::HAS_IMMEDIATE).then(|| Immediate::from_value(descriptor.immediate));
+    let Buffer { address, key, .. } = descriptor.buffers[0];
+    let remote = RemoteAddress { address, key: Key(key) };
+    match (descriptor.operation(), immediate) {
+        _ if !has(SendDescriptor::REQUIRED) => unsupported("lacks a required flag"),
+        (operation::SEND, None) => Ok(Operation::Send),
+        (operation::SEND, Some(immediate)) => Ok(Operation::SendWithImmediate(immediate)),
+        _ if kind != QpType::Srd => unsupported("is not a send, on a UD QP"),
+        _ if has(SendDescriptor::INLINE) => unsupported("has inline data, but is not a send"),
+        (operation::READ, None) => Ok(Operation::Read(remote)),
+        (operation::WRITE, None) => Ok(Operation::Write(remote)),
+        (operation::WRITE, Some(immediate)) => Ok(Operation::WriteWithImmediate(remote, immediate)),
+        _ => unsupported("has an unknown operation"),
     }
 }
 
@@ -212,11 +202,7 @@ impl Descriptors<EfaHardware> for WorkRings {
         let descriptor = self.send.next("send")?;
         let id = Origin { tag: descriptor.tag, sub_cq: self.send.sub_cq }.into();
         Some(self.decode_send(hardware, &descriptor, id).map_err(|(code, reason)| {
-            let opcode = match (descriptor.control & SendDescriptor::OPERATION) as u8 {
-                operation::READ => CompletionOpcode::Read,
-                operation::WRITE => CompletionOpcode::Write,
-                _ => CompletionOpcode::Send,
-            };
+            let opcode = operation::completion_opcode(descriptor.operation());
             malformed(id, opcode, code, reason)
         }))
     }

@@ -18,7 +18,7 @@ use peers::Peers;
 
 use super::abi::{self, Capabilities};
 use super::layouts::{KEY_MASK, RecvDescriptor, SEND_PAYLOAD, SendDescriptor};
-use super::{DRIVER_ABI, Efa, VENDOR};
+use super::{DRIVER_ABI, Efa, FAMILY, VENDOR};
 use crate::model::{DeviceMemory, Hardware, Nameplate};
 
 const SUB_CQS: u16 = 2;
@@ -27,6 +27,8 @@ const MAX_SEND_WR: u32 = 1 << 12;
 const MIN_SEND_WR: u16 = 32;
 const MAX_BATCH: u16 = 16;
 const MAX_RECV_WR: u32 = 1 << 15;
+const MAX_SEND_RING: u32 = MAX_SEND_WR * size_of::<SendDescriptor>() as u32;
+const MAX_RECV_RING: u32 = MAX_RECV_WR * size_of::<RecvDescriptor>() as u32;
 const MAX_SEND_SGE: usize = 2;
 const MAX_RECV_SGE: usize = 3;
 const MAX_SEND: u32 = 8928;
@@ -67,7 +69,6 @@ impl Hardware for EfaHardware {
 
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
         DeviceAttributes {
-            firmware: "0.0.0.0".into(),
             guid: nic.guid,
             ports: 1,
             completion_vectors: nic.completion_vectors,
@@ -106,7 +107,7 @@ impl Hardware for EfaHardware {
             with_driver_data: abi::QUERY_AND_AH,
             sub_cqs: SUB_CQS,
             max_inline: SEND_PAYLOAD as u16,
-            max_send_ring: MAX_SEND_WR * size_of::<SendDescriptor>() as u32,
+            max_send_ring: MAX_SEND_RING,
             max_batch: MAX_BATCH,
             min_send_wr: MIN_SEND_WR,
             ..Default::default()
@@ -114,7 +115,7 @@ impl Hardware for EfaHardware {
         Ok(Self { peers: Peers::new(address) })
     }
 
-    fn describe(_: &mut uverbs::DeviceEx, call: &mut Call<'_>) {
+    fn describe(_: &uverbs::DeviceEx, call: &mut Call<'_>) {
         call.answer_driver(&abi::Device {
             comp_mask: 0,
             max_send_wr: MAX_SEND_WR,
@@ -133,7 +134,7 @@ impl Hardware for EfaHardware {
             | Access::RELAXED_ORDERING;
         match (spec.access & Access::all()) - known {
             unknown if unknown.is_empty() => Ok(()),
-            unknown => Err(Error::new(libc::EOPNOTSUPP, format!("EFA has no {unknown}"))),
+            unknown => Err(FAMILY.lacks(unknown)),
         }
     }
 
@@ -169,10 +170,7 @@ impl Hardware for EfaHardware {
         call: &mut Call<'_>,
     ) -> Result<CompletionRings> {
         let (request, entries) = (call.driver_request::<abi::CreateCq>()?, spec.capacity);
-        ensure!(
-            (1..=MAX_CQE).contains(&entries),
-            "cqe is {entries}, but must be from 1 to {MAX_CQE}"
-        );
+        FAMILY.check_cqe(entries, MAX_CQE)?;
         ensure!(request.sub_cqs == SUB_CQS, "a CQ has {SUB_CQS} sub-CQs, not {}", request.sub_cqs);
         ensure!(
             [16, 32].contains(&request.entry_size),
@@ -209,26 +207,13 @@ impl Hardware for EfaHardware {
             return Err(Error::unsupported("this kind of QP"));
         }
         let asked = spec.capacities;
-        for (name, value, limit) in [
-            ("max_send_wr", asked.max_send_wr, MAX_SEND_WR),
-            ("max_recv_wr", asked.max_recv_wr, MAX_RECV_WR),
-            ("max_send_sge", asked.max_send_sge, MAX_SEND_SGE as u32),
-            ("max_recv_sge", asked.max_recv_sge, MAX_RECV_SGE as u32),
-            ("max_inline_data", asked.max_inline_data, SEND_PAYLOAD as u32),
-            (
-                "the send ring's size",
-                request.send_ring_size,
-                MAX_SEND_WR * size_of::<SendDescriptor>() as u32,
-            ),
-            (
-                "the receive ring's size",
-                request.recv_ring_size,
-                MAX_RECV_WR * size_of::<RecvDescriptor>() as u32,
-            ),
-        ] {
-            ensure!(value <= limit, "{name} is {value}, but EFA allows {limit}");
-        }
-        Ok(())
+        FAMILY.at_most("max_send_wr", asked.max_send_wr, MAX_SEND_WR)?;
+        FAMILY.at_most("max_recv_wr", asked.max_recv_wr, MAX_RECV_WR)?;
+        FAMILY.at_most("max_send_sge", asked.max_send_sge, MAX_SEND_SGE as u32)?;
+        FAMILY.at_most("max_recv_sge", asked.max_recv_sge, MAX_RECV_SGE as u32)?;
+        FAMILY.at_most("max_inline_data", asked.max_inline_data, SEND_PAYLOAD as u32)?;
+        FAMILY.at_most("the send ring's size", request.send_ring_size, MAX_SEND_RING)?;
+        FAMILY.at_most("the receive ring's size", request.recv_ring_size, MAX_RECV_RING)
     }
 
     fn create_qp(
@@ -259,7 +244,7 @@ impl Hardware for EfaHardware {
             | QpMask::SQ_PSN
             | QpMask::RNR_RETRY;
         if !known.contains(*mask) {
-            return Err(Error::new(libc::EOPNOTSUPP, format!("EFA has no {}", *mask - known)));
+            return Err(FAMILY.lacks(*mask - known));
         }
         let starts = mask.contains(QpMask::STATE)
             && (from, attributes.state) == (QpState::Rtr, QpState::Rts);

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use adverb_verbs::{Completion, CompletionFlags, CompletionOpcode, Immediate, QpNumber};
+use adverb_verbs::{Completion, CompletionFlags, CompletionOpcode, QpNumber};
 
 use super::shared::Shared;
+use crate::codes::{add_immediate, received};
 use crate::driver::ledger::{Flusher, Ledger};
 use crate::irdma::layouts::{entry, is_flush, opcode, to_status};
 
@@ -50,14 +51,8 @@ impl Entry {
     fn received(&self, tracker: &Tracker) -> Option<Completion> {
         let (qp, [length, _, detail, header]) = (self.qp(), self.words);
         let id = tracker.recv.retire_at(index(header) >> tracker.recv_shift)?.id;
-        let mut completion = Completion {
-            id,
-            qp,
-            source_qp: qp,
-            length: length as u32,
-            opcode: CompletionOpcode::Recv,
-            ..Completion::default()
-        };
+        let mut completion =
+            Completion { id, qp, source_qp: qp, length: length as u32, ..received() };
         if tracker.is_datagram {
             (completion.source_qp, completion.flags) =
                 (QpNumber(detail as u32), CompletionFlags::GRH);
@@ -65,8 +60,7 @@ impl Entry {
             (completion.extra, completion.flags) = (detail as u32, CompletionFlags::WITH_INV);
         }
         if let Some(word) = self.immediate {
-            completion.flags |= CompletionFlags::WITH_IMM;
-            completion.extra = u32::from_ne_bytes(Immediate::from_value(word as u32).0);
+            add_immediate(&mut completion, word as u32);
             let code = (header >> entry::OPCODE_SHIFT) as u8 & opcode::MASK;
             // On iWARP only a write has an immediate.
             if !tracker.is_roce || matches!(code, opcode::ROCE_WRITE_LAST | opcode::ROCE_WRITE_ONLY)

@@ -17,20 +17,20 @@ use adverb_uverbs::Channel;
 use adverb_uverbs::abi::{self as uverbs, Command};
 use adverb_uverbs::dma::{Direction, Mapping};
 use adverb_verbs::{
-    DeviceAttributes, Error, Memory, Operations, QpCapacities, QpMask, QpSpec, QpType, Result,
-    ensure,
+    DeviceAttributes, Error, Memory, Operations, QpCapacities, QpSpec, QpType, Result, ensure,
 };
 use completions::IrdmaCompletions;
 use entry::Tracker;
-use memory::Lender;
+use memory::{Lender, Lent};
 use recv::RecvQueue;
 use send::SendQueue;
 use shared::Shared;
 
+use super::FAMILY;
 use super::abi::{self, capability};
 use super::geometry::Geometry;
 use super::layouts::{CQ_DOORBELL, Generation, PAGE};
-use crate::driver::{Creation, Driver, EventCount, Keys, Queues};
+use crate::driver::{Creation, Driver, EventCount, Grant, Keys, Queues};
 
 /// The irdma driver.
 pub struct Irdma {
@@ -56,6 +56,36 @@ impl Irdma {
         }
         operations
     }
+
+    /// Creates a queue pair whose rings lie in `memory`.
+    fn queues(
+        &self,
+        creation: &mut Creation<'_, uverbs::CreateQp>,
+        spec: &QpSpec,
+        geometry: Geometry,
+        memory: &Lent,
+    ) -> Result<Queues<Self>> {
+        let request = abi::CreateQp { rings: memory.address(), cookie: 0 };
+        // SAFETY: the tracker holds the memory until the queue pair is destroyed.
+        let (common, created): (_, abi::QpCreated) = unsafe { creation.lend(&request) }?;
+        let (max_send_wr, max_recv_wr) = geometry.depths();
+        let capacities = QpCapacities { max_send_wr, max_recv_wr, ..spec.capacities };
+        creation.amend(|created| created.capacities = capacities.into());
+
+        let grant = Grant::new(spec, self.operations(spec.kind, created.capabilities), capacities);
+        let shared = Arc::new(Shared::new(common.handle, memory.clone()));
+        let send = SendQueue::new(self, shared.clone(), geometry.send, grant, &created)?;
+        let recv = RecvQueue::new(&self.device, shared.clone(), geometry, capacities.max_recv_sge)?;
+        let tracker = Tracker {
+            send: send.ledger(),
+            recv: recv.ledger(),
+            recv_shift: geometry.recv.shift,
+            is_datagram: spec.kind.is_datagram(),
+            is_roce: created.capabilities & capability::SEND_WITH_IMMEDIATE != 0,
+            shared,
+        };
+        Ok(Queues { send, recv: Some(recv), tracker })
+    }
 }
 
 fn allocate_pd(channel: &dyn Channel) -> Result<u32> {
@@ -69,8 +99,6 @@ impl Driver for Irdma {
     type CqOptions = ();
     type QpOptions = ();
 
-    /// Linux ignores the mask.
-    const QUERY: QpMask = QpMask::from_bits_retain(!0);
     const NUMBER: Option<u32> = Some(9);
 
     fn open(channel: &dyn Channel) -> Result<(Self, uverbs::ContextCreated)> {
@@ -82,19 +110,19 @@ impl Driver for Irdma {
                 format!("there is no driver for generation {} of irdma", device.generation);
             return Err(Error::new(libc::EPROTO, reason));
         }
-        let common = channel.call(&uverbs::QueryDeviceEx::default())?;
-        let [minor, major] = [0, 32].map(|shift| (common.base.firmware >> shift) as u16);
         let driver = Self {
-            attributes: DeviceAttributes {
-                firmware: format!("{major}.{minor}"),
-                ..(&common).into()
-            },
+            attributes: Self::claimed(&channel.call(&uverbs::QueryDeviceEx::default())?),
             device,
             doorbells: channel.map(device.doorbell_key, PAGE, Direction::Both)?,
             lender: Lender::new(allocate_pd(channel)?),
             keys: Arc::default(),
         };
         Ok((driver, created))
+    }
+
+    fn firmware(version: u64) -> String {
+        let [minor, major] = [0, 32].map(|shift| (version >> shift) as u16);
+        format!("{major}.{minor}")
     }
 
     fn attributes(&self) -> DeviceAttributes {
@@ -142,54 +170,17 @@ impl Driver for Irdma {
         spec: &QpSpec,
         (): (),
     ) -> Result<Queues<Self>> {
-        let kind = spec.kind;
-        if !matches!(kind, QpType::Rc | QpType::Ud) {
-            return Err(Error::new(
-                libc::EOPNOTSUPP,
-                format!("irdma has RC and UD QPs, but no {kind}"),
-            ));
-        }
+        FAMILY.check_kind(spec.kind, &[QpType::Rc, QpType::Ud])?;
         ensure!(spec.srq.is_none(), "irdma has no shared receive queues");
         if !spec.required.is_empty() {
             return Err(Error::unsupported("the ibv_wr_* builder"));
         }
         let geometry = Geometry::holding(&self.device, &spec.capacities)?;
-        let depths = |(max_send_wr, max_recv_wr)| QpCapacities {
-            max_send_wr,
-            max_recv_wr,
-            ..spec.capacities
-        };
-        creation.request.capacities = depths((geometry.send.slots, geometry.recv.slots)).into();
-
+        let (max_send_wr, max_recv_wr) = (geometry.send.slots, geometry.recv.slots);
+        creation.request.capacities =
+            QpCapacities { max_send_wr, max_recv_wr, ..spec.capacities }.into();
         let memory = self.lender.qp(creation.channel, geometry)?;
-        memory.unless_failing(creation.channel, || {
-            let request = abi::CreateQp { rings: memory.address(), cookie: 0 };
-            // SAFETY: the tracker holds the memory until the queue pair is destroyed.
-            let (common, created): (_, abi::QpCreated) = unsafe { creation.lend(&request) }?;
-            let operations = self.operations(kind, created.capabilities);
-
-            let granted =
-                QpSpec { capacities: depths(geometry.depths()), required: operations, ..*spec };
-            creation.amend(|created| created.capacities = granted.capacities.into());
-
-            let shared = Arc::new(Shared::new(common.handle, memory.clone()));
-            let send = SendQueue::new(self, shared.clone(), geometry.send, &granted, &created)?;
-            let recv = RecvQueue::new(
-                &self.device,
-                shared.clone(),
-                geometry,
-                spec.capacities.max_recv_sge,
-            )?;
-            let tracker = Tracker {
-                send: send.ledger(),
-                recv: recv.ledger(),
-                recv_shift: geometry.recv.shift,
-                is_datagram: kind.is_datagram(),
-                is_roce: created.capabilities & capability::SEND_WITH_IMMEDIATE != 0,
-                shared,
-            };
-            Ok(Queues { send, recv: Some(recv), tracker })
-        })
+        memory.unless_failing(creation.channel, || self.queues(creation, spec, geometry, &memory))
     }
 
     fn modify_qp(

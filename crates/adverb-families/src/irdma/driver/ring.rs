@@ -2,12 +2,12 @@
 
 use adverb_uverbs::Channel;
 use adverb_uverbs::dma::{Area, barrier};
-use adverb_verbs::{Result, ensure};
+use adverb_verbs::Result;
 
 use super::entry::Entry;
 use super::memory::{Lender, Lent};
-use crate::irdma::abi;
 use crate::irdma::layouts::{Generation, HEADER, PAGE, QUANTUM, VALID, entry, entry_stride};
+use crate::irdma::{FAMILY, abi};
 
 /// A ring of any even number of entries.
 pub struct EntryRing {
@@ -28,7 +28,7 @@ impl EntryRing {
         more: usize,
     ) -> Result<Self> {
         let (most, stride) = (device.max_entries.saturating_sub(1), entry_stride(device));
-        ensure!((1..=most).contains(&capacity), "cqe is {capacity}, but must be from 1 to {most}");
+        FAMILY.check_cqe(capacity, most)?;
         // One entry stays empty, and an immediate takes a second one if they are narrow.
         let doubled = stride == QUANTUM && Generation::of(device) == Generation::Second;
         let entries = ((capacity + 1) << u32::from(doubled)).next_multiple_of(2).max(4);

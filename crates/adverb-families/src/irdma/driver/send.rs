@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use adverb_uverbs::dma::{Area, Register, barrier};
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{
-    Access, Bind, Error, Operation, Operations, QpCapacities, QpMask, QpSpec, QpState, QpType,
-    Result, SendFlags, SendRequest, Sge, check_entries, ensure,
+    Access, Bind, Error, Operation, QpMask, QpState, Result, SendFlags, SendRequest, Sge,
+    check_entries, ensure,
 };
 
 use super::Irdma;
@@ -15,7 +15,7 @@ use super::encoder::Encoder;
 use super::push::Push;
 use super::shared::Shared;
 use crate::driver::ledger::{Ledger, Recorder};
-use crate::driver::{Keys, WorkQueue};
+use crate::driver::{Grant, Keys, WorkQueue};
 use crate::irdma::abi::{self, capability};
 use crate::irdma::geometry::{SEND_GAP, Shape, connection_quanta};
 use crate::irdma::layouts::{
@@ -37,9 +37,7 @@ pub struct SendQueue {
     doorbell: Register,
     number: u32,
     generation: Generation,
-    kind: QpType,
-    operations: Operations,
-    capacities: QpCapacities,
+    grant: Grant,
     max_read_sge: u32,
     /// The flags of every header.
     implied: u64,
@@ -50,12 +48,11 @@ pub struct SendQueue {
 }
 
 impl SendQueue {
-    /// A queue with the capacities of `granted`, and the operations that it requires.
     pub(super) fn new(
         driver: &Irdma,
         shared: Arc<Shared>,
         shape: Shape,
-        granted: &QpSpec,
+        grant: Grant,
         created: &abi::QpCreated,
     ) -> Result<Self> {
         let (device, quanta) = (&driver.device, shape.quanta());
@@ -71,11 +68,9 @@ impl SendQueue {
             doorbell: driver.doorbells.register(0)?,
             number: created.number,
             generation: Generation::of(device),
-            kind: granted.kind,
-            operations: granted.required,
-            capacities: granted.capacities,
+            grant,
             max_read_sge: device.max_read_sge,
-            implied: if granted.signal_all { header::SIGNALED } else { 0 },
+            implied: if grant.implied.contains(SendFlags::SIGNALED) { header::SIGNALED } else { 0 },
             may_push: created.capabilities & capability::PUSH != 0,
             push: None,
             keys: driver.keys.clone(),
@@ -222,8 +217,8 @@ impl WorkQueue for SendQueue {
     /// A send may be posted in any state, and waits for RTS.
     #[inline(always)]
     fn check(&self, request: &SendRequest<'_>, _: QpState) -> Result<u32> {
-        let length = request.check(self.kind, self.operations, &self.capacities)?;
-        check_entries(request.sges, self.capacities.max_send_sge)?;
+        let length = self.grant.check(request)?;
+        check_entries(request.sges, self.grant.capacities.max_send_sge)?;
         ensure!(
             length >> 31 == 0,
             "the request has {length} bytes, but irdma allows less than 2 GiB"

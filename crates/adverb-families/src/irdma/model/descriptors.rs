@@ -1,17 +1,16 @@
 //! Decoding the model's copy of a descriptor.
 
 use adverb_verbs::{
-    Access, AhId, Destination, Immediate, Key, Operation, QKey, QpNumber, RemoteAddress, Result,
+    Access, Destination, Immediate, Key, Operation, QKey, QpNumber, RemoteAddress, Result,
     SendFlags, SendRequest, Sge,
 };
-use slab::Slab;
 use zerocopy::IntoBytes;
 
 use super::rings::Identity;
 use crate::irdma::layouts::{
     Generation, QUANTUM, fragment_offset, fragment_quanta, header, opcode,
 };
-use crate::model::bind;
+use crate::model::{AhNumbers, bind, inline_entry};
 
 pub(super) const MAX_QUANTA: usize = 8;
 
@@ -35,6 +34,22 @@ pub(super) fn fragments(header: u64) -> usize {
 #[inline]
 fn inline_length(header: u64) -> u8 {
     (header >> header::INLINE_LENGTH_SHIFT) as u8
+}
+
+#[inline]
+fn send_flags(header: u64) -> SendFlags {
+    let mut flags = SendFlags::empty();
+    flags.set(SendFlags::SIGNALED, header & header::SIGNALED != 0);
+    flags.set(SendFlags::FENCE, header & header::FENCE != 0);
+    flags.set(SendFlags::INLINE, header & header::INLINE != 0);
+    flags.set(
+        SendFlags::SOLICITED,
+        matches!(
+            code(header),
+            opcode::SEND_SOLICITED | opcode::SEND_SOLICITED_INVALIDATE | opcode::WRITE_SOLICITED
+        ),
+    );
+    flags
 }
 
 /// How many quanta a send's header claims.
@@ -74,8 +89,7 @@ impl Descriptor {
                 .copy_from_slice(&self.quanta.as_bytes()[offset..][..length]);
             end += length;
         }
-        let address = self.inline.as_ptr().expose_provenance() as u64;
-        self.sges[0] = Sge { address, length: inline_length(header).into(), key: Key(0) };
+        self.sges[0] = inline_entry(&self.inline, inline_length(header).into());
         &self.sges[..1]
     }
 
@@ -88,7 +102,7 @@ impl Descriptor {
         );
         let remote = RemoteAddress { address: target, key };
         Ok(match (code(header), immediate) {
-            (_, Some(_)) if generation == Generation::First => return Err("has an immediate"),
+            (_, Some(_)) if generation == Generation::First => return Err("it has an immediate"),
             (opcode::SEND | opcode::SEND_SOLICITED, None) => Operation::Send,
             (opcode::SEND | opcode::SEND_SOLICITED, Some(value)) => {
                 Operation::SendWithImmediate(value)
@@ -100,7 +114,9 @@ impl Descriptor {
             (opcode::WRITE | opcode::WRITE_SOLICITED, Some(value)) => {
                 Operation::WriteWithImmediate(remote, value)
             }
-            _ if header & header::INLINE != 0 => return Err("has inline data, but sends nothing"),
+            _ if header & header::INLINE != 0 => {
+                return Err("it has inline data, but sends nothing");
+            }
             (opcode::READ, None) => Operation::Read(remote),
             (opcode::INVALIDATE, None) => {
                 Operation::LocalInvalidate(generation.sge([first, second]).key)
@@ -113,7 +129,7 @@ impl Descriptor {
                 access.set(Access::ZERO_BASED, header & header::BIND_ADDRESSED == 0);
                 bind(window, region, first, target, access)
             }
-            _ => return Err("has an unknown operation"),
+            _ => return Err("it has an unknown operation"),
         })
     }
 
@@ -121,16 +137,16 @@ impl Descriptor {
     pub(super) fn send(
         &mut self,
         identity: &Identity,
-        ahs: &Slab<AhId>,
+        ahs: &AhNumbers,
         id: u64,
-    ) -> Result<SendRequest<'_>, &'static str> {
+    ) -> Result<SendRequest<'_>, String> {
         let ([.., target, header], generation) = (self.quanta[0], identity.generation);
         if send_quanta(generation, header) > MAX_QUANTA as u32 {
-            return Err("is longer than eight quanta");
+            return Err("it is longer than eight quanta".into());
         }
         let operation = self.operation(generation)?;
         let destination = if identity.is_datagram {
-            let &ah = ahs.get((header & header::AH) as usize).ok_or("names no address handle")?;
+            let ah = ahs.get((header & header::AH) as u32)?;
             Destination::Datagram {
                 ah,
                 qp: QpNumber((target >> 32) as u32 & 0xff_ffff),
@@ -139,19 +155,8 @@ impl Descriptor {
         } else {
             Destination::Connected
         };
-        let mut flags = SendFlags::empty();
-        flags.set(SendFlags::SIGNALED, header & header::SIGNALED != 0);
-        flags.set(SendFlags::FENCE, header & header::FENCE != 0);
-        flags.set(SendFlags::INLINE, header & header::INLINE != 0);
-        flags.set(
-            SendFlags::SOLICITED,
-            matches!(
-                code(header),
-                opcode::SEND_SOLICITED
-                    | opcode::SEND_SOLICITED_INVALIDATE
-                    | opcode::WRITE_SOLICITED
-            ),
-        );
+
+        let flags = send_flags(header);
         let sges = match operation {
             Operation::Bind(_) | Operation::LocalInvalidate(_) => &[],
             _ if flags.contains(SendFlags::INLINE) => self.inline(generation, header),
@@ -183,7 +188,7 @@ mod tests {
             let generation = if first { Generation::First } else { Generation::Second };
             let identity = Identity { number: QpNumber(1), cookie: 0, generation, is_datagram: false, is_iwarp: false };
             let mut descriptor = Descriptor { quanta, ..Descriptor::EMPTY };
-            if let Ok(request) = descriptor.send(&identity, &Slab::new(), 0) {
+            if let Ok(request) = descriptor.send(&identity, &AhNumbers::new(0), 0) {
                 prop_assert!(!matches!(code as u8, 2 | 7 | 9 | opcode::NOP | 14..));
                 prop_assert!(!request.is_inline() || Sge::total(request.sges) <= 240);
             }

@@ -19,7 +19,6 @@ use adverb_verbs::{
 use announced::Announcements;
 use completions::CompletionRing;
 use rings::WorkRings;
-use slab::Slab;
 use variant::MAX_ENTRIES;
 pub use variant::Variant;
 
@@ -27,8 +26,9 @@ use super::abi::{self, capability, feature, purpose};
 use super::geometry::{Geometry, SEND_GAP, connection_quanta};
 use super::layouts::{CQ_DOORBELL, Generation, PAGE, QUANTUM, entry_stride, shadow};
 use super::{Irdma, VENDOR};
-use crate::model::{Block, DeviceMemory, Hardware, Nameplate};
+use crate::model::{AhNumbers, Block, DeviceMemory, Hardware, Nameplate};
 
+const MAX_AH: u32 = u16::MAX as u32;
 const MAX_GROUP_MEMBERS: u32 = 8;
 
 /// The model of an irdma device of the first generation or the second, on iWARP or RoCE.
@@ -37,8 +37,7 @@ pub struct IrdmaHardware<const FIRST: bool, const IWARP: bool> {
     pushes: bool,
     doorbells: Block,
     announced: Announcements,
-    /// By the number that descriptors name them by.
-    ahs: Slab<AhId>,
+    ahs: AhNumbers,
 }
 
 impl<const FIRST: bool, const IWARP: bool> IrdmaHardware<FIRST, IWARP> {
@@ -52,6 +51,16 @@ impl<const FIRST: bool, const IWARP: bool> IrdmaHardware<FIRST, IWARP> {
         );
         let length = entries as usize * entry_stride(&self.device);
         Ok((self.announced.take(purpose::CQ, address, length)?, length))
+    }
+
+    fn capabilities(kind: QpType) -> u32 {
+        let roce = capability::ROCE | capability::SEND_WITH_IMMEDIATE;
+        match kind {
+            _ if FIRST => 0,
+            _ if IWARP => capability::PUSH | capability::WRITE_WITH_IMMEDIATE,
+            QpType::Ud => capability::PUSH | roce,
+            _ => capability::PUSH | roce | capability::WRITE_WITH_IMMEDIATE,
+        }
     }
 
     /// The rings of a queue pair that has passed `plan_qp`.
@@ -90,9 +99,8 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
         capabilities.set(DeviceCapabilities::RC_RNR_NAK_GEN, !IWARP);
         let groups = if IWARP { 0 } else { nic.max_multicast_groups };
         DeviceAttributes {
-            firmware: "0.0".into(),
             capabilities,
-            max_ah: u16::MAX.into(),
+            max_ah: MAX_AH,
             max_cqe: MAX_ENTRIES - 1,
             max_qp_wr: (device.max_send_quanta - SEND_GAP - 1) / u32::from(device.chunk),
             max_sge: device.max_sge,
@@ -101,10 +109,6 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
             max_multicast_members: MAX_GROUP_MEMBERS,
 
             atomics: Default::default(),
-            on_demand: None,
-            clock_khz: 0,
-            timestamp_mask: 0,
-            max_device_memory: 0,
             max_srq: 0,
             max_srq_wr: 0,
             max_srq_sge: 0,
@@ -135,15 +139,8 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
             pushes,
             doorbells,
             announced: Announcements::default(),
-            ahs: Slab::new(),
+            ahs: AhNumbers::new(MAX_AH),
         })
-    }
-
-    fn check_region(&self, spec: &RegionSpec) -> Result<()> {
-        if spec.access.contains(Access::ON_DEMAND) {
-            return Err(Error::unsupported("on-demand paging"));
-        }
-        Ok(())
     }
 
     fn add_region(&mut self, region: &Region, spec: &RegionSpec, call: &Call<'_>) -> Result<()> {
@@ -156,15 +153,12 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
     }
 
     fn add_ah(&mut self, ah: AhId, _: &AddressVector, call: &mut Call<'_>) -> Result<()> {
-        if self.ahs.len() >= u16::MAX.into() {
-            return Err(Error::exhausted("a context may have 65535 address handles"));
-        }
-        call.answer_driver(&abi::Numbered { number: self.ahs.insert(ah) as u32, reserved: 0 });
+        call.answer_driver(&abi::Numbered { number: self.ahs.add(ah)?, reserved: 0 });
         Ok(())
     }
 
     fn remove_ah(&mut self, ah: AhId) {
-        self.ahs.retain(|_, known| *known != ah);
+        self.ahs.remove(ah);
     }
 
     fn create_cq(
@@ -233,19 +227,13 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
             request.rings,
             geometry.shadow_offset() + shadow::SIZE,
         )?;
-        let roce = capability::ROCE | capability::SEND_WITH_IMMEDIATE;
-        let capabilities = match spec.kind {
-            _ if FIRST => 0,
-            _ if IWARP => capability::PUSH | capability::WRITE_WITH_IMMEDIATE,
-            QpType::Ud => capability::PUSH | roce,
-            _ => capability::PUSH | roce | capability::WRITE_WITH_IMMEDIATE,
-        };
+
         call.answer_driver(&abi::QpCreated {
             number: number.0,
             send_slots: geometry.send.slots,
             recv_slots: geometry.recv.slots,
             starts_connection: IWARP.into(),
-            capabilities,
+            capabilities: Self::capabilities(spec.kind),
             ..Default::default()
         });
         let identity = rings::Identity {
@@ -266,9 +254,6 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
         attributes: &mut QpAttributes,
         mask: &mut QpMask,
     ) -> Result<()> {
-        if mask.contains(QpMask::RATE_LIMIT) {
-            return Err(Error::unsupported("rate limits"));
-        }
         let leaves = mask.contains(QpMask::STATE)
             && !matches!(attributes.state, QpState::Reset | QpState::Error);
         ensure!(

@@ -5,9 +5,7 @@ use std::sync::Arc;
 
 use adverb_uverbs::dma::{Area, Mapping, Register, barrier, page_size};
 use adverb_uverbs::{Call, Layout};
-use adverb_verbs::{
-    Completion, CompletionOpcode, QpNumber, QpState, RecvRequest, Result, SendRequest, Status,
-};
+use adverb_verbs::{CompletionOpcode, QpNumber, QpState, RecvRequest, Result, SendRequest};
 use zerocopy::IntoBytes;
 
 use super::IrdmaHardware;
@@ -148,7 +146,7 @@ impl<const FIRST: bool, const IWARP: bool> Descriptors<IrdmaHardware<FIRST, IWAR
     ) -> Option<Result<SendRequest<'_>, Malformed>> {
         let id = self.fetch_send()?.into();
         let request = self.latest.send(&self.identity, &hardware.ahs, id);
-        Some(request.map_err(|fault| malformed(id, CompletionOpcode::Send, fault)))
+        Some(request.map_err(|fault| Malformed::new(id, CompletionOpcode::Send, fault)))
     }
 
     #[inline]
@@ -156,7 +154,11 @@ impl<const FIRST: bool, const IWARP: bool> Descriptors<IrdmaHardware<FIRST, IWAR
         let id = self.fetch_recv()?.into();
         let header = self.latest.quanta[0][3] & !header::IMMEDIATE;
         if fragment_quanta(fragments(header)) > 1 << self.recv.shape.shift {
-            return Some(Err(malformed(id, CompletionOpcode::Recv, "is longer than its slot")));
+            return Some(Err(Malformed::new(
+                id,
+                CompletionOpcode::Recv,
+                "it is longer than its slot",
+            )));
         }
         Some(Ok(RecvRequest { id, sges: self.latest.fragments(self.identity.generation, header) }))
     }
@@ -186,11 +188,4 @@ impl<const FIRST: bool, const IWARP: bool> Descriptors<IrdmaHardware<FIRST, IWAR
             });
         }
     }
-}
-
-#[cold]
-fn malformed(id: u64, opcode: CompletionOpcode, fault: &str) -> Malformed {
-    let completion =
-        Completion { id, opcode, status: Status::LocalQpOperation, ..Completion::default() };
-    Malformed { completion, reason: format!("its descriptor {fault}") }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use adverb_uverbs::dma::{Mapping, barrier};
 use adverb_uverbs::{Channel, abi as uverbs};
-use adverb_verbs::{Completion, CompletionOpcode, Notify, QpNumber, Result, Sge, Status};
+use adverb_verbs::{Completion, Notify, QpNumber, Result, Sge, Status};
 use zerocopy::IntoBytes;
 
 use super::direct::{CqLayout, RingLayout};
@@ -13,6 +13,7 @@ use super::frames::Receivers;
 use super::receive::{Receives, Shared};
 use super::send::Sends;
 use super::settings;
+use crate::codes::received;
 use crate::driver::{Completions, Directory, EventCount, Keys, Step};
 use crate::mlx5::abi;
 use crate::mlx5::geometry::CqShape;
@@ -137,7 +138,7 @@ impl Mlx5Completions {
 
     #[inline(always)]
     fn received(&self, entry: Written<'_>, receives: &Receives) -> Option<Completion> {
-        let mut completion = Completion { opcode: CompletionOpcode::Recv, ..Completion::default() };
+        let mut completion = received();
         let index = entry.trailer.counter.get();
         if entry.trailer.holds_message() {
             let ring = match receives {
@@ -179,8 +180,8 @@ impl Mlx5Completions {
         else {
             return None;
         };
-        let (length, opcode) = (body.length.get(), CompletionOpcode::Recv);
-        let mut completion = Completion { length, opcode, ..Completion::default() };
+        let length = body.length.get();
+        let mut completion = Completion { length, ..received() };
         if entry.trailer.is_only(kind::RECEIVED) {
             entry.source().decode(&mut completion);
         } else if entry.trailer.state & !Trailer::INCIDENTAL

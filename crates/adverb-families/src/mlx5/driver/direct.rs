@@ -108,7 +108,7 @@ impl DriverContext<Mlx5> {
 
     /// Hands the program a shared receive queue that nothing has been posted to.
     pub fn expose_srq(&self, srq: SrqId) -> Result<SrqLayout> {
-        let shared = self.driver().find_srq(srq)?;
+        let shared = self.driver().srqs.find(srq)?;
         ensure!(
             shared.record.get() == 0,
             "the SRQ has been posted to, so its list is the driver's"

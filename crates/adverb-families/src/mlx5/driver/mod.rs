@@ -12,14 +12,14 @@ mod send;
 mod settings;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use adverb_nic::Lock;
 use adverb_uverbs::steering::CreateWq;
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{
-    DeviceAttributes, DeviceCapabilities, PdId, QpMask, QpNumber, QpSpec, RateLimits, RawPackets,
-    Result, RssSpec, SrqId,
+    DeviceAttributes, DeviceCapabilities, PdId, QpNumber, QpSpec, RateLimits, RawPackets, Result,
+    RssSpec,
 };
 use clock::Clock;
 use completions::{Mlx5Completions, Tracker};
@@ -30,7 +30,7 @@ use receive::{RecvQueue, Shared};
 use send::SendQueue;
 
 use super::abi;
-use crate::driver::{Creation, Driver, EventCount, Extras, Handles, Keys, Queues};
+use crate::driver::{Creation, Driver, EventCount, Extras, Handles, Keys, Queues, SrqTable};
 
 /// The mlx5 driver.
 pub struct Mlx5 {
@@ -41,7 +41,7 @@ pub struct Mlx5 {
     clock: Clock,
     paths: Paths,
     keys: Arc<Keys>,
-    srqs: Lock<HashMap<SrqId, Weak<Shared>>>,
+    srqs: SrqTable<Shared>,
     /// What entries of version 1 name XRC SRQs by.
     indices: Handles,
     receivers: Receivers,
@@ -85,7 +85,6 @@ impl Driver for Mlx5 {
     type CqOptions = CqOptions;
     type QpOptions = QpOptions;
 
-    const QUERY: QpMask = QpMask::from_bits_retain(u32::MAX);
     const NUMBER: Option<u32> = Some(1);
     const EXTRAS: Extras = Extras::all();
 
@@ -106,7 +105,7 @@ impl Driver for Mlx5 {
             clock: Clock::map(channel, &limits)?,
             paths: Paths::new(channel, attributes.ports)?,
             keys: Arc::default(),
-            srqs: Lock::default(),
+            srqs: SrqTable::new(),
             indices: Handles::new(attributes.max_srq.min(abi::NO_INDEX - 1))?,
             receivers: Receivers::new(attributes.max_qp)?,
             domains: Lock::default(),
@@ -115,6 +114,11 @@ impl Driver for Mlx5 {
             described,
         };
         Ok((driver, created))
+    }
+
+    fn firmware(version: u64) -> String {
+        let [major, minor, patch] = [32, 16, 0].map(|shift| (version >> shift) as u16);
+        format!("{major}.{minor}.{patch:04}")
     }
 
     fn attributes(&self) -> DeviceAttributes {
@@ -208,12 +212,10 @@ impl Driver for Mlx5 {
 }
 
 fn attributes(device: &uverbs::DeviceEx, described: &abi::DeviceDescribed) -> DeviceAttributes {
-    let [major, minor, patch] = [32, 16, 0].map(|shift| (device.base.firmware >> shift) as u16);
-    let all = DeviceAttributes::from(device);
+    let all = Mlx5::claimed(device);
     let abi::DeviceDescribed { least_rate: least, most_rate: most, paced_types: types, .. } =
         *described;
     DeviceAttributes {
-        firmware: format!("{major}.{minor}.{patch:04}"),
         capabilities: all.capabilities - DeviceCapabilities::SRQ_RESIZE,
         max_ah: all.max_ah.min(paths::MAX_PATHS),
         rate_limits: (most != 0).then_some(RateLimits { least, most, types }),

@@ -1,23 +1,22 @@
 //! Creating queues. Each one's rings lie in one piece of the driver's own memory.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use adverb_uverbs::abi as uverbs;
 use adverb_uverbs::dma::{Mapping, page_size};
-use adverb_verbs::{
-    AtomicScope, Error, Operations, QpCapacities, QpSpec, QpType, Result, SrqId, ensure,
-};
+use adverb_verbs::{Error, Operations, QpCapacities, QpSpec, QpType, Result, SrqId, ensure};
 
 use super::completions::{Mlx5Completions, Tracker};
 use super::direct::{QpLayout, RingLayout};
 use super::receive::{RecvQueue, Shared};
 use super::send::{SendParts, SendQueue};
 use super::{CqOptions, Mlx5, QpOptions, Scatter, settings};
-use crate::driver::{Creation, EventCount, Handle, Queues, foreign};
-use crate::mlx5::abi;
-use crate::mlx5::geometry::{CqShape, RecvShape, SendShape, check_limit};
+use crate::driver::grant::available;
+use crate::driver::{Creation, EventCount, Grant, Handle, Queues};
+use crate::mlx5::geometry::{CqShape, RecvShape, SendShape};
 use crate::mlx5::layouts::{BLOCK, record};
 use crate::mlx5::rings::{Count, RecvRing, SendRing};
+use crate::mlx5::{FAMILY, abi};
 
 /// A queue pair's receive ring, then its send ring, then a block for its record.
 struct QpMemory {
@@ -103,17 +102,13 @@ impl Mlx5 {
         if self.limits.cqe_version == 0 { abi::NO_INDEX } else { own }
     }
 
-    pub(super) fn find_srq(&self, srq: SrqId) -> Result<Arc<Shared>> {
-        self.srqs.lock().get(&srq).and_then(Weak::upgrade).ok_or_else(|| foreign("SRQ"))
-    }
-
     pub(super) fn completions(
         &self,
         creation: &mut Creation<'_, uverbs::CreateCq>,
         events: EventCount,
         options: CqOptions,
     ) -> Result<Mlx5Completions> {
-        check_limit("cqe", creation.request.capacity, self.attributes.max_cqe)?;
+        FAMILY.check_cqe(creation.request.capacity, self.attributes.max_cqe)?;
         let entry_size = options.entry_size.map_or_else(settings::entry_size, Ok)?;
         let shape = CqShape::new(creation.request.capacity, entry_size)?;
         if let Some(format) = options.compression {
@@ -146,15 +141,10 @@ impl Mlx5 {
     ) -> Result<Queues<Self>> {
         let (operations, signed) = (self.operations(spec)?, settings::is_signed("QP"));
         let tso = self.tso_limits(spec)?;
-        let shared = spec.srq.map(|srq| self.find_srq(srq)).transpose()?;
+        let shared = spec.srq.map(|srq| self.srqs.find(srq)).transpose()?;
         let memory = self.qp_memory(spec, operations, signed)?;
-        let scatter = match options.scatter.unwrap_or_else(settings::scatter) {
-            _ if spec.kind == QpType::Raw => 0,
-            Scatter::Never => 0,
-            Scatter::Usual => abi::SCATTERS,
-            Scatter::Always => abi::SCATTERS | abi::SCATTERS_ANSWERS,
-        };
-        let flags = scatter | (abi::SIGNED * u32::from(signed));
+
+        let flags = scatter_flags(spec.kind, options) | (abi::SIGNED * u32::from(signed));
         let capacities = memory.capacities(&spec.capacities);
         creation.request.capacities = capacities.into();
         let mut lent = abi::CreateQp { flags, index: self.index(0), ..memory.lent() };
@@ -176,9 +166,9 @@ impl Mlx5 {
             keys: self.keys.clone(),
             tso,
         };
-        let mut spec = QpSpec { capacities, required: operations, ..*spec };
-        spec.required.set(Operations::DESCRIPTOR, options.takes_descriptors);
-        let send = SendQueue::new(parts, memory.send, &spec, created.number, signed);
+        let mut grant = Grant::new(spec, operations, capacities);
+        grant.operations.set(Operations::DESCRIPTOR, options.takes_descriptors);
+        let send = SendQueue::new(parts, memory.send, grant, created.number, signed);
         let recv =
             shared.is_none().then(|| memory.receives(created.number, receiver)).transpose()?;
         let receives = recv.as_ref().map(RecvQueue::tracker).or(shared.map(Into::into));
@@ -194,15 +184,9 @@ impl Mlx5 {
         ) {
             return Err(Error::invalid(format!("mlx5 has no QPs of type {}", spec.kind)));
         }
-        let mut operations = spec.kind.operations() - Operations::ATOMIC_WRITE;
-        if self.attributes.atomics == AtomicScope::None {
-            operations -= Operations::FETCHING_ATOMICS;
-        }
-        let missing = spec.required - operations;
-        if !missing.is_empty() {
-            return Err(Error::unsupported(&format!("{missing} on {}", spec.kind)));
-        }
-        Ok(operations)
+        let offered =
+            available(spec.kind.operations() - Operations::ATOMIC_WRITE, &self.attributes);
+        FAMILY.offer(offered, spec).map_err(Error::routine)
     }
 
     /// Descriptors have room for the operations that are required, or for all if none is.
@@ -235,7 +219,16 @@ impl Mlx5 {
         };
         let (created, numbered) = create((shape.entries - 1, shape.max_sge()), &lent)?;
         let (queue, shared) = RecvQueue::shared(&memory, shape, numbered.number, index)?;
-        self.srqs.lock().insert(SrqId(created.handle), Arc::downgrade(&shared));
+        self.srqs.add(SrqId(created.handle), &shared);
         Ok((queue, shared))
+    }
+}
+
+fn scatter_flags(kind: QpType, options: QpOptions) -> u32 {
+    match options.scatter.unwrap_or_else(settings::scatter) {
+        _ if kind == QpType::Raw => 0,
+        Scatter::Never => 0,
+        Scatter::Usual => abi::SCATTERS,
+        Scatter::Always => abi::SCATTERS | abi::SCATTERS_ANSWERS,
     }
 }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use adverb_nic::Lock;
 use adverb_uverbs::Channel;
 use adverb_uverbs::dma::{Mapping, barrier};
-use adverb_verbs::{CompletionOpcode, QpState, RecvRequest, Refusal, Result, check_entries};
+use adverb_verbs::{CompletionOpcode, QpState, RecvRequest, Result};
 
 use super::direct::{RingLayout, SrqLayout};
+use crate::driver::grant::check_receive;
 use crate::driver::ledger::{Ledger, Recorder};
 use crate::driver::tags::{Issuer, Tags};
 use crate::driver::{Handle, WorkQueue};
@@ -76,12 +77,17 @@ impl Shared {
 impl RecvQueue {
     pub(super) fn own(ring: RecvRing, record: Count, qp: u32) -> Self {
         let recorder = Recorder::new(ring.shape.entries, ring.shape.entries);
+        Self::new(ring, record, Order::Own { recorder, qp })
+    }
+
+    fn new(ring: RecvRing, record: Count, order: Order) -> Self {
+        let max_sge = ring.shape.max_sge();
         Self {
-            max_sge: ring.shape.max_sge(),
             ring,
             record,
             posted: 0,
-            order: Order::Own { recorder, qp },
+            max_sge,
+            order,
             _handle: None,
             other_record: None,
             is_ready: false,
@@ -119,19 +125,7 @@ impl RecvQueue {
             address,
         });
         let order = Order::Shared { issuer, shared: shared.clone() };
-        Ok((
-            Self {
-                ring,
-                record: record()?,
-                posted: 0,
-                max_sge: shape.max_sge(),
-                order,
-                _handle: None,
-                other_record: None,
-                is_ready: false,
-            },
-            shared,
-        ))
+        Ok((Self::new(ring, record()?, order), shared))
     }
 
     pub(super) fn tracker(&self) -> Receives {
@@ -163,10 +157,7 @@ impl WorkQueue for RecvQueue {
 
     #[inline(always)]
     fn check(&self, request: &RecvRequest<'_>, state: QpState) -> Result<u32> {
-        if state == QpState::Reset {
-            return Err(Refusal::State(state).into());
-        }
-        check_entries(request.sges, self.max_sge)?;
+        check_receive(request, state, self.max_sge)?;
         Ok(1)
     }
 

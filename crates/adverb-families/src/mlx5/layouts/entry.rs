@@ -1,10 +1,10 @@
 //! Completion entries, and the doorbell that arms their queue.
 
 use adverb_uverbs::layouts;
-use adverb_verbs::{
-    Completion, CompletionFlags, CompletionOpcode, Immediate, Lid, Notify, QpNumber, Status,
-};
+use adverb_verbs::{Completion, CompletionFlags, CompletionOpcode, Lid, Notify, QpNumber, Status};
 use zerocopy::big_endian::{U16, U32, U64};
+
+use crate::codes::add_immediate;
 
 /// The bits of a queue pair's number, of an index, and of a count of entries.
 pub const LOW_24: u32 = 0xff_ffff;
@@ -154,8 +154,7 @@ impl Body {
         if kind == kind::RECEIVED_INVALIDATE {
             (completion.flags, completion.extra) = (CompletionFlags::WITH_INV, self.word.get());
         } else if kind != kind::RECEIVED {
-            completion.flags = CompletionFlags::WITH_IMM;
-            completion.extra = u32::from_ne_bytes(Immediate::from_value(self.word.get()).0);
+            add_immediate(completion, self.word.get());
             if kind == kind::WRITE_IMMEDIATE {
                 completion.opcode = CompletionOpcode::RecvWriteImmediate;
             }

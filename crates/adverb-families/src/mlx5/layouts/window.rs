@@ -5,6 +5,7 @@ use adverb_verbs::{Access, Key, Operation, QpNumber};
 use zerocopy::big_endian::{U16, U32, U64};
 
 use super::{Buffer, SEGMENT};
+use crate::codes::Bits;
 use crate::mlx5::rings::Segments;
 use crate::model::bind;
 
@@ -44,12 +45,12 @@ mod field {
 
 const FREE: u8 = 1 << 6;
 const ANY_QP: u32 = 0xff_ffff;
-const ACCESS: [(Access, u8); 4] = [
+const ACCESS: Bits<Access, 4> = Bits([
     (Access::LOCAL_WRITE, 1 << 3),
     (Access::REMOTE_READ, 1 << 4),
     (Access::REMOTE_WRITE, 1 << 5),
     (Access::REMOTE_ATOMIC, 1 << 6),
-];
+]);
 
 /// What a window is to become.
 pub struct Binding {
@@ -84,9 +85,9 @@ impl Binding {
         if !is_bound {
             return to.put(&KeyContext { free: FREE, ..context });
         }
-        let granted = ACCESS.iter().filter(|(right, _)| self.access.contains(*right));
+
         to.put(&KeyContext {
-            access: granted.map(|(_, bit)| bit).sum(),
+            access: ACCESS.encode(self.access),
             start: if self.access.contains(Access::ZERO_BASED) {
                 U64::ZERO
             } else {
@@ -116,8 +117,7 @@ pub fn decode_change(key: Key, from: &mut Segments<'_>) -> Result<Operation, Str
     if !is_window {
         return Err("it makes a key of other than one range of one region".into());
     }
-    let granted = ACCESS.iter().filter(|(_, bit)| context.access & bit != 0);
-    let mut access: Access = granted.map(|&(right, _)| right).collect();
+    let mut access = ACCESS.decode(context.access);
     access.set(Access::ZERO_BASED, context.start != address);
     Ok(bind(tagged, Key(region.get()), address.get(), context.length.get(), access))
 }

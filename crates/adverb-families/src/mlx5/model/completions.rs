@@ -6,10 +6,10 @@ use adverb_verbs::{Completion, CompletionOpcode, Notify, Result, Status, ensure}
 
 use super::receives::queue_of;
 use super::{MAX_CQE, Mlx5Hardware, WorkRings};
-use crate::mlx5::abi;
-use crate::mlx5::geometry::{CqShape, check_limit};
+use crate::mlx5::geometry::CqShape;
 use crate::mlx5::layouts::{ArmingWord, Entry, LOW_24, Trailer, kind, record};
 use crate::mlx5::rings::{Count, EntryRing, Message};
+use crate::mlx5::{FAMILY, abi};
 use crate::model::{Arming, Reporter, trace};
 
 /// No arming has this value. A first one can be all zeros, so the record holds this until it comes.
@@ -143,7 +143,7 @@ impl Reporter<Mlx5Hardware> for CompletionRing {
     /// The driver moves the unread entries itself.
     fn resize(&mut self, _: &mut Mlx5Hardware, capacity: u32, call: &mut Call<'_>) -> Result<u32> {
         let request: abi::ResizeCq = call.driver_request()?;
-        check_limit("cqe", capacity, MAX_CQE)?;
+        FAMILY.check_cqe(capacity, MAX_CQE)?;
         let (shape, unread) = (CqShape::new(capacity, request.entry_size.into())?, self.unread());
         let fits = unread < shape.entries.min(self.ring.shape.entries);
         ensure!(fits, "the CQ holds {unread} completions, more than {capacity}");

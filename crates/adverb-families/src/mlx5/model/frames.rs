@@ -3,9 +3,8 @@
 use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::{Error, Filter, FlowRule, HashFields, HashKey, Layer, QpType, Result, ensure};
 
-use crate::mlx5::abi;
-use crate::mlx5::geometry::check_limit;
 use crate::mlx5::layouts::LOW_24;
+use crate::mlx5::{FAMILY, abi};
 
 pub(super) const MAX_TSO: u32 = 256 << 10;
 /// The device is not told how long a queue pair's headers may be, so each allows this.
@@ -76,7 +75,7 @@ pub(super) fn check_flow(rule: &FlowRule) -> Result<()> {
     if rule.filters.iter().any(looks_too_far) {
         return Err(Error::unsupported("matching a TTL, a hop limit or IPv4's flags"));
     }
-    check_limit("tag_id", rule.tag, LOW_24)
+    FAMILY.at_most("tag_id", rule.tag, LOW_24)
 }
 
 /// The device matches no field after the type of service, or the traffic class.

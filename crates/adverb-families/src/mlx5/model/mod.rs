@@ -15,7 +15,7 @@ use adverb_uverbs::dma::page_size;
 use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::provider::Context;
 use adverb_verbs::{
-    Access, AddressVector, AhId, AtomicScope, CqSpec, DeviceAttributes, DeviceCapabilities, Error,
+    AddressVector, AhId, AtomicScope, CqSpec, DeviceAttributes, DeviceCapabilities, Error,
     FlowRule, Gid, HashFields, HashKey, LinkLayer, Memory, PdId, PortAttributes, QpAttributes,
     QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, RateLimits, Region, RegionId,
     RegionSpec, Result, Sge, SrqSpec, Transport, ensure,
@@ -26,14 +26,13 @@ use pair::WorkRings;
 use receives::{SharedRing, SharedView};
 use zerocopy::IntoBytes;
 
-use super::geometry::{CqShape, RecvShape, check_limit};
+use super::geometry::{CqShape, RecvShape};
 use super::layouts::SEGMENT;
 use super::rings::Message;
-use super::{DRIVER_ABI, Mlx5, VENDOR, VENDOR_ID, abi};
+use super::{DRIVER_ABI, FAMILY, Mlx5, VENDOR, VENDOR_ID, abi};
 use crate::extents::Extents;
 use crate::model::{DeviceMemory, Hardware, Nameplate, Quirks, SharedDescriptors};
 
-const FIRMWARE: [u16; 3] = [20, 39, 1002];
 /// Records and entries count in 16 bits.
 const MAX_WR: u32 = 1 << 15;
 const MAX_CQE: u32 = (1 << 22) - 1;
@@ -118,6 +117,7 @@ impl Hardware for Mlx5Hardware {
         stock_extended_qps: true,
     };
     const VENDOR_ID: u32 = VENDOR_ID;
+    const FIRMWARE: u64 = 20 << 32 | 39 << 16 | 1002;
     const REREGISTERS: bool = true;
     const QUIRKS: Quirks = Quirks { replaces_complete: true, ..Quirks::NONE };
 
@@ -126,9 +126,7 @@ impl Hardware for Mlx5Hardware {
     }
 
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
-        let [major, minor, patch] = FIRMWARE;
         DeviceAttributes {
-            firmware: format!("{major}.{minor}.{patch:04}"),
             capabilities: (nic.capabilities - DeviceCapabilities::SRQ_RESIZE)
                 | DeviceCapabilities::MEM_MGT_EXTENSIONS,
             atomics: AtomicScope::Device,
@@ -143,15 +141,8 @@ impl Hardware for Mlx5Hardware {
             max_srq_wr: MAX_WR - 1,
             max_srq_sge: MAX_BUFFERS - 1,
             rate_limits: Some(rate_limits(nic.raw_packets.is_some())),
-
-            on_demand: None,
-            max_device_memory: 0,
             ..nic
         }
-    }
-
-    fn port(nic: PortAttributes) -> PortAttributes {
-        nic
     }
 
     /// It offers doorbells as an older kernel does, with no need for ioctls.
@@ -198,8 +189,7 @@ impl Hardware for Mlx5Hardware {
         self.is_ethernet = port.link_layer == LinkLayer::Ethernet;
     }
 
-    fn describe(device: &mut uverbs::DeviceEx, call: &mut Call<'_>) {
-        device.base.firmware = FIRMWARE.iter().fold(0, |all, &part| all << 16 | u64::from(part));
+    fn describe(device: &uverbs::DeviceEx, call: &mut Call<'_>) {
         let described = abi::DeviceDescribed {
             length: size_of::<abi::DeviceDescribed>().min(call.driver_response.len()) as u32,
             max_compressed: 64,
@@ -218,13 +208,6 @@ impl Hardware for Mlx5Hardware {
 
     fn add_pd(&mut self, pd: PdId, call: &mut Call<'_>) {
         call.answer_driver(&abi::PdAllocated { number: pd.0 + 1 });
-    }
-
-    fn check_region(&self, spec: &RegionSpec) -> Result<()> {
-        if spec.access.contains(Access::ON_DEMAND) {
-            return Err(Error::unsupported("on-demand paging"));
-        }
-        Ok(())
     }
 
     fn add_region(&mut self, region: &Region, spec: &RegionSpec, _: &Call<'_>) -> Result<()> {
@@ -253,8 +236,6 @@ impl Hardware for Mlx5Hardware {
         Ok(())
     }
 
-    fn remove_ah(&mut self, _: AhId) {}
-
     fn create_cq(
         &mut self,
         _: &mut DeviceMemory,
@@ -262,7 +243,7 @@ impl Hardware for Mlx5Hardware {
         call: &mut Call<'_>,
     ) -> Result<CompletionRing> {
         let request: abi::CreateCq = call.driver_request()?;
-        check_limit("cqe", spec.capacity, MAX_CQE)?;
+        FAMILY.check_cqe(spec.capacity, MAX_CQE)?;
         let shape = CqShape::new(spec.capacity, request.entry_size)?;
         let format = u32::from(request.compression_format);
         let is_offered = format.is_power_of_two() && format & COMPRESSION_FORMATS != 0;
@@ -350,24 +331,9 @@ impl Hardware for Mlx5Hardware {
         attributes: &mut QpAttributes,
         mask: &mut QpMask,
     ) -> Result<()> {
-        for (bit, name, value, limit) in [
-            (
-                QpMask::MAX_QP_RD_ATOMIC,
-                "max_rd_atomic",
-                attributes.initiator_depth.into(),
-                MAX_READS,
-            ),
-            (
-                QpMask::MAX_DEST_RD_ATOMIC,
-                "max_dest_rd_atomic",
-                attributes.responder_resources.into(),
-                MAX_READS,
-            ),
-            (QpMask::RATE_LIMIT, "rate_limit", attributes.rate_limit, RATE_LIMITS.most),
-        ] {
-            if mask.contains(bit) {
-                check_limit(name, value, limit)?;
-            }
+        FAMILY.check_reads(attributes, *mask, MAX_READS)?;
+        if mask.contains(QpMask::RATE_LIMIT) {
+            FAMILY.at_most("rate_limit", attributes.rate_limit, RATE_LIMITS.most)?;
         }
         Ok(())
     }

@@ -3,8 +3,7 @@
 use adverb_uverbs::Call;
 use adverb_uverbs::dma::Mapping;
 use adverb_verbs::{
-    Completion, CompletionOpcode, Error, QpNumber, QpSpec, QpState, QpType, RecvRequest, Result,
-    SendRequest, Status, ensure,
+    Error, QpNumber, QpSpec, QpState, QpType, RecvRequest, Result, SendRequest, ensure,
 };
 
 use super::pace::Pace;
@@ -12,10 +11,10 @@ use super::pages::Lease;
 use super::receives::OwnRing;
 use super::sends::SendReader;
 use super::{MAX_BUFFERS, MAX_WR, Mlx5Hardware, RECV_SIZE};
-use crate::mlx5::abi;
-use crate::mlx5::geometry::{RecvShape, check_limit};
+use crate::mlx5::geometry::RecvShape;
 use crate::mlx5::layouts::{BLOCK, SEGMENT, record};
 use crate::mlx5::rings::{Count, RecvRing, SendRing};
+use crate::mlx5::{FAMILY, abi};
 use crate::model::{Descriptors, Malformed, Standins};
 
 pub struct WorkRings {
@@ -40,9 +39,9 @@ pub(super) fn check(request: &abi::CreateQp, spec: &QpSpec) -> Result<RecvShape>
     let abi::CreateQp { send_blocks, recv_entries: entries, recv_shift, flags, .. } = *request;
     for (name, count) in [("the send ring's size", send_blocks), ("max_recv_wr", entries)] {
         ensure!(count == 0 || count.is_power_of_two(), "{name} is {count}, not a power of two");
-        check_limit(name, count, MAX_WR)?;
+        FAMILY.at_most(name, count, MAX_WR)?;
     }
-    check_limit("max_send_sge", spec.capacities.max_send_sge, MAX_BUFFERS)?;
+    FAMILY.at_most("max_send_sge", spec.capacities.max_send_sge, MAX_BUFFERS)?;
     if entries == 0 {
         return Ok(RecvShape::default());
     }
@@ -124,14 +123,5 @@ impl Descriptors<Mlx5Hardware> for WorkRings {
 
     fn limit_rate(&mut self, kilobits_per_second: u32) {
         self.send.iter_mut().for_each(|send| send.pace = Pace::new(kilobits_per_second));
-    }
-}
-
-#[cold]
-pub(super) fn malformed(id: u64, opcode: CompletionOpcode, fault: String) -> Malformed {
-    let status = Status::LocalQpOperation;
-    Malformed {
-        completion: Completion { id, opcode, status, ..Completion::default() },
-        reason: format!("its descriptor is malformed: {fault}"),
     }
 }

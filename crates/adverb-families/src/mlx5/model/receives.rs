@@ -2,15 +2,14 @@
 //!
 //! A request's id is what its entry gives as its place. A shared one has its queue above that.
 
-use adverb_uverbs::dma::{Mapping, barrier};
+use adverb_uverbs::dma::Mapping;
 use adverb_verbs::{CompletionOpcode, QpNumber, RecvRequest, Result, Sge};
 
-use super::pair::malformed;
 use crate::mlx5::abi::CreateSrq;
 use crate::mlx5::geometry::RecvShape;
 use crate::mlx5::layouts::{RecvHeader, SEGMENT, record, recv_signature};
 use crate::mlx5::rings::{Count, RecvRing};
-use crate::model::{Malformed, SharedDescriptors, trace};
+use crate::model::{Fetched, Malformed, SharedDescriptors, trace};
 
 /// The token of the shared queue that a request came from.
 pub(super) fn queue_of(id: u64) -> Option<u32> {
@@ -21,28 +20,25 @@ pub(super) fn queue_of(id: u64) -> Option<u32> {
 struct Reader {
     ring: RecvRing,
     record: Count,
-    fetched: u16,
+    fetched: Fetched,
     /// What the latest request refers to.
     sges: Vec<Sge>,
 }
 
 impl Reader {
     fn new(ring: RecvRing, record: Count) -> Self {
-        Self { sges: Vec::with_capacity(ring.shape.max_sge() as usize), ring, record, fetched: 0 }
+        Self {
+            sges: Vec::with_capacity(ring.shape.max_sge() as usize),
+            ring,
+            record,
+            fetched: Fetched::default(),
+        }
     }
 
     /// If a request is waiting, counts it, and gives the count before it.
     #[inline]
     fn claim(&mut self) -> Option<u16> {
-        let (count, waiting) =
-            (self.fetched, (self.record.get() as u16).wrapping_sub(self.fetched));
-        // No ring holds more than it has descriptors, so such a record is not believed.
-        if !(1..=self.ring.shape.entries).contains(&waiting.into()) {
-            return None;
-        }
-        barrier::from_device();
-        self.fetched = count.wrapping_add(1);
-        Some(count)
+        self.fetched.claim(self.record.get() as u16, self.ring.shape.entries)
     }
 
     /// Reads a descriptor's buffers, and returns how many it has.
@@ -77,7 +73,7 @@ impl OwnRing {
     }
 
     pub(super) fn reset(&mut self) {
-        self.reader.fetched = 0;
+        self.reader.fetched = Fetched::default();
     }
 
     #[inline]
@@ -85,11 +81,7 @@ impl OwnRing {
         let count = self.reader.claim()?;
         let (id, buffers) = (count.into(), self.reader.read(count));
         if self.ring().shape.header != 0 && !self.is_signed(count, buffers) {
-            return Some(Err(malformed(
-                id,
-                CompletionOpcode::Recv,
-                "its signature is wrong".into(),
-            )));
+            return Some(Err(Malformed::new(id, CompletionOpcode::Recv, "its signature is wrong")));
         }
         Some(Ok(RecvRequest { id, sges: &self.reader.sges }))
     }

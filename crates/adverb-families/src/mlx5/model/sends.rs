@@ -9,7 +9,7 @@ use adverb_verbs::{
 };
 
 use super::pace::Pace;
-use super::pair::malformed;
+
 use super::{MAX_BUFFERS, SEND_SIZE};
 use crate::mlx5::layouts::{
     BLOCK, BLOCK_SEGMENTS, Buffer, Control, Global, INLINE, INLINE_HEADER, LOW_24, Local, Offloads,
@@ -92,7 +92,7 @@ impl SendReader {
         barrier::from_device();
         let control: Control = self.ring.descriptor(block.into()).take();
         let id = u64::from(control.opcode) << 16 | u64::from(block);
-        let fail = |fault| Some(Err(malformed(id, CompletionOpcode::Send, fault)));
+        let fail = |fault| Some(Err(Malformed::new(id, CompletionOpcode::Send, fault)));
         if let Err(fault) = self.check(&control, waiting) {
             // Nothing says where the next one starts.
             self.fetched = announced;
@@ -149,13 +149,8 @@ impl SendReader {
             _ if control.modifier != 0 => return Err(format!("its opmod is {}", control.modifier)),
             opcode::NOP if self.kind == QpType::Raw => (Operation::Send, Destination::Connected),
             code @ (opcode::SEND | opcode::TSO) if self.kind == QpType::Raw => {
-                let (start, offloads) = (from.at, from.take::<Offloads>());
-                from.skip(offloads.segments() - 1);
-                if from.at > end {
-                    return Err("it has too few segments for its header".into());
-                }
-                flags |= offloads.send_flags();
-                let header = Header { ring: &self.ring, start, offloads };
+                let header = Header::take(&self.ring, &mut from, end)?;
+                flags |= header.offloads.send_flags();
                 let operation = match code {
                     opcode::TSO => header.segmentation(&mut self.header),
                     _ => header.prefix(&mut data, &mut self.sges),
@@ -254,7 +249,17 @@ struct Header<'a> {
     offloads: Offloads,
 }
 
-impl Header<'_> {
+impl<'a> Header<'a> {
+    /// Steps over it, in a descriptor that has the segments before `end`.
+    fn take(ring: &'a SendRing, from: &mut Segments<'_>, end: u32) -> Result<Self, String> {
+        let (start, offloads) = (from.at, from.take::<Offloads>());
+        from.skip(offloads.segments() - 1);
+        if from.at > end {
+            return Err("it has too few segments for its header".into());
+        }
+        Ok(Self { ring, start, offloads })
+    }
+
     /// A send that begins with it.
     fn prefix(&self, data: &mut Data, sges: &mut Vec<Sge>) -> Operation {
         let length = self.offloads.header_length.get().into();

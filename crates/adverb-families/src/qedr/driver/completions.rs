@@ -5,15 +5,14 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use adverb_uverbs::Channel;
 
-use adverb_verbs::{
-    Completion, CompletionFlags, CompletionOpcode, Immediate, Notify, Result, Status,
-};
+use adverb_verbs::{Completion, Notify, Result, Status};
 
 use super::doorbell::CqBell;
+use crate::codes::received;
 use crate::driver::ledger::Ledger;
 use crate::driver::{Completions, Directory, EventCount, Handle, Handles, Step};
 use crate::qedr::chain::Chain;
-use crate::qedr::layouts::{Body, CqDoorbell, ENTRY, RECV_CODES, SEND_CODES, Trailer};
+use crate::qedr::layouts::{Body, CqDoorbell, ENTRY, RECEIPTS, RECV_CODES, SEND_CODES, Trailer};
 
 /// Where an entry's count wraps.
 const MODULUS: u32 = 1 << u16::BITS;
@@ -104,11 +103,8 @@ impl Completions for QedrCompletions {
             Step::deliver(qp, self.leave(tracker.sends.retire_until(count, MODULUS)), sink)
         } else {
             let id = tracker.receives.retire(body.subject);
-            Step::deliver(
-                qp,
-                self.leave((id.map(|id| receipt(id, &body, trailer.flags)), true)),
-                sink,
-            )
+            let receipt = id.map(|id| RECEIPTS.decode(id, body.length, trailer.flags, body.word));
+            Step::deliver(qp, self.leave((receipt, true)), sink)
         }
     }
 
@@ -143,9 +139,7 @@ impl Tracker {
                 retire_as(ledger, receives, Status::Flushed)
             }
             (receives, status) => {
-                let failed =
-                    Completion { status, opcode: CompletionOpcode::Recv, ..Completion::default() };
-                (receives.retire(subject).map(|id| Completion { id, ..failed }), true)
+                (receives.retire(subject).map(|id| Completion { id, status, ..received() }), true)
             }
         }
     }
@@ -163,22 +157,6 @@ impl Receives {
             }
         }
     }
-}
-
-#[inline(always)]
-fn receipt(id: u64, body: &Body, flags: u8) -> Completion {
-    let (length, opcode) = (body.length, CompletionOpcode::Recv);
-    let mut completion = Completion { id, length, opcode, ..Completion::default() };
-    if flags & Trailer::IMMEDIATE != 0 {
-        completion.flags = CompletionFlags::WITH_IMM;
-        completion.extra = u32::from_ne_bytes(Immediate::from_value(body.word).0);
-        if flags & Trailer::WRITE != 0 {
-            completion.opcode = CompletionOpcode::RecvWriteImmediate;
-        }
-    } else if flags & Trailer::INVALIDATED != 0 {
-        (completion.flags, completion.extra) = (CompletionFlags::WITH_INV, body.word);
-    }
-    completion
 }
 
 /// A flush is of every send up to `count`. Any other failure is of the last, and the rest succeeded.
@@ -206,6 +184,8 @@ fn retire_as(ledger: &Ledger, count: u16, status: Status) -> Yield {
 
 #[cfg(test)]
 mod tests {
+    use adverb_verbs::CompletionOpcode;
+
     use super::*;
     use crate::driver::ledger::Recorder;
 

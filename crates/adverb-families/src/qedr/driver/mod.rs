@@ -5,16 +5,13 @@ mod doorbell;
 mod receive;
 mod send;
 
-use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Weak};
 
-use adverb_nic::Lock;
 use adverb_uverbs::dma::{Direction, Mapping, page_size};
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{
-    AtomicScope, DeviceAttributes, DeviceCapabilities, Error, Operations, QpMask, QpSpec, Result,
-    SrqId,
+    DeviceAttributes, DeviceCapabilities, Error, Operations, QpSpec, Result, SrqId,
 };
 use completions::{QedrCompletions, Receives, Tracker};
 use doorbell::{Pages, WorkBell, map_record};
@@ -25,9 +22,10 @@ use super::chain::{self, Chain};
 use super::layouts::{
     ELEMENT, MAX_SGE, Producers, RECEIVES_POSTED, SEND_ELEMENTS, SRQ_ELEMENTS, work_doorbell,
 };
-use super::{abi, rules};
+use super::{FAMILY, abi, rules};
+use crate::driver::grant::available;
 use crate::driver::ledger::Recorder;
-use crate::driver::{Creation, Driver, EventCount, Handles, Queues, foreign};
+use crate::driver::{Creation, Driver, EventCount, Grant, Handles, Queues, SrqTable};
 
 /// The qedr driver.
 pub struct Qedr {
@@ -35,26 +33,10 @@ pub struct Qedr {
     doorbells: Pages,
     handles: Handles,
     /// Each shared receive queue's count of completions.
-    srqs: Lock<HashMap<SrqId, Weak<AtomicU32>>>,
+    srqs: SrqTable<AtomicU32>,
 }
 
 impl Qedr {
-    fn operations(&self, required: Operations) -> Result<Operations> {
-        let mut operations = Operations::CARRYING | Operations::FETCHING;
-        if self.attributes.atomics == AtomicScope::None {
-            operations -= Operations::FETCHING_ATOMICS;
-        }
-        if !operations.contains(required) {
-            let missing = required - operations;
-            return Err(Error::new(libc::EOPNOTSUPP, format!("this qedr device has no {missing}")));
-        }
-        Ok(operations)
-    }
-
-    fn find_srq(&self, srq: SrqId) -> Result<Arc<AtomicU32>> {
-        self.srqs.lock().get(&srq).and_then(Weak::upgrade).ok_or_else(|| foreign("SRQ"))
-    }
-
     /// A queue pair's own receive queue, and a second way to its doorbell.
     fn recv_queue(
         &self,
@@ -81,17 +63,12 @@ impl Driver for Qedr {
     type CqOptions = ();
     type QpOptions = ();
 
-    const QUERY: QpMask = QpMask::from_bits_retain(u32::MAX);
-
     fn open(channel: &dyn Channel) -> Result<(Self, uverbs::ContextCreated)> {
         let request = abi::OpenContext { understood: abi::KEEPS_RECORDS, reserved: 0 };
         let (created, context): (_, abi::ContextOpened) =
             channel.call_with(&uverbs::GetContext {}, &request)?;
-        let device = channel.call(&uverbs::QueryDeviceEx::default())?;
-        let ([.., a, b, c, d], all) =
-            (device.base.firmware.to_be_bytes(), DeviceAttributes::from(&device));
+        let all = Self::claimed(&channel.call(&uverbs::QueryDeviceEx::default())?);
         let attributes = DeviceAttributes {
-            firmware: format!("{a}.{b}.{c}.{d}"),
             capabilities: all.capabilities - DeviceCapabilities::XRC,
             max_qp_wr: context.max_send_wr.min(context.max_recv_wr).min(u16::MAX.into()),
             max_srq_wr: context.max_srq_wr,
@@ -104,10 +81,15 @@ impl Driver for Qedr {
         let driver = Self {
             doorbells: Pages(channel.map(context.doorbell_key, size, Direction::Write)?),
             handles: Handles::new(attributes.max_qp)?,
-            srqs: Lock::default(),
+            srqs: SrqTable::new(),
             attributes,
         };
         Ok((driver, created))
+    }
+
+    fn firmware(version: u64) -> String {
+        let [.., a, b, c, d] = version.to_be_bytes();
+        format!("{a}.{b}.{c}.{d}")
     }
 
     fn attributes(&self) -> DeviceAttributes {
@@ -143,11 +125,12 @@ impl Driver for Qedr {
         (): (),
     ) -> Result<Queues<Self>> {
         let capacities = rules::grant(spec, &self.attributes)?;
-        let spec = QpSpec { capacities, required: self.operations(spec.required)?, ..*spec };
+        let operations = available(Operations::CARRYING | Operations::FETCHING, &self.attributes);
+        let grant = Grant::new(spec, FAMILY.offer(operations, spec)?, capacities);
         let (handle, depth) = (self.handles.take()?, capacities.max_recv_wr);
         let (chain, send) = chain::allocate(capacities.max_send_wr * SEND_ELEMENTS)?;
         let (receives, own, recv) = match spec.srq {
-            Some(srq) => (Receives::Shared(self.find_srq(srq)?), None, abi::Lent::default()),
+            Some(srq) => (Receives::Shared(self.srqs.find(srq)?), None, abi::Lent::default()),
             None => {
                 let (chain, lent) = chain::allocate(depth * MAX_SGE)?;
                 let recorder = Recorder::new(depth, depth);
@@ -168,7 +151,7 @@ impl Driver for Qedr {
         let rules = if is_iwarp { StateRules::Iwarp } else { StateRules::Roce(recv_bell) };
         let record = map_record(channel, created.send_record)?;
         let bell = self.doorbells.work(created.send_doorbell, created.send_id, &record)?;
-        let send = SendQueue::new(chain, bell, &spec, rules);
+        let send = SendQueue::new(chain, bell, grant, rules);
         let tracker = Tracker { sends: send.ledger(), receives, _handle: Arc::new(handle) };
         Ok(Queues { send, recv, tracker })
     }
@@ -191,7 +174,7 @@ impl Driver for Qedr {
         let (created, abi::SrqCreated { .. }) =
             unsafe { creation.lend(&abi::CreateSrq { producers: page.address(), ring }) }?;
         let (posted, completed) = (Producers::default(), Arc::default());
-        self.srqs.lock().insert(SrqId(created.handle), Arc::downgrade(&completed));
+        self.srqs.add(SrqId(created.handle), &completed);
         Ok(RecvQueue { chain, kind: Kind::Shared { depth, posted, producers, completed } })
     }
 }

@@ -1,27 +1,16 @@
 //! Encoding sends.
 
 use adverb_uverbs::{Channel, abi as uverbs};
-use adverb_verbs::{
-    Error, Operations, QpAttributes, QpCapacities, QpMask, QpSpec, QpState, QpType, Refusal,
-    Result, SendFlags, SendRequest, Sge,
-};
+use adverb_verbs::{QpAttributes, QpMask, QpState, QpType, Result, SendFlags, SendRequest, Sge};
 use zerocopy::IntoBytes;
 
 use super::doorbell::WorkBell;
+use crate::driver::grant::{check_atomic_entries, check_ready, length_of};
 use crate::driver::ledger::{Ledger, Recorder};
-use crate::driver::{WorkQueue, inline_pieces};
+use crate::driver::{Grant, WorkQueue, inline_pieces};
 use crate::qedr::chain::Chain;
-use crate::qedr::layouts::{ELEMENT, InlineBytes, MAX_INLINE, MAX_SGE, SendBuffer, SendHead};
+use crate::qedr::layouts::{ELEMENT, InlineBytes, SendBuffer, SendHead};
 use crate::qedr::rules;
-
-/// The limits of one request, which are the same on every queue.
-const LIMITS: QpCapacities = QpCapacities {
-    max_send_sge: MAX_SGE,
-    max_inline_data: MAX_INLINE,
-    max_send_wr: 0,
-    max_recv_wr: 0,
-    max_recv_sge: 0,
-};
 
 /// A send queue. Its ring has room for the largest descriptors, so only requests are counted.
 pub struct SendQueue {
@@ -30,9 +19,7 @@ pub struct SendQueue {
     recorder: Recorder,
     /// The elements of the latest descriptor.
     previous: u8,
-    operations: Operations,
-    /// `SIGNALED` if every send is.
-    implied: SendFlags,
+    grant: Grant,
     rules: StateRules,
 }
 
@@ -45,23 +32,14 @@ pub(super) enum StateRules {
 }
 
 impl SendQueue {
-    /// A queue with the capacities of `spec`, and the operations that it requires.
     pub(super) fn new(
         chain: Chain<ELEMENT>,
         bell: WorkBell,
-        spec: &QpSpec,
+        grant: Grant,
         rules: StateRules,
     ) -> Self {
-        let depth = spec.capacities.max_send_wr;
-        Self {
-            chain,
-            bell,
-            recorder: Recorder::new(depth, depth),
-            previous: 0,
-            operations: spec.required,
-            implied: if spec.signal_all { SendFlags::SIGNALED } else { SendFlags::empty() },
-            rules,
-        }
+        let depth = grant.capacities.max_send_wr;
+        Self { chain, bell, recorder: Recorder::new(depth, depth), previous: 0, grant, rules }
     }
 
     pub(super) fn ledger(&self) -> Ledger {
@@ -108,16 +86,12 @@ impl WorkQueue for SendQueue {
 
     #[inline(always)]
     fn check(&self, request: &SendRequest<'_>, state: QpState) -> Result<u32> {
-        if matches!(state, QpState::Reset | QpState::Init | QpState::Rtr)
-            && matches!(self.rules, StateRules::Roce(_))
-        {
-            return Err(Refusal::State(state).into());
-        }
-        request.check(QpType::Rc, self.operations, &LIMITS)?;
-        if request.sges.len() > 1 && Operations::FETCHING_ATOMICS.contains(request.operation.kind())
-        {
-            return Err(Error::invalid("an atomic on qedr takes one SGE"));
-        }
+        check_ready(state).or_else(|early| match self.rules {
+            StateRules::Roce(_) => Err(early),
+            StateRules::Iwarp => Ok(()),
+        })?;
+        request.check(QpType::Rc, self.grant.operations, &self.grant.capacities)?;
+        check_atomic_entries(request)?;
         Ok(1)
     }
 
@@ -129,8 +103,8 @@ impl WorkQueue for SendQueue {
     #[inline(always)]
     unsafe fn write(&mut self, request: &SendRequest<'_>) {
         let SendRequest { id, ref operation, sges, .. } = *request;
-        let length = Sge::total(sges).min(u32::MAX.into()) as u32;
-        let (mut flags, is_inline) = (request.flags | self.implied, request.is_inline());
+        let length = length_of(sges);
+        let (mut flags, is_inline) = (self.grant.flags(request), request.is_inline());
         flags.set(SendFlags::INLINE, is_inline && length != 0);
         let payload = if is_inline { (length as usize).div_ceil(ELEMENT) } else { sges.len() };
         let head = SendHead::encode(operation, flags, length, payload as u8, self.previous);

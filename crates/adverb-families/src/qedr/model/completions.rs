@@ -3,15 +3,15 @@
 use std::collections::VecDeque;
 
 use adverb_uverbs::dma::{Area, barrier};
-use adverb_verbs::{Completion, CompletionOpcode, Notify, Result, Status};
+use adverb_verbs::{Completion, Notify, Result, Status};
 use zerocopy::IntoBytes;
 
 use super::{MAX_CQE, QedrHardware, WorkRings};
 use crate::model::{Arming, Block, Reporter, trace};
+use crate::qedr::FAMILY;
 use crate::qedr::abi::Lent;
 use crate::qedr::chain::{self, Chain};
-use crate::qedr::layouts::{Body, CqDoorbell, ENTRY, RECV_CODES, SEND_CODES, Trailer};
-use crate::qedr::rules::check_limit;
+use crate::qedr::layouts::{Body, CqDoorbell, ENTRY, RECEIPTS, RECV_CODES, SEND_CODES, Trailer};
 
 type Entry = (Body, Trailer);
 
@@ -43,14 +43,7 @@ impl Progress {
 
     #[inline]
     fn receipt(&self, completion: &Completion, is_shared: bool) -> Entry {
-        let (mut flags, word) = match (completion.immediate(), completion.invalidated()) {
-            (Some(immediate), _) => (Trailer::IMMEDIATE, immediate.value()),
-            (_, Some(key)) => (Trailer::INVALIDATED, key.0),
-            _ => (0, 0),
-        };
-        if completion.opcode == CompletionOpcode::RecvWriteImmediate {
-            flags |= Trailer::WRITE;
-        }
+        let (flags, word) = RECEIPTS.encode(completion);
         let (kind, subject, receives) = match is_shared {
             true => (Trailer::SHARED_RECV, completion.id, 0),
             false => (Trailer::RECV, 0, completion.id as u16),
@@ -80,7 +73,7 @@ impl CompletionRing {
         // SAFETY: the command that names the ring lends it until the queue is destroyed.
         let chain = unsafe { chain::borrow(ring, entries) }?;
         let capacity = u32::try_from(chain.entries() - 1).unwrap_or(u32::MAX);
-        check_limit("the capacity of the CQ's ring", capacity, MAX_CQE)?;
+        FAMILY.at_most("the capacity of the CQ's ring", capacity, MAX_CQE)?;
         let (record, waiting) = (page.mapping.area(0, size_of::<CqDoorbell>())?, VecDeque::new());
         Ok(Self { chain, capacity, written: 0, consumed: 0, waiting, record, _page: page })
     }

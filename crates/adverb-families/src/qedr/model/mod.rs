@@ -6,24 +6,23 @@ mod receives;
 mod sends;
 
 use adverb_nic::{Config, Link};
+use adverb_uverbs::Call;
 use adverb_uverbs::dma::page_size;
-use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::{
-    Access, AddressVector, AhId, AtomicScope, CqSpec, DeviceAttributes, DeviceCapabilities, Error,
-    Gid, PdId, PortAttributes, QpAttributes, QpMask, QpNumber, QpSpec, QpState, QpType,
-    RecvRequest, Region, RegionSpec, Result, SendRequest, SrqSpec, Transport,
+    AddressVector, AhId, AtomicScope, CqSpec, DeviceAttributes, DeviceCapabilities, Error, Gid,
+    PdId, QpAttributes, QpMask, QpNumber, QpSpec, QpState, QpType, RecvRequest, Region, RegionSpec,
+    Result, SendRequest, SrqSpec, Transport,
 };
 use completions::{CompletionRing, Progress};
 use receives::{RecvRing, SharedRing};
 use sends::SendRing;
 
 use super::layouts::{KEY_BITS, MAX_SGE, SEND_ELEMENTS, SRQ_ELEMENTS};
-use super::{DRIVER_ABI, Qedr, VENDOR, abi, rules};
+use super::{DRIVER_ABI, FAMILY, Qedr, VENDOR, abi, rules};
 use crate::model::{
     Block, Descriptors, DeviceMemory, Hardware, Malformed, Nameplate, SharedDescriptors, Standins,
 };
 
-const FIRMWARE: [u8; 4] = [8, 59, 1, 0];
 /// Doorbells and entries count requests in 16 bits.
 const MAX_WR: u32 = (1 << 15) - 1;
 const MAX_CQE: u32 = (1 << 22) - 1;
@@ -69,6 +68,7 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
         stock_extended_cqs: false,
         stock_extended_qps: false,
     };
+    const FIRMWARE: u64 = u32::from_be_bytes([8, 59, 1, 0]) as u64;
 
     /// A receive has room for 26 bits of a key.
     fn configure(config: Config) -> Config {
@@ -77,7 +77,6 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
 
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
         DeviceAttributes {
-            firmware: FIRMWARE.map(|part| part.to_string()).join("."),
             capabilities: DeviceCapabilities::CURR_QP_STATE_MOD
                 | DeviceCapabilities::RC_RNR_NAK_GEN
                 | DeviceCapabilities::MEM_MGT_EXTENSIONS,
@@ -92,21 +91,12 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
             max_total_responder_resources: 0,
             max_srq_wr: MAX_WR,
             max_srq_sge: MAX_SGE,
-
-            on_demand: None,
-            clock_khz: 0,
-            timestamp_mask: 0,
-            max_device_memory: 0,
             max_window: 0,
             max_ah: 0,
             max_multicast_groups: 0,
             max_multicast_members: 0,
             ..nic
         }
-    }
-
-    fn port(nic: PortAttributes) -> PortAttributes {
-        nic
     }
 
     /// It does not offer pushing, since a pushed send leaves no record.
@@ -131,19 +121,8 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
         Ok(Self { limits: Self::attributes(DeviceAttributes::default()), _doorbells: doorbells })
     }
 
-    fn describe(device: &mut uverbs::DeviceEx, _: &mut Call<'_>) {
-        device.base.firmware = u32::from_be_bytes(FIRMWARE).into();
-    }
-
     fn add_pd(&mut self, pd: PdId, call: &mut Call<'_>) {
         call.answer_driver(&abi::PdAllocated { number: pd.0, reserved: 0 });
-    }
-
-    fn check_region(&self, spec: &RegionSpec) -> Result<()> {
-        if spec.access.contains(Access::ON_DEMAND) {
-            return Err(Error::unsupported("on-demand paging"));
-        }
-        Ok(())
     }
 
     fn add_region(&mut self, region: &Region, _: &RegionSpec, _: &Call<'_>) -> Result<()> {
@@ -156,8 +135,6 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
     fn add_ah(&mut self, _: AhId, _: &AddressVector, _: &mut Call<'_>) -> Result<()> {
         Err(Error::unsupported("address handles"))
     }
-
-    fn remove_ah(&mut self, _: AhId) {}
 
     fn create_cq(
         &mut self,
@@ -228,14 +205,7 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
         attributes: &mut QpAttributes,
         mask: &mut QpMask,
     ) -> Result<()> {
-        for (bit, name, reads) in [
-            (QpMask::MAX_QP_RD_ATOMIC, "max_rd_atomic", attributes.initiator_depth),
-            (QpMask::MAX_DEST_RD_ATOMIC, "max_dest_rd_atomic", attributes.responder_resources),
-        ] {
-            if mask.contains(bit) {
-                rules::check_limit(name, reads.into(), MAX_READS)?;
-            }
-        }
+        FAMILY.check_reads(attributes, *mask, MAX_READS)?;
         if !IWARP && mask.contains(QpMask::STATE) && attributes.state == QpState::Reset {
             rules::check_reset(from)?;
         }

@@ -1,9 +1,9 @@
 //! A queue pair's ring, with the record that says how many requests it has been given.
 
-use adverb_uverbs::dma::{Register, barrier};
-use adverb_verbs::{Completion, CompletionOpcode, Result, Status};
+use adverb_uverbs::dma::Register;
+use adverb_verbs::Result;
 
-use crate::model::Malformed;
+use crate::model::Fetched;
 use crate::qedr::abi::Lent;
 use crate::qedr::chain::{self, Chain};
 use crate::qedr::layouts::ELEMENT;
@@ -11,7 +11,7 @@ use crate::qedr::layouts::ELEMENT;
 pub(super) struct Queue {
     pub(super) chain: Chain<ELEMENT>,
     record: Register,
-    fetched: u16,
+    fetched: Fetched,
     /// The ring could not hold more requests than this.
     elements: u32,
 }
@@ -19,36 +19,26 @@ pub(super) struct Queue {
 impl Queue {
     pub(super) fn new(ring: Lent, elements: u32, record: Register) -> Result<Self> {
         // SAFETY: the command that names the ring lends it until the queue pair is destroyed.
-        Ok(Self { chain: unsafe { chain::borrow(ring, elements) }?, record, fetched: 0, elements })
+        Ok(Self {
+            chain: unsafe { chain::borrow(ring, elements) }?,
+            record,
+            fetched: Fetched::default(),
+            elements,
+        })
     }
 
-    /// If a request is waiting, counts it, and gives its id and the doorbell that announced it. A
-    /// doorbell that counts more than the ring can hold announces nothing.
+    /// If a request is waiting, counts it, and gives its id and the doorbell that announced it.
     #[inline]
     pub(super) fn claim(&mut self) -> Option<(u64, u32)> {
         let doorbell = self.record.read();
-        let waiting = ((doorbell >> 16) as u16).wrapping_sub(self.fetched);
-        if !(1..=self.elements).contains(&waiting.into()) {
-            return None;
-        }
-        barrier::from_device();
-        self.fetched = self.fetched.wrapping_add(1);
-        Some((self.fetched.into(), doorbell))
+        let before = self.fetched.claim((doorbell >> 16) as u16, self.elements)?;
+        Some((before.wrapping_add(1).into(), doorbell))
     }
 
     /// The stock driver starts its count afresh, but leaves the old one in its record.
     pub(super) fn reset(&mut self) {
         self.chain.rewind();
         self.record.write(0);
-        self.fetched = 0;
-    }
-}
-
-#[cold]
-pub(super) fn malformed(id: u64, opcode: CompletionOpcode, fault: String) -> Malformed {
-    let status = Status::LocalQpOperation;
-    Malformed {
-        completion: Completion { id, opcode, status, ..Completion::default() },
-        reason: format!("its descriptor is malformed: {fault}"),
+        self.fetched = Fetched::default();
     }
 }

@@ -4,7 +4,7 @@ use adverb_uverbs::dma::{Area, Mapping, Register, barrier};
 use adverb_verbs::{CompletionOpcode, RecvRequest, Result, Sge};
 use zerocopy::IntoBytes;
 
-use super::queue::{Queue, malformed};
+use super::queue::Queue;
 use crate::model::{Malformed, SharedDescriptors, trace};
 use crate::qedr::abi::{CreateSrq, Lent};
 use crate::qedr::chain::{self, Chain};
@@ -34,7 +34,7 @@ impl RecvRing {
         // The count lies in the first buffer, so even an empty receive has one.
         if count == 0 {
             chain.advance();
-            return Some(Err(malformed(id, CompletionOpcode::Recv, "it has no SGEs".into())));
+            return Some(Err(Malformed::new(id, CompletionOpcode::Recv, "it has no SGEs")));
         }
         Some(decode(chain, &mut self.sges, id, count as usize, (1 << KEY_BITS) - 1, doorbell))
     }
@@ -91,7 +91,7 @@ fn decode<'a>(
     let Some(buffers) = buffers.get_mut(..count) else {
         (0..count).for_each(|_| chain.advance());
         let fault = format!("it has {count} SGEs; qedr allows {MAX_SGE}");
-        return Err(malformed(id, CompletionOpcode::Recv, fault));
+        return Err(Malformed::new(id, CompletionOpcode::Recv, fault));
     };
     buffers.fill_with(|| chain.pull());
     trace("recv", doorbell, buffers.as_bytes());

@@ -1,11 +1,11 @@
 //! Decoding sends.
 
 use adverb_uverbs::dma::Register;
-use adverb_verbs::{CompletionOpcode, Destination, Key, Result, SendFlags, SendRequest, Sge};
+use adverb_verbs::{CompletionOpcode, Destination, Result, SendFlags, SendRequest, Sge};
 use zerocopy::IntoBytes;
 
-use super::queue::{Queue, malformed};
-use crate::model::{Malformed, trace};
+use super::queue::Queue;
+use crate::model::{Malformed, inline_entry, trace};
 use crate::qedr::abi::Lent;
 use crate::qedr::layouts::{
     ELEMENT, Header, InlineBytes, MAX_SGE, Operands, SEND_ELEMENTS, SendBuffer, SendHead,
@@ -28,7 +28,8 @@ impl SendRing {
     pub(super) fn next(&mut self) -> Option<Result<SendRequest<'_>, Malformed>> {
         let (id, doorbell) = self.queue.claim()?;
         Some(
-            self.decode(id, doorbell).map_err(|fault| malformed(id, CompletionOpcode::Send, fault)),
+            self.decode(id, doorbell)
+                .map_err(|fault| Malformed::new(id, CompletionOpcode::Send, fault)),
         )
     }
 
@@ -67,8 +68,7 @@ impl SendRing {
             }
             payload.as_flattened_mut().iter_mut().for_each(|word| *word = word.swap_bytes());
             bytes = length as usize;
-            let address = payload.as_ptr().expose_provenance() as u64;
-            self.sges[0] = Sge { address, length, key: Key(0) };
+            self.sges[0] = inline_entry(payload, length);
             &self.sges[..1]
         } else {
             let sges = self.sges.get_mut(..count);

@@ -1,0 +1,233 @@
+//! A send queue: where each descriptor goes, and how it is announced.
+
+mod check;
+mod encode;
+mod tracker;
+
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use adverb_uverbs::Channel;
+use adverb_uverbs::dma::{Ring, barrier};
+use adverb_verbs::{Destination, Error, Operation, QpState, QpType, Result, SendRequest};
+use encode::inline_segments;
+pub use tracker::Sends;
+use tracker::Starts;
+use zerocopy::IntoBytes;
+
+use super::direct::QpLayout;
+use super::doorbell::SendBell;
+use super::frames::TsoLimits;
+use crate::driver::grant::{check_ready, length_of};
+use crate::driver::ledger::Recorder;
+use crate::driver::{Grant, Keys, WorkQueue, inline_pieces};
+use crate::mlx5::geometry::SendShape;
+use crate::mlx5::layouts::{BLOCK_SEGMENTS, Buffer, Control, INLINE, INLINE_HEADER, Path, opcode};
+use crate::mlx5::rings::{Count, SendRing};
+
+/// What a send queue writes to and reads from.
+pub struct SendParts {
+    pub ring: SendRing,
+    pub record: Count,
+    pub bell: SendBell,
+    pub paths: Ring<Path>,
+    pub keys: Arc<Keys>,
+    pub layout: QpLayout,
+    pub tso: TsoLimits,
+}
+
+/// A send queue. Its ring has room for the longest descriptors, so only requests are counted.
+pub struct SendQueue {
+    pub(super) parts: SendParts,
+    recorder: Recorder,
+    starts: Starts,
+    /// The count of blocks written, and what that was before the latest descriptor and at the
+    /// latest doorbell.
+    blocks: u32,
+    latest: u32,
+    rung: u32,
+    /// The least fence of the next request.
+    fence: u8,
+
+    signed: bool,
+    /// Whether a send needs nothing but its control segment and one entry.
+    is_plain: bool,
+    number: u32,
+    grant: Grant,
+    max_segments: u32,
+}
+
+impl SendQueue {
+    pub(super) fn new(
+        parts: SendParts,
+        shape: SendShape,
+        grant: Grant,
+        number: u32,
+        signed: bool,
+    ) -> Self {
+        Self {
+            parts,
+            recorder: Recorder::new(shape.depth, shape.depth),
+            starts: Starts::new(shape.blocks),
+            blocks: 0,
+            latest: 0,
+            rung: 0,
+            fence: 0,
+
+            signed,
+            is_plain: matches!(grant.kind, QpType::Rc | QpType::Uc)
+                && !signed
+                && grant.capacities.max_send_sge != 0,
+            number,
+            grant,
+            max_segments: shape.segments,
+        }
+    }
+
+    pub(super) fn tracker(&self) -> Sends {
+        Sends::new(self.recorder.ledger(), self.starts.clone(), self.parts.ring.clone())
+    }
+
+    /// Takes note of the request whose descriptor starts at `block`.
+    #[inline(always)]
+    fn track(&mut self, block: u32, request: &SendRequest<'_>, length: u32) {
+        self.starts.of(block).store(self.recorder.position(), Ordering::Relaxed);
+        self.recorder.record(1, request.id, length, request.operation.completion_opcode());
+    }
+
+    /// Posts a send whose data takes the first `segments` of `rest`.
+    #[inline(always)]
+    fn post_block(
+        &mut self,
+        request: &SendRequest<'_>,
+        length: u32,
+        segments: u32,
+        rest: [u64; 6],
+    ) {
+        let (start, end) = (self.blocks, self.blocks.wrapping_add(1));
+        let [a, b] =
+            zerocopy::transmute!(self.control(request.flags, 0, (opcode::SEND, 0), 1 + segments));
+        let [c, d, e, f, g, h] = rest;
+        let block = [a, b, c, d, e, f, g, h];
+        self.parts.ring.put_block(start, &block);
+        self.track(start, request, length);
+        (self.blocks, self.rung) = (end, end);
+        self.announce(end);
+        self.parts.bell.ring_block(&block);
+    }
+
+    #[inline(always)]
+    fn announce(&self, blocks: u32) {
+        barrier::to_device();
+        self.parts.record.set(blocks & 0xffff);
+    }
+
+    /// Counts the descriptor that has been written for `request`.
+    #[inline(always)]
+    fn finish(&mut self, segments: u32, request: &SendRequest<'_>, length: u32) {
+        let block = self.blocks;
+        self.latest = block;
+        self.blocks = block.wrapping_add(segments.div_ceil(BLOCK_SEGMENTS));
+        if self.signed {
+            self.sign_latest();
+        }
+        self.track(block, request, length);
+    }
+}
+
+impl WorkQueue for SendQueue {
+    type Request<'a> = SendRequest<'a>;
+
+    #[inline(always)]
+    fn check(&self, request: &SendRequest<'_>, state: QpState) -> Result<u32> {
+        self.check_request(request, state).map(|()| 1)
+    }
+
+    #[cold]
+    fn batch_refusal(refusal: Error, state: QpState) -> Error {
+        check_ready(state).map_or_else(Error::from, |()| refusal)
+    }
+
+    #[inline(always)]
+    fn room(&self) -> u32 {
+        self.recorder.room()
+    }
+
+    #[inline(always)]
+    unsafe fn write(&mut self, request: &SendRequest<'_>) {
+        if matches!(request.operation, Operation::Descriptor) {
+            // SAFETY: the caller's promise.
+            return self.finish(unsafe { self.put_descriptor(request.sges) }, request, 0);
+        }
+        let length = length_of(request.sges);
+        let mut start = self.parts.ring.descriptor(self.blocks);
+        let mut rest = start.clone();
+        rest.skip(1);
+        // SAFETY: the caller's promise.
+        let (opcode, word) = unsafe { self.put_rest(request, length, &mut rest) };
+        let segments = rest.at.wrapping_sub(start.at);
+        start.put(&self.control(request.flags, self.fence, (opcode, word), segments));
+        self.fence = Control::SMALL_FENCE * u8::from(opcode == opcode::UMR);
+        self.finish(segments, request, length);
+    }
+
+    /// A send of one entry that fits a block goes to the ring and the doorbell from registers.
+    #[inline(always)]
+    unsafe fn post_short(&mut self, request: &SendRequest<'_>, state: QpState) -> bool {
+        let SendRequest {
+            operation: Operation::Send,
+            destination: Destination::Connected,
+            sges: [sge],
+            ..
+        } = request
+        else {
+            return false;
+        };
+        if !self.is_plain
+            || self.fence != 0
+            || check_ready(state).is_err()
+            || sge.length == 0
+            || self.room() == 0
+        {
+            return false;
+        }
+        if !request.is_inline() {
+            let [first, second] = zerocopy::transmute!(Buffer::from(sge));
+            self.post_block(request, sge.length, 1, [first, second, 0, 0, 0, 0]);
+            return true;
+        }
+        let mut data = [0; 6];
+        let (header, room) = data.as_mut_bytes().split_at_mut(INLINE_HEADER as usize);
+        let room = room
+            .get_mut(..sge.length as usize)
+            .filter(|_| sge.length <= self.grant.capacities.max_inline_data);
+        // SAFETY: the caller's promise.
+        let Some((room, piece)) = room.zip(unsafe { inline_pieces(request.sges) }.next()) else {
+            return false;
+        };
+        room.copy_from_slice(piece);
+        header.copy_from_slice(&(INLINE | sge.length).to_be_bytes());
+        self.post_block(request, sge.length, inline_segments(sge.length as usize), data);
+        true
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, _: &dyn Channel) -> Result<()> {
+        let (latest, end) = (self.latest, self.blocks);
+        self.announce(end);
+        self.parts.bell.ring(
+            &self.parts.ring,
+            latest,
+            end,
+            mem::replace(&mut self.rung, end) == latest,
+        );
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        self.parts.record.set(0);
+        self.recorder.restart(0);
+        (self.blocks, self.rung, self.fence) = (0, 0, 0);
+    }
+}

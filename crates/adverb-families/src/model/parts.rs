@@ -1,0 +1,64 @@
+//! Pieces of a device that several families have.
+
+use adverb_uverbs::dma::barrier;
+use adverb_verbs::{AhId, Error, Key, Result, Sge};
+use slab::Slab;
+
+/// A context's address handles, by the 16-bit numbers that descriptors name them by.
+pub(crate) struct AhNumbers {
+    handles: Slab<AhId>,
+    most: u32,
+}
+
+impl AhNumbers {
+    pub(crate) fn new(most: u32) -> Self {
+        Self { handles: Slab::new(), most }
+    }
+
+    /// Returns its number.
+    pub(crate) fn add(&mut self, ah: AhId) -> Result<u32> {
+        if self.handles.len() == self.most as usize {
+            return Err(Error::exhausted(format!(
+                "a context may have {} address handles",
+                self.most
+            )));
+        }
+        Ok(self.handles.insert(ah) as u32)
+    }
+
+    pub(crate) fn remove(&mut self, ah: AhId) {
+        self.handles.retain(|_, known| *known != ah);
+    }
+
+    /// The handle that a descriptor names, or else what is wrong with that.
+    #[inline]
+    pub(crate) fn get(&self, number: u32) -> Result<AhId, String> {
+        let ah = self.handles.get(number as usize).copied();
+        ah.ok_or_else(|| format!("no address handle has the number {number}"))
+    }
+}
+
+/// How many requests have been fetched from a ring whose driver counts them in 16 bits.
+#[derive(Default)]
+pub(crate) struct Fetched(u16);
+
+impl Fetched {
+    /// If the driver's count is ahead, takes one more request, and gives the count before it. A
+    /// count that is ahead by more than the `most` that the ring holds is not believed.
+    #[inline(always)]
+    pub(crate) fn claim(&mut self, announced: u16, most: u32) -> Option<u16> {
+        let count = self.0;
+        if !(1..=most).contains(&announced.wrapping_sub(count).into()) {
+            return None;
+        }
+        barrier::from_device();
+        self.0 = count.wrapping_add(1);
+        Some(count)
+    }
+}
+
+/// The entry of an inline request whose `length` bytes start the model's `copy` of them.
+#[inline(always)]
+pub(crate) fn inline_entry<T>(copy: &[T], length: u32) -> Sge {
+    Sge { address: copy.as_ptr().expose_provenance() as u64, length, key: Key(0) }
+}
