@@ -11,6 +11,7 @@ use adverb_uverbs::abi::{self, Command};
 use adverb_uverbs::{Call, Channel, Layout, copy_prefix};
 use adverb_verbs::provider::{CompletionQueue, Context, Device, QueuePair};
 use adverb_verbs::*;
+use proptest::test_runner::{Config as Trials, RngSeed};
 use tempfile::TempDir;
 use zerocopy::IntoBytes;
 
@@ -84,18 +85,14 @@ impl End {
         let cq = context.create_cq(&CqSpec { capacity: 16, ..CqSpec::default() }).unwrap();
         let capacities = QpCapacities { max_send_wr: 8, max_recv_wr: 8, ..Default::default() };
         let qp = context.create_qp(&QpSpec {
-            token: Token(0),
-            kind: QpType::Rc,
             pd: Some(pd),
-            xrcd: None,
+
             send_cq: Some(cq.id()),
             recv_cq: Some(cq.id()),
-            srq: None,
+
             capacities,
             signal_all: true,
-            required: Operations::empty(),
-            block_own_multicast: false,
-            max_tso_header: 0,
+            ..QpSpec::new(QpType::Rc)
         });
         Self { qp: qp.unwrap(), cq, pd, gid: device.gid(1, 0).unwrap().unwrap().gid, context }
     }
@@ -109,14 +106,12 @@ impl End {
             timeout: 14,
             ..Default::default()
         };
-        let responder = QpMask::RQ_PSN | QpMask::MAX_DEST_RD_ATOMIC | QpMask::MIN_RNR_TIMER;
-        let retries = QpMask::TIMEOUT | QpMask::RETRY_CNT | QpMask::RNR_RETRY;
-        for (state, mask) in [
-            (QpState::Init, QpMask::PKEY_INDEX | QpMask::PORT | QpMask::ACCESS_FLAGS),
-            (QpState::Rtr, QpMask::AV | QpMask::PATH_MTU | QpMask::DEST_QPN | responder),
-            (QpState::Rts, QpMask::SQ_PSN | QpMask::MAX_QP_RD_ATOMIC | retries),
-        ] {
-            self.qp.modify(&QpAttributes { state, ..attributes }, mask | QpMask::STATE).unwrap();
+        for &[from, state] in
+            [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts].array_windows()
+        {
+            let mask =
+                Transition::between(QpType::Rc, from, state).unwrap().required | QpMask::STATE;
+            self.qp.modify(&QpAttributes { state, ..attributes }, mask).unwrap();
         }
     }
 
@@ -143,4 +138,9 @@ impl End {
 
 pub fn config(fabric: &TempDir) -> Config {
     Config { fabric: fabric.path().join("fabric"), link: Link::Roce, ..Config::default() }
+}
+
+/// So many cases of a property, which are the same in every run.
+pub fn trials(cases: u32) -> Trials {
+    Trials { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Trials::default() }
 }

@@ -8,13 +8,32 @@ use tempfile::TempDir;
 use crate::Nic;
 use crate::bnxt_re::BnxtRe;
 use crate::driver::{Driver, DriverContext};
+use crate::efa::Efa;
 use crate::irdma::Irdma;
+use crate::mlx5::Mlx5;
 use crate::qedr::Qedr;
 use crate::rig::{End, Tap, config};
 
 fn tapped<D: Driver>(nic: Nic, fabric: &TempDir) -> (DriverContext<D>, std::sync::Arc<Tap>) {
     let tap = Tap::new(&*nic.model(&config(fabric)).unwrap());
     (DriverContext::open(tap.clone()).unwrap(), tap)
+}
+
+#[test]
+fn each_driver_reads_what_its_model_is() {
+    describe::<BnxtRe>(Nic::BnxtRe);
+    describe::<Efa>(Nic::Efa);
+    describe::<Irdma>(Nic::Irdma);
+    describe::<Mlx5>(Nic::Mlx5);
+    describe::<Qedr>(Nic::Qedr);
+}
+
+fn describe<D: Driver>(nic: Nic) {
+    let fabric = TempDir::new().unwrap();
+    let device = nic.model(&config(&fabric)).unwrap();
+    let context = DriverContext::<D>::open(device.open_channel().unwrap()).unwrap();
+    assert_eq!((Ok(context.attributes()), context.port(1)), (device.attributes(), device.port(1)));
+    assert_eq!(context.port(2).unwrap_err().errno(), libc::EINVAL);
 }
 
 #[test]

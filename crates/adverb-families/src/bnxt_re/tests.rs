@@ -71,12 +71,7 @@ fn receives_report_a_whole_sender_and_an_invalidated_key() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 40,
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(crate::rig::trials(40))]
 
     #[test]
     fn a_send_of_any_bytes_completes_once(

@@ -274,10 +274,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(crate::rig::trials(256))]
 
         #[test]
         fn requests_retire_in_order_across_the_wrap(

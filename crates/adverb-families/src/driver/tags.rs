@@ -111,10 +111,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(crate::rig::trials(256))]
 
         #[test]
         fn each_id_returns_once_in_any_order(

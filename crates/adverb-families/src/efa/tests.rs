@@ -1,9 +1,8 @@
-//! The model under a driver that breaks the rules, and the driver's view of the model.
+//! The model under a driver that breaks the rules.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use adverb_nic::Config;
 use adverb_uverbs::dma::{Direction, Register, Ring};
 use adverb_uverbs::{Channel, EventFile, Layout, Queue, abi as uverbs};
 use adverb_verbs::provider::Device;
@@ -12,15 +11,12 @@ use proptest::prelude::*;
 use tempfile::TempDir;
 
 use super::layouts::{Entry, RecvDescriptor, SendDescriptor};
-use super::{Efa, EfaHardware, abi};
-use crate::driver::DriverContext;
+use super::{EfaHardware, abi};
+
 use crate::model::{ModelDevice, Modelled};
+use crate::rig::config;
 
 const DEPTH: u32 = 64;
-
-fn device(fabric: &TempDir) -> ModelDevice<EfaHardware> {
-    ModelDevice::new(Config { fabric: fabric.path().join("fabric"), ..Config::default() })
-}
 
 /// A ready SRD queue pair with no driver between it and the test.
 struct Bare {
@@ -35,7 +31,8 @@ struct Bare {
 }
 
 impl Bare {
-    fn new(device: &ModelDevice<EfaHardware>) -> adverb_verbs::Result<Self> {
+    fn new(fabric: &TempDir) -> adverb_verbs::Result<Self> {
+        let device = ModelDevice::<EfaHardware>::new(config(fabric));
         let channel = device.open_channel()?;
         let open = abi::OpenContext { understood: abi::HEEDS_SEND_LIMITS, reserved: 0 };
         let (context, ()) = channel.call_with(&uverbs::GetContext {}, &open)?;
@@ -145,17 +142,12 @@ fn send_descriptor() -> impl Strategy<Value = SendDescriptor> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 40,
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(crate::rig::trials(40))]
 
     #[test]
     fn each_malformed_send_fails_once(descriptors in prop::collection::vec(send_descriptor(), 1..=DEPTH as usize)) {
         let fabric = TempDir::new().unwrap();
-        let bare = Bare::new(&device(&fabric)).unwrap();
+        let bare = Bare::new(&fabric).unwrap();
         for (tag, descriptor) in (0..).zip(&descriptors) {
             bare.send.0.write(tag.into(), &SendDescriptor { tag, ..*descriptor });
         }
@@ -169,7 +161,7 @@ proptest! {
     #[test]
     fn each_receive_that_starts_fails_once(descriptors in prop::collection::vec(any::<[u8; 16]>(), 1..=DEPTH as usize)) {
         let fabric = TempDir::new().unwrap();
-        let bare = Bare::new(&device(&fabric)).unwrap();
+        let bare = Bare::new(&fabric).unwrap();
         let descriptors = Vec::from_iter((0..).zip(&descriptors).map(|(tag, bytes)| RecvDescriptor { tag, ..Layout::from_prefix(bytes) }));
         descriptors.iter().for_each(|descriptor| bare.recv.0.write(descriptor.tag.into(), descriptor));
         bare.recv.1.write(descriptors.len() as u32);
@@ -185,19 +177,10 @@ proptest! {
 #[test]
 fn a_doorbell_past_the_ring_announces_nothing() {
     let fabric = TempDir::new().unwrap();
-    let bare = Bare::new(&device(&fabric)).unwrap();
+    let bare = Bare::new(&fabric).unwrap();
     for (count, entries) in [(DEPTH + 1, 0), (DEPTH + 2, 1)] {
         bare.send.1.write(count);
         bare.channel.turn(Queue::Send(bare.qp));
         assert_eq!(bare.completed(0, 0).len(), entries);
     }
-}
-
-#[test]
-fn the_driver_reads_what_the_model_is() {
-    let fabric = TempDir::new().unwrap();
-    let device = device(&fabric);
-    let context = DriverContext::<Efa>::open(device.open_channel().unwrap()).unwrap();
-    assert_eq!((Ok(context.attributes()), context.port(1)), (device.attributes(), device.port(1)));
-    assert_eq!(context.port(2).unwrap_err().errno(), libc::EINVAL);
 }

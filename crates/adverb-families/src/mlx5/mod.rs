@@ -20,7 +20,7 @@ const FAMILY: Family = Family("mlx5");
 /// The PCI vendor id of Mellanox.
 const VENDOR: u16 = 0x15b3;
 /// What its devices report as their vendor: its IEEE identifier.
-const VENDOR_ID: u32 = 0x02c9;
+pub const VENDOR_ID: u32 = 0x02c9;
 /// The version of its part of the ABI.
 const DRIVER_ABI: u32 = 1;
 

@@ -5,8 +5,7 @@ use std::os::fd::BorrowedFd;
 use adverb_uverbs::{Call, abi};
 use adverb_verbs::provider::QueuePair;
 use adverb_verbs::{
-    Error, Operations, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpType, Result, Token,
-    XrcdId, XrcdSpec, ensure,
+    Error, QpAttributes, QpMask, QpNumber, QpSpec, QpType, Result, Token, XrcdId, XrcdSpec, ensure,
 };
 
 use super::Hardware;
@@ -59,17 +58,9 @@ impl<H: Hardware> Machine<H> {
     pub(super) fn create_target(&mut self, request: &abi::CreateQp) -> Result<abi::QpCreated> {
         let nic = self.nic.create_qp(&QpSpec {
             token: self.next_target(),
-            kind: QpType::XrcRecv,
-            pd: None,
+
             xrcd: Some(XrcdId(request.pd)),
-            send_cq: None,
-            recv_cq: None,
-            srq: None,
-            capacities: QpCapacities::default(),
-            signal_all: false,
-            required: Operations::empty(),
-            block_own_multicast: false,
-            max_tso_header: 0,
+            ..QpSpec::new(QpType::XrcRecv)
         })?;
         Ok(self.add_target(nic, request.token))
     }

@@ -185,18 +185,15 @@ fn spec(kind: QpType, pd: PdId, cq: CqId, srq: Option<SrqId>) -> QpSpec {
         max_inline_data: 32,
     };
     QpSpec {
-        token: Token(0),
-        kind,
         pd: Some(pd),
-        xrcd: None,
+
         send_cq: Some(cq),
         recv_cq: Some(cq),
         srq,
         capacities,
-        signal_all: false,
-        required: Operations::empty(),
-        block_own_multicast: false,
+
         max_tso_header: if kind == QpType::Raw { 64 } else { 0 },
+        ..QpSpec::new(kind)
     }
 }
 

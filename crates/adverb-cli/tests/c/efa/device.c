@@ -1,4 +1,7 @@
 // What every EFA driver does on the model.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "efa.h"
 
 PAIR_CASE(srd_names_its_sender_by_address_number) {
@@ -193,4 +196,32 @@ CASE(closing_gives_back_every_descriptor) {
         OK(ibv_close_device(context));
         CHECK_EQ(lowest[round], lowest[0]);
     }
+}
+
+PAIR_CASE(dma_buf_is_sent_from_received_into_and_read) {
+    enum { PAGE = 4096, IOVA = 5 * PAGE };
+    struct end *e = connected(EFA, .builder = SEND_AND_READ);
+    int file = memfd_create("region", 0);
+    OK(ftruncate(file, 2 * PAGE));
+    uint8_t *view = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, PAGE);
+    struct ibv_mr *mr = MADE(ibv_reg_dmabuf_mr(e->pd, PAGE, PAGE, IOVA, file, EFA_ACCESS));
+    OK(close(file));
+    e->self.rkey = mr->rkey;
+    introduce(e);
+    ON(RESPONDER)
+        receive(e, .address = IOVA + 8, .lkey = mr->lkey);
+    ON(REQUESTER) {
+        fill(view, LENGTH, 3);
+        perform(e, .address = IOVA, .lkey = mr->lkey);
+    }
+    ON(RESPONDER) {
+        received(e, 0);
+        expect_filled(view + 8, LENGTH, 3);
+    }
+    ON(REQUESTER) {
+        OK(build(e, READ, .remote = IOVA + 8));
+        sent(e, 0);
+        expect_filled(e->buffer, LENGTH, 3);
+    }
+    OK(ibv_dereg_mr(mr));
 }

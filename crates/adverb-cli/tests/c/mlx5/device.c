@@ -138,3 +138,13 @@ CASE(rate_limit_spaces_requests) {
     move(e, IBV_QPS_ERR);
     expect(e->send_cq, 1, IBV_WC_WR_FLUSH_ERR);
 }
+
+PAIR_CASE(failures_have_the_vendors_codes) {
+    struct end *e = connected();
+    ON(REQUESTER) {
+        post(e, WRITE, .id = 1, .rkey = e->peer.rkey ^ 1);
+        CHECK_EQ(expect(e->send_cq, 1, IBV_WC_REM_ACCESS_ERR).vendor_err, 0x88);
+        post(e, .id = 2);
+        CHECK_EQ(expect(e->send_cq, 2, IBV_WC_WR_FLUSH_ERR).vendor_err, 0xf9);
+    }
+}

@@ -173,10 +173,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(crate::rig::trials(256))]
 
         #[test]
         fn any_bytes_give_a_bounded_request_or_a_fault(

@@ -74,10 +74,11 @@ impl Trailer {
     }
 }
 
-/// Each failure, its syndrome, and the code that the device gives beside that.
+/// Each failure, its syndrome, and the vendor's code beside that. Those codes are undocumented, so
+/// each is one that real devices have logged with its syndrome, or else zero.
 const FAILURES: [(Status, u8, u8); 13] = [
-    (Status::LocalLength, 0x01, 0x68),
-    (Status::LocalQpOperation, 0x02, 0x68),
+    (Status::LocalLength, 0x01, 0),
+    (Status::LocalQpOperation, 0x02, 0),
     (Status::LocalProtection, 0x04, 0x51),
     (Status::Flushed, 0x05, 0xf9),
     (Status::WindowBind, 0x06, 0x78),
@@ -87,7 +88,7 @@ const FAILURES: [(Status, u8, u8); 13] = [
     (Status::RemoteAccess, 0x13, 0x88),
     (Status::RemoteOperation, 0x14, 0x89),
     (Status::RetryExceeded, 0x15, 0x81),
-    (Status::RnrRetryExceeded, 0x16, 0x87),
+    (Status::RnrRetryExceeded, 0x16, 0),
     (Status::RemoteAborted, 0x22, 0),
 ];
 
