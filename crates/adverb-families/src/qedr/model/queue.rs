@@ -19,12 +19,8 @@ pub(super) struct Queue {
 impl Queue {
     pub(super) fn new(ring: Lent, elements: u32, record: Register) -> Result<Self> {
         // SAFETY: the command that names the ring lends it until the queue pair is destroyed.
-        Ok(Self {
-            chain: unsafe { chain::borrow(ring, elements) }?,
-            record,
-            fetched: Fetched::default(),
-            elements,
-        })
+        let chain = unsafe { chain::borrow(ring, elements) }?;
+        Ok(Self { chain, record, fetched: Fetched::default(), elements })
     }
 
     /// If a request is waiting, counts it, and gives its id and the doorbell that announced it.
