@@ -55,6 +55,11 @@ impl Line {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn takes_turns(&self) -> bool {
+        self.give_turn.is_some()
+    }
+
     fn give_turn(&self, queue: Queue) {
         self.channel.turn(queue);
     }

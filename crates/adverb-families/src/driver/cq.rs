@@ -73,12 +73,33 @@ impl<C: Completions> Reader<C> {
         }
     }
 
-    #[cold]
+    /// A model gets its turn only when the ring runs out. A program that is behind then slows its
+    /// senders, and does not run out of receives.
     #[inline(never)]
-    fn poll_backlog(&mut self, limit: usize, mut sink: impl FnMut(usize, &Completion)) -> usize {
-        let count = limit.min(self.backlog.len());
-        self.backlog.drain(..count).enumerate().for_each(|(at, completion)| sink(at, &completion));
-        count + self.poll_ring(limit - count, |at, completion| sink(count + at, completion))
+    fn poll_fully(
+        &mut self,
+        line: &Line,
+        id: CqId,
+        limit: usize,
+        mut sink: impl FnMut(usize, &Completion),
+    ) -> usize {
+        let mut count = limit.min(self.backlog.len());
+        if count != 0 {
+            self.backlog
+                .drain(..count)
+                .enumerate()
+                .for_each(|(at, completion)| sink(at, &completion));
+        }
+        for is_last in [!line.takes_turns(), true] {
+            count += self.poll_ring(limit - count, |at, completion| sink(count + at, completion));
+            if is_last || count == limit {
+                break;
+            }
+            // A shared doorbell may have been in use when the ring was last read.
+            self.ring.acknowledge();
+            line.turn(Queue::Completion(id.0));
+        }
+        count
     }
 
     #[inline(always)]
@@ -109,10 +130,9 @@ impl<D: Driver> DriverCq<D> {
     /// Polls, and tells `sink` each completion's place among those of this call.
     #[inline(always)]
     pub fn poll_into(&self, limit: usize, sink: impl FnMut(usize, &Completion)) -> usize {
-        self.object.line.turn(Queue::Completion(self.object.handle));
         let mut reader = self.reader.lock();
-        if !reader.backlog.is_empty() {
-            return reader.poll_backlog(limit, sink);
+        if self.object.line.takes_turns() || !reader.backlog.is_empty() {
+            return reader.poll_fully(&self.object.line, self.id(), limit, sink);
         }
         reader.poll_ring(limit, sink)
     }
