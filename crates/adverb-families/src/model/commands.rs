@@ -122,7 +122,13 @@ impl<H: Hardware> Machine<H> {
         };
         let ring = self.hardware.create_cq(&mut self.memory, &mut spec, call)?;
         let (nic, capacity) = (self.nic.create_cq(&spec)?, ring.capacity());
-        self.cqs.insert(Cq { ring, nic, armed: None, source: Source::new(request.token, channel) });
+        self.cqs.insert(Cq {
+            ring,
+            nic,
+            armed: None,
+            has_news: false,
+            source: Source::new(request.token, channel),
+        });
         Ok(abi::CqCreated { handle: handle as u32, capacity })
     }
 

@@ -55,6 +55,8 @@ pub(super) struct Cq<H: Hardware> {
     pub(super) ring: H::Cq,
     pub(super) nic: Box<dyn CompletionQueue>,
     pub(super) armed: Option<Notify>,
+    /// Whether an entry has been written since its last event. Older ones raise no second event.
+    pub(super) has_news: bool,
     pub(super) source: Source,
 }
 
@@ -193,6 +195,7 @@ impl<H: Hardware> Machine<H> {
         if cq.ring.room() != 0 {
             cq.ring.write(&self.hardware, &mut qp.rings, &Completion { qp: number, ..completion });
         }
+        cq.has_news = true;
         if cq.armed.is_some() {
             cq.announce(&mut self.outlets);
         }
@@ -207,7 +210,7 @@ impl<H: Hardware> Machine<H> {
         if let Some(arming) = cq.ring.take_arming() {
             // Arming comes first, so that no completion falls between the poll and it.
             cq.arm(arming.notify);
-            due = arming.due;
+            due = arming.due && cq.has_news;
         }
         let room = cq.ring.room() as usize;
         // The NIC reports an overrun by an event, as hardware does.
@@ -218,7 +221,9 @@ impl<H: Hardware> Machine<H> {
                 None => cq.ring.write_xrc(&self.hardware, completion),
             }
         });
-        if due || cq.armed == Some(Notify::Next) && matches!(written, Ok(1..)) {
+        let has_written = matches!(written, Ok(1..));
+        cq.has_news |= has_written;
+        if due || has_written && cq.armed == Some(Notify::Next) {
             cq.announce(&mut self.outlets);
         }
     }
@@ -259,7 +264,7 @@ impl<H: Hardware> Cq<H> {
     }
 
     fn announce(&mut self, outlets: &mut Outlets) {
-        self.armed = None;
+        (self.armed, self.has_news) = (None, false);
         self.ring.announce();
         outlets.raise_completion(&mut self.source);
     }

@@ -36,6 +36,23 @@ PAIR_CASE(arming_gives_one_event) {
     }
 }
 
+// perftest arms before it polls, and takes each event to mean one completion.
+PAIR_CASE(unread_completion_gives_no_second_event) {
+    struct end *e = connected();
+    ON(RESPONDER) {
+        receive(e);
+        OK(ibv_req_notify_cq(e->recv_cq, 0));
+    }
+    ON(REQUESTER)
+        perform(e);
+    ON(RESPONDER) {
+        take_cq_event(e, e->recv_cq);
+        OK(ibv_req_notify_cq(e->recv_cq, 0));
+        received(e, 0);
+        expect_unreadable(e->channel->fd);
+    }
+}
+
 PAIR_CASE(sleeper_wakes_for_each_kind_of_request) {
     struct end *e = connected();
     struct request requests[] = {REQUEST(e), REQUEST(e, WRITE), REQUEST(e, FETCH_ADD),

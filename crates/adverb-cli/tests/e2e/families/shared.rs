@@ -31,6 +31,15 @@ fn one_familys_cases_hold_on_the_others_that_have_the_feature() {
 }
 
 #[test]
+fn perftest_runs_on_events() {
+    for nic in ["efa", "irdma", "bnxt_re", "qedr", "mlx5"] {
+        let service = if nic == "efa" { "-c SRD -x 0" } else { "" };
+        let sandbox = Sandbox::with(&format!("--nic {nic}"));
+        sandbox.both_sides(&format!("ib_send_lat --CPU-freq --events {service}"));
+    }
+}
+
+#[test]
 fn rc_is_strict_and_has_faults_and_captures() {
     let options = "--strict --fault request=REM_OP_ERR@3 --capture traffic.pcapng";
     for sandbox in on("irdma bnxt_re qedr mlx5", options) {
