@@ -5,13 +5,13 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use adverb_verbs::{Access, QpNumber, Status};
+use adverb_verbs::{Access, QKey, QpNumber, Status};
 
-use super::frame::{Frame, Op, Operands};
+use super::frame::{Flags, Frame, Op, Operands};
 use super::message::Offer;
 use super::peer::{Peer, PeerId};
 use super::protocol::{InFlight, Presence};
-use super::published::Tables;
+use super::published::{Caller, Tables};
 use crate::engine::{Endpoint, Engine};
 use crate::objects::cq::clock;
 use crate::objects::grant::{SegmentId, Use};
@@ -96,11 +96,10 @@ impl Reach {
     #[inline(always)]
     fn admit(&self, in_flight: &InFlight<'_>, qp: &Qp, frame: &Frame) -> Option<Target<'_>> {
         let door = self.tables.door(in_flight, frame.destination)?;
-        let (need, reliable) = (frame.op.need(), qp.parts.kind.is_reliable());
-        let connected = door.peer == frame.source
-            && door.reliable == reliable
-            && (!reliable || door.psn == qp.attributes.send_psn);
-        if !connected || !door.access.contains(need) || !self.tables.lifeline.is_alive() {
+        let (need, qkey) = (frame.op.need(), QKey(frame.target.0));
+        let caller = Caller::new(qp.parts.kind, frame.source, qp.attributes.send_psn, qkey)?;
+        if door.caller != caller || !door.access.contains(need) || !self.tables.lifeline.is_alive()
+        {
             return None;
         }
         if frame.total == 0 {
@@ -190,7 +189,7 @@ fn apply_atomic(
 }
 
 impl Engine {
-    /// Carries out and completes the next request of an idle queue pair, if that is best.
+    /// Carries out and completes the next request of an idle queue pair, if it can and that is best.
     #[inline(always)]
     pub(super) fn go_direct(
         &mut self,
@@ -200,7 +199,10 @@ impl Engine {
         operands: Operands,
     ) -> bool {
         let endpoint = &mut self.qps[index];
-        let done = endpoint.access(&self.peers[id], &self.objects.keys, frame, operands).is_some();
+        let done = frame.op != Op::Send
+            && !frame.has(Flags::IMMEDIATE)
+            && !endpoint.requester.is_midway()
+            && endpoint.access(&self.peers[id], &self.objects.keys, frame, operands).is_some();
         if done {
             let (qp, counters) = (&mut endpoint.qp, self.fabric.counters());
             counters.sent.add(frame.total as usize);

@@ -7,20 +7,20 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 
-use adverb_verbs::{Access, Error, Key, PdId, Psn, QpNumber, QpState, QpType, Result};
+use adverb_verbs::{Access, Error, Key, PdId, Psn, QKey, QpNumber, QpState, QpType, Result};
 use rustix::fs::{Mode, OFlags};
 
 use super::loans::Recall;
 use super::message::{Message, Offer};
 use super::peer::{Invitation, Peer, PeerId};
 use super::protocol::{InFlight, Row};
-use crate::engine::Engine;
 use crate::engine::numbers::{BLOCKS, block_of, index_in};
+use crate::engine::{Endpoint, Engine};
 use crate::fabric::random;
 use crate::objects::grant::{Grant, Scope, SegmentId};
 use crate::objects::keys::{KeyIndex, Kind};
 use crate::objects::place::Backing;
-use crate::objects::qp::QpIndex;
+use crate::objects::qp::{Parts, QpIndex};
 use crate::profile::{MAX_KEYS, MAX_QP};
 use crate::sys::conduit::Beacon;
 use crate::sys::fork::PrivateFd;
@@ -40,24 +40,57 @@ pub struct Tables {
 // SAFETY: it is all atomics.
 unsafe impl Overlay for Tables {}
 
-/// A connected queue pair that takes one-sided requests.
+/// A queue pair that takes one-sided requests.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Door {
     pub number: QpNumber,
-    pub peer: QpNumber,
-    pub psn: Psn,
-    pub reliable: bool,
+    pub caller: Caller,
     pub pd: PdId,
     pub access: Access,
 }
 
+/// Whom a door lets in. A requester that builds an equal one may enter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Caller {
+    kind: u8,
+    number: QpNumber,
+    password: u32,
+}
+
+impl Caller {
+    /// The queue pair `number`, if it has this type, and on RC this first PSN or on SRD this Q_Key.
+    #[inline(always)]
+    pub fn new(kind: QpType, number: QpNumber, psn: Psn, qkey: QKey) -> Option<Self> {
+        let (kind, number, password) = match kind {
+            QpType::Rc => (0, number, psn.0),
+            QpType::Uc => (1, number, 0),
+            QpType::Srd => (2, QpNumber(0), qkey.0),
+            _ => return None,
+        };
+        Some(Self { kind, number, password })
+    }
+}
+
 impl Door {
     fn encode(self) -> [u64; 2] {
-        let rights = u64::from(self.access.bits()) << 1 | u64::from(self.reliable);
+        let Caller { kind, number, password } = self.caller;
+        let rights = u64::from(self.access.bits()) << 2 | u64::from(kind);
         [
-            rights << 48 | u64::from(self.peer.0) << 24 | u64::from(self.number.0),
-            pair(self.pd.0, self.psn.0),
+            rights << 48 | u64::from(number.0) << 24 | u64::from(self.number.0),
+            pair(self.pd.0, password),
         ]
+    }
+
+    #[inline(always)]
+    fn decode([first, second]: [u64; 2]) -> Self {
+        let number = |bits: u64| QpNumber(bits as u32 & 0xff_ffff);
+        let (kind, password) = ((first >> 48) as u8 & 3, (second >> 32) as u32);
+        Self {
+            number: number(first),
+            caller: Caller { kind, number: number(first >> 24), password },
+            pd: PdId(second as u32),
+            access: Access::from_bits_retain((first >> 50) as u32),
+        }
     }
 }
 
@@ -65,15 +98,7 @@ impl Tables {
     #[inline(always)]
     pub fn door(&self, in_flight: &InFlight<'_>, number: QpNumber) -> Option<Door> {
         let place = self.blocks[usize::from(block_of(number))].load(Ordering::Relaxed);
-        let [first, second] = self.qps.get(index_in(place, number).0 as usize)?.read(in_flight)?;
-        let door = Door {
-            number: QpNumber(first as u32 & 0xff_ffff),
-            peer: QpNumber((first >> 24) as u32 & 0xff_ffff),
-            psn: Psn((second >> 32) as u32),
-            reliable: first >> 48 & 1 == 1,
-            pd: PdId(second as u32),
-            access: Access::from_bits_retain((first >> 49) as u32),
-        };
+        let door = Door::decode(self.qps.get(index_in(place, number).0 as usize)?.read(in_flight)?);
         (door.number == number).then_some(door)
     }
 
@@ -154,29 +179,32 @@ impl Engine {
         if row.withdraw() {
             self.wait_for_initiators();
         }
-        let endpoint = &self.qps[index];
-        let (qp, attributes) = (&endpoint.qp, &endpoint.qp.attributes);
-        let door = Door {
-            number: qp.parts.number,
-            peer: attributes.peer,
-            psn: attributes.recv_psn,
-            reliable: qp.parts.kind.is_reliable(),
-            pd: qp.parts.pd,
-            access: qp.remote_access(),
+        let Endpoint { qp, astray, .. } = &self.qps[index];
+        let (Parts { kind, number, pd, .. }, attributes) = (qp.parts, &qp.attributes);
+        let is_scalable = kind == QpType::Srd;
+        let access = if is_scalable {
+            Access::REMOTE_WRITE | Access::REMOTE_READ
+        } else {
+            qp.remote_access()
         };
-        let connected = matches!(qp.parts.kind, QpType::Rc | QpType::Uc) && qp.state().receives();
-        if !connected || door.access.is_empty() || endpoint.astray.is_some() {
-            return;
-        }
-        // The first request to a queue pair in RTR raises an event, so it comes by the ring.
-        if qp.established || qp.state() != QpState::Rtr {
-            tables.blocks[usize::from(block_of(door.number))]
+        let is_open = qp.state().receives() && !access.is_empty() && astray.is_none();
+        let caller = Caller::new(kind, attributes.peer, attributes.recv_psn, attributes.qkey);
+        let Some(caller) = caller.filter(|_| is_open) else { return };
+        // The first request to a connection in RTR raises an event, so it comes by the ring.
+        if is_scalable || qp.established || qp.state() != QpState::Rtr {
+            tables.blocks[usize::from(block_of(number))]
                 .store((index.0 >> 8) as u16, Ordering::Relaxed);
-            row.publish(door.encode());
+            row.publish(Door { number, caller, pd, access }.encode());
         }
-        if let Ok(Some(id)) = self.route(door.peer)
-            && self.peers[id].invitation == Invitation::None
-        {
+        if !is_scalable && let Ok(Some(id)) = self.route(attributes.peer) {
+            self.invite(id);
+        }
+    }
+
+    /// Lets a peer access this process's memory itself, as far as the tables allow.
+    #[inline]
+    pub(super) fn invite(&mut self, id: PeerId) {
+        if self.peers[id].invitation == Invitation::None {
             self.peers[id].invitation = Invitation::Due;
             self.send_invitation(id);
         }

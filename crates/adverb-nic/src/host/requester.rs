@@ -202,12 +202,7 @@ impl Engine {
             if fenced || deep || id != requester.peer {
                 return Err(Stop::Busy);
             }
-        } else if frame.op != Op::Send
-            && !frame.has(Flags::IMMEDIATE)
-            && !requester.is_midway()
-            && target.0 == 0
-            && self.go_direct(index, id, &frame, operands)
-        {
+        } else if target.0 == 0 && self.go_direct(index, id, &frame, operands) {
             return Ok(());
         }
         self.send_frame(index, id, frame, operands)

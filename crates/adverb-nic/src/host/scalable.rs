@@ -58,6 +58,9 @@ impl Engine {
         if !qp.sq.is_idle() && (id != requester.peer || requester.fetching >= most_reads) {
             return Err(Stop::Busy);
         }
+        if qp.sq.is_idle() && self.go_direct(index, id, &frame, operands) {
+            return Ok(());
+        }
         self.send_frame(index, id, frame, operands)
     }
 
@@ -127,6 +130,10 @@ impl Engine {
             );
         } else {
             self.attention.streaming = true;
+            // With no connection, only a key that has worked shows that the peer is meant to.
+            if frame.op != Op::Send && frame.total != 0 {
+                self.invite(id);
+            }
         }
         Ok(len)
     }

@@ -1,5 +1,7 @@
 //! Scalable reliable datagrams: each is carried out once or fails alone.
 
+use std::time::{Duration, Instant};
+
 use adverb_verbs::*;
 
 use crate::rig::*;
@@ -123,7 +125,7 @@ fn long_writes_and_reads_arrive_whole() {
         to_b,
     );
     post(&a, 2, Operation::Read(b.at(5)), a.sge(2 << 20, bytes.len()), to_b);
-    std::thread::sleep(std::time::Duration::from_millis(20));
+    std::thread::sleep(Duration::from_millis(20));
     b.post_receive(0, &[]);
     assert_eq!(next(&*b.receives).length as usize, bytes.len());
     assert_eq!(
@@ -131,4 +133,25 @@ fn long_writes_and_reads_arrive_whole() {
         [(1, Status::Success), (2, Status::Success)]
     );
     assert!(a.load(2 << 20, bytes.len()) == bytes);
+}
+
+#[test]
+fn a_lone_write_skips_the_ring_only_while_the_responder_would_take_it() {
+    let (a, b, to_b) = pair(RNR_RETRY_FOREVER);
+    let Destination::Datagram { ah, qp, .. } = to_b else { unreachable!() };
+    // Returns whether it landed within the post, and its status.
+    let write = |value: u64, destination| {
+        a.store(0, &value.to_ne_bytes());
+        post(&a, 0, Operation::Write(b.at(0)), a.sge(0, 8), destination);
+        (b.load(0, 8) == value.to_ne_bytes(), next(&*a.sends).status)
+    };
+    let start = Instant::now();
+    while !(1..=1000).all(|value| write(value, to_b) == (true, Status::Success)) {
+        assert!(start.elapsed() < Duration::from_secs(30), "writes keep going by the ring");
+    }
+    let refused = (false, Status::RemoteInvalidRdRequest);
+    assert_eq!(write(0, Destination::Datagram { ah, qp, qkey: QKey(8) }), refused);
+    let failed = QpAttributes { state: QpState::Error, ..Default::default() };
+    b.qp.modify(&failed, QpMask::STATE).unwrap();
+    assert_eq!(write(0, to_b), refused);
 }
