@@ -12,8 +12,12 @@ use super::place::Place;
 use super::table::{Handle, Owner, Table, handles};
 use crate::profile::MAX_KEYS;
 use crate::sys::mapping::Mapping;
-use crate::sys::room::Room;
+use crate::sys::room::{Room, Stores};
 use crate::sys::span::Span;
+
+/// A list that starts with an entry shorter than this is streamed in parts of `JOINED` bytes.
+const SHORT_ENTRY: u32 = 2 << 10;
+const JOINED: usize = 8 << 10;
 
 /// The place of a region or a window in the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -209,6 +213,10 @@ impl Keys {
         offset: usize,
         into: Room<'_>,
     ) -> Result<(), Denial> {
+        if let (Stores::Streamed, [Sge { length: ..SHORT_ENTRY, .. }, _, ..]) = (into.stores, sges)
+        {
+            return self.gather_short(pd, sges, offset, into);
+        }
         self.walk(
             pd,
             sges,
@@ -218,6 +226,25 @@ impl Keys {
             #[inline(always)]
             |place, span| Ok(place.read(Room { span, ..into })?),
         )
+    }
+
+    /// A stream wants whole cache lines and costs a fence, so short entries are joined first.
+    #[inline(never)]
+    fn gather_short(
+        &self,
+        pd: PdId,
+        sges: &[Sge],
+        offset: usize,
+        into: Room<'_>,
+    ) -> Result<(), Denial> {
+        let mut joined = [0; JOINED];
+        for start in (0..into.span.len()).step_by(JOINED) {
+            let len = JOINED.min(into.span.len() - start);
+            let joined = Span::from(&mut joined[..len]);
+            self.gather(pd, sges, offset + start, joined.into())?;
+            Room { span: into.span.part(start, len), ..into }.fill(joined);
+        }
+        Ok(())
     }
 
     /// Stores `from` in a list, from `offset` on.
