@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use adverb_verbs::provider::{CompletionChannel, CompletionQueue, EventSource};
 use adverb_verbs::{ChannelId, Completion, CqId, EventsDelivered, Notify, Result, Token};
@@ -27,8 +27,10 @@ pub struct Queue {
 }
 
 pub struct Channel {
-    pub(super) handle: Handle<ChannelId>,
-    pub(super) queue: Arc<EventQueue<Token>>,
+    handle: Handle<ChannelId>,
+    queue: Arc<EventQueue<Token>>,
+    /// Whether the last wait ended while it spun. The descriptor then blocked, and likely still does.
+    is_brisk: AtomicBool,
 }
 
 impl Queue {
@@ -86,14 +88,28 @@ impl CompletionQueue for Queue {
 }
 
 impl Channel {
+    pub(super) fn new(handle: Handle<ChannelId>, queue: Arc<EventQueue<Token>>) -> Self {
+        Self { handle, queue, is_brisk: false.into() }
+    }
+
     /// Drives the NIC for a while, so that an event that comes soon wakes no thread.
     fn spin(&self) -> Result<()> {
         let (node, end) = (&self.handle.node, clock() + SPIN);
-        while self.queue.is_empty() && clock() < end {
-            node.engine()?.progress(Pace::Polling);
+        loop {
+            let mut engine = node.engine()?;
+            // A reply that brought the acknowledgement too would raise two events at once, and the
+            // second would cost two system calls.
+            engine.follow_all();
+            if self.queue.is_empty() {
+                engine.progress(Pace::Polling);
+            }
+            let has_event = !self.queue.is_empty();
+            if has_event || clock() >= end {
+                self.is_brisk.store(has_event, Ordering::Relaxed);
+                engine.end_spin(has_event);
+                return Ok(());
+            }
         }
-        node.engine()?.end_spin(!self.queue.is_empty());
-        Ok(())
     }
 }
 
@@ -109,7 +125,7 @@ impl EventSource<Token> for Channel {
     }
 
     fn wait(&self) -> io::Result<()> {
-        if !fcntl_getfl(self)?.contains(OFlags::NONBLOCK) {
+        if self.is_brisk.load(Ordering::Relaxed) || !fcntl_getfl(self)?.contains(OFlags::NONBLOCK) {
             self.queue.watching(|| self.spin())?;
         }
         self.queue.wait()

@@ -122,7 +122,7 @@ impl provider::Context for Context {
     fn create_channel(&self) -> Result<Box<dyn CompletionChannel>> {
         let queue = Arc::new(EventQueue::new()?);
         let id = self.node.engine()?.objects.channels.insert(self.creator.owner, queue.clone())?;
-        Ok(Box::new(cq::Channel { handle: self.handle(id), queue }))
+        Ok(Box::new(cq::Channel::new(self.handle(id), queue)))
     }
 
     fn create_cq(&self, spec: &CqSpec) -> Result<Box<dyn CompletionQueue>> {

@@ -221,12 +221,12 @@ impl Engine {
 
     /// The program has armed a completion queue, and may sleep where the NIC cannot see it.
     pub fn expect_sleep(&mut self) {
-        let Attention { service, spinner, .. } = self.attention;
-        if !spinner {
-            self.attention.pulse.recount();
-        }
         // A program that spins first says so itself when it stops.
-        if service == Presence::Watching && !spinner {
+        if self.attention.spinner {
+            return;
+        }
+        self.attention.pulse.recount();
+        if self.attention.service == Presence::Watching {
             self.announce(Presence::Asleep);
         }
         self.progress(Pace::Thorough);

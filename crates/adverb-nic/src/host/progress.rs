@@ -43,6 +43,18 @@ impl Engine {
         }
     }
 
+    /// Completes what peers have consumed, and leaves what they have sent.
+    pub fn follow_all(&mut self) {
+        for n in 0..self.peers.len() {
+            if let Some(id) = self.peers.nth(n)
+                && self.peers[id].is_awaited()
+                && !self.peers[id].departed
+            {
+                self.follow(id);
+            }
+        }
+    }
+
     #[inline(never)]
     pub(super) fn exchange(&mut self, id: PeerId, pace: Pace) {
         let freed = self.peers[id].outbound.freed();
@@ -157,7 +169,8 @@ impl Engine {
             self.acknowledge(id, consumed);
         }
         if moved {
-            self.peers[id].patience = 0;
+            let peer = &mut self.peers[id];
+            (peer.waited, peer.patience) = (0, 0);
             self.refill(id);
         }
     }
