@@ -1,17 +1,21 @@
 //! Times the safe Rust API, and the same work on the device traits beneath it.
 
+mod link;
 mod raw;
 mod safe;
 mod seat;
+mod waiting;
 
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 
+use adverb::{Nic, Route};
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Runtime;
 
+use self::link::{Connection, Link};
 use self::safe::Safe;
 use self::seat::Seat;
 use crate::floors::duet::{Duet, spin_until};
@@ -58,7 +62,7 @@ trait End: Sized {
     /// The first word of the memory that the peer writes.
     fn word(&self) -> &AtomicU64;
 
-    /// Writes `value` inline.
+    /// Writes `value`, inline if the device can.
     fn write_word(&mut self, value: u64) -> Result<()>;
 
     /// Writes a buffer.
@@ -82,17 +86,21 @@ trait End: Sized {
 
 /// The requests that are timed only through the safe API. All use the same shared memory.
 trait Asking: End {
-    /// Posts `count` reads, writes or atomics in one call.
+    /// Posts `count` reads or writes in one call, or one atomic.
     fn ask(&mut self, work: Work, count: usize) -> Result<()>;
 }
 
 impl Play {
     /// The mean seconds that one message takes, one way.
     pub fn time(&self) -> Result<f64> {
+        if Nic::from_env()? == Nic::Efa { self.over::<Route>() } else { self.over::<Connection>() }
+    }
+
+    fn over<L: Link>(&self) -> Result<f64> {
         match self.path {
-            Path::Safe => self.any::<Safe<safe::Polling>>(),
-            Path::Blocking => self.any::<Safe<safe::Blocking>>(),
-            Path::Async => self.any::<Safe<Runtime>>(),
+            Path::Safe => self.any::<Safe<L, waiting::Polling>>(),
+            Path::Blocking => self.any::<Safe<L, waiting::Blocking>>(),
+            Path::Async => self.any::<Safe<L, Runtime>>(),
             Path::Raw => self.common::<raw::Raw>(),
         }
     }

@@ -58,7 +58,7 @@ impl End for Raw {
         let (sent, received) = (cq()?, cq()?);
         let qp = context.create_qp(&qp_spec(pd, sent.id(), received.id()))?;
         let remote = Remote { address, len: size as u64, key: exposed.rkey };
-        let Remote { address, key, .. } =
+        let ((), Remote { address, key, .. }) =
             seat.meet(endpoint(&*qp), remote, |peer| connect(&*qp, peer))?;
         let receive = |index: usize| RecvRequest { id: index as u64, sges: &entries[index] };
         let mut end = Self {

@@ -38,7 +38,7 @@ impl Seat {
     }
 
     /// Connects `qp`, by address between hosts, and swaps `own` memory for the peer's.
-    pub fn connect(&self, device: &Device, qp: &mut Qp<Rc>, own: Remote) -> Result<Remote> {
+    pub fn connect(&self, device: &Device, qp: &mut Qp<Rc>, own: Remote) -> Result<((), Remote)> {
         let Ok(server) = env::var("BENCHMARK_SERVER") else {
             return self.meet(qp.endpoint(), own, |peer| Ok(qp.connect(peer)?));
         };
@@ -53,18 +53,18 @@ impl Seat {
     }
 
     /// Tells the peer how to reach this end, `connect`s to it, and returns its memory once it has too.
-    pub fn meet(
+    pub fn meet<T>(
         &self,
         endpoint: Endpoint,
         own: Remote,
-        connect: impl FnOnce(&Endpoint) -> Result<()>,
-    ) -> Result<Remote> {
+        connect: impl FnOnce(&Endpoint) -> Result<T>,
+    ) -> Result<(T, Remote)> {
         let (mut socket, mut peer) = (&self.socket, [0; Endpoint::LEN + Remote::LEN]);
         socket.write_all(&[&endpoint.to_bytes()[..], &own.to_bytes()].concat())?;
         socket.read_exact(&mut peer)?;
-        connect(&Endpoint::from_bytes(&peer)?)?;
+        let connected = connect(&Endpoint::from_bytes(&peer)?)?;
         socket.write_all(&[0])?;
         socket.read_exact(&mut [0])?;
-        Ok(Remote::from_bytes(&peer[Endpoint::LEN..])?)
+        Ok((connected, Remote::from_bytes(&peer[Endpoint::LEN..])?))
     }
 }

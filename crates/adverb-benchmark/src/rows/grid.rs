@@ -62,7 +62,7 @@ fn is_offered(&Traffic { work, interface, site }: &Traffic) -> bool {
     match (site.name(), interface) {
         ("efa" | "irdma" | "iwarp", _) if work == Work::AtomicLatency => false,
         ("efa", Interface::Classic) => is_send,
-        ("efa", Interface::Rust(_)) | ("irdma", Interface::Extended) => false,
+        ("irdma", Interface::Extended) => false,
         _ => true,
     }
 }
