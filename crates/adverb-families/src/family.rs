@@ -31,8 +31,8 @@ impl Family {
         if offered.contains(&kind) {
             return Ok(());
         }
-        let offered = Vec::from_iter(offered.iter().map(QpType::to_string)).join(", ");
-        Err(self.lacks(format_args!("{kind} QPs, only {offered}")))
+        let offered = Vec::from_iter(offered.iter().map(QpType::to_string)).join(" and ");
+        Err(Error::new(libc::EOPNOTSUPP, format!("{} has {offered} QPs, but no {kind}", self.0)))
     }
 
     /// Gives the operations `offered` to a queue pair, if it requires no others.
