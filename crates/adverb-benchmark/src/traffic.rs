@@ -32,6 +32,8 @@ pub enum Work {
     ReadStream,
     /// One side writes, with a call for each request, as `ucx_perftest` puts. Only Rust does this.
     Puts,
+    /// Sends from one buffer to one buffer, as `ucx_perftest` tags. Only Rust does this.
+    Tags,
 }
 
 /// How the program calls the device.
@@ -98,7 +100,7 @@ impl Work {
             Self::SendStream => "traffic/send_stream",
             Self::WriteStream => "traffic/write_stream",
             Self::ReadStream => "traffic/read_stream",
-            Self::Puts => anyhow::bail!("no C case puts"),
+            Self::Puts | Self::Tags => anyhow::bail!("no C case does this work"),
         })
     }
 }

@@ -183,7 +183,7 @@ fn a_job_is_done_once_by_one_side_or_the_other() {
         };
         race(Shared::default(), helper, |(job, counts)| {
             for (index, count) in (0..).zip(counts) {
-                job.offer([index, 0, 0]);
+                job.offer([index, 0, 0, 0]);
                 while job.close() == Outcome::Pending {
                     thread::yield_now();
                 }

@@ -1,8 +1,6 @@
 //! What differs between the two reliable transports of the safe API.
 
-use adverb::{
-    Access, Buffer, Device, Part, Qp, Rc, Receiving, Remote, Request, Route, Source, Srd,
-};
+use adverb::{Access, Device, Part, Qp, Rc, Receiving, Remote, Request, Route, Source, Srd};
 use anyhow::{Result, bail};
 
 use super::Seat;
@@ -22,7 +20,7 @@ pub trait Link: Sized {
         own: Remote,
     ) -> Result<(Self, Remote)>;
 
-    fn send(&self, buffer: Buffer) -> Request<'_, Self::Transport>;
+    fn send<'a>(&'a self, source: impl Source<'a>) -> Request<'a, Self::Transport>;
 
     fn write<'a>(&'a self, source: impl Source<'a>, target: Remote)
     -> Request<'a, Self::Transport>;
@@ -43,8 +41,8 @@ impl Link for Connection {
         seat.connect(device, qp, own).map(|((), remote)| (Self, remote))
     }
 
-    fn send(&self, buffer: Buffer) -> Request<'_, Rc> {
-        Request::send(buffer)
+    fn send<'a>(&'a self, source: impl Source<'a>) -> Request<'a, Rc> {
+        Request::send(source)
     }
 
     fn write<'a>(&self, source: impl Source<'a>, target: Remote) -> Request<'a, Rc> {
@@ -69,8 +67,8 @@ impl Link for Route {
         seat.meet(qp.endpoint(), own, |peer| Ok(qp.route(peer)?))
     }
 
-    fn send(&self, buffer: Buffer) -> Request<'_, Srd> {
-        Request::datagram(buffer, self)
+    fn send<'a>(&'a self, source: impl Source<'a>) -> Request<'a, Srd> {
+        Request::datagram(source, self)
     }
 
     fn write<'a>(&'a self, source: impl Source<'a>, target: Remote) -> Request<'a, Srd> {

@@ -86,8 +86,11 @@ trait End: Sized {
 
 /// The requests that are timed only through the safe API. All use the same shared memory.
 trait Asking: End {
-    /// Posts `count` reads or writes in one call, or one atomic.
+    /// Posts `count` sends, reads or writes in one call, or one atomic.
     fn ask(&mut self, work: Work, count: usize) -> Result<()>;
+
+    /// Posts `count` receives.
+    fn expect(&mut self, count: usize) -> Result<()>;
 }
 
 impl Play {
@@ -107,13 +110,18 @@ impl Play {
 
     fn any<E: Asking>(&self) -> Result<f64> {
         let (work, idle) = (self.work, |_: &mut E, _| Ok(()));
+        let stream = |end: &mut E, turn| {
+            end.ask(work, WINDOW).and_then(|()| end.finish(if turn > 2 { WINDOW } else { 0 }))
+        };
+        let receive = |end: &mut E, turn| {
+            end.expect(if turn > 1 { WINDOW } else { 4 * WINDOW }).and_then(|()| end.take(WINDOW))
+        };
         match work {
             Work::ReadLatency | Work::AtomicLatency => {
                 self.play(1, 1, idle, |end, _| end.ask(work, 1).and_then(|()| end.finish(1)))
             }
-            Work::WriteStream | Work::ReadStream => self.play(1, WINDOW, idle, |end, turn| {
-                end.ask(work, WINDOW).and_then(|()| end.finish(if turn > 2 { WINDOW } else { 0 }))
-            }),
+            Work::WriteStream | Work::ReadStream => self.play(1, WINDOW, idle, stream),
+            Work::Tags => self.play(0, WINDOW, receive, stream),
             _ => self.common::<E>(),
         }
     }

@@ -96,8 +96,13 @@ impl<L: Link, W: Waiting> Asking for Safe<L, W> {
         let parts = (0..count).map(|_| local.part(..));
         Ok(match work {
             Work::WriteStream => qp.post_all(parts.map(|part| link.write(part, *target))),
+            Work::Tags => qp.post_all(parts.map(|part| link.send(part))),
             Work::AtomicLatency => qp.post(link.add_one(local.part(..), *target)?),
             _ => qp.post_all(parts.map(|part| link.read(part, *target))),
         }?)
+    }
+
+    fn expect(&mut self, count: usize) -> Result<()> {
+        Ok(self.qp.receive_all((0..count).map(|_| self.exposed.part(..)))?)
     }
 }

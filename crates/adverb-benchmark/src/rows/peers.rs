@@ -62,12 +62,15 @@ pub fn shareable() -> Vec<Row> {
         .beside(Ucx("ucp_put_lat"));
     let write_bw = row("rust-write-bw", "Write bandwidth", BytesPerSecond, Work::Puts)
         .beside(Ucx("ucp_put_bw"));
+    let send_bw =
+        row("rust-send-bw", "Send bandwidth", BytesPerSecond, Work::Tags).beside(Ucx("tag_bw"));
     let send_lat =
         row("rust-send-lat", "Send latency", Seconds, Work::SendLatency).beside(Ucx("tag_lat"));
     [
         write_lat.floor(Floor::CacheLine).must(Ratio(2.0)).goal(Ratio(1.0)).at(&[8]),
         write_bw.floor(Floor::Memcpy).must(Ratio(0.8)).goal(Ratio(1.5)).at(BULK),
         send_lat.floor(Floor::CacheLine).at(&[8]),
+        send_bw.must(Ratio(1.5)).goal(Ratio(3.0)).at(BULK),
     ]
     .concat()
 }

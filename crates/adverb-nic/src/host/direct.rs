@@ -8,19 +8,17 @@ use std::os::fd::{AsFd, BorrowedFd};
 use adverb_verbs::{Access, QKey, QpNumber, Status};
 
 use super::frame::{Flags, Frame, Op, Operands};
-use super::message::Offer;
 use super::peer::{Peer, PeerId};
 use super::protocol::{InFlight, Presence};
-use super::published::{Caller, Tables};
+use super::published::Caller;
+use super::reach::Reach;
 use crate::engine::{Endpoint, Engine};
 use crate::objects::cq::clock;
-use crate::objects::grant::{SegmentId, Use};
+use crate::objects::grant::Use;
 use crate::objects::keys::Keys;
 use crate::objects::qp::{Qp, QpIndex};
 use crate::objects::send_queue::precedes;
 use crate::sys::conduit::{Conduit, Direction};
-use crate::sys::fork::PrivateFd;
-use crate::sys::mapping::{Mapping, Shared};
 use crate::sys::span::{Span, read_file, write_file};
 
 /// Past this length, waking the target's service thread costs less than the kernel's copy.
@@ -32,20 +30,6 @@ const SHORTEST_CONDUCTED: u32 = 8 << 10;
 const LONGEST_LONE_READ: u32 = 4 << 10;
 /// About what it costs to wake a service thread, in nanoseconds.
 const WAKING: u64 = 10_000;
-
-/// The way into a peer's memory.
-pub struct Reach {
-    tables: Shared<Tables>,
-    memory: PrivateFd,
-    /// By the index of their ids.
-    segments: Vec<Option<Segment>>,
-}
-
-struct Segment {
-    id: SegmentId,
-    host: usize,
-    mapping: Mapping,
-}
 
 /// Bytes of the peer that a request may touch.
 #[derive(Clone, Copy)]
@@ -73,25 +57,6 @@ impl Rent {
 }
 
 impl Reach {
-    pub fn new(files: Vec<PrivateFd>) -> Option<Self> {
-        let [tables, memory] = files.try_into().ok()?;
-        Some(Self { tables: Shared::map(tables, false).ok()?, memory, segments: Vec::new() })
-    }
-
-    pub fn map(&mut self, offer: &Offer, file: Option<&PrivateFd>) {
-        let Offer { id, host, offset, len, writable } = *offer;
-        let mapping = file.and_then(|file| Mapping::new(file, offset, len, writable).ok());
-        let index = id.index as usize;
-        self.segments.resize_with(self.segments.len().max(index + 1), || None);
-        self.segments[index] = mapping.map(|mapping| Segment { id, host, mapping });
-    }
-
-    pub fn forget(&mut self, id: SegmentId) {
-        if let Some(segment) = self.segments.get_mut(id.index as usize) {
-            segment.take_if(|segment| segment.id == id);
-        }
-    }
-
     /// Makes the checks that the responder would.
     #[inline(always)]
     fn admit(&self, in_flight: &InFlight<'_>, qp: &Qp, frame: &Frame) -> Option<Target<'_>> {
@@ -113,12 +78,7 @@ impl Reach {
             return Some(Target::Called(self.memory.as_fd(), host));
         };
         // Until it is mapped it is reached by the ring, which prompts the peer to offer it.
-        let segment =
-            self.segments.get(id.index as usize)?.as_ref().filter(|segment| segment.id == id)?;
-        segment
-            .mapping
-            .span(host.wrapping_sub(segment.host), frame.total as usize)
-            .map(Target::Mapped)
+        self.mapped(id, host, frame.total as usize, frame.op != Op::Read).map(Target::Mapped)
     }
 }
 

@@ -9,11 +9,11 @@ use adverb_wire::roce::Flow;
 use rustix::event::epoll::EventFlags;
 
 use super::attention::Source;
-use super::direct::Reach;
 use super::line::Line;
 use super::message::Message;
 use super::peer::{Peer, PeerId};
 use super::progress::Pace;
+use super::reach::Reach;
 use super::ring::{Consumer, Producer};
 use crate::engine::Engine;
 use crate::engine::numbers::block_of;
@@ -195,7 +195,7 @@ impl Engine {
                 self.peers.notices.push(notice);
             }
             (Some(Message::Reach), reach) => *reach = Reach::new(files),
-            (Some(Message::Offer(offer)), Some(reach)) => reach.map(&offer, files.first()),
+            (Some(Message::Offer(offer)), Some(reach)) => reach.map(offer, files.first()),
             (Some(Message::Forget(segment)), Some(reach)) => reach.forget(segment),
             _ => {}
         }

@@ -2,7 +2,8 @@
 //!
 //! In place of a piece's bytes, the requester sends their address: a loan. The responder, which
 //! knows both ends, offers the requester one half of the copy as a [`Job`](super::protocol::Job)
-//! and does the other. A message ends with an ordinary frame, so it completes as any other does.
+//! and does the other. Each copies through its mapping of the other's memory, or else by a system
+//! call. A message ends with an ordinary frame, so it completes as any other does.
 //! Nothing here fails a request: a loan that cannot be used is rejected, and goes by the ring.
 
 use adverb_verbs::{Access, Key, QpType, RemoteAddress};
@@ -10,14 +11,16 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use super::choice::Way;
 use super::frame::{Flags, Frame, Op, Operands};
-use super::peer::{Peer, PeerId};
+use super::peer::{Invitation, Peer, PeerId};
 use super::protocol::Outcome;
+use super::reach::Far;
 use super::rejection::Rejection;
 use super::requester::Stop;
 use super::responder::Refused;
 use crate::engine::{Endpoint, Engine};
 use crate::objects::Objects;
 use crate::objects::cq::clock;
+use crate::objects::grant::SegmentId;
 use crate::objects::keys::{KeyIndex, Keys};
 use crate::objects::qp::{Qp, QpIndex};
 use crate::objects::send_queue::precedes;
@@ -39,7 +42,7 @@ const PATIENCE: u32 = 64;
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Terms {
-    address: u64,
+    start: Far,
     len: u64,
     /// It is good while the ring shows this licence.
     licence: u64,
@@ -70,6 +73,20 @@ struct User {
     key: Key,
 }
 
+/// This process's end of a copy.
+#[derive(Clone, Copy)]
+struct Near<'a> {
+    key: Key,
+    bytes: Span<'a>,
+    segment: Option<SegmentId>,
+}
+
+impl<'a> Near<'a> {
+    fn new(keys: &Keys, key: Key, bytes: Span<'a>) -> Self {
+        Self { key, bytes, segment: keys.grant(key).and_then(|grant| grant.segment) }
+    }
+}
+
 /// What is being taken away from loans.
 #[derive(Clone, Copy)]
 pub enum Recall {
@@ -97,8 +114,9 @@ impl Engine {
         operands: Operands,
     ) -> Result<(), Stop> {
         let (Endpoint { qp, requester, .. }, peer) = (&mut self.qps[index], &self.peers[id]);
-        let lent = lendable(qp, qp.sq.sent, &self.objects.keys).filter(|_| peer.conduit.is_some());
-        let lent = lent.map(|(key, bytes)| (key, bytes.address()));
+        let lent = lendable(qp, qp.sq.sent, &self.objects.keys)
+            .filter(|near| peer.can_borrow(near))
+            .map(|near| (near.key, Far::new(near.bytes, near.segment)));
         if !requester.is_midway() {
             requester.lending = lent.is_some() && peer.lending.way() == Way::Lent;
             requester.awaits_data &= requester.fetching != 0;
@@ -108,13 +126,13 @@ impl Engine {
                 return Err(Stop::Busy);
             }
         }
-        let Some((key, address)) = lent else {
+        let Some((key, start)) = lent else {
             return self.send_copied(index, id, frame, operands);
         };
         let left = frame.total - requester.offset;
         let len = left.saturating_sub(if frame.op == Op::Write { TAIL } else { 0 }).min(PIECE);
         if requester.lending && len != 0 {
-            return self.lend(User { qp: index, key }, id, frame, address, len);
+            return self.lend(User { qp: index, key }, id, frame, start, len);
         }
         frame.flags.set(Flags::STREAMED, peer.lending.way() == Way::Streamed);
         self.send_piece(index, id, frame, operands)?;
@@ -129,19 +147,19 @@ impl Engine {
         user: User,
         id: PeerId,
         mut frame: Frame,
-        address: usize,
+        start: Far,
         len: u32,
     ) -> Result<(), Stop> {
+        if let Some(segment) = SegmentId::from_bits(start.segment) {
+            self.offer_segment(id, segment);
+        }
         let (Endpoint { qp, requester, .. }, peer) = (&mut self.qps[user.qp], &mut self.peers[id]);
         let (offset, position) = (requester.offset, peer.outbound.written());
         peer.forget_loans();
         let room =
             peer.outbound.reserve(size_of::<Terms>()).filter(|_| peer.loans.len() < DEPTH.into());
-        let terms = Terms {
-            address: address as u64 + u64::from(offset),
-            len: len.into(),
-            licence: peer.licence,
-        };
+        let terms =
+            Terms { start: start.skip(offset.into()), len: len.into(), licence: peer.licence };
         room.ok_or(Stop::Full(id))?.write(terms.as_bytes());
         (frame.len, frame.flags) = (size_of::<Terms>() as u16, frame.flags | Flags::LENT);
         frame.flags.set(Flags::FIRST, offset == 0);
@@ -156,10 +174,10 @@ impl Engine {
     pub(super) fn help(&mut self, id: PeerId) {
         self.peers[id].forget_loans();
         let peer = &self.peers[id];
-        let copy = |[position, skipped, address]: [u64; 3]| {
+        let copy = |[position, skipped, address, segment]: [u64; 4]| {
             let loan = peer.loans.iter().find(|loan| u64::from(loan.position) == position)?;
             let qp = &self.qps[loan.user.qp].qp;
-            let (_, bytes) = lendable(qp, loan.request, &self.objects.keys)?;
+            let bytes = lendable(qp, loan.request, &self.objects.keys)?.bytes;
             let len = u64::from(loan.len).checked_sub(skipped)? as usize;
             let start = loan.offset as usize + skipped as usize;
             let half = (start + len <= bytes.len()).then(|| bytes.part(start, len))?;
@@ -168,7 +186,7 @@ impl Engine {
             } else {
                 Direction::Push
             };
-            peer.conduit.as_ref()?.copy(direction, [half], address as usize).then_some(())
+            peer.copy(direction, half, Far { address, segment }).then_some(())
         };
         if peer.outbound.job().help(|words| copy(words).is_some()) {
             self.peers.touch(id).waited = 0;
@@ -191,8 +209,12 @@ impl Engine {
         let ours =
             destination(qp, &self.objects, &frame, offset, terms.len).ok_or(Rejection::Unlent)?;
         self.attention.streaming |= peer.borrowing.is_none();
-        match peer.share_copy(User { qp: index, key: ours.0 }, frame.op, ours.1, &terms) {
+        match peer.share_copy(index, frame.op, ours, &terms) {
             Outcome::Done => {
+                // With that, the requester's half of the next copy needs no system call.
+                if let Some(segment) = ours.segment {
+                    self.offer_segment(id, segment);
+                }
                 let counters = self.fabric.counters();
                 counters.sent.add(terms.len as usize);
                 counters.received.add(terms.len as usize);
@@ -230,6 +252,11 @@ impl Engine {
 }
 
 impl Peer {
+    /// Whether it is likely to reach this memory.
+    fn can_borrow(&self, near: &Near<'_>) -> bool {
+        self.conduit.is_some() || near.segment.is_some() && self.invitation == Invitation::Sent
+    }
+
     fn forget_loans(&mut self) {
         while self
             .loans
@@ -239,44 +266,41 @@ impl Peer {
     }
 
     /// Copies between `ours` and a loan, with the lender's help if it gives any.
-    fn share_copy(&mut self, user: User, op: Op, ours: Span<'_>, terms: &Terms) -> Outcome {
-        let (Some(inbound), Some(conduit)) = (&self.inbound, &self.conduit) else {
-            return Outcome::Undone;
-        };
-        let (first, second) = ours.split_at((ours.len() / 2) & !0xfff);
+    fn share_copy(&mut self, qp: QpIndex, op: Op, ours: Near<'_>, terms: &Terms) -> Outcome {
+        let Some(inbound) = &self.inbound else { return Outcome::Undone };
+        let (first, second) = ours.bytes.split_at((ours.bytes.len() / 2) & !0xfff);
+        let (skipped, user) = (first.len() as u64, User { qp, key: ours.key });
         let direction = if op == Op::Read { Direction::Push } else { Direction::Pull };
-        let copy = |part, skipped: usize| {
+        let copy = |part, skipped| {
             let in_flight = self.outbound.mark().raise();
             inbound.licence().read(&in_flight) == Some([terms.licence])
-                && conduit.copy(direction, [part], (terms.address as usize).wrapping_add(skipped))
+                && self.copy(direction, part, terms.start.skip(skipped))
         };
-        let borrowing = *self.borrowing.get_or_insert_with(|| {
-            inbound.job().offer([
-                inbound.consumed().into(),
-                first.len() as u64,
-                second.address() as u64,
-            ]);
+        let borrowing = self.borrowing.unwrap_or_else(|| {
+            let Far { address, segment } = Far::new(second, ours.segment);
+            inbound.job().offer([inbound.consumed().into(), skipped, address, segment]);
             Borrowing { user, copied: copy(first, 0) }
         });
         let mut outcomes =
             (0..PATIENCE).map(|_| inbound.job().close()).inspect(|_| std::hint::spin_loop());
         let Some(helped) = outcomes.find(|&outcome| outcome != Outcome::Pending) else {
+            self.borrowing = Some(borrowing);
             return Outcome::Pending;
         };
+        let done = borrowing.copied && (helped == Outcome::Done || copy(second, skipped));
         self.borrowing = None;
-        let done = borrowing.copied && (helped == Outcome::Done || copy(second, first.len()));
         if done { Outcome::Done } else { Outcome::Undone }
     }
 }
 
 /// The memory of a request, if it is in one piece that is plainly mapped.
-fn lendable<'a>(qp: &Qp, position: u32, keys: &'a Keys) -> Option<(Key, Span<'a>)> {
+fn lendable<'a>(qp: &Qp, position: u32, keys: &'a Keys) -> Option<Near<'a>> {
     let ([only], QpType::Rc | QpType::Srd) = (qp.sq.sges(position), qp.parts.kind) else {
         return None;
     };
     let need =
         if qp.sq.request(position).fetches() { Access::LOCAL_WRITE } else { Access::empty() };
-    Some((only.key, keys.local(qp.parts.pd, only, need).ok()?.span()?))
+    Some(Near::new(keys, only.key, keys.local(qp.parts.pd, only, need).ok()?.span()?))
 }
 
 /// The responder's memory for `len` bytes of a message, under the same condition.
@@ -286,7 +310,7 @@ fn destination<'a>(
     frame: &Frame,
     offset: u32,
     len: u64,
-) -> Option<(Key, Span<'a>)> {
+) -> Option<Near<'a>> {
     let (key, place) = match (frame.op, qp.receive.sges()) {
         (Op::Send, [first, ..]) if qp.receive.id.is_some() && first.length >= frame.total => {
             let pd = objects.receive_queues[qp.parts.receive_queue].pd;
@@ -300,5 +324,5 @@ fn destination<'a>(
     };
     let span =
         place.ok()?.span().filter(|_| len.saturating_add(offset.into()) <= frame.total.into())?;
-    Some((key, span.part(offset as usize, len as usize)))
+    Some(Near::new(&objects.keys, key, span.part(offset as usize, len as usize)))
 }

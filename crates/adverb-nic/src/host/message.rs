@@ -9,7 +9,7 @@ use crate::fabric::NodeId;
 use crate::objects::grant::SegmentId;
 
 /// It changes whenever these messages, the rings or the published tables do.
-const VERSION: u64 = 3;
+const VERSION: u64 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Message {

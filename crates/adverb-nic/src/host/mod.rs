@@ -20,6 +20,7 @@ mod peer;
 mod progress;
 mod protocol;
 mod published;
+mod reach;
 mod rejection;
 mod replies;
 mod requester;

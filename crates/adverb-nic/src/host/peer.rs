@@ -8,13 +8,13 @@ use slab::Slab;
 
 use super::attention::ring;
 use super::choice::{Choice, Way};
-use super::direct::Reach;
 use super::frame::Frame;
 use super::line::Line;
 use super::links::Notice;
 use super::loans::{Borrowing, Loan};
 use super::message::Realm;
 use super::protocol::Presence;
+use super::reach::Reach;
 use super::replies::Reply;
 use super::ring::{Consumer, Producer};
 use super::scalable::Flow;

@@ -237,8 +237,8 @@ impl Engine {
         }
     }
 
-    /// Lets an invited peer map the memory behind a key that it has just used by the ring.
-    #[cold]
+    /// Lets an invited peer map memory that it has just used some slower way.
+    #[inline(never)]
     pub(super) fn offer_segment(&mut self, to: PeerId, id: SegmentId) {
         let (peer, keys) = (&mut self.peers[to], &self.objects.keys);
         let entry = &keys.table()[KeyIndex(id.index)];

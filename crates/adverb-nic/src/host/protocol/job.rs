@@ -12,7 +12,7 @@ const FAILED: u32 = 4;
 #[repr(C)]
 pub struct Job {
     state: AtomicU32,
-    words: [AtomicU64; 3],
+    words: [AtomicU64; 4],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +26,7 @@ pub enum Outcome {
 
 impl Job {
     /// The last offer must be closed, and not pending.
-    pub fn offer(&self, words: [u64; 3]) {
+    pub fn offer(&self, words: [u64; 4]) {
         for (cell, word) in self.words.iter().zip(words) {
             cell.store(word, Ordering::Relaxed);
         }
@@ -44,7 +44,7 @@ impl Job {
 
     /// Takes the offer if there is one, and runs `work`, which says whether it succeeded.
     #[inline]
-    pub fn help(&self, work: impl FnOnce([u64; 3]) -> bool) -> bool {
+    pub fn help(&self, work: impl FnOnce([u64; 4]) -> bool) -> bool {
         let taken = self.change(OPEN, TAKEN) == OPEN;
         if taken {
             let done = work(self.words.each_ref().map(|word| word.load(Ordering::Relaxed)));

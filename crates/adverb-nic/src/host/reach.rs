@@ -1,0 +1,98 @@
+//! The ways into a peer's memory.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::message::Offer;
+use super::peer::Peer;
+use super::published::Tables;
+use crate::objects::grant::SegmentId;
+use crate::sys::conduit::Direction;
+use crate::sys::fork::PrivateFd;
+use crate::sys::mapping::{Mapping, Shared};
+use crate::sys::span::Span;
+
+/// What a peer has handed over with its invitation, and since.
+pub struct Reach {
+    pub(super) tables: Shared<Tables>,
+    pub(super) memory: PrivateFd,
+    /// By the index of their ids.
+    segments: Vec<Option<Segment>>,
+}
+
+struct Segment {
+    offer: Offer,
+    mapping: Mapping,
+}
+
+/// A place in one process's memory, as it tells another.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Far {
+    pub address: u64,
+    /// The bits of the segment that holds it, or zero.
+    pub segment: u64,
+}
+
+impl Far {
+    pub fn new(bytes: Span<'_>, segment: Option<SegmentId>) -> Self {
+        Self { address: bytes.address() as u64, segment: segment.map_or(0, SegmentId::to_bits) }
+    }
+
+    pub fn skip(self, len: u64) -> Self {
+        Self { address: self.address.wrapping_add(len), ..self }
+    }
+}
+
+impl Reach {
+    pub fn new(files: Vec<PrivateFd>) -> Option<Self> {
+        let [tables, memory] = files.try_into().ok()?;
+        Some(Self { tables: Shared::map(tables, false).ok()?, memory, segments: Vec::new() })
+    }
+
+    pub fn map(&mut self, offer: Offer, file: Option<&PrivateFd>) {
+        let Offer { id, offset, len, writable, .. } = offer;
+        let mapping = file.and_then(|file| Mapping::new(file, offset, len, writable).ok());
+        let index = id.index as usize;
+        self.segments.resize_with(self.segments.len().max(index + 1), || None);
+        self.segments[index] = mapping.map(|mapping| Segment { offer, mapping });
+    }
+
+    pub fn forget(&mut self, id: SegmentId) {
+        if let Some(segment) = self.segments.get_mut(id.index as usize) {
+            segment.take_if(|segment| segment.offer.id == id);
+        }
+    }
+
+    /// This process's view of the bytes at the peer's `address`, if it has one that will do.
+    #[inline(always)]
+    pub fn mapped(
+        &self,
+        id: SegmentId,
+        address: usize,
+        len: usize,
+        writes: bool,
+    ) -> Option<Span<'_>> {
+        let Segment { offer, mapping } = self.segments.get(id.index as usize)?.as_ref()?;
+        if offer.id != id || writes && !offer.writable {
+            return None;
+        }
+        mapping.span(address.wrapping_sub(offer.host), len)
+    }
+}
+
+impl Peer {
+    /// Copies between `near` and its memory, through a mapping or else the kernel. Returns whether
+    /// it could.
+    pub fn copy(&self, direction: Direction, near: Span<'_>, far: Far) -> bool {
+        let (address, pushes) = (far.address as usize, direction == Direction::Push);
+        let mapped = SegmentId::from_bits(far.segment)
+            .and_then(|id| self.reach.as_ref()?.mapped(id, address, near.len(), pushes));
+        match (mapped, &self.conduit) {
+            (Some(far), _) if pushes => far.copy_from(near),
+            (Some(far), _) => near.copy_from(far),
+            (None, Some(conduit)) => return conduit.copy(direction, [near], address),
+            (None, None) => return false,
+        }
+        true
+    }
+}
