@@ -33,7 +33,7 @@ fn one_familys_cases_hold_on_the_others_that_have_the_feature() {
 #[test]
 fn perftest_runs_on_events() {
     for nic in ["efa", "irdma", "bnxt_re", "qedr", "mlx5"] {
-        let service = if nic == "efa" { "-c SRD -x 0" } else { "" };
+        let service = if nic == "efa" { "-c UD -x 0" } else { "" };
         let sandbox = Sandbox::with(&format!("--nic {nic}"));
         sandbox.both_sides(&format!("ib_send_lat --CPU-freq --events {service}"));
     }
