@@ -116,6 +116,23 @@ fn a_missing_proc_is_named() {
     assert_refused(&output, "/proc is not mounted");
 }
 
+/// Container engines hide a file by mounting `/dev/null` over it, which takes any write.
+#[test]
+fn a_masked_proc_self_mem_is_not_trusted() {
+    let sandbox = Sandbox::new();
+    let output = confined(&sandbox, "mount --bind /dev/null /proc/$$/mem; exec adverb doctor");
+    output.assert_prints("limited  direct access needs /proc/self/mem");
+}
+
+#[test]
+fn a_file_that_is_of_the_wrong_kind_is_named() {
+    let sandbox = Sandbox::new();
+    let fabric = sandbox.run_with("--fabric /etc/passwd", "ibv_devinfo").finish();
+    assert_refused(&fabric, "Not a directory");
+    sandbox.plain("mkfifo pipe").succeeds();
+    assert_refused(&sandbox.run_with("--capture pipe", "true").finish(), "it must be a file");
+}
+
 #[test]
 fn data_crosses_between_pid_namespaces() {
     let sandbox = Sandbox::new();

@@ -4,7 +4,7 @@
 //! ever split by another's, and a crash loses nothing.
 
 use std::fs::{File, OpenOptions};
-use std::io::{self, Write};
+use std::io::{self, Seek, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::SystemTime;
@@ -63,6 +63,9 @@ impl CaptureFile {
 fn open(path: &Path) -> io::Result<File> {
     let mut file =
         OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path)?;
+    if file.stream_position().is_err() {
+        return Err(io::Error::other("it must be a file, not a pipe or a terminal"));
+    }
     let mut header = Vec::new();
     // Version 1.0, of unknown length; then one interface, with no limit on a packet's length.
     block(SECTION, &[BYTE_ORDER, 1, !0, !0], &[], &mut header);

@@ -21,7 +21,10 @@ impl Directory {
         let failed = |error: std::io::Error| {
             Error::system(format_args!("opening the fabric {path:?}"), error)
         };
-        DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
+        // If something else has the name, opening it gives the clearer error.
+        if path.symlink_metadata().is_err() {
+            DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
+        }
         let fd = fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
             .map_err(|error| failed(error.into()))?;
         let status = fs::fstat(&fd).map_err(|error| failed(error.into()))?;

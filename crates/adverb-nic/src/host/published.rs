@@ -156,6 +156,9 @@ impl Published {
         let open =
             || rustix::fs::open("/proc/self/mem", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
         let (memory, mut byte) = (PrivateFd::open(open)?, [0]);
+        if rustix::fs::fstatfs(&memory)?.f_type != rustix::fs::PROC_SUPER_MAGIC {
+            return Err(io::Error::other("another file is mounted over it"));
+        }
         let byte = Span::from(&mut byte[..]);
         write_file(memory.as_fd(), byte.address(), &[byte])?;
         let (tables, file) = Shared::create("adverb-tables")?;
