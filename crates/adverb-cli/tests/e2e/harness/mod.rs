@@ -47,7 +47,7 @@ impl Sandbox {
     /// A sandbox whose programs run under `adverb run OPTIONS`.
     pub fn with(options: &str) -> Self {
         let _turn = Turn::take();
-        // Not TMPDIR, which may be private, or too long for the address of a socket.
+        // Not TMPDIR, which may be private.
         let directory = TempDir::with_prefix_in("adverb-test-", "/tmp").unwrap();
         let sandbox = Self { directory, options: options.into(), _turn };
         fs::set_permissions(sandbox.path(""), Permissions::from_mode(0o1777)).unwrap();

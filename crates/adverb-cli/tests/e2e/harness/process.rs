@@ -5,7 +5,9 @@ use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, kill_process_group, set_parent_process_death_signal, waitid,
+};
 use tempfile::NamedTempFile;
 
 use super::{Port, Sandbox};
@@ -43,6 +45,10 @@ impl<'a> Process<'a> {
         // Unlike a pipe, a file never fills up and blocks its writer.
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new_in(sandbox.path("")).unwrap());
         command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
+        // If the tests themselves are killed, nothing is dropped.
+        let go_with_the_test = || Ok(set_parent_process_death_signal(Some(Signal::KILL))?);
+        // SAFETY: it makes one system call, and allocates nothing.
+        unsafe { command.pre_exec(go_with_the_test) };
         let child = command.process_group(0).spawn();
         let child = child.unwrap_or_else(|error| panic!("`{line}` did not start: {error}"));
         Self { child, line, deadline: Instant::now() + limit, stdout, stderr, _sandbox: sandbox }
