@@ -1,9 +1,8 @@
 //! `adverb doctor`: what this machine allows, and which data paths are in use.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
-use std::{fmt, fs, thread};
+use std::{fmt, fs, io, thread};
 
 use adverb_families::Nic;
 use adverb_nic::{Config, Direct, SoftDevice};
@@ -13,6 +12,7 @@ use anyhow::{Context, Result};
 use crate::bench::{Pace, Pair, Work};
 use crate::bundle::BUNDLE;
 use crate::options::Options;
+use crate::output::print;
 
 /// One size for each data path.
 const TRIAL_SIZES: [u32; 2] = [8, 1 << 20];
@@ -33,14 +33,29 @@ enum Finding {
 
 /// Prints each finding, and fails if programs cannot run.
 pub fn main(options: &Options) -> Result<ExitCode> {
+    print(format!("adverb {}, {}\n\n", env!("CARGO_PKG_VERSION"), options.summary()?))?;
+    let findings = examine(options)?;
+    for (name, finding) in &findings {
+        print(format!("{name:<18}{finding}\n"))?;
+    }
+    if is_broken(&findings) {
+        return Ok(ExitCode::FAILURE);
+    }
+    // The kernel's devices use none of the software NIC's paths.
+    if options.nic()? != Nic::Host {
+        print(data_paths(is_good(&findings, DIRECT_ACCESS), is_good(&findings, LOANS)))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The name of each check, and what it found.
+fn examine(options: &Options) -> Result<Vec<(&'static str, Finding)>> {
     let config = options.config()?;
     let probe = adverb_nic::probe(&config);
+    let fabric = probe.fabric.map(|()| format!("{:?}", config.fabric)).map_err(Into::into);
     let mut findings = vec![
         ("libraries", libraries().into()),
-        (
-            "fabric",
-            probe.fabric.map(|()| format!("{:?}", config.fabric)).map_err(Into::into).into(),
-        ),
+        ("fabric", fabric.into()),
         (DIRECT_ACCESS, direct_access(config.direct, probe.direct.as_ref().err())),
         ("on-demand paging", on_demand_paging(&config)?),
         ("cores", cores()?),
@@ -56,22 +71,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
             Err(error) => findings.push(("trial", Err(error).into())),
         }
     }
-
-    let mut out = io::stdout().lock();
-    let version = env!("CARGO_PKG_VERSION");
-    writeln!(out, "adverb {version}, --link {} --direct {}\n", config.link, config.direct)?;
-    for (name, finding) in &findings {
-        writeln!(out, "{name:<18}{finding}")?;
-    }
-    if is_broken(&findings) {
-        return Ok(ExitCode::FAILURE);
-    }
-    writeln!(
-        out,
-        "\n{}",
-        data_paths(is_good(&findings, DIRECT_ACCESS), is_good(&findings, LOANS))
-    )?;
-    Ok(ExitCode::SUCCESS)
+    Ok(findings)
 }
 
 fn is_broken(findings: &[(&str, Finding)]) -> bool {
@@ -126,7 +126,8 @@ fn kernel_devices() -> Option<Finding> {
     let entries = fs::read_dir("/sys/class/infiniband").ok()?.flatten();
     let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
     let names = Vec::from_iter(links.map(|entry| format!("{:?}", entry.file_name())));
-    let text = format!("{}: hidden from programs under `adverb run`", names.join(", "));
+    let text =
+        format!("{}: programs under `adverb run` see them only with --nic host", names.join(", "));
     (!names.is_empty()).then_some(Finding::Good(text))
 }
 
@@ -156,7 +157,7 @@ fn data_paths(is_direct: bool, can_lend: bool) -> String {
         ("everything else", RINGS),
     ];
     let lines = paths.map(|(traffic, path)| format!("\n  {traffic:<23}{path}"));
-    format!("Data paths, for heap memory:{}", lines.concat())
+    format!("\nData paths, for heap memory:{}\n", lines.concat())
 }
 
 impl From<Result<String>> for Finding {

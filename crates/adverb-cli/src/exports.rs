@@ -1,14 +1,14 @@
 //! `adverb env`: the settings as commands for a POSIX shell.
 
 use std::ffi::OsStr;
-use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::launch::Environment;
 use crate::options::Options;
+use crate::output::print;
 
 /// Prints one `export` for each variable.
 pub fn main(options: &Options) -> Result<ExitCode> {
@@ -16,7 +16,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     for (name, value) in Environment::new(options)?.variables() {
         script.extend([b"export ", name.as_bytes(), b"=", &quote(value), b"\n"].concat());
     }
-    io::stdout().write_all(&script).context("writing to standard output")?;
+    print(script)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,27 +1,30 @@
 //! `adverb completions` and `adverb manual`, both generated from the command line's definition.
 
 use std::fs;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use clap::builder::EnumValueParser;
 use clap::{Args, Command, ValueHint};
 use clap_complete::Shell;
+
+use crate::output::print;
+use crate::values::{self, trimmed};
 
 /// The arguments of `adverb completions`.
 #[derive(Args)]
 pub struct Completions {
     /// The shell
-    #[arg(ignore_case = true)]
+    #[arg(ignore_case = true, value_parser = trimmed(EnumValueParser::<Shell>::new()))]
     shell: Shell,
 }
 
 /// The arguments of `adverb manual`.
 #[derive(Args)]
 pub struct Manual {
-    /// Where to put adverb.1 and a page for each command, such as ~/.local/share/man/man1
-    #[arg(value_name = "DIR", value_hint = ValueHint::DirPath)]
+    /// Where to put adverb.1 and a page for each command, such as ~/.cargo/share/man/man1
+    #[arg(value_name = "DIR", value_hint = ValueHint::DirPath, value_parser = values::path())]
     directory: PathBuf,
 }
 
@@ -33,7 +36,7 @@ pub fn completions(arguments: &Completions, command: Command) -> Result<ExitCode
         Command::new("adverb").version(env!("CARGO_PKG_VERSION")).subcommands(visible);
     let mut script = Vec::new();
     clap_complete::generate(arguments.shell, &mut command, "adverb", &mut script);
-    io::stdout().write_all(&script).context("writing to standard output")?;
+    print(script)?;
     Ok(ExitCode::SUCCESS)
 }
 

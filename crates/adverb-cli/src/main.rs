@@ -11,11 +11,13 @@ mod inspect;
 mod launch;
 mod matrix;
 mod options;
+mod output;
 #[cfg(test)]
 mod pages;
 mod program;
 mod run;
 mod stock;
+mod values;
 
 use std::process::ExitCode;
 
@@ -30,7 +32,7 @@ const FAILED: u8 = 125;
 /// Programs that one user starts in this way reach each other. A verb or a work request that fails
 /// is explained once on stderr.
 #[derive(Parser)]
-#[command(name = "adverb", version)]
+#[command(name = "adverb", version, args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -44,7 +46,7 @@ enum Command {
     /// not start, the status is 127 when it was not found, 126 when it cannot run with the NIC, and
     /// 125 when adverb itself failed.
     Run(run::Arguments),
-    /// Print the same settings as shell exports, for CI jobs and mpirun
+    /// Print shell exports that give programs the NIC, for CI jobs and mpirun
     ///
     /// After `eval "$(adverb env)"`, every program that the shell starts has the NIC.
     Env(options::Options),
@@ -60,7 +62,7 @@ enum Command {
     Doctor(options::Options),
     /// Watch the running programs: their queue pairs, queues, rates and last errors
     Top(inspect::top::Arguments),
-    /// Print the same once, as text or JSON
+    /// Print the state of the running programs once, as text or JSON
     Stat(inspect::stat::Arguments),
     /// Make the port, a queue pair or the device fail under the running programs
     ///
@@ -90,7 +92,7 @@ fn main() -> ExitCode {
         Command::Manual(arguments) => help::manual(&arguments, Cli::command()),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("adverb: {error:#}");
+        output::complain(format_args!("{error:#}"));
         FAILED.into()
     })
 }

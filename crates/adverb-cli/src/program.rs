@@ -3,6 +3,7 @@
 use std::env;
 use std::ffi::OsStr;
 use std::fs::File;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -23,6 +24,14 @@ pub fn locate(program: &OsStr) -> Option<PathBuf> {
     let mut files = candidates.filter(|path| path.is_file()).peekable();
     let first = files.peek().cloned();
     files.find(|path| access(path, Access::EXEC_OK).is_ok()).or(first)
+}
+
+/// What the `#!` line of a script names. As for Linux, a carriage return is part of the name.
+pub fn interpreter(script: &Path) -> Option<String> {
+    let mut start = Vec::new();
+    File::open(script).ok()?.take(256).read_to_end(&mut start).ok()?;
+    let mut words = start.strip_prefix(b"#!")?.split(|byte| b" \t\n".contains(byte));
+    words.find(|word| !word.is_empty()).map(|word| String::from_utf8_lossy(word).into())
 }
 
 /// Why the program would ignore `LD_PRELOAD`, and so run without the NIC or on a real one.

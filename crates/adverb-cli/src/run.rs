@@ -10,7 +10,8 @@ use clap::{Args, ValueHint};
 
 use crate::launch::Environment;
 use crate::options::Options;
-use crate::program::{locate, obstacle};
+use crate::output::complain;
+use crate::program::{interpreter, locate, obstacle};
 
 /// The exit statuses that shells use.
 const CANNOT_RUN: u8 = 126;
@@ -37,7 +38,9 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     }
     Ok(match environment.apply(Command::new(program).args(rest)).exec() {
         error if error.kind() == ErrorKind::NotFound => {
-            explain(program, NOT_FOUND, "its interpreter was not found")
+            let name = locate(program).and_then(|path| interpreter(&path));
+            let name = name.map(|name| format!(" {name:?}")).unwrap_or_default();
+            explain(program, NOT_FOUND, &format!("its interpreter{name} was not found"))
         }
         error => explain(program, CANNOT_RUN, &error.to_string()),
     })
@@ -52,6 +55,6 @@ pub fn refuse(program: &OsStr) -> Option<ExitCode> {
 }
 
 fn explain(program: &OsStr, status: u8, problem: &str) -> ExitCode {
-    eprintln!("adverb: cannot run {program:?}: {problem}");
+    complain(format_args!("cannot run {program:?}: {problem}"));
     status.into()
 }

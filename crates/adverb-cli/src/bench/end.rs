@@ -50,19 +50,12 @@ impl End {
     pub fn open(bytes: u32) -> Result<Self> {
         let room = (bytes.max(1) as usize).next_multiple_of(PAGE);
         let (outbox, inbox) = allocate(2 * room)?.split_at(room);
-        let (mut port, mut gid) = (ibv_port_attr::default(), ibv_gid::default());
-        let mut limits = ibv_device_attr::default();
+        let (context, device) = open_device()?;
+        let access = (Access::LOCAL_WRITE | remote_access(device.has_atomics)).bits();
         // SAFETY: each pointer is to a local or comes from an earlier call, and the region's
         // memory is never freed.
         let (calls, region, cq, qp, number) = unsafe {
-            let device = *ibv_get_device_list(ptr::null_mut())?;
-            ensure!(!device.is_null(), "there is no device");
-            let context = ibv_open_device(device)?;
-            ibv_query_device(context, &mut limits)?;
-            ibv_query_port(context, PORT, &mut port)?;
-            ibv_query_gid(context, PORT, 0, &mut gid)?;
             let pd = ibv_alloc_pd(context)?;
-            let access = (Access::LOCAL_WRITE | remote_access(limits.atomic_cap != 0)).bits();
             let region = *ibv_reg_mr(pd, outbox[0].as_ptr(), 2 * room, access)?;
             let cq = ibv_create_cq(context, 2 * DEPTH as i32, 0, ptr::null_mut(), 0)?;
             let qp = ibv_create_qp(pd, &mut specification(cq))?;
@@ -78,15 +71,7 @@ impl End {
             outbox,
             inbox,
             local_key: region.lkey,
-            own: Address {
-                process: process::id(),
-                lid: port.lid,
-                gid: gid.raw,
-                qp: number,
-                key: region.rkey,
-                boxes,
-                has_atomics: limits.atomic_cap != 0,
-            },
+            own: Address { qp: number, key: region.rkey, boxes, ..device },
             peer: Address::default(),
             requests: &mut [],
             receives: chain(receive, |receive| &mut receive.next),
@@ -228,6 +213,23 @@ impl End {
         }
         Ok(())
     }
+}
+
+/// The first device's context, and the part of an address that the device decides.
+fn open_device() -> Result<(*mut ibv_context, Address)> {
+    let (mut limits, mut port, mut gid) = Default::default();
+    // SAFETY: each pointer is to a local or comes from an earlier call.
+    let context = unsafe {
+        let device = *ibv_get_device_list(ptr::null_mut())?;
+        ensure!(!device.is_null(), "there is no device");
+        let context = ibv_open_device(device)?;
+        ibv_query_device(context, &mut limits)?;
+        ibv_query_port(context, PORT, &mut port)?;
+        ibv_query_gid(context, PORT, 0, &mut gid)?;
+        context
+    };
+    let (lid, gid, has_atomics) = (port.lid, gid.raw, limits.atomic_cap != 0);
+    Ok((context, Address { process: process::id(), lid, gid, has_atomics, ..Address::default() }))
 }
 
 /// The bytes are atomic, because the NIC reads and writes them at any time.

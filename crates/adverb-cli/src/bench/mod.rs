@@ -9,7 +9,6 @@ mod pair;
 pub mod side;
 mod verbs;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -22,6 +21,8 @@ use self::order::Operation;
 pub use self::order::{Pace, Work};
 pub use self::pair::Pair;
 use crate::options::Options;
+use crate::output::print;
+use crate::values::trimmed;
 
 const MAX_SIZE: u64 = 1 << 30;
 
@@ -38,6 +39,7 @@ pub struct Arguments {
 
     /// About how long to spend on each figure
     #[arg(long, short, value_name = "MILLISECONDS", default_value_t = 150)]
+    #[arg(value_parser = trimmed(str::parse::<u32>))]
     time: u32,
 
     /// Print JSON in place of a table
@@ -47,7 +49,8 @@ pub struct Arguments {
 
 #[derive(Serialize)]
 struct Report {
-    link: String,
+    nic: String,
+    link: Option<String>,
     direct: String,
     memory: &'static str,
     results: Vec<Figures>,
@@ -64,15 +67,20 @@ struct Figures {
 
 /// Times each operation at each size, and prints the figures.
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
-    let config = arguments.options.config()?;
+    let options = &arguments.options;
     let report = Report {
-        link: config.link.to_string(),
-        direct: config.direct.to_string(),
+        nic: options.nic()?.to_string(),
+        link: options.link()?.map(|link| link.to_string()),
+        direct: options.config()?.direct.to_string(),
         memory: "heap",
         results: measure(arguments)?,
     };
-    let text = if arguments.json { serde_json::to_string_pretty(&report)? } else { report.table() };
-    writeln!(io::stdout(), "{text}")?;
+    let text = if arguments.json {
+        serde_json::to_string_pretty(&report)?
+    } else {
+        report.table(&options.summary()?)
+    };
+    print(text + "\n")?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -97,8 +105,8 @@ fn measure(arguments: &Arguments) -> Result<Vec<Figures>> {
 }
 
 impl Report {
-    fn table(&self) -> String {
-        let Self { link, direct, memory, results } = self;
+    fn table(&self, options: &str) -> String {
+        let Self { memory, results, .. } = self;
         let rows = results.iter().map(|figures| {
             format!(
                 "{:<9} {:>10} {:>11.3} µs {:>8.2} GB/s {:>9.3} M/s\n",
@@ -110,7 +118,7 @@ impl Report {
             )
         });
         format!(
-            "Two processes, one RC connection, {memory} memory, --link {link} --direct {direct}\n\n\
+            "Two processes, one RC connection, {memory} memory, {options}\n\n\
              Operation      Bytes        Latency     Bandwidth          Rate\n{}\n\
              Latency is one way for send and write, and there and back for read and atomic.",
             String::from_iter(rows)

@@ -1,23 +1,22 @@
 //! `adverb inject`: events that hardware has.
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use adverb_nic::inspect::{Injected, Injection};
 use adverb_verbs::{EventKind, QpNumber};
 use anyhow::{Result, bail};
+use clap::builder::EnumValueParser;
 use clap::{Args, ValueEnum};
 
-use super::Fabric;
-
-/// Only a stopped process takes this long to answer.
-const PATIENCE: Duration = Duration::from_secs(2);
+use super::{Fabric, PATIENCE};
+use crate::output::{complain, print};
+use crate::values::trimmed;
 
 /// The arguments of `adverb inject`.
 #[derive(Args)]
 pub struct Arguments {
     /// What happens
-    #[arg(ignore_case = true)]
+    #[arg(ignore_case = true, value_parser = trimmed(EnumValueParser::<Event>::new()))]
     event: Event,
 
     /// For qp-error: only this queue pair, as 0x1a2b00 or in decimal
@@ -25,7 +24,7 @@ pub struct Arguments {
     qp: Option<QpNumber>,
 
     /// For qp-error and device-fatal: only in this process
-    #[arg(long)]
+    #[arg(long, value_parser = trimmed(str::parse::<u32>))]
     pid: Option<u32>,
 
     #[command(flatten)]
@@ -44,22 +43,16 @@ enum Event {
     DeviceFatal,
 }
 
+/// Raises the event, and says how many programs got it.
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let Arguments { event, qp, pid, ref fabric } = *arguments;
     let is_port = matches!(event, Event::PortDown | Event::PortUp);
-    let (injection, kind) = match event {
-        Event::QpError => (Injection::QpError(qp), EventKind::QpFatal),
-        _ if qp.is_some() => bail!("--qp goes only with qp-error"),
-        Event::DeviceFatal => (Injection::DeviceFatal, EventKind::DeviceFatal),
-        _ if pid.is_some() => bail!("--pid does not go with the port, which all processes share"),
-        Event::PortDown => (Injection::PortDown, EventKind::PortError),
-        Event::PortUp => (Injection::PortUp, EventKind::PortActive),
-    };
+    let (injection, kind) = injection(arguments)?;
     let (inspector, path) = fabric.open()?;
     let Injected { events, processes, silent, other_versions } =
         inspector.inject(injection, pid, PATIENCE)?;
     if other_versions != 0 {
-        eprintln!("adverb: it missed {} of another version of adverb", count(other_versions));
+        complain(format_args!("it missed {} of another version of adverb", count(other_versions)));
     }
     if events == 0 && silent == 0 && !is_port {
         let who = pid.map_or("no process".into(), |pid| format!("no process {pid}"));
@@ -68,14 +61,26 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
             (_, Some(qp)) => format!("QP {qp} in use"),
             (_, None) => "a QP in use".into(),
         };
-        eprintln!("adverb: {who} on the fabric {path:?} has {what}; see `adverb stat`");
+        complain(format_args!("{who} on the fabric {path:?} has {what}; see `adverb stat`"));
         return Ok(ExitCode::FAILURE);
     }
-    println!("raised {events} {kind} in {}", count(processes));
+    print(format!("raised {events} {kind} in {}\n", count(processes)))?;
     if silent != 0 {
-        println!("{} did not answer, and will get it on resuming", count(silent));
+        print(format!("{} did not answer, and will get it on resuming\n", count(silent)))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// What to inject, and the event that programs then get.
+fn injection(&Arguments { event, qp, pid, .. }: &Arguments) -> Result<(Injection, EventKind)> {
+    Ok(match event {
+        Event::QpError => (Injection::QpError(qp), EventKind::QpFatal),
+        _ if qp.is_some() => bail!("--qp goes only with qp-error"),
+        Event::DeviceFatal => (Injection::DeviceFatal, EventKind::DeviceFatal),
+        _ if pid.is_some() => bail!("--pid does not go with the port, which all processes share"),
+        Event::PortDown => (Injection::PortDown, EventKind::PortError),
+        Event::PortUp => (Injection::PortUp, EventKind::PortActive),
+    })
 }
 
 fn count(processes: u32) -> String {

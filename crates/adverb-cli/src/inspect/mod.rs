@@ -6,17 +6,23 @@ pub mod top;
 mod view;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use adverb_nic::Config;
 use adverb_nic::inspect::Inspector;
 use anyhow::Result;
 use clap::{Args, ValueHint};
 
+use crate::values;
+
+/// The wait for the programs' answers. Only a stopped process takes this long.
+const PATIENCE: Duration = Duration::from_secs(2);
+
 /// Where the programs are.
 #[derive(Args)]
 struct Fabric {
     /// The fabric that the programs were given [default: one per user] [env: ADVERB_FABRIC]
-    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, value_parser = values::path())]
     fabric: Option<PathBuf>,
 }
 

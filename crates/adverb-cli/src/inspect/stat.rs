@@ -1,19 +1,15 @@
 //! `adverb stat`: the fabric at one moment.
 
-use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use adverb_nic::inspect::{Fill, Member, QpFailure, QpReport};
 use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::Fabric;
 use super::view::Survey;
-
-/// Only a stopped process takes this long to answer.
-const PATIENCE: Duration = Duration::from_secs(2);
+use super::{Fabric, PATIENCE};
+use crate::output::print;
 
 /// The arguments of `adverb stat`.
 #[derive(Args)]
@@ -26,6 +22,7 @@ pub struct Arguments {
     json: bool,
 }
 
+/// Asks each program for its report, and prints them.
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let (mut inspector, fabric) = arguments.fabric.open()?;
     let survey = Survey::take(&mut inspector, &fabric, PATIENCE)?;
@@ -39,10 +36,8 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     } else {
         survey.lines(None).into_iter().map(|line| line.text + "\n").collect()
     };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
-    }
+    print(text)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn process(member: &Member) -> Value {

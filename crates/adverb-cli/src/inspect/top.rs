@@ -37,6 +37,7 @@ struct Screen {
     height: usize,
 }
 
+/// Shows the fabric once a second, until the user quits.
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     ensure!(io::stdout().is_terminal(), "top needs a terminal; for scripts there is `adverb stat`");
     let (mut inspector, fabric) = arguments.fabric.open()?;

@@ -7,7 +7,6 @@ mod trial;
 
 use std::env;
 use std::ffi::OsString;
-use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode};
 use std::str::FromStr;
@@ -23,25 +22,28 @@ use serde_json::{Value, json};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::target::Target;
+pub use self::target::link_of;
 use self::trial::Trial;
-use crate::options::Words;
+use crate::options::Options;
+use crate::output::print;
 use crate::stock::Driver;
+use crate::values::one_of;
 
 /// The arguments of `adverb matrix`.
 #[derive(Args)]
 pub struct Arguments {
     /// Only these families, with commas between [default: all]
     #[arg(long, value_name = "NIC", value_delimiter = ',')]
-    #[arg(value_parser = Words(Nic::WORDS, Nic::from_str))]
+    #[arg(value_parser = one_of(Nic::WORDS, Nic::from_str))]
     nic: Vec<Nic>,
 
     /// Only these kinds of port, with commas between [default: all]
     #[arg(long, value_name = "KIND", value_delimiter = ',')]
-    #[arg(value_parser = Words(Link::WORDS, Link::from_str))]
+    #[arg(value_parser = one_of(Link::WORDS, Link::from_str))]
     link: Vec<Link>,
 
     /// Whose drivers run on the models [default: rust] [env: ADVERB_DRIVER]
-    #[arg(long, value_name = "WHOSE", value_parser = Words(Driver::WORDS, Driver::from_str))]
+    #[arg(long, value_name = "WHOSE", value_parser = one_of(Driver::WORDS, Driver::from_str))]
     driver: Option<Driver>,
 
     /// Be as awkward as verbs allows [env: ADVERB_STRICT]
@@ -62,15 +64,16 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
+/// Runs the program on each device, and prints each outcome as it comes.
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let driver = arguments.driver.map_or_else(Driver::from_env, Ok)?;
     let targets = arguments.targets(driver)?;
+    // Otherwise a mistake in a variable would fail every run.
+    Options::default().insight()?;
     if let Some(status) = crate::run::refuse(&arguments.command[0]) {
         return Ok(status);
     }
     let signal = catch_signals()?;
-    let print =
-        |line: String| writeln!(io::stdout(), "{line}").context("writing to standard output");
     if !arguments.json {
         print(row(["NIC", "LINK", "RESULT", "SECONDS", "WHY"]))?;
     }
@@ -87,7 +90,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         }
     }
     if arguments.json {
-        print(format!("{:#}", json!({ "driver": driver.to_string(), "results": results })))?;
+        print(format!("{:#}\n", json!({ "driver": driver.to_string(), "results": results })))?;
     }
     Ok(u8::from(has_failed).into())
 }
@@ -130,7 +133,7 @@ fn catch_signals() -> Result<Arc<AtomicUsize>> {
 }
 
 fn row([nic, link, verdict, seconds, reason]: [&str; 5]) -> String {
-    format!("{nic:<8} {link:<6} {verdict:<9} {seconds:>7}  {reason}").trim_end().into()
+    format!("{nic:<8} {link:<6} {verdict:<9} {seconds:>7}  {reason}").trim_end().to_owned() + "\n"
 }
 
 fn to_row(target: &Target, trial: &Trial) -> String {

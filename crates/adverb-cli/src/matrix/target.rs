@@ -42,7 +42,8 @@ pub fn device(nic: Nic, link: Link, config: &Config) -> Result<Arc<dyn Device>> 
     Ok(nic.devices(Config { link, ..config.clone() })?.remove(0))
 }
 
-fn link_of(device: &dyn Device) -> Result<Option<Link>> {
+/// The kind of its first port, unless that is the vendor's own.
+pub fn link_of(device: &dyn Device) -> Result<Option<Link>> {
     Ok(match (device.identity().transport, device.port(1)?.link_layer) {
         (Transport::Iwarp, _) => Some(Link::Iwarp),
         (_, LinkLayer::InfiniBand) => Some(Link::Ib),

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -33,8 +33,7 @@ impl Trial {
     /// Runs `command` until it ends, `limit` passes, or `signal` is set. Then it kills whatever is
     /// left of the command's process group.
     pub fn run(mut command: Command, limit: Duration, signal: &AtomicUsize) -> Result<Self> {
-        // Not TMPDIR, which may be too long for the address of a socket.
-        let directory = TempDir::with_prefix_in("adverb-matrix-", "/tmp")?;
+        let directory = TempDir::with_prefix("adverb-matrix-").context("making a fabric")?;
         let (log, output) = (directory.path().join("log"), directory.path().join("output"));
         let sink = File::options().append(true).create(true).open(&output)?;
         command.stdin(Stdio::null()).stdout(sink.try_clone()?).stderr(sink).process_group(0);
@@ -45,16 +44,10 @@ impl Trial {
             command.env_remove(name);
         }
 
-        let (start, mut child) = (Instant::now(), command.spawn().context("starting the program")?);
-        let group = Pid::from_child(&child);
-        while !has_ended(group) && start.elapsed() < limit && signal.load(Ordering::Relaxed) == 0 {
-            thread::sleep(GLANCE);
-        }
-        let (duration, is_in_time) = (start.elapsed(), has_ended(group));
-        // The child is not yet reaped, so no other group can have its id.
-        let _ = kill_process_group(group, Signal::KILL);
-        let _ = child.kill();
-        let status = Some(child.wait()?).filter(|_| is_in_time);
+        let start = Instant::now();
+        let is_over = || start.elapsed() >= limit || signal.load(Ordering::Relaxed) != 0;
+        let status = supervise(command.spawn().context("starting the program")?, is_over)?;
+        let duration = start.elapsed();
         let refusals =
             fs::read_to_string(log).unwrap_or_default().lines().map(Into::into).collect();
         Ok(Self { status, duration, refusals, output: tail(File::open(output)?)? })
@@ -78,6 +71,19 @@ impl Trial {
         let said = self.refusals.first().map(String::as_str).or_else(last_words).map(String::from);
         said.or(self.status.map(|status| status.to_string())).filter(|_| !self.has_passed())
     }
+}
+
+/// Waits until `child` ends or its time `is_over`, and then kills its process group.
+fn supervise(mut child: Child, is_over: impl Fn() -> bool) -> Result<Option<ExitStatus>> {
+    let group = Pid::from_child(&child);
+    while !has_ended(group) && !is_over() {
+        thread::sleep(GLANCE);
+    }
+    let is_in_time = has_ended(group);
+    // The child is not yet reaped, so no other group can have its id.
+    let _ = kill_process_group(group, Signal::KILL);
+    let _ = child.kill();
+    Ok(Some(child.wait()?).filter(|_| is_in_time))
 }
 
 fn has_ended(child: Pid) -> bool {

@@ -27,8 +27,10 @@ fn bench_moves_its_messages_through_the_nic() {
 #[test]
 fn bench_prints_a_table() {
     let sandbox = Sandbox::new();
-    let output = sandbox.plain("adverb bench --time 0 --size 4k").succeeds();
-    output.assert_prints("heap memory").assert_prints("\nwrite           4096 ");
+    let output = sandbox.plain("adverb bench --nic qedr --time 0 --size 4k").succeeds();
+    output
+        .assert_prints("heap memory, --nic qedr --link roce")
+        .assert_prints("\nwrite           4096 ");
 }
 
 #[test]
@@ -58,7 +60,8 @@ fn doctor_tries_the_nic_and_names_the_paths() {
 
 #[test]
 fn doctor_passes_on_every_family() {
-    for nic in ["soft --link iwarp", "efa", "irdma", "bnxt_re", "qedr", "mlx5"] {
+    for nic in ["soft --link iwarp", "efa", "irdma", "bnxt_re", "qedr", "qedr --link iwarp", "mlx5"]
+    {
         let output = Sandbox::new().plain(&format!("adverb doctor --nic {nic}")).succeeds();
         output.assert_prints("arrived intact").assert_unremarked();
     }
@@ -92,13 +95,5 @@ fn memory_stays_within_its_bounds() {
         let figure = output.stdout.lines().find_map(|line| line.strip_prefix("figure "));
         let bytes: f64 = figure.unwrap().parse().unwrap();
         assert!(bytes < mebibytes * f64::from(1 << 20), "{case} took {bytes} bytes");
-    }
-}
-
-#[test]
-fn the_doctor_asks_for_no_atomic_on_iwarp() {
-    for nic in ["soft", "qedr"] {
-        let doctor = format!("adverb doctor --nic {nic} --link iwarp");
-        Sandbox::new().plain(&doctor).succeeds().assert_prints("arrived intact");
     }
 }

@@ -50,6 +50,42 @@ fn an_option_beats_its_variable_and_an_outer_run() {
 }
 
 #[test]
+fn values_are_read_as_people_type_them() {
+    let sandbox = Sandbox::new();
+    let home = format!("{}", sandbox.path("mine").display());
+    for (options, variable, value) in [
+        (&["--seed", " 7\r"][..], "ADVERB_SEED", "7"),
+        (&["--nic", "efa", "--nic", " MLX5"], "ADVERB_NIC", "mlx5"),
+        (&["--fault", "loss=1%", "--fault", "delay=1ms"], "ADVERB_FAULT", "loss=1%,delay=1ms"),
+        (&["--fabric=~/mine"], "ADVERB_FABRIC", &home),
+        (&["--net", "lo", "adverb", "run", "--net", ""], "ADVERB_NET", ""),
+    ] {
+        let job = options.iter().fold(sandbox.plain("adverb run"), |job, option| job.arg(option));
+        assert_eq!(job.arg("printenv").arg(variable).succeeds().stdout, format!("{value}\n"));
+    }
+}
+
+#[test]
+fn a_script_from_windows_is_told_what_is_missing() {
+    let sandbox = Sandbox::new();
+    let script = r"printf '#!/bin/sh\r\n' >job; chmod +x job; adverb run ./job";
+    let output = sandbox.plain("sh -c").arg(script).finish();
+    assert!(output.stderr.contains(r#"its interpreter "/bin/sh\r" was not found"#));
+}
+
+#[test]
+fn output_that_cannot_be_written_is_no_panic() {
+    let sandbox = Sandbox::new();
+    for command in ["env", "stat", "inject port-up", "doctor", "matrix true"] {
+        let full = sandbox.plain("sh -c").arg(format!("adverb {command} >/dev/full")).finish();
+        assert_eq!(full.status.code(), Some(125));
+        assert!(full.stderr.contains("writing to standard output: No space left"));
+    }
+    let unread = "mkfifo pipe; exec 3<>pipe 4>pipe 3<&-; adverb stat >&4; echo $?";
+    sandbox.plain("sh -c").arg(unread).succeeds().assert_prints("141").assert_unremarked();
+}
+
+#[test]
 fn env_gives_a_shell_the_nic_and_keeps_text_as_text() {
     let sandbox = Sandbox::new();
     let fabric = "it's $(touch oops) `touch oops`;";
