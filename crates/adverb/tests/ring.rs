@@ -17,12 +17,14 @@ fn items_arrive_in_order_as_slots_are_reused_and_withdrawn_ones_never() {
         let (mut writer, mut reader) = ring::new::<u64>(2);
         let poller = thread::spawn(move || {
             while reader.position() < 3 {
-                let Some(seen) = reader.front(|item| *item) else {
-                    thread::yield_now();
-                    continue;
+                let item = match reader.position() {
+                    0 => reader.set_aside(std::mem::take).inspect(|_| reader.free()),
+                    _ => reader.take(std::mem::take),
                 };
-                assert_eq!((reader.take(std::mem::take), reader.position()), (Some(seen), seen));
-                reader.free();
+                match item {
+                    Some(item) => assert_eq!(item, reader.position()),
+                    None => thread::yield_now(),
+                }
             }
         });
         let mut draft = writer.draft();

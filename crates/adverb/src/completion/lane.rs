@@ -5,7 +5,7 @@
 //! lane and counts its requests. So posting and polling share no lock, and allocate nothing.
 
 use std::sync::Arc;
-use std::{hint, thread};
+use std::{hint, mem, thread};
 
 use adverb_verbs::{Completion as Entry, CompletionOpcode, Status};
 
@@ -30,12 +30,15 @@ pub struct Held {
     pub path: Option<Arc<AddressHandle>>,
 }
 
-/// What is left of a request that has come back.
-struct Returned {
-    id: u64,
-    length: u32,
-    opcode: CompletionOpcode,
-    buffer: Option<Buffer>,
+/// Which request of a lane comes back next.
+#[derive(Debug, PartialEq)]
+pub(super) enum Turn {
+    /// The oldest, which the device's entry names.
+    Oldest,
+    /// The oldest, which has no entry. The entry is for a later one, so it has succeeded.
+    Unsignaled,
+    /// The one that the entry names, out of order.
+    Overtaker,
 }
 
 /// The kind of work queue that a lane serves.
@@ -78,11 +81,11 @@ pub struct Lease {
     pub(super) index: usize,
 }
 
-pub(super) fn open(index: usize, depth: u32, role: Role) -> (Tickets, Lane) {
+pub(super) fn open(index: usize, depth: u32, role: Role) -> (Tickets, Box<Lane>) {
     let ((writer, reader), index) = (ring::new(depth as usize), LaneIndex(index as u64));
     (
         Tickets { ring: writer, lane: index },
-        Lane { ring: reader, index, role, overtaken: Vec::new() },
+        Box::new(Lane { ring: reader, index, role, overtaken: Vec::new() }),
     )
 }
 
@@ -100,66 +103,51 @@ impl LaneIndex {
 }
 
 impl Lane {
-    /// Whether the oldest request is an unsignaled send, and `entry` is for a later one.
+    /// Which request comes back next, now that the device has reported `entry`.
     #[inline(always)]
-    pub fn has_unsignaled_before(&mut self, entry: &Entry) -> bool {
-        entry.id != self.oldest()
-            && matches!(self.role, Role::Send)
-            && self.overtaken.is_empty()
-            && !published(|| self.ring.front(|held| held.is_signaled))
-    }
-
-    /// That unsignaled send, which must have succeeded.
-    #[inline(always)]
-    pub fn redeem_unsignaled(&mut self, entry: &Entry) -> Completion {
-        self.take_oldest().into_send(&Entry { status: Status::Success, ..*entry })
-    }
-
-    /// The request that `entry` names.
-    #[inline(always)]
-    pub fn redeem(&mut self, entry: &Entry) -> Completion {
-        let request =
-            if entry.id == self.oldest() { self.take_oldest() } else { self.find(entry.id) };
-        match self.role {
-            Role::Send => request.into_send(entry),
-            Role::Receive { header } => request.into_receive(entry, header),
+    pub fn turn(&mut self, entry: &Entry) -> Turn {
+        if entry.id == self.oldest() {
+            return Turn::Oldest;
         }
+        let may_be_unsignaled = matches!(self.role, Role::Send) && self.overtaken.is_empty();
+        if may_be_unsignaled && !published(|| self.ring.front(|held| held.is_signaled)) {
+            return Turn::Unsignaled;
+        }
+        Turn::Overtaker
+    }
+
+    /// The oldest request, which ended with `status`.
+    #[inline(always)]
+    pub fn redeem_oldest(&mut self, entry: &Entry, status: Status) -> Completion {
+        let role = self.role;
+        published(|| self.ring.take(|held| held.redeem(role, entry, status)))
+    }
+
+    /// The request that `entry` names, wherever it is. It sets aside any that this has overtaken.
+    ///
+    /// A send keeps its room meanwhile, as it does in the device. A receive does not: its queue
+    /// pair may have been dropped, and then it never completes.
+    #[cold]
+    pub fn redeem(&mut self, entry: &Entry) -> Completion {
+        if let Some(place) = self.overtaken.iter().rposition(|(ticket, _)| *ticket == entry.id) {
+            self.ring.free();
+            return self.overtaken.swap_remove(place).1.redeem(self.role, entry, entry.status);
+        }
+        while self.oldest() != entry.id {
+            let ticket = self.oldest();
+            let held = published(|| match self.role {
+                Role::Send => self.ring.set_aside(mem::take),
+                Role::Receive { .. } => self.ring.take(mem::take),
+            });
+            self.overtaken.push((ticket, held));
+        }
+        self.redeem_oldest(entry, entry.status)
     }
 
     /// The ticket of the oldest request in the ring.
     #[inline(always)]
     fn oldest(&self) -> u64 {
         self.index.ticket(self.ring.position())
-    }
-
-    #[inline(always)]
-    fn take_oldest(&mut self) -> Returned {
-        let request = published(|| self.ring.take(Held::release));
-        self.ring.free();
-        request
-    }
-
-    /// Sets aside the requests that the one with `ticket` has overtaken.
-    ///
-    /// A send keeps its room meanwhile, as it does in the device. A receive does not: its queue
-    /// pair may have been dropped, and then it never completes.
-    #[cold]
-    fn find(&mut self, ticket: u64) -> Returned {
-        let keeps_room = matches!(self.role, Role::Send);
-        if let Some(place) = self.overtaken.iter().rposition(|(other, _)| *other == ticket) {
-            if keeps_room {
-                self.ring.free();
-            }
-            return self.overtaken.swap_remove(place).1.release();
-        }
-        while self.oldest() != ticket {
-            let overtaken = (self.oldest(), published(|| self.ring.take(std::mem::take)));
-            self.overtaken.push(overtaken);
-            if !keeps_room {
-                self.ring.free();
-            }
-        }
-        self.take_oldest()
     }
 }
 
@@ -179,38 +167,30 @@ fn published<R>(mut look: impl FnMut() -> Option<R>) -> R {
 impl Held {
     /// Lets go of all that it owns.
     #[inline(always)]
-    fn release(&mut self) -> Returned {
-        if self.region.is_some() || self.path.is_some() {
-            hint::cold_path();
-            (self.region, self.path) = (None, None);
+    fn redeem(&mut self, role: Role, entry: &Entry, status: Status) -> Completion {
+        if self.region.is_some() | self.path.is_some() {
+            self.drop_handles();
         }
         let Self { id, length, opcode, .. } = *self;
-        Returned { id, length, opcode, buffer: self.buffer.take() }
+        let Entry { qp, timestamp, .. } = *entry;
+        let mut buffer = self.buffer.take();
+        let entry = match role {
+            // A device need not repeat a send's length and opcode.
+            Role::Send => Entry { id, length, opcode, status, qp, timestamp, ..Entry::default() },
+            Role::Receive { header } => {
+                let filled = status == Status::Success && entry.opcode == CompletionOpcode::Recv;
+                if let Some(buffer) = &mut buffer {
+                    buffer.set_received(if filled { entry.length } else { 0 }, header);
+                }
+                Entry { id, length: entry.length.saturating_sub(header), ..*entry }
+            }
+        };
+        Completion { entry, buffer }
     }
-}
 
-impl Returned {
-    /// A device need not repeat a send's length and opcode.
-    #[inline(always)]
-    fn into_send(self, &Entry { status, qp, timestamp, .. }: &Entry) -> Completion {
-        let Self { id, length, opcode, buffer } = self;
-        Completion {
-            entry: Entry { id, length, opcode, status, qp, timestamp, ..Entry::default() },
-            buffer,
-        }
-    }
-
-    #[inline(always)]
-    fn into_receive(self, entry: &Entry, header: u32) -> Completion {
-        let Self { id, mut buffer, .. } = self;
-        let filled = entry.status == Status::Success && entry.opcode == CompletionOpcode::Recv;
-        if let Some(buffer) = &mut buffer {
-            buffer.set_received(if filled { entry.length } else { 0 }, header);
-        }
-        Completion {
-            entry: Entry { id, length: entry.length.saturating_sub(header), ..*entry },
-            buffer,
-        }
+    #[inline(never)]
+    fn drop_handles(&mut self) {
+        (self.region, self.path) = (None, None);
     }
 }
 
@@ -233,7 +213,7 @@ mod tests {
         draft.publish();
         [3, 0, 4, 2, 5, 1].map(|id| {
             let entry = Entry { id: tickets.lane.ticket(id), ..Entry::default() };
-            assert!(index_of(entry.id) == 5 && !lane.has_unsignaled_before(&entry));
+            assert!(index_of(entry.id) == 5 && lane.turn(&entry) != Turn::Unsignaled);
             assert_eq!(lane.redeem(&entry).id(), id);
             tickets.ring.room()
         })

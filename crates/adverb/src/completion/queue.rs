@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, thread};
 
-use adverb_verbs::{CqId, CqSpec, Notify, Status, Token, provider};
+use adverb_verbs::{Completion as Entry, CqId, CqSpec, Notify, Status, Token, provider};
+use arrayvec::ArrayVec;
 use slab::Slab;
 
-use super::lane::{self, Lane, Lease, MAX_LANES, Role, Tickets};
+use super::lane::{self, Lane, Lease, MAX_LANES, Role, Tickets, Turn};
 use crate::error::destroyed;
 use crate::wait::{Awaited, Spin};
 use crate::{Completion, Device, Error, Result, lock};
@@ -65,9 +66,9 @@ pub struct CompletionQueue {
 
 struct Reader {
     handle: Arc<CqHandle>,
-    lanes: Vec<Option<Lane>>,
+    lanes: Vec<Option<Box<Lane>>>,
     /// Entries taken from the device, of which those from `cursor` on are still to be returned.
-    entries: Vec<adverb_verbs::Completion>,
+    entries: Box<ArrayVec<Entry, BURST>>,
     cursor: usize,
     wake_on: Notify,
 }
@@ -98,7 +99,7 @@ struct Roster {
 }
 
 struct Berth {
-    lane: Option<Lane>,
+    lane: Option<Box<Lane>>,
     depth: u32,
 }
 
@@ -126,7 +127,7 @@ impl CompletionQueue {
             reader: Reader {
                 handle,
                 lanes: Vec::new(),
-                entries: Vec::with_capacity(BURST),
+                entries: Box::default(),
                 cursor: 0,
                 wake_on,
             },
@@ -208,34 +209,37 @@ impl CompletionQueue {
 impl Reader {
     #[inline(always)]
     fn poll(&mut self) -> Result<Option<Completion>> {
-        if self.cursor == self.entries.len() && !self.refill()? {
-            return Ok(None);
+        if self.cursor >= self.entries.len() {
+            self.refill()?;
         }
-        let entry = &self.entries[self.cursor];
+        let Some(entry) = self.entries.get(self.cursor) else { return Ok(None) };
         let index = lane::index_of(entry.id);
         let lane = match self.lanes.get_mut(index) {
             Some(Some(lane)) => lane,
             _ => self.handle.hand_over(index, &mut self.lanes),
         };
-        if lane.has_unsignaled_before(entry) {
-            return Ok(Some(lane.redeem_unsignaled(entry)));
+        match (lane.turn(entry), entry.status) {
+            (Turn::Oldest, Status::Success) => self.cursor += 1,
+            (Turn::Unsignaled, _) => {}
+            _ => {
+                self.cursor += 1;
+                return self.handle.redeem_unusual(lane, entry).map(Some);
+            }
         }
-        self.cursor += 1;
-        if entry.status != Status::Success {
-            return Err(self.handle.failure(lane, entry));
-        }
-        Ok(Some(lane.redeem(entry)))
+        Ok(Some(lane.redeem_oldest(entry, Status::Success)))
     }
 
     #[inline(always)]
-    fn refill(&mut self) -> Result<bool> {
+    fn refill(&mut self) -> Result<()> {
         self.entries.clear();
         self.cursor = 0;
         // Only now, with no entry in hand, can none of them name a lane that has closed.
         if self.handle.has_closed.load(Ordering::Relaxed) {
             self.drop_closed();
         }
-        Ok(self.handle.raw.poll(BURST, &mut |entry| self.entries.push(*entry))? != 0)
+        let entries = &mut *self.entries;
+        self.handle.raw.poll(BURST, &mut move |entry| entries.push(*entry))?;
+        Ok(())
     }
 
     #[cold]
@@ -314,14 +318,18 @@ impl CqHandle {
         }
     }
 
+    /// The request that `entry` names, which has failed or has overtaken another.
     #[cold]
     #[inline(never)]
-    fn failure(&self, lane: &mut Lane, entry: &adverb_verbs::Completion) -> Error {
-        self.device.0.directory.explain(lane.redeem(entry))
+    fn redeem_unusual(&self, lane: &mut Lane, entry: &Entry) -> Result<Completion> {
+        match entry.status {
+            Status::Success => Ok(lane.redeem(entry)),
+            _ => Err(self.device.0.directory.explain(lane.redeem(entry))),
+        }
     }
 
     #[cold]
-    fn hand_over<'a>(&self, index: usize, lanes: &'a mut Vec<Option<Lane>>) -> &'a mut Lane {
+    fn hand_over<'a>(&self, index: usize, lanes: &'a mut Vec<Option<Box<Lane>>>) -> &'a mut Lane {
         let lane = lock(&self.roster).lanes[index].lane.take();
         lanes.resize_with(lanes.len().max(index + 1), || None);
         lanes[index].insert(lane.expect("a completion names an open lane"))

@@ -40,8 +40,8 @@ pub struct Writer<T> {
 pub struct Reader<T> {
     ring: Ring<T>,
     position: u64,
-    /// It trails `position` by the items that were taken and still count against the capacity.
-    freed: u64,
+    /// How many items were set aside, and still count against the capacity.
+    aside: u64,
 }
 
 /// Items that the reader cannot see yet. Dropping it drops them.
@@ -57,7 +57,7 @@ pub fn new<T: Default>(capacity: usize) -> (Writer<T>, Reader<T>) {
     let counts =
         Arc::new(Counts { published: Alone(AtomicU64::new(0)), freed: Alone(AtomicU64::new(0)) });
     let ring = || Ring { slots: Arc::clone(&slots), counts: Arc::clone(&counts) };
-    (Writer { ring: ring(), position: 0, capacity }, Reader { ring: ring(), position: 0, freed: 0 })
+    (Writer { ring: ring(), position: 0, capacity }, Reader { ring: ring(), position: 0, aside: 0 })
 }
 
 impl<T> Ring<T> {
@@ -162,22 +162,31 @@ impl<T> Reader<T> {
         is_there.then(|| unsafe { self.ring.edit(self.position, visit) })
     }
 
-    /// As [`front`](Self::front), and moves on. The item counts against the capacity until a call
-    /// of [`free`](Self::free).
+    /// As [`front`](Self::front), and then moves on and gives the writer room for another.
     #[inline(always)]
     pub fn take<R>(&mut self, empty: impl FnOnce(&mut T) -> R) -> Option<R> {
-        self.front(empty).inspect(|_| self.position += 1)
+        let taken = self.front(empty)?;
+        self.position += 1;
+        self.announce();
+        Some(taken)
     }
 
-    /// Gives the writer room for one more item, in place of one that was taken.
-    ///
-    /// # Panics
-    ///
-    /// If all that were taken have been freed.
-    #[inline(always)]
+    /// As [`take`](Self::take), but the writer has no more room until a call of
+    /// [`free`](Self::free).
+    pub fn set_aside<R>(&mut self, empty: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let taken = self.front(empty)?;
+        (self.position, self.aside) = (self.position + 1, self.aside + 1);
+        Some(taken)
+    }
+
+    /// Gives the writer the room of an item that was set aside, if there is one.
     pub fn free(&mut self) {
-        assert!(self.freed < self.position);
-        self.freed += 1;
-        self.ring.counts.freed.0.store(self.freed, Release);
+        self.aside = self.aside.saturating_sub(1);
+        self.announce();
+    }
+
+    #[inline(always)]
+    fn announce(&self) {
+        self.ring.counts.freed.0.store(self.position - self.aside, Release);
     }
 }

@@ -115,6 +115,12 @@ impl Buffer {
         self.links().map(Deref::deref)
     }
 
+    /// Its entry, if it is neither chained nor empty.
+    #[inline(always)]
+    pub(crate) fn lone_entry(&self, extent: Extent) -> Option<Sge> {
+        Some(self.0.entry(extent)).filter(|entry| self.0.next.is_none() && entry.length != 0)
+    }
+
     /// An entry for each buffer of a chain.
     #[inline(always)]
     pub(crate) fn entries(chain: Option<&Self>, extent: Extent) -> impl Iterator<Item = Sge> {
@@ -127,13 +133,13 @@ impl Buffer {
     /// `header` are not the message.
     #[inline]
     pub(crate) fn set_received(&mut self, mut len: u32, mut header: u32) {
-        let mut next = Some(self);
-        while let Some(Self(link)) = next {
+        let mut link = &mut *self.0;
+        loop {
             let taken = len.min(link.capacity);
-            link.head = header.min(taken);
-            link.len = taken - link.head;
-            (len, header) = (len - taken, header - link.head);
-            next = link.next.as_mut();
+            let head = header.min(taken);
+            (link.head, link.len) = (head, taken - head);
+            let Some(Self(next)) = &mut link.next else { return };
+            (link, len, header) = (next, len - taken, header - head);
         }
     }
 

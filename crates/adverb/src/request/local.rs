@@ -1,5 +1,6 @@
 //! The local memory of a request.
 
+use std::hint;
 use std::sync::Arc;
 
 use adverb_verbs::{Error, Key, Sge};
@@ -82,6 +83,13 @@ impl<'a> Local<'a> {
         extent: Extent,
         room: &'e mut [Sge],
     ) -> Result<(&'e [Sge], u64), Flaw> {
+        if let (Self::Buffer, Some(buffer)) = (self, &held.buffer) {
+            if let Some(entry) = buffer.lone_entry(extent) {
+                room[0] = entry;
+                return Ok((&room[..1], entry.length.into()));
+            }
+            hint::cold_path();
+        }
         let (mut count, mut length, limit) = (0, 0, room.len());
         let mut push = |entry: Sge| {
             if entry.length != 0 {

@@ -76,7 +76,7 @@ impl<W> Slots<W> {
             },
             Err(flaw) => flaw.into_error(),
         };
-        Err(Error::from(refusal).returning(buffers(draft)))
+        Err(Error::from(refusal).returning(buffers(draft.withdraw())))
     }
 
     #[inline(always)]
@@ -87,36 +87,62 @@ impl<W> Slots<W> {
     ) -> Result<()> {
         let (depth, mut draft) = (self.tickets.ring.capacity(), self.tickets.ring.draft());
         let mut list: Vec<P::Wire<'_>> = recycle(mem::take(&mut self.list));
-        let mut rooms = self.entries.chunks_exact_mut(self.pieces).take(draft.room());
-        let mut unposted = Vec::new();
+        let mut spare = &mut self.entries[..];
         let outcome = loop {
             let Some(Owning { buffer, plain }) = batch.next() else {
-                break without_unwinding(|| submit(&list)).map_err(Error::in_batch);
+                break without_unwinding(|| submit(&list)).map_err(Halt::Refused);
             };
-            let Some(room) = rooms.next() else {
-                unposted.push(buffer);
-                unposted.extend(batch.map(|request| request.buffer));
-                break Err(no_room(list.len() + unposted.len(), list.len(), depth));
+            let Some(room) = spare.split_off_mut(..self.pieces).filter(|_| draft.room() != 0)
+            else {
+                break Err(Halt::Full { depth, buffer });
             };
             match add(&mut draft, self.tickets.lane, &self.device, buffer, plain, room) {
                 Ok(wire) => list.push(wire),
-                Err(flaw) => {
-                    unposted.extend(batch.map(|request| request.buffer));
-                    break Err(Error::in_batch(PostError {
-                        index: list.len(),
-                        error: flaw.into_error(),
-                    }));
-                }
+                Err(flaw) => break Err(Halt::Flawed(flaw)),
             }
         };
+        let described = list.len();
         self.list = recycle(list);
-        match outcome {
-            Ok(()) => draft.publish(),
-            Err(error) => {
-                return Err(error.returning(buffers(draft).chain(unposted.into_iter().flatten())));
-            }
+        if let Err(halt) = outcome {
+            let rest = batch.map(|request| request.buffer).collect();
+            return Err(halt.into_error(described, draft.withdraw(), rest));
         }
+        draft.publish();
         Ok(())
+    }
+}
+
+/// Why a batch was not posted.
+enum Halt {
+    /// The queue has no room for the request with this buffer.
+    Full {
+        depth: usize,
+        buffer: Option<Buffer>,
+    },
+    Flawed(Flaw),
+    Refused(PostError),
+}
+
+impl Halt {
+    /// It came after `described` requests were found in order, and before the `rest` were seen.
+    #[cold]
+    fn into_error(
+        self,
+        described: usize,
+        drafted: Vec<Held>,
+        mut rest: Vec<Option<Buffer>>,
+    ) -> Error {
+        let error = match self {
+            Self::Full { depth, buffer } => {
+                rest.insert(0, buffer);
+                no_room(described + rest.len(), described, depth)
+            }
+            Self::Flawed(flaw) => {
+                Error::in_batch(PostError { index: described, error: flaw.into_error() })
+            }
+            Self::Refused(refusal) => Error::in_batch(refusal),
+        };
+        error.returning(buffers(drafted).chain(rest.into_iter().flatten()))
     }
 }
 
@@ -140,9 +166,8 @@ fn add<'e, P: Post>(
     )
 }
 
-#[inline(always)]
-fn buffers(draft: Draft<'_, Held>) -> impl Iterator<Item = Buffer> {
-    draft.withdraw().into_iter().filter_map(|held| held.buffer)
+fn buffers(drafted: Vec<Held>) -> impl Iterator<Item = Buffer> {
+    drafted.into_iter().filter_map(|held| held.buffer)
 }
 
 #[cold]
