@@ -5,14 +5,14 @@
 //! and delegates to the traits of [`adverb_verbs::provider`]; no rule of verbs lives here.
 
 #[macro_use]
-pub mod edge;
+mod edge;
 
-pub mod devices;
+mod devices;
 mod efadv;
 mod mlx5dv;
 mod rdmacm;
-pub mod report;
+mod report;
 mod stock;
 mod sysfs;
 mod unsupported;
-pub mod verbs;
+mod verbs;

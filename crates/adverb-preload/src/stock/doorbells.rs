@@ -99,21 +99,7 @@ impl Doorbells {
                 }
                 abi::ModifyQp::NUMBER if self.quirks.late_extended_qps => {}
                 abi::ModifyQp::NUMBER | abi::ModifyQpEx::NUMBER => {
-                    let qp = abi::ModifyQp::from_prefix(call.request).handle;
-                    match self.quirks.replaces_complete {
-                        true => patch(
-                            &self.starts,
-                            qp,
-                            |qp: *mut ibv_qp_ex| &raw mut (*qp).wr_start,
-                            start,
-                        ),
-                        false => patch(
-                            &self.qps,
-                            qp,
-                            |qp: *mut ibv_qp_ex| &raw mut (*qp).wr_complete,
-                            complete,
-                        ),
-                    }
+                    self.patch_qp(abi::ModifyQp::from_prefix(call.request).handle);
                 }
                 _ => {}
             }
@@ -149,6 +135,20 @@ impl Doorbells {
                     |cq: *mut ibv_cq_ex| &raw mut (*cq).start_poll,
                     start_poll,
                 );
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`patch_cq`](Self::patch_cq).
+    unsafe fn patch_qp(&self, handle: u32) {
+        // SAFETY: the caller's promise. Only extended queue pairs are listed.
+        unsafe {
+            if self.quirks.replaces_complete {
+                patch(&self.starts, handle, |qp: *mut ibv_qp_ex| &raw mut (*qp).wr_start, start);
+            } else {
+                patch(&self.qps, handle, |qp: *mut ibv_qp_ex| &raw mut (*qp).wr_complete, complete);
             }
         }
     }
