@@ -131,14 +131,14 @@ impl From<Error> for io::Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.cause.fmt(f)
+        fmt::Display::fmt(&self.0.cause, f)
     }
 }
 
 /// The same as `Display`, because this is what `unwrap` and a failed `main` print.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.cause.fmt(f)
+        fmt::Display::fmt(&self.0.cause, f)
     }
 }
 

@@ -94,8 +94,12 @@ pub fn families() -> Vec<Row> {
         };
         let latency = row("lat", "Send latency", Seconds, send).beside(perftest("ib_send_lat"));
         let bulk = row("bw", "Read bandwidth", BytesPerSecond, read).beside(perftest("ib_read_bw"));
-        let events =
-            row("events", "Event-driven latency", Seconds, format!("{send} --events").replace("SRD", "UD").leak());
+        let events = row(
+            "events",
+            "Event-driven latency",
+            Seconds,
+            format!("{send} --events").replace("SRD", "UD").leak(),
+        );
         let events = events.beside(perftest("ib_send_lat --events")).at(&[8]);
         [latency.must(Figure(1e-6)).at(&[8]), events, bulk.must(Ratio(0.8)).at(&[MIB])].concat()
     };

@@ -350,7 +350,9 @@ impl CqHandle {
             return Err(refuse(libc::ENOMEM, &format_args!("the device allows {most}")));
         }
         let wanted = needed.next_power_of_two().min(most.into()) as u32;
-        self.raw.resize(wanted).map_err(|error| refuse(error.errno(), &error))
+        self.raw.resize(wanted).map_err(|error| {
+            refuse(error.errno(), &format_args!("{error}; give it a larger CqOptions::capacity"))
+        })
     }
 }
 

@@ -107,9 +107,9 @@ impl<'a, T: Transport> QpBuilder<'a, T> {
 
     /// Creates it. Its requests complete on `cq`, unless it was told to receive elsewhere.
     pub fn build(self, cq: &CompletionQueue) -> Result<Qp<T>> {
+        self.check()?;
         let Self { domain, mut capacities, settings, receives, .. } = self;
         let (device, QpCapacities { max_send_wr, max_recv_wr, .. }) = (domain.device(), capacities);
-        ensure!(max_send_wr != 0 && max_recv_wr != 0, "a queue's depth must be at least 1");
         let send_cq = cq.handle(device)?;
         let (recv_cq, srq) = match receives {
             Receives::WithSends => (send_cq, None),
@@ -141,6 +141,15 @@ impl<'a, T: Transport> QpBuilder<'a, T> {
         });
         let pd = Arc::clone(&domain.pd);
         Ok(Qp { sends, receives: receives.transpose()?, link, pd, transport: PhantomData })
+    }
+
+    /// What the device would refuse only as it connects, or not at all.
+    fn check(&self) -> Result<()> {
+        let QpCapacities { max_send_wr, max_recv_wr, .. } = self.capacities;
+        ensure!(max_send_wr != 0 && max_recv_wr != 0, "a queue's depth must be at least 1");
+        let retries = self.settings.retry_count.max(self.settings.rnr_retry);
+        ensure!(retries <= 7, "a count of retries is at most 7, not {retries}");
+        Ok(())
     }
 }
 

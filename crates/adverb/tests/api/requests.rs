@@ -251,6 +251,9 @@ fn mismatched_objects_are_refused() -> Outcome {
         &on.domain.qp_builder::<Rc>().send_depth(0).build(&a.cq).unwrap_err(),
         "at least 1",
     );
+    let error = on.domain.qp_builder::<Rc>().rnr_retries(8).build(&a.cq).unwrap_err();
+    // This is what `unwrap` and a failed `main` print.
+    assert_eq!(format!("{error:?}"), "a count of retries is at most 7, not 8");
 
     a.qp.send(on.device.domain()?.buffer(8)?)?;
     assert_says(&a.cq.failure(), "belongs to PD");
