@@ -4,18 +4,6 @@
 // More than one lap of the smallest send ring, in either layout.
 enum { LAPS = 2000 };
 
-static struct ibv_qp *try_qp(struct end *e, enum ibv_qp_type type, struct ibv_qp_cap cap) {
-    struct ibv_qp_init_attr init = {
-        .send_cq = e->send_cq, .recv_cq = e->recv_cq, .cap = cap, .qp_type = type};
-    return ibv_create_qp(e->pd, &init);
-}
-
-static struct end *sharing(uint32_t max_wr) {
-    struct end *e = opened();
-    struct ibv_srq_init_attr init = {.attr = {.max_wr = max_wr, .max_sge = 1}};
-    return connect_end(sibling(e, .srq = MADE(ibv_create_srq(e->pd, &init))));
-}
-
 CASE(what_the_family_lacks_is_refused) {
     struct end *e = opened();
     struct ibv_device_attr limits;
@@ -69,7 +57,7 @@ PAIR_CASE(failure_is_blamed_on_its_own_request) {
 }
 
 CASE(shared_receives_survive_laps_and_rearming) {
-    struct end *e = sharing(7);
+    struct end *e = connected_with_srq(7);
     for (uint64_t lap = 0; lap < 10; lap++) {
         OK(ibv_modify_srq(e->options.srq, &(struct ibv_srq_attr){.srq_limit = 2}, IBV_SRQ_LIMIT));
         // The third rings twice, and its second doorbell does not hold the index.
@@ -86,7 +74,7 @@ CASE(shared_receives_survive_laps_and_rearming) {
 }
 
 CASE(qp_with_an_srq_is_flushed) {
-    struct end *e = sharing(4);
+    struct end *e = connected_with_srq(4);
     post(e, .id = 1);
     post(e, .id = 2);
     move(e, IBV_QPS_ERR);

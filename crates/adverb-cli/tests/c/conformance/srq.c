@@ -1,14 +1,6 @@
 // Shared receive queues.
 #include "work.h"
 
-// An end that takes its receives from a new shared queue.
-static struct end *sharing(struct options options, uint32_t size) {
-    struct end *e = HERE(open_end(options));
-    struct ibv_srq_init_attr init = {.attr = {.max_wr = size, .max_sge = 1}};
-    e->options.srq = MADE(ibv_create_srq(e->pd, &init));
-    return HERE(connect_end(add_qp(e)));
-}
-
 static struct ibv_srq_attr query_srq(struct end *e) {
     struct ibv_srq_attr attr;
     OK(ibv_query_srq(e->options.srq, &attr));
@@ -21,7 +13,7 @@ static void receive_many(struct end *e, int first, int end) {
 }
 
 PAIR_CASE(qps_take_receives_in_turn) {
-    struct end *e = sharing(OPTIONS(), 8);
+    struct end *e = connected_with_srq(8);
     struct end *ends[] = {e, connect_end(sibling(e, .srq = e->options.srq))};
     ON(RESPONDER)
         receive_many(e, 0, 4);
@@ -34,7 +26,7 @@ PAIR_CASE(qps_take_receives_in_turn) {
 }
 
 PAIR_CASE(datagrams_share_too) {
-    struct end *e = sharing(OPTIONS(.type = IBV_QPT_UD), 8);
+    struct end *e = connected_with_srq(8, .type = IBV_QPT_UD);
     ON(RESPONDER)
         receive(e, .length = GRH_SIZE + LENGTH);
     ON(REQUESTER)
@@ -44,7 +36,7 @@ PAIR_CASE(datagrams_share_too) {
 }
 
 PAIR_CASE(send_waits_for_a_refill) {
-    struct end *e = sharing(OPTIONS(), 8);
+    struct end *e = connected_with_srq(8);
     ON(REQUESTER) {
         post(e);
         expect_nothing(e->send_cq);
@@ -58,19 +50,19 @@ PAIR_CASE(send_waits_for_a_refill) {
 }
 
 CASE(qp_has_no_receive_queue_of_its_own) {
-    struct end *e = sharing(OPTIONS(), 8);
+    struct end *e = connected_with_srq(8);
     e->options.srq = NULL;
     CHECK_EQ(try_receive(e), EINVAL);
 }
 
 CASE(full_queue_refuses) {
-    struct end *e = sharing(OPTIONS(), 4);
+    struct end *e = connected_with_srq(4);
     receive_many(e, 0, query_srq(e).max_wr);
     CHECK_EQ(try_receive(e), ENOMEM);
 }
 
 CASE(growing_keeps_the_receives) {
-    struct end *e = sharing(OPTIONS(), 4);
+    struct end *e = connected_with_srq(4);
     receive_many(e, 0, 4);
     OK(ibv_modify_srq(e->options.srq, &(struct ibv_srq_attr){.max_wr = 40}, IBV_SRQ_MAX_WR));
     CHECK(query_srq(e).max_wr >= 40);
@@ -82,7 +74,7 @@ CASE(growing_keeps_the_receives) {
 }
 
 PAIR_CASE(limit_raises_one_event) {
-    struct end *e = sharing(OPTIONS(), 8);
+    struct end *e = connected_with_srq(8);
     ON(RESPONDER) {
         receive_many(e, 0, 4);
         OK(ibv_modify_srq(e->options.srq, &(struct ibv_srq_attr){.srq_limit = 3}, IBV_SRQ_LIMIT));
@@ -105,13 +97,13 @@ PAIR_CASE(limit_raises_one_event) {
 }
 
 CASE(limit_beyond_the_size_is_refused) {
-    struct end *e = sharing(OPTIONS(), 8);
+    struct end *e = connected_with_srq(8);
     struct ibv_srq_attr attr = {.srq_limit = query_srq(e).max_wr + 1};
     CHECK_EQ(ibv_modify_srq(e->options.srq, &attr, IBV_SRQ_LIMIT), EINVAL);
 }
 
 CASE(failed_qp_leaves_the_receives) {
-    struct end *failed = sharing(OPTIONS(), 8);
+    struct end *failed = connected_with_srq(8);
     struct end *e = connect_end(sibling(failed, .srq = failed->options.srq));
     receive_many(e, 0, 1);
     move(failed, IBV_QPS_ERR);
@@ -121,13 +113,13 @@ CASE(failed_qp_leaves_the_receives) {
 }
 
 CASE(failed_qp_announces_its_last_receive) {
-    struct end *e = sharing(OPTIONS(), 8);
+    struct end *e = connected_with_srq(8);
     move(e, IBV_QPS_ERR);
     CHECK(expect_event(e, IBV_EVENT_QP_LAST_WQE_REACHED).element.qp == e->qp);
 }
 
 CASE(queue_in_use_is_kept) {
-    struct end *e = sharing(OPTIONS(), 8);
+    struct end *e = connected_with_srq(8);
     CHECK_EQ(ibv_destroy_srq(e->options.srq), EBUSY);
     OK(ibv_destroy_qp(e->qp));
     OK(ibv_destroy_srq(e->options.srq));

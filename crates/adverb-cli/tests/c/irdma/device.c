@@ -1,22 +1,16 @@
 // What a program meets on irdma, whichever driver it has.
 #include "work.h"
 
-static struct ibv_qp *create(struct end *e, enum ibv_qp_type type, struct ibv_qp_cap cap) {
-    struct ibv_qp_init_attr init = {
-        .send_cq = e->send_cq, .recv_cq = e->recv_cq, .cap = cap, .qp_type = type};
-    return ibv_create_qp(e->pd, &init);
-}
-
 CASE(limits_hold) {
     struct end *e = opened();
-    MADE(create(e, IBV_QPT_RC, (struct ibv_qp_cap){4063, 4095, 13, 13, 101}));
-    REFUSED(create(e, IBV_QPT_UC, (struct ibv_qp_cap){1, 1, 1, 1, 0}), EOPNOTSUPP);
+    MADE(try_qp(e, IBV_QPT_RC, (struct ibv_qp_cap){4063, 4095, 13, 13, 101}));
+    REFUSED(try_qp(e, IBV_QPT_UC, (struct ibv_qp_cap){1, 1, 1, 1, 0}), EOPNOTSUPP);
     struct ibv_qp_cap beyond[] = {
         {4064, 1, 13, 1, 0}, {1, 4096, 1, 13, 0}, {1, 1, 14, 1, 0},
         {1, 1, 1, 14, 0},    {1, 1, 1, 1, 102},
     };
     for (size_t i = 0; i < COUNT(beyond); i++)
-        REFUSED(create(e, IBV_QPT_RC, beyond[i]), EINVAL);
+        REFUSED(try_qp(e, IBV_QPT_RC, beyond[i]), EINVAL);
     REFUSED(ibv_create_srq(e->pd, &(struct ibv_srq_init_attr){.attr = {1, 1, 0}}), EOPNOTSUPP);
     CHECK_EQ(try_post(connected(), FETCH_ADD), EINVAL);
 }

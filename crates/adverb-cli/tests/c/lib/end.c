@@ -58,6 +58,12 @@ struct end *copy_end(const struct end *e, struct options options) {
     return copy;
 }
 
+struct end *with_srq(struct end *e, uint32_t size) {
+    struct ibv_srq_init_attr init = {.attr = {.max_wr = size, .max_sge = 1}};
+    e->options.srq = require_made(ibv_create_srq(e->pd, &init), "an SRQ");
+    return e;
+}
+
 struct end *add_qp(struct end *e) {
     const struct options *o = &e->options;
     struct ibv_qp_init_attr_ex init = {
@@ -114,6 +120,12 @@ struct end *link_sides(const struct end *e, int a, int b, struct options options
     }
     meet();
     return link;
+}
+
+struct ibv_qp *try_qp(const struct end *e, enum ibv_qp_type type, struct ibv_qp_cap cap) {
+    struct ibv_qp_init_attr init = {
+        .send_cq = e->send_cq, .recv_cq = e->recv_cq, .cap = cap, .qp_type = type};
+    return ibv_create_qp(e->pd, &init);
 }
 
 void advance_to(struct end *e, enum ibv_qp_state state) {

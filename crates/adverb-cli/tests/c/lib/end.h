@@ -80,6 +80,9 @@ struct end {
 #define introduced(...) HERE(introduce(add_qp(open_end(OPTIONS(__VA_ARGS__)))))
 // An end in RTS, whose peer is too.
 #define connected(...) HERE(connect_end(add_qp(open_end(OPTIONS(__VA_ARGS__)))))
+// The same, with a shared receive queue of this size.
+#define connected_with_srq(size, ...) \
+    HERE(connect_end(add_qp(with_srq(open_end(OPTIONS(__VA_ARGS__)), size))))
 // A new queue pair in RESET that shares everything else with `e`.
 #define sibling(e, ...) HERE(add_qp(copy_end(e, OPTIONS(__VA_ARGS__))))
 // Called by every side. Gives sides `a` and `b` connected siblings of `e`, and the others NULL.
@@ -93,11 +96,14 @@ struct end {
 
 struct end *open_end(struct options options);
 struct end *copy_end(const struct end *e, struct options options);
+struct end *with_srq(struct end *e, uint32_t size);
 struct end *add_qp(struct end *e);
 struct end *adopt_qp(struct end *e, struct ibv_qp *qp);
 struct end *introduce(struct end *e);
 struct end *connect_end(struct end *e);
 struct end *link_sides(const struct end *e, int a, int b, struct options options);
+// A bare queue pair on the end's completion queues, or NULL with errno set.
+struct ibv_qp *try_qp(const struct end *e, enum ibv_qp_type type, struct ibv_qp_cap cap);
 
 void advance_to(struct end *e, enum ibv_qp_state state);
 int try_move(struct end *e, enum ibv_qp_state state);

@@ -5,32 +5,21 @@
 
 enum { MAX_INLINE = 256 };
 
-static struct end *with_srq(uint32_t depth) {
-    struct end *e = opened();
-    struct ibv_srq_init_attr init = {.attr = {.max_wr = depth, .max_sge = 1}};
-    return connect_end(sibling(e, .srq = MADE(ibv_create_srq(e->pd, &init))));
-}
-
 CASE(limits_are_real) {
     struct end *e = opened();
     struct ibv_device_attr device;
     OK(ibv_query_device(e->context, &device));
     CHECK_EQ(device.max_sge, 4);
     uint32_t most = device.max_qp_wr;
-    struct ibv_qp_init_attr init = {.send_cq = e->send_cq, .recv_cq = e->recv_cq};
-    init.qp_type = IBV_QPT_RC;
     const struct ibv_qp_cap excesses[] = {
         {most + 1, 1, 1, 1, 0}, {1, most + 1, 1, 1, 0},       {1, 1, 5, 1, 0},
         {1, 1, 1, 5, 0},        {1, 1, 1, 1, MAX_INLINE + 1},
     };
-    for (size_t i = 0; i < COUNT(excesses); i++) {
-        init.cap = excesses[i];
-        REFUSED(ibv_create_qp(e->pd, &init), EINVAL);
-    }
-    init.cap = (struct ibv_qp_cap){most, most, 4, 4, MAX_INLINE};
-    OK(ibv_destroy_qp(MADE(ibv_create_qp(e->pd, &init))));
-    init.qp_type = IBV_QPT_UD;
-    REFUSED(ibv_create_qp(e->pd, &init), EOPNOTSUPP);
+    for (size_t i = 0; i < COUNT(excesses); i++)
+        REFUSED(try_qp(e, IBV_QPT_RC, excesses[i]), EINVAL);
+    struct ibv_qp_cap largest = {most, most, 4, 4, MAX_INLINE};
+    OK(ibv_destroy_qp(MADE(try_qp(e, IBV_QPT_RC, largest))));
+    REFUSED(try_qp(e, IBV_QPT_UD, largest), EOPNOTSUPP);
     REFUSED(ibv_create_cq(e->context, device.max_cqe + 1, NULL, NULL, 0), EINVAL);
     REFUSED(ibv_reg_mr(e->pd, e->buffer, LENGTH, IBV_ACCESS_REMOTE_WRITE), EINVAL);
     CHECK_EQ(ibv_resize_cq(e->send_cq, 1000), EOPNOTSUPP);
@@ -107,7 +96,7 @@ CASE(sixteen_bit_counts_wrap) {
 }
 
 CASE(srq_wraps) {
-    exchange(with_srq(32), 1000);
+    exchange(connected_with_srq(32), 1000);
 }
 
 CASE(success_is_not_flushed_for_being_unsignaled) {
@@ -140,7 +129,7 @@ CASE(short_timeout_expires) {
 }
 
 CASE(srq_has_its_size_and_limit) {
-    struct end *e = with_srq(4);
+    struct end *e = connected_with_srq(4);
     struct ibv_srq *srq = e->options.srq;
     struct ibv_srq_init_attr excess = {.attr = {.max_wr = 1, .max_sge = 5}};
     REFUSED(ibv_create_srq(e->pd, &excess), EINVAL);
