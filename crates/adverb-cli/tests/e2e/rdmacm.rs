@@ -14,7 +14,7 @@ fn cases_pass() {
 }
 
 #[test]
-fn iwarp_connects_only_queue_pairs_that_exist() {
+fn iwarp_ties_each_connection_to_a_queue_pair() {
     for nic in ["soft", "irdma", "qedr"] {
         let sandbox = Sandbox::with(&format!("--nic {nic} --link iwarp"));
         sandbox.install(compile("rdmacm")).run("rdmacm iwarp/*").succeeds();

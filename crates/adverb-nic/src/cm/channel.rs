@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use adverb_verbs::cm::{
-    self, Address, Event, EventKind, Id, MembershipId, Parameters, PortSpace, RejectReason, Route,
-    Setting,
+    self, Address, Event, EventKind, Id, MembershipId, Parameters, PortSpace, ReadLimits,
+    RejectReason, Route, Setting,
 };
 use adverb_verbs::provider::EventSource;
-use adverb_verbs::{QpAttributes, QpMask, QpState, QpType, Result, Token, ensure};
+use adverb_verbs::{Error, QpAttributes, QpMask, QpNumber, QpState, QpType, Result, Token, ensure};
 
 use super::connection::{Connection, Step};
 use super::delivery::Queue;
@@ -23,13 +23,20 @@ use crate::{Config, Link};
 pub fn create_channel(config: &Config) -> Result<Arc<dyn cm::Channel>> {
     let node = Node::join(config)?;
     let (host, queue) = (Host::of(&node)?, Arc::new(Queue::new()?));
-    Ok(Arc::new(Channel { host, queue, generation: Generation::current(), node }))
+    Ok(Arc::new(Channel {
+        host,
+        queue,
+        generation: Generation::current(),
+        link: config.link,
+        node,
+    }))
 }
 
 struct Channel {
     host: Arc<Host>,
     queue: Arc<Queue>,
     generation: Generation,
+    link: Link,
     node: Arc<Node>,
 }
 
@@ -43,16 +50,38 @@ impl Channel {
         self.with(|state| state.delivery.check(id, self.as_fd()).and_then(|()| action(state)))
     }
 
-    /// On iWARP the device ties a connection to its queue pair, and so must have that. The
-    /// lookup of a datagram service is no connection.
-    fn check_qp(&self, id: Id, parameters: &Parameters) -> Result<()> {
-        if self.on(id, |state| Ok(state.manager.endpoint(id)?.kind))?.is_datagram() {
-            return Ok(());
+    /// On iWARP the device ties a connection to its queue pair, and so must have that. Returns its
+    /// state if so. The lookup of a datagram service is no connection.
+    fn tied_qp(&self, id: Id, qp: QpNumber) -> Result<Option<QpState>> {
+        if self.link != Link::Iwarp
+            || self.on(id, |state| Ok(state.manager.endpoint(id)?.kind))?.is_datagram()
+        {
+            return Ok(None);
         }
-        let (engine, qp) = (self.node.engine()?, parameters.qp);
-        let is_missing = engine.profile.link == Link::Iwarp && engine.qps.index_of(qp).is_none();
-        ensure!(!is_missing, "qp_num is {qp}, but this process has no such QP");
-        Ok(())
+        let engine = self.node.engine()?;
+        let index = engine.qps.index_of(qp).ok_or_else(|| missing(qp))?;
+        Ok(Some(engine.qps[index].qp.state()))
+    }
+
+    /// An iWARP device takes a queue pair on to RTS itself, from wherever its program has left it.
+    /// A server's `limits` override the manager's, which has not heard them yet.
+    fn start_qp(&self, id: Id, qp: QpNumber, limits: Option<ReadLimits>) -> Result<()> {
+        loop {
+            let next = match self.tied_qp(id, qp)? {
+                Some(QpState::Reset) => QpState::Init,
+                Some(QpState::Init) => QpState::Rtr,
+                Some(QpState::Rtr) => QpState::Rts,
+                _ => return Ok(()),
+            };
+            let (mut attributes, mask) = cm::Channel::qp_attributes(self, id, next)?;
+            if let Some(limits) = limits {
+                attributes.responder_resources = limits.responder_resources;
+                attributes.initiator_depth = limits.initiator_depth;
+            }
+            let mut engine = self.node.engine()?;
+            let index = engine.qps.index_of(qp).ok_or_else(|| missing(qp))?;
+            engine.modify_qp(index, &attributes, mask)?;
+        }
     }
 
     fn act(&self, id: Id, action: impl FnOnce(&mut Connection) -> Result<Step>) -> Result<()> {
@@ -116,12 +145,12 @@ impl cm::Channel for Channel {
     }
 
     fn connect(&self, id: Id, parameters: &Parameters) -> Result<()> {
-        self.check_qp(id, parameters)?;
+        self.tied_qp(id, parameters.qp)?;
         self.on(id, |state| state.manager.connect(id, parameters))
     }
 
     fn accept(&self, id: Id, token: Token, parameters: &Parameters) -> Result<()> {
-        self.check_qp(id, parameters)?;
+        self.start_qp(id, parameters.qp, Some(parameters.into()))?;
         self.on(id, |state| {
             state.manager.act(id, |connection| connection.accept(parameters))?;
             state.delivery.set_token(id, token)
@@ -129,6 +158,8 @@ impl cm::Channel for Channel {
     }
 
     fn establish(&self, id: Id) -> Result<()> {
+        let qp = self.on(id, |state| Ok(state.manager.connection(id)?.qp()))?;
+        self.start_qp(id, qp, None)?;
         self.act(id, Connection::establish)
     }
 
@@ -188,6 +219,10 @@ impl Drop for Channel {
             residents.into_iter().try_for_each(|id| destroy(state, id).map(drop))
         });
     }
+}
+
+fn missing(qp: QpNumber) -> Error {
+    Error::invalid(format!("qp_num is {qp}, but this process has no such QP"))
 }
 
 fn destroy(state: &mut State, id: Id) -> Result<u32> {

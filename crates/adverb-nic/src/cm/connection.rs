@@ -13,6 +13,7 @@ pub struct Connection {
     datagrams: bool,
     recv_psn: Psn,
     send_psn: Psn,
+    qp: QpNumber,
     peer: QpNumber,
     limits: ReadLimits,
     retry_count: u8,
@@ -181,6 +182,11 @@ impl Connection {
         self.state == State::RequestSent
     }
 
+    /// The queue pair that this end has offered.
+    pub fn qp(&self) -> QpNumber {
+        self.qp
+    }
+
     /// What the peer may do to this end's queue pair.
     pub fn access(&self) -> Access {
         if self.limits.responder_resources == 0 { Access::REMOTE_WRITE } else { Access::REMOTE }
@@ -209,6 +215,7 @@ impl Connection {
             datagrams: kind == QpType::Ud,
             recv_psn,
             send_psn: Psn::default(),
+            qp: QpNumber::default(),
             peer: QpNumber::default(),
             limits: ReadLimits::default(),
             retry_count: 0,
@@ -224,7 +231,7 @@ impl Connection {
             rnr_retry: terms.rnr_retry.min(7),
             ..*terms
         };
-        self.limits = ReadLimits::from(&terms);
+        (self.qp, self.limits) = (terms.qp, ReadLimits::from(&terms));
         Ok(Offer { terms, psn: self.recv_psn })
     }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 
 use adverb_abi::rdmacm::*;
 use adverb_verbs::cm::{self, EventKind, ReadLimits};
-use adverb_verbs::{Error, QpType, Result, ensure};
+use adverb_verbs::{Error, QpType, Result, Transport, ensure};
 
 use super::channel::Channel;
 use super::connect::Party;
@@ -168,7 +168,9 @@ impl Event {
     fn take_response(&mut self, channel: &dyn cm::Channel) {
         let id = self.id;
         lock(&id.terms).remote_ece = self.inner.parameters.ece;
-        if !field!(id.qp).get().is_null() {
+        // An iWARP device readies any QP itself, so its program hears of no response.
+        let is_iwarp = id.device().is_ok_and(|device| device.transport == Transport::Iwarp);
+        if is_iwarp || !field!(id.qp).get().is_null() {
             let outcome = Party::of(&id).step(channel, |step| step.establish());
             id.connected.store(outcome.is_ok(), Relaxed);
             id.failed.store(outcome.is_err(), Relaxed);

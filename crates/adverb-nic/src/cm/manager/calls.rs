@@ -32,16 +32,19 @@ impl<N: Network> Manager<N> {
         Ok(())
     }
 
+    pub fn connection(&mut self, id: Id) -> Result<&mut Connection> {
+        // Programs disconnect whatever they have as they clean up.
+        let idle = || Error::invalid("the id has neither sent nor received a request").routine();
+        Ok(&mut self.endpoint(id)?.call.as_mut().ok_or_else(idle)?.connection)
+    }
+
     /// Applies one of the program's calls to the identifier's connection.
     pub fn act(
         &mut self,
         id: Id,
         action: impl FnOnce(&mut Connection) -> Result<Step>,
     ) -> Result<()> {
-        // Programs disconnect whatever they have as they clean up.
-        let idle = || Error::invalid("the id has neither sent nor received a request").routine();
-        let call = self.endpoint(id)?.call.as_mut().ok_or_else(idle)?;
-        let step = action(&mut call.connection)?;
+        let step = action(self.connection(id)?)?;
         self.apply(id, step);
         Ok(())
     }
