@@ -19,6 +19,8 @@ pub struct Endpoint<Peer> {
     pub source: Option<Address>,
     pub destination: Option<Address>,
     pub call: Option<Call<Peer>>,
+    /// When its latest timer is, or was, due.
+    pub timer: Option<Instant>,
     pub traffic_class: u8,
     pub reuse_address: bool,
     pub ipv6_only: bool,
@@ -65,6 +67,7 @@ impl<Peer> Endpoint<Peer> {
             source: None,
             destination: None,
             call: None,
+            timer: None,
             traffic_class: 0,
             reuse_address: false,
             ipv6_only: false,

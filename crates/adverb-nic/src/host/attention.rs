@@ -87,6 +87,12 @@ impl Pulse {
             epoll::modify(&self.epoll, file, source.into(), EventFlags::IN | EventFlags::ONESHOT);
     }
 
+    /// From now on, also reports when a file that is watched has room.
+    pub fn watch_room(&self, file: impl AsFd, source: Source) {
+        // It allocates nothing, and so does not fail.
+        let _ = epoll::modify(&self.epoll, file, source.into(), EventFlags::OUT | EventFlags::ET);
+    }
+
     /// Sleeps until something happens, or for `nanoseconds` rounded up to a millisecond.
     pub fn wait(&self, events: &mut Vec<Event>, nanoseconds: u64) -> impl Iterator<Item = Source> {
         const HOUR: u64 = 3_600_000_000_000;

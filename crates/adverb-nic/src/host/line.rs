@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use super::attention::{Pulse, Source};
 use super::message::Message;
 use crate::fabric::socket;
 use crate::sys::fork::PrivateFd;
@@ -17,6 +18,8 @@ pub struct Line {
     pub incoming: Option<PrivateFd>,
     /// What wakes the other's service thread.
     pub bell: Option<PrivateFd>,
+    /// What hears of the outgoing socket, and by which name.
+    pub watcher: Option<(Arc<Pulse>, Source)>,
     backlog: VecDeque<(Vec<u8>, Vec<Enclosure>)>,
 }
 
@@ -36,7 +39,11 @@ impl Line {
                 &Vec::from_iter(enclosures.iter().map(|file| file.as_fd())),
             ) {
                 Ok(true) => {}
-                Ok(false) => return,
+                Ok(false) => {
+                    // Only now is it worth a thread's waking each time that the other side reads.
+                    self.watcher.iter().for_each(|(pulse, name)| pulse.watch_room(outgoing, *name));
+                    return;
+                }
                 Err(_) if self.has_hung_up() => {}
                 Err(error) => {
                     log::warn!("the link to another process is lost: sending: {error}");

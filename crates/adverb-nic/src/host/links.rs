@@ -92,11 +92,12 @@ impl Engine {
 
     fn add_peer(&mut self, node: NodeId, outgoing: Option<PrivateFd>) -> io::Result<PeerId> {
         let (pulse, (outbound, file)) = (&self.attention.pulse, Producer::create()?);
+        let source = Source::Peer(self.peers.vacancy());
         if let Some(outgoing) = &outgoing {
-            pulse.watch(outgoing, Source::Peer(self.peers.vacancy()), EventFlags::OUT)?;
+            pulse.watch(outgoing, source, EventFlags::HUP)?;
         }
         let mut peer = Peer::new(node, outbound);
-        peer.line.outgoing = outgoing;
+        (peer.line.outgoing, peer.line.watcher) = (outgoing, Some((pulse.clone(), source)));
         let beacon = self
             .published
             .as_ref()

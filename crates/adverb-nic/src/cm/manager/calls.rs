@@ -133,7 +133,7 @@ impl<N: Network> Manager<N> {
         match call.request.as_ref().map(|request| now - request.first_sent) {
             Some(waited) if waited < GRACE => {
                 let pause = (waited / 2).max(SHORTEST_PAUSE).min(GRACE - waited);
-                self.timers.insert((now + pause, id, Timer::Repeat));
+                self.set_timer(id, now + pause, Timer::Repeat);
             }
             _ => self.lose_peer(id, RejectReason::NO_LISTENER),
         }
@@ -197,13 +197,14 @@ impl<N: Network> Manager<N> {
                 Event { kind, id, token: Token::default(), status, parameters, destination };
             self.notices.push_back(Notice { to: id, event });
         }
-        if step.timewait {
-            self.timers.insert((self.network.now() + TIMEWAIT, id, Timer::Timewait));
-        }
-        step.send.is_none_or(|body| {
+        let delivered = step.send.is_none_or(|body| {
             let message = Message { client: call.client, from_client: call.is_client, body };
             call.peer.is_some_and(|peer| self.network.send(peer, &message).is_ok())
-        })
+        });
+        if step.timewait {
+            self.set_timer(id, self.network.now() + TIMEWAIT, Timer::Timewait);
+        }
+        delivered
     }
 
     fn psn(&self) -> Psn {

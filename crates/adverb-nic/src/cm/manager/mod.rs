@@ -3,7 +3,7 @@
 mod addressing;
 mod calls;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::hash::Hash;
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -65,11 +65,11 @@ pub struct Manager<N: Network> {
     ports: HashMap<Port, Vec<Id>>,
     /// The server's end of each connection, by its client.
     servers: HashMap<(N::Peer, Id), Id>,
-    timers: BTreeSet<(Instant, Id, Timer)>,
+    /// An identifier has one at most.
+    timers: BTreeMap<(Instant, Id), Timer>,
     notices: VecDeque<Notice>,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     /// It is time to look for a listener again.
     Repeat,
@@ -94,7 +94,7 @@ impl<N: Network> Manager<N> {
             last_id: Id(0),
             ports: HashMap::new(),
             servers: HashMap::new(),
-            timers: BTreeSet::new(),
+            timers: BTreeMap::new(),
             notices: VecDeque::new(),
         }
     }
@@ -106,7 +106,9 @@ impl<N: Network> Manager<N> {
     pub fn destroy(&mut self, id: Id) {
         self.hang_up(id);
         self.unbind(id);
-        self.endpoints.remove(&id);
+        if let Some(due) = self.endpoints.remove(&id).and_then(|endpoint| endpoint.timer) {
+            self.timers.remove(&(due, id));
+        }
     }
 
     /// Ends the connections of the identifiers that have a device, and tells those that it is gone.
@@ -137,16 +139,15 @@ impl<N: Network> Manager<N> {
 
     /// When [`expire`](Self::expire) next has work.
     pub fn deadline(&self) -> Option<Instant> {
-        self.timers.first().map(|&(deadline, ..)| deadline)
+        self.timers.keys().next().map(|&(deadline, _)| deadline)
     }
 
     pub fn expire(&mut self) {
         let now = self.network.now();
-        while self.deadline().is_some_and(|deadline| deadline <= now) {
-            match self.timers.pop_first().filter(|(_, id, _)| self.endpoints.contains_key(id)) {
-                Some((_, id, Timer::Repeat)) => self.send_request(id),
-                Some((_, id, Timer::Timewait)) => self.notify(id, EventKind::TimewaitExit),
-                None => {}
+        while let Some(entry) = self.timers.first_entry().filter(|entry| entry.key().0 <= now) {
+            match entry.remove_entry() {
+                ((_, id), Timer::Repeat) => self.send_request(id),
+                ((_, id), Timer::Timewait) => self.notify(id, EventKind::TimewaitExit),
             }
         }
     }
@@ -154,7 +155,10 @@ impl<N: Network> Manager<N> {
     /// Whether it remembers nothing of any identifier.
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.endpoints.is_empty() && self.ports.is_empty() && self.servers.is_empty()
+        self.endpoints.is_empty()
+            && self.ports.is_empty()
+            && self.servers.is_empty()
+            && self.timers.is_empty()
     }
 
     /// Handles are not reused until they wrap, so a late message finds no stranger.
@@ -168,6 +172,14 @@ impl<N: Network> Manager<N> {
         }
         self.endpoints.insert(self.last_id, endpoint);
         Ok(self.last_id)
+    }
+
+    fn set_timer(&mut self, id: Id, due: Instant, timer: Timer) {
+        let Some(endpoint) = self.endpoints.get_mut(&id) else { return };
+        if let Some(earlier) = endpoint.timer.replace(due) {
+            self.timers.remove(&(earlier, id));
+        }
+        self.timers.insert((due, id), timer);
     }
 
     fn notify(&mut self, id: Id, kind: EventKind) {
