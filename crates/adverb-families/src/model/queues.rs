@@ -134,7 +134,7 @@ impl<H: Hardware> Machine<H> {
     pub(super) fn fetch_sends(&mut self, handle: usize) {
         let mut count = 0;
         while let Some(qp) = self.qps.get_mut(handle)
-            && !matches!(qp.state, QpState::Reset | QpState::Init | QpState::Rtr)
+            && qp.has_started()
             && let Some(fetched) = qp.rings.next_send(&self.hardware, &mut qp.standins)
         {
             self.watch.stir();
@@ -253,6 +253,18 @@ impl<H: Hardware> Machine<H> {
             self.outlets
                 .raise(AsyncEvent { subject: subject(source.token), ..event }, Some(source));
         }
+    }
+}
+
+impl<H: Hardware> Qp<H> {
+    /// Whether it has reached RTS. On iWARP a connection takes it there without the driver.
+    #[inline]
+    fn has_started(&mut self) -> bool {
+        let is_early = |state| matches!(state, QpState::Reset | QpState::Init | QpState::Rtr);
+        if is_early(self.state) && self.nic.query().is_ok_and(|now| now.state == QpState::Rts) {
+            self.state = QpState::Rts;
+        }
+        !is_early(self.state)
     }
 }
 
