@@ -139,8 +139,14 @@ impl Engine {
     pub(super) fn promise_resume(&mut self, index: QpIndex, id: PeerId, frame: &Frame) {
         let endpoint = &mut self.qps[index];
         if endpoint.responder.promised.replace((id, frame.reply(Op::Resume))).is_none() {
-            self.retries.unready.entry(endpoint.qp.parts.receive_queue).or_default().push(index);
+            self.await_receive(index);
         }
+    }
+
+    /// Has the next receive that a queue pair gets keep its promise, to this host or to another.
+    pub fn await_receive(&mut self, index: QpIndex) {
+        let queue = self.qps[index].qp.parts.receive_queue;
+        self.retries.unready.entry(queue).or_default().push(index);
     }
 
     /// Lets in the messages that were waiting for `queue` to get a receive.
@@ -164,6 +170,7 @@ impl Engine {
             {
                 self.reply_at_once(id, resume);
             }
+            self.invite_remote(index);
         }
     }
 

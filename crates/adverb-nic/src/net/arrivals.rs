@@ -9,7 +9,7 @@ use super::roce::{Dropped, datagram};
 use super::steering::Lane;
 use crate::engine::Engine;
 use crate::fabric::Claim;
-use crate::host::{Notice, Pace};
+use crate::host::Notice;
 use crate::objects::cq::clock;
 use crate::objects::qp::QpIndex;
 use crate::sys::span::Span;
@@ -26,7 +26,6 @@ struct Arrival<'a> {
     place: u16,
     /// Whether another process got it first.
     forwarded: bool,
-    pace: Pace,
     now: u64,
 }
 
@@ -51,7 +50,7 @@ impl<'a> Arrival<'a> {
 impl Engine {
     /// Returns whether more may be waiting.
     #[inline]
-    pub(super) fn take_packets(&mut self, pace: Pace) -> bool {
+    pub(super) fn take_packets(&mut self) -> bool {
         let net = self.net();
         let Some(mut inbox) = net.inbox.take() else { return false };
         let count = net.port.socket.receive(&mut inbox);
@@ -59,7 +58,7 @@ impl Engine {
             self.watch.quiet_polls = 0;
             let ((flow, packets), now) = (inbox.batch(slot), clock());
             for (bytes, place) in packets.zip(0..=u16::MAX) {
-                let arrival = Arrival { flow, bytes, place, forwarded: false, pace, now };
+                let arrival = Arrival { flow, bytes, place, forwarded: false, now };
                 match self.take_arrival(arrival) {
                     Ok(()) => {}
                     Err(Dropped::Unexpected) => self.fabric.counters().discarded.add(1),
@@ -111,7 +110,7 @@ impl Engine {
         packet: &Packet,
         len: usize,
     ) -> Result<(), Dropped> {
-        let Arrival { flow, pace, now, .. } = arrival;
+        let Arrival { flow, now, .. } = arrival;
         let (payload, is_request) = (arrival.payload(packet, len), !packet.op.is_response());
         self.fabric.counters().received.add(len);
         if packet.service == Service::Xrc && is_request {
@@ -119,7 +118,7 @@ impl Engine {
         }
         if packet.service == Service::Srd && is_request {
             if !completes_receive(packet) {
-                self.note_one_sided(pace);
+                self.watch.note_one_sided(packet.place.is_last());
             }
             return self.take_from_run(&flow, packet, payload, now);
         }
@@ -129,21 +128,25 @@ impl Engine {
         }
         let taken = self
             .drive(index, now, |connection, turn| connection.receive(turn, &flow, packet, payload));
-        self.note_traffic(index, packet, pace);
+        self.note_traffic(index, packet);
         taken.unwrap_or(Err(Dropped::Unexpected))
     }
 
-    fn note_traffic(&mut self, index: QpIndex, packet: &Packet, pace: Pace) {
+    fn note_traffic(&mut self, index: QpIndex, packet: &Packet) {
         self.list(index);
         let endpoint = &mut self.qps[index];
         let is_idle = endpoint.qp.sq.is_idle();
         let Some(remote) = endpoint.remote() else { return };
         if packet.op.is_response() {
             self.attention.streaming |= !is_idle;
+        } else if remote.connection.responder.is_unready() {
+            if !std::mem::replace(&mut remote.promised, true) {
+                self.await_receive(index);
+            }
         } else if completes_receive(packet) {
             remote.addressed = remote.run.is_none();
         } else {
-            self.note_one_sided(pace);
+            self.watch.note_one_sided(packet.place.is_last());
         }
     }
 

@@ -35,6 +35,15 @@ pub struct Watch {
     armed: bool,
     /// How many more times it may, for a program that seems to be polling.
     vigilance: u8,
+    /// If this look has found one-sided traffic, whether the last of that ended a message.
+    one_sided: Option<bool>,
+}
+
+impl Watch {
+    /// Something has come that no completion will tell the program of.
+    pub(super) fn note_one_sided(&mut self, is_whole: bool) {
+        self.one_sided = Some(is_whole);
+    }
 }
 
 impl Endpoint {
@@ -75,7 +84,13 @@ impl Engine {
         if pace == Pace::Polling && polls > LULL && !polls.is_multiple_of(GLANCE) {
             return;
         }
-        if self.net.is_some() { self.exchange_packets(pace) } else { self.exchange_bytes(pace) }
+        match self.net {
+            Some(_) => self.exchange_packets(pace),
+            None => self.exchange_bytes(),
+        }
+        if let (Some(is_whole), Pace::Thorough) = (self.watch.one_sided.take(), pace) {
+            self.expect_more(is_whole);
+        }
     }
 
     /// Does what has fallen due by `now`, and sets the alarm for the rest.
@@ -111,12 +126,13 @@ impl Engine {
         (self.watch.armed, self.watch.vigilance) = (false, self.watch.vigilance.saturating_sub(1));
     }
 
-    /// Something has come that no completion will tell the program of.
-    pub(super) fn note_one_sided(&mut self, pace: Pace) {
-        self.attention.streaming = true;
-        if pace == Pace::Thorough {
-            self.watch.vigilance = VIGILANCE;
-        }
+    /// The service thread has served one-sided traffic, and may spin for more. But a program that has
+    /// polled since the last is running, and may need that thread's processor to see a whole write.
+    fn expect_more(&mut self, is_whole: bool) {
+        let pulse = &self.attention.pulse;
+        let is_awaited = is_whole && (pulse.take_stirred() || pulse.is_attended());
+        self.attention.streaming |= !is_awaited;
+        self.watch.vigilance = VIGILANCE;
     }
 
     /// What is readable when the network has work.

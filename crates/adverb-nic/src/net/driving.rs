@@ -28,6 +28,8 @@ pub struct Remote {
     pub(super) conversing: bool,
     /// Whether a message has come since its program last polled in vain.
     pub(super) addressed: bool,
+    /// Whether its peer is to be told when it gets a receive.
+    pub(super) promised: bool,
 }
 
 impl Remote {
@@ -41,6 +43,7 @@ impl Remote {
             listed: false,
             conversing: false,
             addressed: false,
+            promised: false,
         }
     }
 
@@ -123,6 +126,15 @@ impl Engine {
         })
     }
 
+    /// A queue pair has got a receive. If another host's send found none, that may now come again.
+    pub fn invite_remote(&mut self, index: QpIndex) {
+        let remote = self.qps.find_mut(index).and_then(Endpoint::remote);
+        if remote.is_some_and(|remote| std::mem::take(&mut remote.promised)) {
+            self.drive(index, clock(), |connection, turn| connection.responder.invite(turn));
+            self.net().outbox.flush();
+        }
+    }
+
     /// Sends the acknowledgements that were waiting for the program's replies.
     pub fn acknowledge_all(&mut self) {
         if self.net.is_some() {
@@ -135,7 +147,7 @@ impl Engine {
         // The program did not answer, so no acknowledgement waits for it any longer.
         self.speak_all(false);
         for _ in 0..if pace == Pace::Polling { 1 } else { 16 } {
-            let more = self.take_packets(pace);
+            let more = self.take_packets();
             self.speak_all(pace == Pace::Polling && self.attention.will_poll());
             if !more {
                 return;

@@ -12,7 +12,7 @@ use rustix::event::epoll::{self, EventFlags};
 use super::iwarp::{Conversation, Turn};
 use super::streams::{News, Stage, Stream, StreamId, Streams};
 use crate::engine::Engine;
-use crate::host::{Notice, Pace};
+use crate::host::Notice;
 use crate::objects::cq::clock;
 
 /// The most batches that one stream sends in a turn.
@@ -23,9 +23,9 @@ const STALL_CHECK: u64 = 1_000_000;
 
 impl Engine {
     /// Serves the sockets that are ready.
-    pub(super) fn exchange_bytes(&mut self, pace: Pace) {
+    pub(super) fn exchange_bytes(&mut self) {
         let streams = self.streams();
-        let (mut room, mut one_sided) = ([MaybeUninit::uninit(); 32], false);
+        let mut room = [MaybeUninit::uninit(); 32];
         let ready = epoll::wait(&streams.epoll, &mut room, Some(&Timespec::default()));
         let events = ready.map(|(events, _)| events).unwrap_or_default().iter();
         let stalled =
@@ -38,11 +38,10 @@ impl Engine {
                 self.admit_clients(id);
                 continue;
             }
-            one_sided |= flags != EventFlags::OUT && self.read_stream(id);
+            if flags != EventFlags::OUT {
+                self.read_stream(id);
+            }
             self.pump(id);
-        }
-        if one_sided {
-            self.note_one_sided(pace);
         }
     }
 
@@ -118,26 +117,22 @@ impl Engine {
         }
     }
 
-    /// Takes what has come. Returns whether any of it was one-sided.
-    pub(super) fn read_stream(&mut self, id: StreamId) -> bool {
-        let Some(stream) = self.streams().all.get_mut(&id) else { return false };
+    /// Takes what has come.
+    pub(super) fn read_stream(&mut self, id: StreamId) {
+        let Some(stream) = self.streams().all.get_mut(&id) else { return };
         let outcome = if stream.stalled_since.is_some() { Ok(0) } else { stream.fill() };
         let stage = stream.stage;
         match outcome {
             Ok(0) => {}
             Ok(len) => self.fabric.counters().received.add(len),
-            Err(error) => {
-                self.end_stream(id, error);
-                return false;
-            }
+            Err(error) => return self.end_stream(id, error),
         }
         match stage {
-            Stage::Open => return self.take_frames(id),
+            Stage::Open => self.take_frames(id),
             Stage::Accepted | Stage::Calling => self.take_greeting(id),
             Stage::Deciding => {}
             Stage::Closing => self.stream(id).filled = 0,
         }
-        false
     }
 
     fn take_greeting(&mut self, id: StreamId) {
@@ -167,21 +162,24 @@ impl Engine {
         }
     }
 
-    fn take_frames(&mut self, id: StreamId) -> bool {
+    fn take_frames(&mut self, id: StreamId) {
         let since = self.stream(id).stalled_since;
         let patient = since.is_none_or(|since| clock() < since + STALL);
         let taken = self
             .converse(id, |conversation, turn, input| conversation.consume(turn, input, patient));
         let stream = self.streams().all.get_mut(&id).filter(|stream| stream.stage == Stage::Open);
-        let (Some(taken), Some(stream)) = (taken, stream) else { return false };
+        let (Some(taken), Some(stream)) = (taken, stream) else { return };
         stream.discard(taken.len);
+        let is_whole = taken.is_whole && stream.filled == 0;
         stream.stalled_since =
             taken.stalled.then(|| since.filter(|_| taken.len == 0).unwrap_or_else(clock));
         if taken.stalled && !self.streams().stalled.contains(&id) {
             self.streams().stalled.push(id);
             self.attention.alarm(clock() + STALL_CHECK);
         }
-        taken.unannounced
+        if taken.unannounced {
+            self.watch.note_one_sided(is_whole);
+        }
     }
 
     /// Runs a step of the protocol, with the input, if the stream is open.

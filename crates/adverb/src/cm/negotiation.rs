@@ -10,7 +10,7 @@ use adverb_verbs::cm::{
 use adverb_verbs::{QpAttributes, QpMask, QpType};
 
 use super::{Incoming, Watcher};
-use crate::qp::Link;
+use crate::qp::{Link, MIN_RNR_TIMER};
 use crate::wait::Awaited;
 use crate::{Error, Result};
 
@@ -121,7 +121,9 @@ impl<'a> Negotiation<'a> {
     ) -> Result<()> {
         let modify = |attributes: &QpAttributes, mask: QpMask| {
             let access = attributes.access & self.link.settings.access;
-            self.link.raw.modify(&QpAttributes { access, ..*attributes }, mask)
+            // A connection manager leaves the timer at zero, which stands for 655 ms.
+            let attributes = QpAttributes { access, min_rnr_timer: MIN_RNR_TIMER, ..*attributes };
+            self.link.raw.modify(&attributes, mask)
         };
         Ok(step(Handshake {
             channel: &*self.channel,

@@ -17,7 +17,7 @@ use crate::error::destroyed;
 use crate::{Device, Endpoint, Error, Result};
 
 /// 0.64 ms: how long a peer waits before it retries a send that found no receive.
-const MIN_RNR_TIMER: u8 = 12;
+pub(crate) const MIN_RNR_TIMER: u8 = 12;
 
 /// A queue pair of any type, without the means to post to it.
 pub struct Link {

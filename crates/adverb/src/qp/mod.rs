@@ -14,7 +14,7 @@ pub(crate) use datagram::AddressHandle;
 pub use datagram::Route;
 pub(crate) use directory::Directory;
 pub use endpoint::Endpoint;
-pub(crate) use link::Link;
+pub(crate) use link::{Link, MIN_RNR_TIMER};
 pub use srq::SharedReceiveQueue;
 pub use transport::{
     Acknowledged, Connected, Datagram, Rc, Receiving, Reliable, Srd, Transport, Uc, Ud, Xrc,

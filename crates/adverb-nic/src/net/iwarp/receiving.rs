@@ -23,6 +23,8 @@ pub struct Taken {
     pub stalled: bool,
     /// Whether any was one-sided, so that no completion tells the program of it.
     pub unannounced: bool,
+    /// Whether the last ended its message.
+    pub is_whole: bool,
 }
 
 enum Refusal {
@@ -71,6 +73,7 @@ impl Conversation {
         taken.unannounced |= is_one_sided || !segment.last;
         self.take(turn, &segment, Span::from(rest).part(segment.payload_offset(), len))?;
         taken.len += segment.len(len);
+        taken.is_whole = segment.last;
         Ok(true)
     }
 

@@ -4,7 +4,7 @@ use adverb_verbs::{Failure, Operation, RNR_RETRY_FOREVER, Status, rnr_delay};
 use adverb_wire::roce::{Op, Packet, Syndrome};
 
 use super::requester::{Requester, Rest, is_answered};
-use super::{Dropped, Turn, distance, is_sending};
+use super::{Dropped, Turn, after, distance, is_sending};
 use crate::objects::qp::Qp;
 use crate::sys::span::Span;
 
@@ -42,11 +42,14 @@ impl Requester {
     ) -> Result<(), Dropped> {
         let ahead = distance(turn.psn(self.oldest.packet), response.psn);
         let packet = self.oldest.packet + u64::from(ahead);
+        let is_ack = (response.op, response.syndrome) == (Op::Acknowledge, Syndrome::Ack);
+        if is_ack && after(response.psn, 1) == turn.psn(self.oldest.packet) {
+            self.end_pause(turn);
+        }
         if !is_sending(turn.qp) || packet >= self.front.packet {
             // An acknowledgement is repeated for each duplicate request.
             return if response.op == Op::Acknowledge { Ok(()) } else { Err(Dropped::Unexpected) };
         }
-        let is_ack = (response.op, response.syndrome) == (Op::Acknowledge, Syndrome::Ack);
         let before = self.oldest.packet;
         // Every response acknowledges the requests before its own, but cannot answer them.
         let reached = self.acknowledge(turn, packet + u64::from(is_ack));
@@ -148,6 +151,16 @@ impl Requester {
         self.rnr_tries = self.rnr_tries.saturating_add(1);
         self.paused_until = Some(turn.now + rnr_delay(timer).as_nanos() as u64);
         self.go_back(turn.qp);
+    }
+
+    /// The peer may have a receive now. A wait that is cut short counts as no try, and the window
+    /// shrinks so that a slow program is not sent all of it for each receive that it posts.
+    fn end_pause<W>(&mut self, turn: &Turn<'_, W>) {
+        if turn.run.is_none() && self.paused_until.take().is_some() {
+            self.rnr_tries = self.rnr_tries.saturating_sub(1);
+            self.timer.restart(turn.now);
+            self.window.shrink();
+        }
     }
 
     fn go_back(&mut self, qp: &Qp) {

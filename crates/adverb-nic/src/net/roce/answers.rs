@@ -32,6 +32,19 @@ impl Responder {
         self.verdict.is_some() || !self.answers.is_empty()
     }
 
+    /// Whether it is about to say that a request found no receive.
+    pub fn is_unready(&self) -> bool {
+        matches!(self.verdict, Some((_, Syndrome::NotReady(_))))
+    }
+
+    /// Says that it has a receive now, by repeating its last acknowledgement unasked, as a responder
+    /// that has new credits may (section 9.7.7.2). A requester that ignores this waits out its timer.
+    pub fn invite(&mut self, turn: &mut Turn<'_, impl Wire>) {
+        self.reply(turn);
+        self.verdict.get_or_insert((after(self.expected(), !0), Syndrome::Ack));
+        self.reply(turn);
+    }
+
     /// Sends all that it owes, for a responder that gets no later turn.
     pub fn reply_in_full(&mut self, turn: &mut Turn<'_, impl Wire>) {
         while self.owes() {

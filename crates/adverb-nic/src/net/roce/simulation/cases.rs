@@ -126,6 +126,26 @@ fn a_send_that_never_finds_a_receive_is_tried_as_often_as_asked() {
 }
 
 #[test]
+fn a_receive_that_is_posted_ends_the_wait_for_it_and_costs_no_try() {
+    // This timer stands for 655 ms.
+    let mut world = reliable(Weather::default(), |qp| (qp.min_rnr_timer, qp.rnr_retry) = (0, 1));
+    world.ends[0].post(0, Operation::Send, 0, 8);
+    for has_receive in [false, false, true] {
+        while world.ends[0].connection.requester.paused_until.is_none() {
+            assert!(world.step());
+        }
+        if has_receive {
+            world.ends[1].post_receive(0, 0, 8);
+        }
+        world.ends[1].act(world.now, |connection, turn| connection.responder.invite(turn));
+        world.step();
+    }
+    world.settle();
+    assert_eq!(world.ends[0].poll(false).unwrap().status, Status::Success);
+    assert!(world.now < 1000 * MICROSECOND, "{}", world.now);
+}
+
+#[test]
 fn a_refusal_fails_both_ends_with_its_status() {
     type Request = fn(&End) -> Operation;
     let cases: [(Request, _, _); 4] = [
