@@ -6,11 +6,14 @@
 
 pub mod cm;
 mod cursor;
+mod draft;
 pub mod ethernet;
 pub mod iwarp;
 pub mod roce;
 
 use std::fmt;
+
+pub use self::draft::{Crc, Draft, Folded};
 
 /// Why bytes are not a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

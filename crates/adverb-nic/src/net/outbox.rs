@@ -4,12 +4,12 @@
 use std::sync::Arc;
 
 use adverb_verbs::{Gid, QpNumber};
+use adverb_wire::Draft;
 use adverb_wire::roce::{Flow, Packet};
 
 use super::roce::Wire;
 use crate::fabric::Fabric;
 use crate::objects::grant::Denial;
-use crate::sys::span::Span;
 use crate::sys::udp::{BATCH_BYTES, BATCH_PACKETS, Udp};
 
 pub struct Outbox {
@@ -90,7 +90,7 @@ impl Wire for Outbox {
         flow: &Flow,
         packet: &Packet,
         len: usize,
-        fill: impl FnOnce(Span<'_>) -> Result<(), Denial>,
+        fill: impl FnOnce(&mut Draft<'_>) -> Result<(), Denial>,
     ) -> Result<(), Denial> {
         let (flow, size) = (Flow { source_port: self.port, ..*flow }, packet.len(len));
         // The receiver's kernel steers a batch by its first packet.
@@ -105,9 +105,9 @@ impl Wire for Outbox {
             self.flush();
         }
         let (start, id) = self.batch.as_ref().map_or((0, 0), |batch| (batch.len, batch.packets));
-        let bytes = &mut self.bytes[start..][..size];
-        fill(packet.write(len, bytes).into())?;
-        flow.seal(id, bytes);
+        let mut draft = flow.draft(id, packet, len, &mut self.bytes[start..]);
+        fill(&mut draft)?;
+        draft.seal();
         let batch = self.batch.get_or_insert(Batch {
             flow,
             destination,

@@ -1,11 +1,44 @@
 //! What RoCE and iWARP do alike with requests and receives.
 
-use adverb_verbs::{Completion, CompletionFlags, CompletionOpcode, Failure, Status};
+use adverb_verbs::{Access, Completion, CompletionFlags, CompletionOpcode, Failure, Status};
+use adverb_wire::Draft;
 use adverb_wire::roce::{Op, Rider};
 
 use crate::objects::Objects;
-use crate::objects::keys::KeyIndex;
+use crate::objects::grant::Denial;
+use crate::objects::keys::{KeyIndex, Keys};
+use crate::objects::place::Place;
 use crate::objects::qp::Qp;
+use crate::sys::fold;
+use crate::sys::span::Span;
+
+/// Fills the payload of `draft` with that of the request at `position`, from `offset` on.
+#[inline]
+pub fn gather(
+    qp: &mut Qp,
+    keys: &Keys,
+    position: u32,
+    offset: usize,
+    draft: &mut Draft<'_>,
+) -> Result<(), Denial> {
+    let (len, pd, is_inline) = (draft.room().len(), qp.parts.pd, qp.sq.inline(position).is_some());
+    match qp.sq.sges(position) {
+        [only] if len != 0 && !is_inline => {
+            read(keys.local(pd, only, Access::empty())?.part(offset, len), draft)
+        }
+        _ => qp.sq.gather_at(position, keys, pd, offset, Span::from(draft.room())),
+    }
+}
+
+/// Fills the payload of `draft` from `place`, which has the same length.
+#[inline]
+pub fn read(place: Place<'_>, draft: &mut Draft<'_>) -> Result<(), Denial> {
+    match place.span() {
+        Some(span) => fold::fill(draft, span),
+        None => place.read(Span::from(draft.room()))?,
+    }
+    Ok(())
+}
 
 /// Carries out and completes the bind or the invalidation that is next on an idle queue pair.
 /// Returns the key that it changed.

@@ -3,6 +3,7 @@
 pub mod conduit;
 mod control;
 pub mod file_size;
+pub mod fold;
 pub mod fork;
 pub mod interfaces;
 pub mod lifeline;

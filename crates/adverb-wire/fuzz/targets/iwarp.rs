@@ -16,9 +16,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     frame.resize(frame.len().next_multiple_of(4) + 4, 0);
     Segment::seal(&mut frame);
     if let Ok((segment, payload)) = Segment::parse(&frame) {
-        let mut again = vec![0; segment.len(payload.len())];
-        segment.write(payload.len(), &mut again).copy_from_slice(payload);
-        Segment::seal(&mut again);
+        let again = segment.encode(payload);
         assert_eq!((again.len(), Segment::parse(&again)), (frame.len(), Ok((segment, payload))));
     }
 });

@@ -8,9 +8,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let flow = Flow::new([192, 0, 2, 1].into(), 49152, [192, 0, 2, 2].into());
     let _ = flow.verify(0, bytes);
     if let Ok((packet, payload)) = Packet::parse(bytes) {
-        let mut again = vec![0; packet.len(payload.len())];
-        packet.write(payload.len(), &mut again).copy_from_slice(payload);
-        flow.seal(bytes.len() as u16, &mut again);
+        let again = flow.encode(bytes.len() as u16, &packet, payload);
         assert_eq!(flow.verify(0, &again), Ok(()));
         assert_eq!(Packet::parse(&again), Ok((packet, payload)));
         assert_eq!(&bytes[packet.payload_offset()..][..payload.len()], payload);

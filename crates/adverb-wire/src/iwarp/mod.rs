@@ -8,12 +8,11 @@ mod cause;
 mod greeting;
 
 use adverb_verbs::{Key, RemoteAddress};
-use crc_fast::CrcAlgorithm;
 
 pub use self::cause::Cause;
 pub use self::greeting::{Greeting, Opener};
-use crate::Malformed;
 use crate::cursor::{Reader, Writer};
+use crate::{Crc, Draft, Malformed};
 
 const TAGGED: u8 = 0x80;
 const LAST: u8 = 0x40;
@@ -117,14 +116,38 @@ impl Segment {
         }
     }
 
-    /// Writes its headers and padding to `bytes`, and returns the room for the payload.
-    /// [`seal`](Self::seal) finishes it.
+    /// Starts a frame in `bytes` that will have `payload` bytes of payload.
     ///
     /// # Panics
     ///
     /// If `bytes` is shorter than [`len`](Self::len), or the frame would exceed 64 KiB.
     #[inline]
-    pub fn write<'a>(&self, payload: usize, bytes: &'a mut [u8]) -> &'a mut [u8] {
+    pub fn draft<'a>(&self, payload: usize, bytes: &'a mut [u8]) -> Draft<'a> {
+        let (bytes, start) = (&mut bytes[..self.len(payload)], self.payload_offset());
+        self.write(payload, bytes);
+        Draft::new(bytes, start..start + payload, Crc::Castagnoli, (0, 0))
+    }
+
+    /// A whole frame.
+    pub fn encode(&self, payload: &[u8]) -> Vec<u8> {
+        let mut bytes = vec![0; self.len(payload.len())];
+        let mut draft = self.draft(payload.len(), &mut bytes);
+        draft.room().copy_from_slice(payload);
+        draft.seal();
+        bytes
+    }
+
+    /// Writes the CRC of a frame that was made by hand into its last bytes.
+    ///
+    /// # Panics
+    ///
+    /// If it is too short to be a frame.
+    pub fn seal(frame: &mut [u8]) {
+        Draft::new(frame, 0..0, Crc::Castagnoli, (0, 0)).seal();
+    }
+
+    #[inline]
+    fn write(&self, payload: usize, bytes: &mut [u8]) {
         let (mut out, queue) = (Writer(bytes), self.message.queue());
         out.u16((self.payload_offset() - 2 + payload).try_into().expect("a frame is under 64 KiB"));
         let flags = if queue.is_none() { TAGGED } else { 0 } | if self.last { LAST } else { 0 };
@@ -149,20 +172,7 @@ impl Segment {
             Message::Immediate { data, .. } => out.bytes(&data),
             Message::Terminate(cause) => out.u32(u32::from(cause.0) << 16),
         }
-        let (room, rest) = out.0.split_at_mut(payload);
-        rest[..payload.wrapping_neg() % 4].fill(0);
-        room
-    }
-
-    /// Writes the CRC of a frame into its last bytes.
-    ///
-    /// # Panics
-    ///
-    /// If it is too short to be a frame.
-    #[inline]
-    pub fn seal(frame: &mut [u8]) {
-        let (body, crc) = frame.split_last_chunk_mut().expect("it is a frame");
-        *crc = crc32c(body);
+        out.0[payload..][..payload.wrapping_neg() % 4].fill(0);
     }
 
     /// Reads and checks the frame at the start of a stream, and returns its payload.
@@ -171,7 +181,7 @@ impl Segment {
         let end = 2 + usize::from(u16::from_be_bytes(Reader(bytes).array()?));
         let (body, rest) =
             bytes.split_at_checked(end.next_multiple_of(4)).ok_or(Malformed::Truncated)?;
-        if Reader(rest).array()? != crc32c(body) {
+        if Reader(rest).array()? != Crc::Castagnoli.extend(0, body).to_le_bytes() {
             return Err(Malformed::Checksum);
         }
         let mut input = Reader(&body[2..end]);
@@ -230,9 +240,4 @@ impl Writer<'_> {
         self.u32(at.key.0);
         self.u64(at.address);
     }
-}
-
-#[inline]
-fn crc32c(bytes: &[u8]) -> [u8; CRC_LEN] {
-    (crc_fast::checksum(CrcAlgorithm::Crc32Iscsi, bytes) as u32).to_le_bytes()
 }

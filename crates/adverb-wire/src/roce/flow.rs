@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use adverb_verbs::{Gid, internet_checksum};
 
-use super::{BTH_LEN, ICRC_LEN, PORT, Packet, icrc};
-use crate::Malformed;
+use super::{BTH_LEN, PORT, Packet, icrc};
 use crate::cursor::Writer;
+use crate::{Crc, Draft, Malformed};
 
 const UDP: u8 = 17;
 const UDP_LEN: usize = 8;
@@ -43,15 +43,32 @@ impl Flow {
         Self::new(self.destination.to_ip(), 0, self.source.to_ip())
     }
 
-    /// Writes the CRC of a packet that will have this IPv4 identification into its last bytes.
+    /// Starts a packet in `bytes` that will have this IPv4 identification and `len` bytes of payload.
     ///
     /// # Panics
     ///
-    /// If it is too short to be a packet.
+    /// If `bytes` is shorter than [`Packet::len`], or no opcode has the packet's place and rider.
     #[inline]
-    pub fn seal(&self, id: u16, packet: &mut [u8]) {
-        let (body, crc) = packet.split_last_chunk_mut().expect("it is a packet");
-        *crc = self.icrc(id, body).expect("it is a packet").to_le_bytes();
+    pub fn draft<'a>(
+        &self,
+        id: u16,
+        packet: &Packet,
+        len: usize,
+        bytes: &'a mut [u8],
+    ) -> Draft<'a> {
+        let (bytes, start) = (&mut bytes[..packet.len(len)], packet.payload_offset());
+        packet.write(len, bytes);
+        let sum = self.sum_headers(id, *bytes.first_chunk().expect("it was written"), bytes.len());
+        Draft::new(bytes, start..start + len, Crc::Ieee, (sum, BTH_LEN))
+    }
+
+    /// A UDP payload, for a packet that will have this IPv4 identification.
+    pub fn encode(&self, id: u16, packet: &Packet, payload: &[u8]) -> Vec<u8> {
+        let mut bytes = vec![0; packet.len(payload.len())];
+        let mut draft = self.draft(id, packet, payload.len(), &mut bytes);
+        draft.room().copy_from_slice(payload);
+        draft.seal();
+        bytes
     }
 
     /// Checks the CRC of a packet.
@@ -61,7 +78,9 @@ impl Flow {
     #[inline]
     pub fn verify(&self, likely_id: u16, packet: &[u8]) -> Result<(), Malformed> {
         let (body, crc) = packet.split_last_chunk().ok_or(Malformed::Truncated)?;
-        let difference = self.icrc(likely_id, body)? ^ u32::from_le_bytes(*crc);
+        let (&bth, rest) = body.split_first_chunk().ok_or(Malformed::Truncated)?;
+        let sum = Crc::Ieee.extend(self.sum_headers(likely_id, bth, packet.len()), rest);
+        let difference = sum ^ u32::from_le_bytes(*crc);
         let from_id = IPV4_LEN - 4 + UDP_LEN + body.len();
         match difference == 0 || self.is_ipv4() && icrc::two_bytes_explain(difference, from_id) {
             true => Ok(()),
@@ -71,17 +90,13 @@ impl Flow {
 
     /// A whole IP packet, as a capture holds it. Its UDP checksum is zero, as RoCE's should be.
     pub fn ip_packet(&self, packet: &Packet, payload: &[u8]) -> Vec<u8> {
-        let (lead, len) = (self.ip_len() + UDP_LEN, packet.len(payload.len()));
-        let mut bytes = vec![0; lead + len];
-        let (headers, rest) = bytes.split_at_mut(lead);
-        self.write_headers(0, len, 0, &mut Writer(headers));
+        let mut headers = vec![0; self.ip_len() + UDP_LEN];
+        self.write_headers(0, packet.len(payload.len()), 0, &mut Writer(&mut headers));
         if self.is_ipv4() {
             let checksum = internet_checksum(&headers[..IPV4_LEN]);
             headers[10..12].copy_from_slice(&checksum.to_be_bytes());
         }
-        packet.write(payload.len(), rest).copy_from_slice(payload);
-        self.seal(0, rest);
-        bytes
+        [headers, self.encode(0, packet, payload)].concat()
     }
 
     /// Whether its packets are IPv4.
@@ -90,17 +105,17 @@ impl Flow {
         self.source.to_ip().is_ipv4() && self.destination.to_ip().is_ipv4()
     }
 
-    /// Annex A17.3.3: the fields that a router may change count as ones.
+    /// The CRC of a packet of `len` bytes, as far as its base transport header. The fields that a
+    /// router may change count as ones (annex A17.3.3).
     #[inline]
-    fn icrc(&self, id: u16, body: &[u8]) -> Result<u32, Malformed> {
-        let (&(mut bth), rest) = body.split_first_chunk::<BTH_LEN>().ok_or(Malformed::Truncated)?;
+    fn sum_headers(&self, id: u16, mut bth: [u8; BTH_LEN], len: usize) -> u32 {
         bth[4] = !0;
         let mut masked = [!0; LRH_LEN + IPV6_LEN + UDP_LEN + BTH_LEN];
         let masked = &mut masked[..LRH_LEN + self.ip_len() + UDP_LEN + BTH_LEN];
         let mut out = Writer(&mut masked[LRH_LEN..]);
-        self.write_headers(id, body.len() + ICRC_LEN, !0, &mut out);
+        self.write_headers(id, len, !0, &mut out);
         out.bytes(&bth);
-        Ok(icrc::crc32(masked, rest))
+        Crc::Ieee.extend(0, masked)
     }
 
     /// The checksums are `mask`, and the other fields that may change on the way have its bits set.

@@ -1,11 +1,13 @@
-//! CRC-32, and running it backwards.
+//! Running CRC-32 backwards.
 //!
 //! A CRC is linear. Changing some bytes changes it by those changes, as a polynomial, times x⁸ for
 //! each byte from them to the end. Dividing by that factor gives the changes back.
 
+use crate::Crc;
+
 /// Polynomials are reflected: the top bit is the constant term.
 const ONE: u32 = 1 << 31;
-const POLYNOMIAL: u32 = 0xedb8_8320;
+const POLYNOMIAL: u32 = Crc::Ieee.polynomial();
 
 /// x⁻⁸ⁿ for each value of the low and of the high byte of n.
 static FACTORS: [[u32; 256]; 2] = {
@@ -17,14 +19,6 @@ static FACTORS: [[u32; 256]; 2] = {
     let low = powers(step);
     [low, powers(multiply(low[255], step))]
 };
-
-#[inline]
-pub fn crc32(head: &[u8], rest: &[u8]) -> u32 {
-    let mut digest = crc32fast::Hasher::new();
-    digest.update(head);
-    digest.update(rest);
-    digest.finalize()
-}
 
 /// Whether a change to the two bytes that start `distance` from the end could make this
 /// `difference` to the CRC.

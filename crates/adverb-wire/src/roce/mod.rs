@@ -6,9 +6,7 @@
 //!
 //! let flow = Flow::new([192, 0, 2, 1].into(), 49152, [192, 0, 2, 2].into());
 //! let packet = Packet { destination: QpNumber(17), psn: Psn(5), ..Packet::default() };
-//! let mut bytes = vec![0; packet.len(5)];
-//! packet.write(5, &mut bytes).copy_from_slice(b"hello");
-//! flow.seal(0, &mut bytes);
+//! let bytes = flow.encode(0, &packet, b"hello");
 //!
 //! flow.verify(0, &bytes)?;
 //! assert_eq!(Packet::parse(&bytes)?, (packet, &b"hello"[..]));

@@ -136,14 +136,9 @@ impl Packet {
         self.len(0) - ICRC_LEN
     }
 
-    /// Writes its headers and padding to `bytes`, and returns the room for the payload.
-    /// [`Flow::seal`](super::Flow::seal) finishes it.
-    ///
-    /// # Panics
-    ///
-    /// If `bytes` is shorter than [`len`](Self::len), or no opcode has its place and rider.
+    /// Writes its headers and padding to `bytes`, around a payload of `payload` bytes.
     #[inline]
-    pub fn write<'a>(&self, payload: usize, bytes: &'a mut [u8]) -> &'a mut [u8] {
+    pub(super) fn write(&self, payload: usize, bytes: &mut [u8]) {
         let (mut out, pad) = (Writer(bytes), payload.wrapping_neg() % 4);
         let opcode = opcode::encode(self.service, self.op, self.place, self.rider);
         out.bytes(&[opcode, u8::from(self.solicited) << 7 | (pad as u8) << 4]);
@@ -151,9 +146,7 @@ impl Packet {
         out.u8_u24(0, self.destination.0);
         out.u8_u24(u8::from(self.ack_request) << 7, self.psn.0);
         self.write_extensions(&mut out);
-        let (room, rest) = out.0.split_at_mut(payload);
-        rest[..pad].fill(0);
-        room
+        out.0[payload..][..pad].fill(0);
     }
 
     /// Reads a UDP payload, and returns its headers and its own payload.

@@ -6,13 +6,6 @@ use proptest::prelude::*;
 
 use crate::{ip_packets, seeded};
 
-fn encode(segment: &Segment, payload: &[u8]) -> Vec<u8> {
-    let mut frame = vec![0xee; segment.len(payload.len())];
-    segment.write(payload.len(), &mut frame).copy_from_slice(payload);
-    Segment::seal(&mut frame);
-    frame
-}
-
 #[test]
 fn what_linux_sends_is_read_and_written_back_exactly() {
     let (mut streams, mut messages) = (std::collections::BTreeMap::<_, Vec<u8>>::new(), Vec::new());
@@ -34,7 +27,7 @@ fn what_linux_sends_is_read_and_written_back_exactly() {
             // It was made without CRCs.
             Segment::seal(frame);
             let (segment, payload) = Segment::parse(frame).unwrap();
-            assert_eq!(encode(&segment, payload), frame);
+            assert_eq!(segment.encode(payload), frame);
             messages.push(segment.message);
         }
     }
@@ -52,7 +45,7 @@ proptest! {
         Segment::seal(&mut frame);
         prop_assert_eq!(Segment::parse(&frame[..frame.len() - 1]), Err(Malformed::Truncated));
         if let Ok((segment, payload)) = Segment::parse(&frame) {
-            let again = encode(&segment, payload);
+            let again = segment.encode(payload);
             prop_assert_eq!((again.len(), Segment::parse(&again)), (frame.len(), Ok((segment, payload))));
         }
         frame[5] ^= 1;

@@ -8,10 +8,8 @@ use proptest::prelude::*;
 
 use crate::{captured, seeded};
 
-fn encode(packet: &Packet, payload: &[u8]) -> Vec<u8> {
-    let mut bytes = vec![0xee; packet.len(payload.len())];
-    packet.write(payload.len(), &mut bytes).copy_from_slice(payload);
-    bytes
+fn flow() -> Flow {
+    Flow::new([192, 0, 2, 1].into(), 49152, [192, 0, 2, 2].into())
 }
 
 #[test]
@@ -22,9 +20,7 @@ fn what_linux_sends_is_read_and_written_back_exactly() {
     {
         assert_eq!([flow.verify(id, &bytes), flow.verify(0, &bytes)], [Ok(()); 2]);
         let (packet, payload) = Packet::parse(&bytes).unwrap();
-        let mut again = encode(&packet, payload);
-        flow.seal(id, &mut again);
-        assert_eq!(again, bytes, "{packet:?}");
+        assert_eq!(flow.encode(id, &packet, payload), bytes, "{packet:?}");
         seen.push(packet.op);
     }
     for op in
@@ -36,7 +32,7 @@ fn what_linux_sends_is_read_and_written_back_exactly() {
 
 #[test]
 fn a_captured_packet_has_the_headers_that_its_crc_covers() {
-    let flow = Flow::new([192, 0, 2, 1].into(), 49152, [192, 0, 2, 2].into());
+    let flow = flow();
     let bytes = flow.ip_packet(&Packet::default(), b"abc");
     assert_eq!(bytes[..12], [0x45, 0, 0, 48, 0, 0, 0x40, 0, 64, 17, 0xb6, 0xb9]);
     assert_eq!(flow.verify(0, &bytes[28..]), Ok(()));
@@ -49,7 +45,7 @@ proptest! {
     fn whatever_parses_round_trips(opcode: u8, flags in 0..16u8, words in prop::collection::vec(any::<[u8; 4]>(), 0..14)) {
         let bytes = [&[opcode, flags << 4, 0xff, 0xff], words.as_flattened()].concat();
         if let Ok((packet, payload)) = Packet::parse(&bytes) {
-            let again = encode(&packet, payload);
+            let again = flow().encode(0, &packet, payload);
             prop_assert_eq!((again.len(), again[0]), (bytes.len(), opcode));
             prop_assert_eq!(Packet::parse(&again), Ok((packet, payload)));
             prop_assert!(packet.rider == Rider::None || packet.place.is_last());
@@ -60,8 +56,7 @@ proptest! {
     fn any_identification_passes_and_a_flipped_bit_does_not(id: u16, len in 0..4096usize, bit: usize, ipv6: bool) {
         let address = |host| if ipv6 { IpAddr::from([host; 16]) } else { IpAddr::from([host; 4]) };
         let flow = Flow::new(address(1), 49152, address(2));
-        let mut bytes = encode(&Packet::default(), &vec![id as u8; len]);
-        flow.seal(id, &mut bytes);
+        let mut bytes = flow.encode(id, &Packet::default(), &vec![id as u8; len]);
         prop_assert_eq!(flow.verify(0, &bytes), Ok(()));
         // Switches may mark congestion in the fifth byte.
         let at = bit / 8 % bytes.len();

@@ -1,9 +1,9 @@
 //! The bytes that wait to be sent, and the numbering of the messages among them.
 
+use adverb_wire::Draft;
 use adverb_wire::iwarp::{Cause, Message, Segment};
 
 use crate::objects::grant::Denial;
-use crate::sys::span::Span;
 
 #[derive(Default)]
 pub struct Output {
@@ -50,13 +50,13 @@ impl Output {
         message: Message,
         last: bool,
         len: usize,
-        fill: impl FnOnce(Span<'_>) -> Result<(), Denial>,
+        fill: impl FnOnce(&mut Draft<'_>) -> Result<(), Denial>,
     ) -> Result<(), Denial> {
         let msn = message.queue().map_or(0, |queue| self.finished[queue].wrapping_add(1));
         let segment = Segment { message, last, msn };
-        let frame = self.room(segment.len(len));
-        fill(segment.write(len, frame).into())?;
-        Segment::seal(frame);
+        let mut draft = segment.draft(len, self.room(segment.len(len)));
+        fill(&mut draft)?;
+        draft.seal();
         self.end += segment.len(len);
         if let Some(queue) = message.queue().filter(|_| last) {
             self.finished[queue] = msn;

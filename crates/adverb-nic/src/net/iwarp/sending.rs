@@ -4,11 +4,10 @@ use adverb_verbs::{Failure, Immediate, Operation, QpState, RemoteAddress, SendFl
 use adverb_wire::iwarp::{Cause, Message};
 
 use super::{Conversation, Turn, offset_by, sink};
-use crate::net::requests::run_local;
+use crate::net::requests::{gather, read, run_local};
 use crate::objects::grant::Denial;
 use crate::objects::send_queue::Request;
 use crate::profile::MAX_MESSAGE;
-use crate::sys::span::Span;
 
 /// How much is framed at once: enough to be worth a system call, and little enough to stay in cache.
 const BATCH: usize = 120 << 10;
@@ -54,12 +53,10 @@ impl Conversation {
         let left = answer.asked.length as usize - answer.offset;
         let len = left.min(self.piece);
         let message = Message::ReadResponse(offset_by(answer.sink, answer.offset));
-        turn.out.frame(message, len == left, len, |room| match len {
+        turn.out.frame(message, len == left, len, |draft| match len {
             // A request for no bytes may name any key.
             0 => Ok(()),
-            _ => {
-                Ok(turn.objects.keys.resolve(answer.asked)?.part(answer.offset, len).read(room)?)
-            }
+            _ => read(turn.objects.keys.resolve(answer.asked)?.part(answer.offset, len), draft),
         })?;
         answer.offset += len;
         self.answers.pop_front_if(|_| len == left);
@@ -121,11 +118,12 @@ impl Conversation {
         request: &Request,
         message: Message,
     ) -> Result<(), Failure> {
-        let (offset, pd) = (self.framed as usize, qp.parts.pd);
+        let offset = self.framed as usize;
         let left = request.length as usize - offset;
         let len = left.min(self.piece);
-        let fill = |room: Span<'_>| qp.sq.gather(&objects.keys, pd, offset, room);
-        out.frame(message, len == left, len, fill)?;
+        out.frame(message, len == left, len, |draft| {
+            gather(qp, &objects.keys, qp.sq.sent, offset, draft)
+        })?;
         self.framed += len as u32;
         if len == left {
             if let Operation::WriteWithImmediate(_, Immediate([a, b, c, d])) = request.operation {

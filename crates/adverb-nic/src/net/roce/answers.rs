@@ -4,9 +4,9 @@ use adverb_verbs::Psn;
 use adverb_wire::roce::{Op, Packet, Place, Syndrome};
 
 use super::{Responder, Turn, Wire, after};
+use crate::net::requests::read;
 use crate::objects::delivery::Breach;
 use crate::objects::grant::{Denial, Use};
-use crate::sys::span::Span;
 
 /// The most packets of answers in one turn, so that a long read holds up nothing else.
 const BURST: u32 = 64;
@@ -105,7 +105,7 @@ impl Answer {
                 let len = left.min(turn.mtu() as usize);
                 packet.place = Place::new(offset == 0, len == left);
                 let place = turn.objects.keys.resolve(asked)?.part(offset, len);
-                turn.wire.send(&turn.flow, &packet, len, |room: Span<'_>| Ok(place.read(room)?))?;
+                turn.wire.send(&turn.flow, &packet, len, |draft| read(place, draft))?;
             }
         }
         self.sent += 1;

@@ -1,11 +1,12 @@
 //! Unreliable datagrams.
 
 use adverb_verbs::{Completion, CompletionFlags, Failure, Mtu, Psn, RouteHeader, SendFlags};
+use adverb_wire::Draft;
 use adverb_wire::roce::{Flow, Op, Packet, Service};
 
 use super::{Dropped, Wire};
 use crate::net::hosts;
-use crate::net::requests::completion;
+use crate::net::requests::{completion, gather};
 use crate::objects::Objects;
 use crate::objects::delivery::roce_level;
 use crate::objects::qp::Qp;
@@ -32,7 +33,7 @@ pub fn send(
         ..Packet::default()
     };
     let packet = packet.requesting(&request.operation).expect("UD has only sends");
-    let fill = |room: Span<'_>| qp.sq.gather(&objects.keys, qp.parts.pd, 0, room);
+    let fill = |draft: &mut Draft<'_>| gather(qp, &objects.keys, qp.sq.sent, 0, draft);
     Ok(wire.send(flow, &packet, request.length as usize, fill).map_err(Failure::from)?)
 }
 

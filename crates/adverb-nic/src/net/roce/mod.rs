@@ -15,6 +15,7 @@ mod timer;
 mod window;
 
 use adverb_verbs::{Psn, QpNumber, QpState};
+use adverb_wire::Draft;
 use adverb_wire::roce::{Flow, Op, Packet};
 
 use self::requester::Requester;
@@ -34,13 +35,13 @@ pub trait Wire {
         flow: &Flow,
         packet: &Packet,
         len: usize,
-        fill: impl FnOnce(Span<'_>) -> Result<(), Denial>,
+        fill: impl FnOnce(&mut Draft<'_>) -> Result<(), Denial>,
     ) -> Result<(), Denial>;
 
     /// Sends a packet that has these bytes.
     fn send_bytes(&mut self, flow: &Flow, packet: &Packet, bytes: &[u8]) {
-        let fill = |room: Span<'_>| {
-            room.write(bytes);
+        let fill = |draft: &mut Draft<'_>| {
+            draft.room().copy_from_slice(bytes);
             Ok(())
         };
         self.send(flow, packet, bytes.len(), fill).expect("no key is involved");

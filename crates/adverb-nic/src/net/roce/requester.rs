@@ -5,15 +5,15 @@
 use std::collections::VecDeque;
 
 use adverb_verbs::{Destination, Failure, Mtu, Operation, Operations, Psn, SendFlags, Status};
+use adverb_wire::Draft;
 use adverb_wire::roce::{Op, Packet, Place};
 
 use super::timer::Timer;
 use super::window::Window;
 use super::{Turn, Wire, after, is_sending};
-use crate::net::requests::run_local;
+use crate::net::requests::{gather, run_local};
 use crate::objects::send_queue::{Request, SendQueue};
 use crate::profile::{MAX_MESSAGE, MAX_SRD_SEND};
-use crate::sys::span::Span;
 
 /// A long read is asked for in parts of this many packets, because nothing else paces its answer.
 /// A part has the same end whenever it is asked for, so that a repeat is always a duplicate.
@@ -224,8 +224,8 @@ impl Requester {
             || in_flight + 1 == window
             || mark.packet % ACK_EVERY == ACK_EVERY - 1;
         let Turn { qp, objects, wire, flow, .. } = turn;
-        let (keys, pd) = (&objects.keys, qp.parts.pd);
-        let fill = |room: Span<'_>| qp.sq.gather_at(position, keys, pd, offset as usize, room);
+        let fill =
+            |draft: &mut Draft<'_>| gather(qp, &objects.keys, position, offset as usize, draft);
         wire.send(flow, &packet, len as usize, fill).map_err(Failure::from)?;
         Ok(Some(packets))
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 
 use adverb_verbs::*;
+use adverb_wire::Draft;
 use adverb_wire::roce::{Flow, Packet, Service};
 
 use super::scalable::{Run, Sender};
@@ -69,11 +70,12 @@ impl Wire for Vec<Vec<u8>> {
         flow: &Flow,
         packet: &Packet,
         len: usize,
-        fill: impl FnOnce(Span<'_>) -> Result<(), Denial>,
+        fill: impl FnOnce(&mut Draft<'_>) -> Result<(), Denial>,
     ) -> Result<(), Denial> {
         let mut bytes = vec![0; packet.len(len)];
-        fill(packet.write(len, &mut bytes).into())?;
-        flow.seal(0, &mut bytes);
+        let mut draft = flow.draft(0, packet, len, &mut bytes);
+        fill(&mut draft)?;
+        draft.seal();
         self.push(bytes);
         Ok(())
     }
