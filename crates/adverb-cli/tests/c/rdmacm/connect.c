@@ -1,6 +1,8 @@
 // Making, refusing and ending connections.
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "link.h"
 
@@ -223,6 +225,34 @@ PAIR_CASE(requests_beyond_the_backlog_are_not_lost) {
             ids[i] = routed_id(l->channel, RDMA_PS_TCP, l->service);
         for (int i = 0; i < CLIENTS; i++)
             DONE(rdma_connect(ids[i], TERMS(.qp_num = 100 + i)));
+    }
+    ON(SERVER) {
+        for (int i = 0; i < CLIENTS; i++)
+            hear(l->channel, CONNECT_REQUEST, 0);
+    }
+}
+
+// They are more than the socket between two processes holds.
+PAIR_CASE(requests_to_a_stopped_server_are_not_lost) {
+    enum { CLIENTS = 1000 };
+    struct link *l = routed(RDMA_PS_TCP);
+    pid_t peer = swap(getpid());
+    ON(SERVER) {
+        DONE(rdma_destroy_id(l->listener));
+        l->listener = new_id(l->channel, RDMA_PS_TCP);
+        DONE(rdma_bind_addr(l->listener, ADDRESS(l->service)));
+        DONE(rdma_listen(l->listener, CLIENTS + 1));
+    }
+    ON(CLIENT)
+        DONE(rdma_connect(l->id, TERMS(.qp_num = 99)));
+    ON(SERVER)
+        hear(l->channel, CONNECT_REQUEST, 0);
+    ON(CLIENT) {
+        OK(kill(peer, SIGSTOP));
+        for (int i = 0; i < CLIENTS; i++)
+            DONE(rdma_connect(routed_id(l->channel, RDMA_PS_TCP, l->service),
+                              TERMS(.qp_num = 100 + i)));
+        OK(kill(peer, SIGCONT));
     }
     ON(SERVER) {
         for (int i = 0; i < CLIENTS; i++)
