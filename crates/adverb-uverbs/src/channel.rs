@@ -1,6 +1,6 @@
 //! The one seam under a driver.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use adverb_verbs::{Error, Memory, Result};
@@ -36,6 +36,10 @@ pub trait Channel: AsFd + Send + Sync {
 
     /// Lets a model look at a queue: after each doorbell, and before each poll.
     fn turn(&self, _queue: Queue) {}
+
+    /// Lets a model use a thread that is about to sleep on a completion channel, for a moment or
+    /// until that is readable.
+    fn linger(&self, _events: BorrowedFd<'_>) {}
 
     /// Has a model keep looking at a queue, whose doorbells the program now rings with no call.
     fn watch(&self, _queue: Queue) {}

@@ -241,6 +241,12 @@ pub trait CompletionChannel: EventSource<Token> {
     /// Its handle.
     fn id(&self) -> ChannelId;
 
+    /// Does the device's work for a moment, if that may bring an event sooner than sleeping would.
+    ///
+    /// The descriptor may not show the events that come meanwhile. For those it calls `take`, which
+    /// must see that they are taken, and returns whether the thread's wait is over.
+    fn linger(&self, _take: &mut dyn FnMut() -> bool) {}
+
     /// Destroys it, unless a completion queue uses it.
     fn destroy(&self) -> Result<()>;
 }

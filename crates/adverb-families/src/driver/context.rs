@@ -250,7 +250,7 @@ impl<D: Driver> Context for DriverContext<D> {
     }
 
     fn create_channel(&self) -> Result<Box<dyn CompletionChannel>> {
-        Ok(Box::new(DriverChannel::create(self.channel(), self.listeners.clone())?))
+        Ok(Box::new(DriverChannel::create(self.line.clone(), self.listeners.clone())?))
     }
 
     fn create_cq(&self, spec: &CqSpec) -> Result<Box<dyn CompletionQueue>> {

@@ -7,9 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use adverb_nic::Lock;
-use adverb_uverbs::{Channel, EventFile, abi};
+use adverb_uverbs::{EventFile, abi};
 use adverb_verbs::provider::{CompletionChannel, EventSource};
 use adverb_verbs::{AsyncEvent, ChannelId, CqId, Error, Result, Token};
+use rustix::fs::{OFlags, fcntl_getfl};
+
+use super::context::Line;
 
 /// How many of a completion queue's events have been taken. Doorbells carry its low bits, so that
 /// a device can tell a new arming from a repeated one.
@@ -47,14 +50,15 @@ impl Listeners {
 
 pub(super) struct DriverChannel {
     file: EventFile<u64>,
+    line: Line,
     listeners: Arc<Listeners>,
 }
 
 impl DriverChannel {
-    pub(super) fn create(channel: &dyn Channel, listeners: Arc<Listeners>) -> Result<Self> {
-        let descriptor = channel.call(&abi::CreateChannel {})?;
+    pub(super) fn create(line: Line, listeners: Arc<Listeners>) -> Result<Self> {
+        let descriptor = line.channel.call(&abi::CreateChannel {})?;
         // SAFETY: the command made the descriptor for its caller.
-        Ok(Self { file: unsafe { EventFile::adopt(descriptor) }, listeners })
+        Ok(Self { file: unsafe { EventFile::adopt(descriptor) }, line, listeners })
     }
 }
 
@@ -73,6 +77,9 @@ impl EventSource<Token> for DriverChannel {
     }
 
     fn wait(&self) -> io::Result<()> {
+        if self.line.takes_turns() && !fcntl_getfl(self)?.contains(OFlags::NONBLOCK) {
+            self.line.channel.linger(self.as_fd());
+        }
         self.file.wait()
     }
 }

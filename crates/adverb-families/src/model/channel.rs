@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 use adverb_nic::{Generation, Lock};
 use adverb_uverbs::abi::{self, Command};
 use adverb_uverbs::method::{self, DestroyRegion, Invocation, Method, RegisterDescriptor};
-use adverb_uverbs::{Call, Channel, Queue};
+use adverb_uverbs::{Call, Channel, Queue, readiness};
 use adverb_verbs::provider::{CompletionChannel, Device};
 use adverb_verbs::{Error, RegionId, Result, ensure};
 use slab::Slab;
@@ -153,6 +153,19 @@ impl<H: Hardware> Channel for Model<H> {
         {
             machine.turn(queue);
         }
+    }
+
+    /// That spares an event the waking of two threads, besides this one.
+    fn linger(&self, events: BorrowedFd<'_>) {
+        if self.generation.is_inherited() {
+            return;
+        }
+        let wake = self.machine.lock().as_ref().map(|machine| machine.wake.clone());
+        let Some(wake) = wake else { return };
+        wake.linger(&mut || {
+            self.machine.lock().iter_mut().for_each(Machine::answer_armings);
+            !readiness(events).is_empty()
+        });
     }
 
     fn watch(&self, queue: Queue) {

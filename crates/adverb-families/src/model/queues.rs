@@ -110,6 +110,14 @@ impl<H: Hardware> Machine<H> {
         while let Ok(Some(event)) = self.nic.events().try_next() {
             self.forward(event);
         }
+        self.answer_armings();
+        let delay = self.look_around();
+        let retry = (!self.outlets.flush()).then_some(RETRY);
+        delay.into_iter().chain(retry).min().map_or(Next::Sleep, Next::Return)
+    }
+
+    /// Gives a turn to each armed queue that the NIC has a completion for.
+    pub(super) fn answer_armings(&mut self) {
         while let Ok(Some(Token(handle))) = self.wake.try_next() {
             self.report(handle as usize);
             let Some(cq) = self.cqs.get_mut(handle as usize) else { continue };
@@ -124,9 +132,6 @@ impl<H: Hardware> Machine<H> {
                 None => {}
             }
         }
-        let delay = self.look_around();
-        let retry = (!self.outlets.flush()).then_some(RETRY);
-        delay.into_iter().chain(retry).min().map_or(Next::Sleep, Next::Return)
     }
 
     /// Sends wait in their ring until the queue pair is ready for them. The first starts at once,

@@ -93,9 +93,10 @@ impl Channel {
     }
 
     /// Drives the NIC for a while, so that an event that comes soon wakes no thread.
-    fn spin(&self) -> Result<()> {
+    /// Returns whether `take` ended the wait.
+    fn spin(&self, take: &mut dyn FnMut() -> bool) -> Result<bool> {
         let (node, end) = (&self.handle.node, clock() + SPIN);
-        loop {
+        let is_over = loop {
             let mut engine = node.engine()?;
             // A reply that brought the acknowledgement too would raise two events at once, and the
             // second would cost two system calls.
@@ -103,13 +104,14 @@ impl Channel {
             if self.queue.is_empty() {
                 engine.progress(Pace::Polling);
             }
-            let has_event = !self.queue.is_empty();
-            if has_event || clock() >= end {
-                self.is_brisk.store(has_event, Ordering::Relaxed);
-                engine.end_spin(has_event);
-                return Ok(());
+            drop(engine);
+            let is_over = !self.queue.is_empty() && take();
+            if is_over || clock() >= end {
+                break is_over;
             }
-        }
+        };
+        node.engine()?.end_spin(is_over);
+        Ok(is_over)
     }
 }
 
@@ -126,7 +128,7 @@ impl EventSource<Token> for Channel {
 
     fn wait(&self) -> io::Result<()> {
         if self.is_brisk.load(Ordering::Relaxed) || !fcntl_getfl(self)?.contains(OFlags::NONBLOCK) {
-            self.queue.watching(|| self.spin())?;
+            self.linger(&mut || true);
         }
         self.queue.wait()
     }
@@ -135,6 +137,16 @@ impl EventSource<Token> for Channel {
 impl CompletionChannel for Channel {
     fn id(&self) -> ChannelId {
         self.handle.id
+    }
+
+    /// Spinning fails only in a forked child, which learns that when it asks for the event.
+    fn linger(&self, take: &mut dyn FnMut() -> bool) {
+        let is_over = self.queue.watching(|| self.spin(take)).unwrap_or(false);
+        self.is_brisk.store(is_over, Ordering::Relaxed);
+        // The thread is about to sleep, and an event may have come since it last looked.
+        if !is_over && !self.queue.is_empty() {
+            take();
+        }
     }
 
     fn destroy(&self) -> Result<()> {

@@ -35,7 +35,7 @@ fn perftest_runs_on_events() {
     for nic in ["efa", "irdma", "bnxt_re", "qedr", "mlx5"] {
         let service = if nic == "efa" { "-c UD -x 0" } else { "" };
         let sandbox = Sandbox::with(&format!("--nic {nic}"));
-        sandbox.both_sides(&format!("ib_send_lat --CPU-freq --events {service}"));
+        sandbox.both_sides(&format!("ib_send_lat --CPU-freq --inline_size=0 --events {service}"));
     }
 }
 
