@@ -15,13 +15,14 @@ use std::num::NonZeroU32;
 use std::path::Path;
 
 use adverb_verbs::{Error, Result};
+use serde::{Deserialize, Serialize};
 
 pub use self::claims::{Claim, Claims, Group};
 pub use self::directory::Directory;
 use crate::sys::fork::PrivateFd;
 
 /// A process on the fabric: its seat, and random bits that tell it from those who sat there before.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(NonZeroU32);
 
 impl NodeId {

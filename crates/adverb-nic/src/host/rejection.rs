@@ -1,11 +1,11 @@
 //! Why a responder did not carry out a request, and how a NAK says so.
 
 use adverb_verbs::{Failure, Psn, QpNumber, QpState, QpType, Status};
+use serde::{Deserialize, Serialize};
 
-use super::frame::Frame;
 use crate::sys::span::Span;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Rejection {
     /// There is no receive. It asks for the wait of this RNR timer.
     NotReady(u8),
@@ -31,39 +31,16 @@ impl Rejection {
         Self::Fatal(Box::new(Failure { status, reason: reason.to_string() }))
     }
 
-    /// Completes `nak`, and returns its payload.
-    pub fn encode(&self, nak: &mut Frame) -> &[u8] {
-        let (code, value, text) = match self {
-            Self::NotReady(timer) => (0, (*timer).into(), ""),
-            Self::Fatal(failure) => (1, failure.status as u32, failure.reason.as_str()),
-            Self::NoQp => (2, 0, ""),
-            Self::State(state) => (3, *state as u32, ""),
-            Self::Kind(kind) => (4, *kind as u32, ""),
-            Self::Peer(peer) => (5, peer.0, ""),
-            Self::Sequence(expected) => (6, expected.0, ""),
-            Self::Astray => (7, 0, ""),
-            Self::Unlent => (8, 0, ""),
-        };
-        (nak.key, nak.extra, nak.len) = (code, value, text.len() as u16);
-        &text.as_bytes()[..nak.len.into()]
+    /// The payload of its NAK.
+    #[cold]
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_allocvec(self).expect("all of it has a known length")
     }
 
-    pub fn decode(nak: &Frame, payload: Span<'_>) -> Option<Self> {
-        Some(match (nak.key, nak.extra) {
-            (0, timer) => Self::NotReady(timer as u8),
-            (1, status) => {
-                let mut text = vec![0; payload.len()];
-                payload.read(&mut text);
-                Self::fatal(Status::from_raw(status)?, String::from_utf8_lossy(&text))
-            }
-            (3, state) => Self::State(QpState::from_raw(state)?),
-            (4, kind) => Self::Kind(QpType::from_raw(kind)?),
-            (5, peer) => Self::Peer(QpNumber(peer)),
-            (6, expected) => Self::Sequence(Psn(expected)),
-            (7, _) => Self::Astray,
-            (8, _) => Self::Unlent,
-            _ => Self::NoQp,
-        })
+    pub fn decode(payload: Span<'_>) -> Option<Self> {
+        let mut bytes = vec![0; payload.len()];
+        payload.read(&mut bytes);
+        postcard::from_bytes(&bytes).ok()
     }
 
     /// Says what `responder` did about the request that had `psn`.

@@ -104,7 +104,7 @@ impl Reply {
         let bytes = match &mut self.content {
             Content::Nothing => &[],
             Content::Value(value) => &value.to_ne_bytes()[..],
-            Content::Nak(rejection) => rejection.encode(&mut frame),
+            Content::Nak(rejection) => &rejection.encode(),
             Content::Memory { qp, asked, offset } => {
                 frame.cut(*offset);
                 let Some(room) = reserve(frame.len.into()) else { return Ok(None) };

@@ -60,7 +60,7 @@ impl Engine {
             return;
         }
         endpoint.rewind();
-        let rejection = Rejection::decode(nak, payload).unwrap_or(Rejection::NoQp);
+        let rejection = Rejection::decode(payload).unwrap_or(Rejection::NoQp);
         let reason = || rejection.explain(nak.source, nak.psn);
         match &rejection {
             Rejection::Fatal(failure) => {

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use adverb_verbs::{Access, Failure, Key, PdId, QpNumber, Status};
+use serde::{Deserialize, Serialize};
 
 use super::place::{Backing, PageFault};
 
@@ -34,7 +35,7 @@ pub enum Scope {
 }
 
 /// A region that peers can map: its index, and a number that no other region has had.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SegmentId {
     pub index: u32,
     pub serial: u32,

@@ -1,0 +1,97 @@
+//! Putting a request in a ring, a piece at a time.
+
+use adverb_verbs::Status;
+use zerocopy::IntoBytes;
+
+use super::choice::Way;
+use super::frame::{Flags, Frame, Op, Operands};
+use super::loans::LONG;
+use super::peer::{PeerId, Sent};
+use super::requester::Stop;
+use crate::engine::{Endpoint, Engine};
+use crate::objects::cq::clock;
+use crate::objects::qp::QpIndex;
+
+/// The shortest message that can be worth streaming.
+pub(super) const MEDIUM: u32 = 2 << 10;
+
+impl Engine {
+    /// Sends the next frame of a request, by the way that suits it.
+    #[inline(always)]
+    pub(super) fn send_frame(
+        &mut self,
+        index: QpIndex,
+        id: PeerId,
+        frame: Frame,
+        operands: Operands,
+    ) -> Result<(), Stop> {
+        match frame.total {
+            ..MEDIUM => self.send_piece(index, id, frame, operands),
+            MEDIUM..LONG => self.send_copied(index, id, frame, operands),
+            LONG.. => self.send_long(index, id, frame, operands),
+        }
+    }
+
+    /// Sends the next frame of a message that only the ring can carry.
+    #[inline(never)]
+    pub(super) fn send_copied(
+        &mut self,
+        index: QpIndex,
+        id: PeerId,
+        mut frame: Frame,
+        operands: Operands,
+    ) -> Result<(), Stop> {
+        frame.flags.set(Flags::STREAMED, self.peers[id].copying.way() == Way::Streamed);
+        self.send_piece(index, id, frame, operands)?;
+        if !self.qps[index].requester.is_midway() {
+            self.peers[id].copying.count(&frame, clock);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn send_piece(
+        &mut self,
+        index: QpIndex,
+        id: PeerId,
+        mut frame: Frame,
+        operands: Operands,
+    ) -> Result<(), Stop> {
+        let Endpoint { qp, requester, .. } = &mut self.qps[index];
+        let outbound = &self.peers[id].outbound;
+        if matches!(frame.op, Op::Send | Op::Write) {
+            frame.cut(requester.offset);
+            let room = outbound.reserve(frame.len.into()).ok_or(Stop::Full(id))?;
+            qp.sq.gather(
+                &self.objects.keys,
+                qp.parts.pd,
+                requester.offset as usize,
+                frame.room(room),
+            )?;
+        } else {
+            (frame.len, frame.flags) = (size_of::<Operands>() as u16, frame.flags | Flags::LAST);
+            frame.flags.set(Flags::FIRST, requester.offset == 0);
+            outbound.reserve(frame.len.into()).ok_or(Stop::Full(id))?.write(operands.as_bytes());
+        }
+        let peer = self.peers.commit(id, &frame);
+        self.fabric.counters().sent.add(frame.len.into());
+        requester.peer = id;
+        if !frame.has(Flags::LAST) {
+            requester.offset += u32::from(frame.len);
+            return Ok(());
+        }
+        (requester.offset, requester.sequence) = (0, requester.sequence.wrapping_add(1));
+        qp.sq.sent = qp.sq.sent.wrapping_add(1);
+        let end = peer.outbound.written();
+        if !frame.has(Flags::RELIABLE) {
+            requester.tail = Some(end);
+            qp.complete_send(&mut self.objects, Status::Success);
+        } else if frame.op.fetches() {
+            requester.fetching += 1;
+            requester.awaits_data |= frame.has(Flags::FIRST);
+        } else {
+            peer.unacknowledged.push(Sent { end, qp: index, epoch: frame.epoch, next: qp.sq.sent });
+        }
+        Ok(())
+    }
+}
