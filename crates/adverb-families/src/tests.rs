@@ -1,6 +1,6 @@
 //! What holds for several families, and no C program can show.
 
-use adverb_uverbs::abi;
+use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::Context;
 use adverb_verbs::*;
 use tempfile::TempDir;
@@ -99,4 +99,28 @@ fn misplace_cq<D: Driver>(nic: Nic) -> i32 {
     let [_, rest] = tap.latest::<abi::CreateCq, [u64; 2]>();
     let request = abi::CreateCq { capacity: 16, channel: -1, ..Default::default() };
     tap.model.call_with::<_, ()>(&request, &[4096, rest]).unwrap_err().errno()
+}
+
+/// Purging moves completions out of the ring, which is all that a poll without the lock can see.
+#[test]
+fn completions_are_found_however_far_a_purged_ring_has_moved() {
+    let fabric = TempDir::new().unwrap();
+    let device = Nic::Qedr.model(&config(&fabric)).unwrap();
+    let tap = Tap::new(&*device);
+    let end = End::new(&*device, device.drive(tap.clone()).unwrap());
+    end.connect(&end);
+    let (pd, cq) = (Some(end.pd), Some(end.cq.id()));
+    let other = QpSpec { pd, send_cq: cq, recv_cq: cq, ..QpSpec::new(QpType::Rc) };
+    assert_eq!(end.cq.poll(1, &mut |_| {}), Ok(0));
+    // Their entries take the ring into its second lap.
+    for id in 0..100 {
+        end.receive(id);
+        end.send(id, Operation::Send);
+        let report = Queue::Completion(end.cq.id().0);
+        [Queue::Recv(0), Queue::Send(0), report, report]
+            .into_iter()
+            .for_each(|queue| tap.model.turn(queue));
+        end.context.create_qp(&other).unwrap().destroy().unwrap();
+    }
+    assert_eq!(end.cq.poll(1, &mut |_| {}), Ok(1));
 }

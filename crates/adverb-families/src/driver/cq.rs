@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use adverb_nic::Lock;
+use adverb_uverbs::dma::Lookout;
 use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::CompletionQueue;
 use adverb_verbs::{Completion, CqId, CqSpec, EventsDelivered, Notify, QpNumber, Result};
@@ -17,6 +18,7 @@ use super::{Completions, Creation, Directory, Driver, DriverContext, EventCount,
 /// A completion queue of the family `D`.
 pub struct DriverCq<D: Driver> {
     reader: Arc<Lock<Reader<D::Completions>>>,
+    lookout: Lookout,
     object: Object,
     capacity: AtomicU32,
     spec: CqSpec,
@@ -51,6 +53,8 @@ impl<C: Completions> Reader<C> {
     }
 
     fn drain(&mut self) {
+        // It cannot see the backlog.
+        self.ring.lookout().suspend();
         let before = self.backlog.len();
         if !self.is_exposed {
             self.backlog.extend(std::iter::from_fn(|| self.ring.next(&self.qps)));
@@ -75,31 +79,50 @@ impl<C: Completions> Reader<C> {
 
     /// A model gets its turn only when the ring runs out. A program that is behind then slows its
     /// senders, and does not run out of receives.
-    #[inline(never)]
-    fn poll_fully(
+    #[inline(always)]
+    fn poll(
         &mut self,
-        line: &Line,
-        id: CqId,
+        cq: &Object,
         limit: usize,
         mut sink: impl FnMut(usize, &Completion),
     ) -> usize {
-        let mut count = limit.min(self.backlog.len());
-        if count != 0 {
-            self.backlog
-                .drain(..count)
-                .enumerate()
-                .for_each(|(at, completion)| sink(at, &completion));
+        if !self.backlog.is_empty() {
+            std::hint::cold_path();
+            return self.poll_backlog(cq, limit, sink);
         }
-        for is_last in [!line.takes_turns(), true] {
-            count += self.poll_ring(limit - count, |at, completion| sink(count + at, completion));
-            if is_last || count == limit {
-                break;
-            }
-            // A shared doorbell may have been in use when the ring was last read.
-            self.ring.acknowledge();
-            line.turn(Queue::Completion(id.0));
+        let count = self.poll_ring(limit, &mut sink);
+        if count < limit && cq.line.takes_turns() {
+            self.poll_after_turn(cq, count, limit, sink)
+        } else {
+            count
         }
-        count
+    }
+
+    #[inline(never)]
+    fn poll_backlog(
+        &mut self,
+        cq: &Object,
+        limit: usize,
+        mut sink: impl FnMut(usize, &Completion),
+    ) -> usize {
+        let count = limit.min(self.backlog.len());
+        self.backlog.drain(..count).enumerate().for_each(|(at, completion)| sink(at, &completion));
+        if count == limit { count } else { self.poll_after_turn(cq, count, limit, sink) }
+    }
+
+    /// Goes on with a poll that has `count` completions so far.
+    #[inline(never)]
+    fn poll_after_turn(
+        &mut self,
+        cq: &Object,
+        count: usize,
+        limit: usize,
+        mut sink: impl FnMut(usize, &Completion),
+    ) -> usize {
+        // A shared doorbell may have been in use when the ring was last read.
+        self.ring.acknowledge();
+        cq.line.turn(Queue::Completion(cq.handle));
+        count + self.poll_ring(limit - count, |at, completion| sink(count + at, completion))
     }
 
     #[inline(always)]
@@ -122,19 +145,44 @@ impl<C: Completions> Reader<C> {
         if count != 0 {
             self.ring.acknowledge();
         }
+        self.ring.publish();
         count
     }
 }
 
 impl<D: Driver> DriverCq<D> {
-    /// Polls, and tells `sink` each completion's place among those of this call.
+    /// Polls, and tells `sink` each completion's place among those of this call. The `limit` is a
+    /// function so that a constant one is compiled in.
     #[inline(always)]
-    pub fn poll_into(&self, limit: usize, sink: impl FnMut(usize, &Completion)) -> usize {
-        let mut reader = self.reader.lock();
-        if self.object.line.takes_turns() || !reader.backlog.is_empty() {
-            return reader.poll_fully(&self.object.line, self.id(), limit, sink);
+    pub fn poll_into(
+        &self,
+        limit: impl Fn() -> usize,
+        sink: impl FnMut(usize, &Completion),
+    ) -> usize {
+        if !D::Completions::HAS_LOOKOUT {
+            return self.reader.lock().poll(&self.object, limit(), sink);
         }
-        reader.poll_ring(limit, sink)
+        match (self.lookout.is_quiet(), self.object.line.takes_turns()) {
+            (true, false) => 0,
+            (true, true) => self.poll_quiet_model(limit, sink),
+            (false, _) => self.poll_apart(limit, sink),
+        }
+    }
+
+    /// This keeps the registers that decoding needs out of an empty poll.
+    #[inline(never)]
+    fn poll_apart(&self, limit: impl Fn() -> usize, sink: impl FnMut(usize, &Completion)) -> usize {
+        self.reader.lock().poll(&self.object, limit(), sink)
+    }
+
+    /// A model's ring stays quiet until it gets a turn.
+    #[inline(never)]
+    fn poll_quiet_model(
+        &self,
+        limit: impl Fn() -> usize,
+        sink: impl FnMut(usize, &Completion),
+    ) -> usize {
+        self.reader.lock().poll_backlog(&self.object, limit(), sink)
     }
 
     /// Looks at the family's own part.
@@ -170,7 +218,7 @@ impl<D: Driver> DriverCq<D> {
             |created| abi::DestroyCq { handle: created.handle, reserved: 0 },
         )?;
         let id = CqId(created.handle);
-        let (backlog, qps) = (VecDeque::new(), Directory::new());
+        let (backlog, qps, lookout) = (VecDeque::new(), Directory::new(), ring.lookout());
         let reader = Arc::new(Lock::new(Reader { ring, backlog, qps, is_exposed: false }));
         context.cqs.lock().insert(id, reader.clone());
         if let Some(channel) = spec.channel {
@@ -180,6 +228,7 @@ impl<D: Driver> DriverCq<D> {
         }
         Ok(Self {
             reader,
+            lookout,
             object: Object::new(&context.line, "CQ", id.0),
             capacity: created.capacity.into(),
             spec: *spec,
@@ -211,7 +260,7 @@ impl<D: Driver> CompletionQueue for DriverCq<D> {
     }
 
     fn poll(&self, limit: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize> {
-        Ok(self.poll_into(limit, |_, completion| sink(completion)))
+        Ok(self.poll_into(|| limit, |_, completion| sink(completion)))
     }
 
     fn arm(&self, notify: Notify) -> Result<()> {

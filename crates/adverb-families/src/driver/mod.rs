@@ -24,6 +24,7 @@ mod step;
 pub(crate) mod tags;
 
 use adverb_uverbs::abi::Command;
+use adverb_uverbs::dma::Lookout;
 use adverb_uverbs::steering::CreateWq;
 use adverb_uverbs::{Channel, abi};
 use adverb_verbs::{
@@ -41,6 +42,7 @@ pub(crate) use grant::Grant;
 pub(crate) use handles::{Handle, Handles};
 pub(crate) use inline::{inline_pieces, inline_words};
 pub use keys::{Keys, KnownRegion, KnownWindow};
+pub use posting::Appender;
 pub use qp::DriverQp;
 pub(crate) use srq_table::SrqTable;
 pub use step::Step;
@@ -295,6 +297,10 @@ pub trait Completions: Send + 'static {
     /// What turns a queue pair's entries into completions, and frees its requests' room.
     type Tracker: Clone + Send + Sync;
 
+    /// Whether it has a [`lookout`](Self::lookout), which spares an empty poll the lock and costs
+    /// any other a few instructions. It then has one ring, and no completion without an entry.
+    const HAS_LOOKOUT: bool = false;
+
     /// Decodes the next completion. Entries of unknown queue pairs are skipped.
     fn next(&mut self, qps: &Directory<Self::Tracker>) -> Option<Completion>;
 
@@ -309,6 +315,15 @@ pub trait Completions: Send + 'static {
 
     /// Tells the device of what has been decoded.
     fn acknowledge(&mut self);
+
+    /// The lookout of its ring.
+    fn lookout(&self) -> Lookout {
+        Lookout::default()
+    }
+
+    /// Shows its lookout the next entry.
+    #[inline(always)]
+    fn publish(&self) {}
 
     /// Asks for an event.
     fn arm(&mut self, channel: &dyn Channel, notify: Notify) -> Result<()>;

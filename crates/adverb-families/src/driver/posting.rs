@@ -13,6 +13,29 @@ pub(super) struct Poster<Q> {
     name: Queue,
 }
 
+/// A locked work queue, which takes a list one request at a time.
+pub struct Appender<'a, Q> {
+    queue: &'a mut Q,
+    state: QpState,
+    has_written: bool,
+}
+
+impl<Q: WorkQueue> Appender<'_, Q> {
+    /// Checks a request, and encodes it behind the others.
+    ///
+    /// # Safety
+    ///
+    /// Its memory must be as posting requires.
+    #[inline(always)]
+    pub unsafe fn append(&mut self, request: &Q::Request<'_>) -> Result<()> {
+        admit(self.queue, request, self.state, 0, self.queue.room())?;
+        // SAFETY: it was just admitted, and the rest is the caller's promise.
+        unsafe { self.queue.write(request) };
+        self.has_written = true;
+        Ok(())
+    }
+}
+
 impl<Q: WorkQueue> Poster<Q> {
     pub(super) fn new(queue: Q, state: QpState, name: Queue) -> Self {
         Self { locked: Lock::new((queue, state)), name }
@@ -43,6 +66,26 @@ impl<Q: WorkQueue> Poster<Q> {
         // SAFETY: it was just admitted, and the rest is the caller's promise.
         unsafe { queue.write(request) };
         Ok(self.ring(queue, line)?)
+    }
+
+    /// Announces what `fill` appends, even if it then fails.
+    #[inline(always)]
+    pub(super) fn append(
+        &self,
+        line: &Line,
+        fill: impl FnOnce(&mut Appender<'_, Q>) -> Result<()>,
+    ) -> Result<()> {
+        let (queue, state) = &mut *self.locked.lock();
+        let mut appender = Appender { queue, state: *state, has_written: false };
+        if let Err(error) = fill(&mut appender) {
+            std::hint::cold_path();
+            return if appender.has_written {
+                self.ring(queue, line).and(Err(error))
+            } else {
+                Err(error)
+            };
+        }
+        if appender.has_written { self.ring(queue, line) } else { Ok(()) }
     }
 
     #[inline(never)]

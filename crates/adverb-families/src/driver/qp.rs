@@ -15,7 +15,7 @@ use super::cq::Reader;
 use super::object::Object;
 use super::posting::Poster;
 
-use super::{Creation, Driver, DriverContext, Extras, Queues, WorkQueue, foreign};
+use super::{Appender, Creation, Driver, DriverContext, Extras, Queues, WorkQueue, foreign};
 
 /// A queue pair of the family `D`.
 ///
@@ -68,6 +68,31 @@ impl<D: Driver> DriverQp<D> {
             cqs,
             table: context.cqs.clone(),
         })
+    }
+
+    /// Posts the sends that `fill` appends, with one doorbell. If it fails, those before stay posted.
+    #[inline(always)]
+    pub fn append_sends(
+        &self,
+        fill: impl FnOnce(&mut Appender<'_, D::SendQueue>) -> Result<()>,
+    ) -> Result<()> {
+        self.send.append(&self.object.line, fill)
+    }
+
+    /// The same for receives.
+    #[inline(always)]
+    pub fn append_receives(
+        &self,
+        fill: impl FnOnce(&mut Appender<'_, D::RecvQueue>) -> Result<()>,
+    ) -> Result<()> {
+        self.own_receives()?.append(&self.object.line, fill)
+    }
+
+    #[inline(always)]
+    fn own_receives(&self) -> Result<&Poster<D::RecvQueue>> {
+        self.recv
+            .as_ref()
+            .ok_or_else(|| Error::invalid("the QP takes its receives from an SRQ; post to that"))
     }
 
     /// Looks at the family's send queue, for a program that will write descriptors itself.
@@ -173,10 +198,7 @@ impl<D: Driver> QueuePair for DriverQp<D> {
         requests: &[RecvRequest<'_>],
         batch: Batch,
     ) -> Result<(), PostError> {
-        let Some(recv) = &self.recv else {
-            let error = Error::invalid("the QP takes its receives from an SRQ; post to that");
-            return Err(PostError { index: 0, error });
-        };
+        let recv = self.own_receives()?;
         // SAFETY: the caller's promise.
         unsafe { recv.post(&self.object.line, requests, batch) }
     }

@@ -15,9 +15,9 @@ use crate::sys::span::Span;
 /// `retired`, `completed`, `sent`, `posted`.
 pub struct SendQueue {
     requests: Box<[Request]>,
-    /// Each slot's entries, inline bytes, path and TSO header.
-    sges: Box<[Sge]>,
-    inline: Box<[u8]>,
+    /// Each slot's list of entries, inline bytes, path and TSO header.
+    lists: Reserve<Sge>,
+    inline: Reserve<u8>,
     paths: Box<[AddressVector]>,
     headers: Box<[u8]>,
     max_header: u16,
@@ -42,6 +42,8 @@ pub struct Request {
     /// `INLINE` is set only if the bytes were copied, and `SIGNALED` whenever it is signaled.
     pub flags: SendFlags,
     sge_count: u8,
+    /// Its entry, if it has just one.
+    only: Sge,
 }
 
 impl Request {
@@ -85,18 +87,19 @@ impl SendQueue {
             (capacities.max_send_sge as usize, capacities.max_inline_data as usize);
         let (operation, destination, flags) =
             (Operation::Send, Destination::Connected, SendFlags::empty());
-        let blank = Request { id: 0, operation, destination, length: 0, flags, sge_count: 0 };
+        let only = Sge::default();
+        let blank = Request { id: 0, operation, destination, length: 0, flags, sge_count: 0, only };
         let full =
             || Error::exhausted(format!("there is no memory for a send queue of {slots} requests"));
         // Zeros take no memory until they are used.
-        let zeros = |each| <[u8]>::new_box_zeroed_with_elems(slots * each).map_err(|_| full());
+        let headers = <[u8]>::new_box_zeroed_with_elems(slots * usize::from(max_header));
         let paths = if kind.is_datagram() { slots } else { 0 };
         Ok(Self {
             requests: filled(blank, slots).ok_or_else(full)?,
-            sges: filled(Sge::default(), slots * max_sge).ok_or_else(full)?,
-            inline: zeros(max_inline)?,
+            lists: Reserve::new(slots * max_sge).ok_or_else(full)?,
+            inline: Reserve::new(slots * max_inline).ok_or_else(full)?,
             paths: filled(AddressVector::default(), paths).ok_or_else(full)?,
-            headers: zeros(max_header.into())?,
+            headers: headers.map_err(|_| full())?,
             max_header,
             max_sge,
             max_inline,
@@ -149,8 +152,7 @@ impl SendQueue {
         let slot = self.slot(self.posted);
         let mut sge_count = 0;
         if flags.contains(SendFlags::INLINE) {
-            let mut room =
-                Span::from(&mut self.inline[slot * self.max_inline..][..length as usize]);
+            let mut room = Span::from(self.inline.part(slot * self.max_inline, length as usize));
             for sge in request.sges {
                 let (piece, rest) = room.split_at(sge.length as usize);
                 // SAFETY: by this function's contract.
@@ -158,9 +160,9 @@ impl SendQueue {
                 room = rest;
             }
         } else {
-            match (request.sges, &mut self.sges[slot * self.max_sge..]) {
-                ([only], [first, ..]) => *first = *only,
-                (list, room) => room[..list.len()].copy_from_slice(list),
+            match request.sges {
+                [only] => self.requests[slot].only = *only,
+                list => self.lists.part(slot * self.max_sge, list.len()).copy_from_slice(list),
             }
             sge_count = request.sges.len() as u8;
         }
@@ -214,7 +216,13 @@ impl SendQueue {
 
     #[inline]
     pub fn sges(&self, position: u32) -> &[Sge] {
-        &self.sges[self.slot(position) * self.max_sge..][..self.request(position).sge_count.into()]
+        match self.request(position) {
+            Request { sge_count: 1, only, .. } => std::slice::from_ref(only),
+            Request { sge_count: 0, .. } => &[],
+            request => {
+                &self.lists.0[self.slot(position) * self.max_sge..][..request.sge_count.into()]
+            }
+        }
     }
 
     #[inline]
@@ -227,7 +235,7 @@ impl SendQueue {
     pub fn inline(&mut self, position: u32) -> Option<Span<'_>> {
         let (request, start) = (self.request(position), self.slot(position) * self.max_inline);
         let (inline, len) = (request.flags.contains(SendFlags::INLINE), request.length as usize);
-        if inline { Some(Span::from(&mut self.inline[start..][..len])) } else { None }
+        if inline { Some(Span::from(self.inline.part(start, len))) } else { None }
     }
 
     /// Fills `into` with the payload of the request at `sent`, from `offset` on.
@@ -279,6 +287,30 @@ impl SendQueue {
     #[inline]
     fn slot(&self, position: u32) -> usize {
         position as usize & (self.requests.len() - 1)
+    }
+}
+
+/// Room that is set aside at once, but takes memory only as far as it has been used.
+struct Reserve<T>(Vec<T>);
+
+impl<T: Clone + Default> Reserve<T> {
+    fn new(len: usize) -> Option<Self> {
+        let mut items = Vec::new();
+        items.try_reserve_exact(len).ok().map(|()| Self(items))
+    }
+
+    #[inline(always)]
+    fn part(&mut self, start: usize, len: usize) -> &mut [T] {
+        if start + len > self.0.len() {
+            self.extend(start + len);
+        }
+        &mut self.0[start..start + len]
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn extend(&mut self, len: usize) {
+        self.0.resize(len, T::default());
     }
 }
 

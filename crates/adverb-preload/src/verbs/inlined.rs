@@ -51,9 +51,9 @@ fn of<D: Driver>(context: &dyn Any, table: ibv_context_ops) -> Option<Functions>
 
 /// Defines a function that posts a lone request by `verb` if `usual` holds, and else calls `other`.
 macro_rules! post {
-    ($name:ident($wr:ident: $type:ty) by $verb:ident if $usual:expr, given |$qp:pat_param| $queue:expr, else $other:expr) => {
+    ($name:ident$(<$opcode:ident>)?($wr:ident: $type:ty) by $verb:ident if $usual:expr, given |$qp:pat_param| $queue:expr, else $other:expr) => {
         #[inline(never)]
-        unsafe extern "C" fn $name<D: Driver>(
+        unsafe extern "C" fn $name<D: Driver $(, const $opcode: u32)?>(
             qp: *mut ibv_qp,
             list: *mut $type,
             bad_wr: *mut *mut $type,
@@ -88,9 +88,74 @@ macro_rules! post {
         }
     };
 }
-post!(post_send(wr: ibv_send_wr) by post_send if is(wr, IBV_WR_SEND), given |qp| qp, else post_write::<D>);
-post!(post_write(wr: ibv_send_wr) by post_send if is(wr, IBV_WR_RDMA_WRITE), given |qp| qp, else ibv_post_send);
-post!(post_recv(wr: ibv_recv_wr) by post_recv if has_one(wr.num_sge, wr.sg_list), given |_| &(), else ibv_post_recv);
+post!(post_send(wr: ibv_send_wr) by post_send if is(wr, IBV_WR_SEND), given |qp| qp, else post_other::<D>);
+post!(post_lone<OPCODE>(wr: ibv_send_wr) by post_send if is(wr, OPCODE), given |qp| qp, else send_list::<D>);
+post!(post_recv(wr: ibv_recv_wr) by post_recv if has_one(wr.num_sge, wr.sg_list), given |_| &(), else recv_list::<D>);
+
+/// Chooses the way for anything but a lone send.
+#[inline(never)]
+unsafe extern "C" fn post_other<D: Driver>(
+    qp: *mut ibv_qp,
+    list: *mut ibv_send_wr,
+    bad_wr: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: as for `post_send`.
+    unsafe {
+        match list.as_ref().map(|wr| wr.opcode) {
+            Some(IBV_WR_RDMA_WRITE) => post_lone::<D, IBV_WR_RDMA_WRITE>(qp, list, bad_wr),
+            Some(IBV_WR_RDMA_WRITE_WITH_IMM) => {
+                post_lone::<D, IBV_WR_RDMA_WRITE_WITH_IMM>(qp, list, bad_wr)
+            }
+            Some(IBV_WR_SEND_WITH_IMM) => post_lone::<D, IBV_WR_SEND_WITH_IMM>(qp, list, bad_wr),
+            Some(IBV_WR_RDMA_READ) => post_lone::<D, IBV_WR_RDMA_READ>(qp, list, bad_wr),
+            _ => send_list::<D>(qp, list, bad_wr),
+        }
+    }
+}
+
+/// Defines a function that posts any list in one pass. Each `usual` request gets its own code.
+macro_rules! list {
+    ($name:ident($wr:ident: $type:ty) by $append:ident, usually [$($usual:expr),+], given |$qp:pat_param| $queue:expr, else $verb:ident) => {
+        #[inline(never)]
+        unsafe extern "C" fn $name<D: Driver>(
+            qp: *mut ibv_qp,
+            list: *mut $type,
+            bad_wr: *mut *mut $type,
+        ) -> c_int {
+            // SAFETY: as for a lone request.
+            unsafe {
+                let Some(qp) = Handle::<Qp>::from_ptr(qp).filter(|qp| qp.has_queues && !list.is_null()) else {
+                    hint::cold_path();
+                    return $verb(qp, list, bad_wr);
+                };
+                edge::fast::<Errno, _>(
+                    stringify!($verb),
+                    #[inline(always)]
+                    move || {
+                        let (inner, $qp) = (&*ptr::from_ref(&*qp.inner).cast::<DriverQp<D>>(), &*qp);
+                        let mut next = list;
+                        let posted = inner.$append(
+                            #[inline(always)]
+                            |queue| {
+                                while let Some($wr) = next.as_ref() {
+                                    match () {
+                                        $(() if $usual => queue.append(&$wr.convert($queue)?)?,)+
+                                        () => queue.append(&$wr.convert($queue)?)?,
+                                    }
+                                    next = $wr.next;
+                                }
+                                Ok(())
+                            },
+                        );
+                        posted.map_err(|error| qp.blame(refuse(error, next, bad_wr)))
+                    },
+                )
+            }
+        }
+    };
+}
+list!(send_list(wr: ibv_send_wr) by append_sends, usually [is(wr, IBV_WR_SEND), is(wr, IBV_WR_RDMA_WRITE), wr.opcode == IBV_WR_SEND], given |qp| qp, else ibv_post_send);
+list!(recv_list(wr: ibv_recv_wr) by append_receives, usually [has_one(wr.num_sge, wr.sg_list)], given |_| &(), else ibv_post_recv);
 
 #[inline(always)]
 fn is(wr: &ibv_send_wr, opcode: u32) -> bool {
@@ -214,7 +279,11 @@ unsafe fn poll<D: Driver, const ONE: bool>(
                 move || {
                     let inner = &*ptr::from_ref(&*cq.inner).cast::<DriverCq<D>>();
                     let store = move |at, completion: &_| wc.add(at).write(to_c(completion));
-                    Ok(inner.poll_into(if ONE { 1 } else { num_entries as usize }, store) as c_int)
+                    // A constant captures nothing.
+                    Ok(match ONE {
+                        true => inner.poll_into(|| 1, store),
+                        false => inner.poll_into(move || num_entries as usize, store),
+                    } as c_int)
                 },
             ),
             _ => ibv_poll_cq(cq, num_entries, wc),

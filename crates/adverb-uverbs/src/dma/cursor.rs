@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use adverb_verbs::Result;
 
@@ -20,8 +21,17 @@ pub struct Cursor<T> {
     start: usize,
     end: usize,
     stride: usize,
-    _mapping: Arc<Mapping>,
+    lookout: Lookout,
     kind: PhantomData<fn(T) -> T>,
+}
+
+/// What a reader's cursor has [published](Cursor::publish), so that a thread which does not hold
+/// it can tell that nothing has come.
+#[derive(Clone, Debug)]
+pub struct Lookout {
+    /// The address of a byte, above the value that its lowest bit has once the entry is written.
+    awaited: Arc<AtomicUsize>,
+    _mapping: Option<Arc<Mapping>>,
 }
 
 impl Mapping {
@@ -33,8 +43,9 @@ impl Mapping {
         stride: usize,
     ) -> Result<Cursor<T>> {
         let start = self.place_entries::<T>(offset, entries, stride)?;
-        let (end, _mapping) = (start + entries * stride, self.clone());
-        Ok(Cursor { entry: start, lap: !0, start, end, stride, _mapping, kind: PhantomData })
+        let lookout = Lookout { _mapping: Some(self.clone()), ..Lookout::default() };
+        let end = start + entries * stride;
+        Ok(Cursor { entry: start, lap: !0, start, end, stride, lookout, kind: PhantomData })
     }
 }
 
@@ -103,6 +114,19 @@ impl<T: Layout> Cursor<T> {
         (self.entry, self.lap) = (self.start, !0);
     }
 
+    /// Its lookout, which sees nothing until the first [`publish`](Self::publish).
+    pub fn lookout(&self) -> Lookout {
+        self.lookout.clone()
+    }
+
+    /// Has its lookout watch this entry, whose byte at `offset` is odd on even laps.
+    #[inline(always)]
+    pub fn publish(&self, offset: usize) {
+        assert!(offset < size_of::<T>());
+        let awaited = (self.entry + offset) << 1 | self.lap as usize & 1;
+        self.lookout.awaited.store(awaited, Ordering::Release);
+    }
+
     /// No stride is less than a `T`, so a part of that is checked when it is compiled.
     #[inline(always)]
     fn part<U>(&self, offset: usize) -> *mut u64 {
@@ -110,4 +134,34 @@ impl<T: Layout> Cursor<T> {
         assert!(offset.is_multiple_of(8) && (end <= size_of::<T>() || end <= self.stride));
         ptr::with_exposed_provenance_mut(self.entry + offset)
     }
+}
+
+impl Lookout {
+    /// Whether the entry that was last published is yet to be written.
+    #[inline(always)]
+    pub fn is_quiet(&self) -> bool {
+        let awaited = self.awaited.load(Ordering::Acquire);
+        // SAFETY: the byte is a static, or lies in the mapping.
+        let byte = unsafe { ptr::with_exposed_provenance::<u8>(awaited >> 1).read_volatile() };
+        barrier::from_device();
+        // If the reader has moved on meanwhile, the byte may be that of a later lap.
+        (byte ^ awaited as u8) & 1 != 0 && self.awaited.load(Ordering::Relaxed) == awaited
+    }
+
+    /// Keeps it from being quiet until the next [`Cursor::publish`].
+    pub fn suspend(&self) {
+        self.awaited.store(already_written(), Ordering::Release);
+    }
+}
+
+/// One that is never quiet.
+impl Default for Lookout {
+    fn default() -> Self {
+        Self { awaited: Arc::new(already_written().into()), _mapping: None }
+    }
+}
+
+fn already_written() -> usize {
+    static ZERO: u8 = 0;
+    (&raw const ZERO).expose_provenance() << 1
 }

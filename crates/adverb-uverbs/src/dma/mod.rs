@@ -11,7 +11,7 @@ mod ring;
 mod words;
 
 pub use area::Area;
-pub use cursor::Cursor;
+pub use cursor::{Cursor, Lookout};
 pub use mapping::{Direction, Mapping, page_size};
 pub use register::Register;
 pub use ring::{Packed, Ring};
@@ -47,6 +47,23 @@ mod tests {
             writer.push(&[count, u64::from(writer.is_even_lap())]);
             assert!(reader.is_written(8, 1));
             assert_eq!(reader.pull::<u64>(), count);
+        }
+    }
+
+    #[test]
+    fn a_lookout_is_quiet_until_the_published_entry_is_written() {
+        let page = page();
+        let [mut writer, mut reader] = [(); 2].map(|()| page.cursor::<u64>(0, 3, 8).unwrap());
+        let lookout = reader.lookout();
+        for _ in 0..10 {
+            assert!(!lookout.is_quiet());
+            reader.publish(5);
+            assert!(lookout.is_quiet());
+            lookout.suspend();
+            assert!(!lookout.is_quiet());
+            reader.publish(5);
+            writer.push(&[u8::from(writer.is_even_lap()); 8]);
+            reader.advance();
         }
     }
 

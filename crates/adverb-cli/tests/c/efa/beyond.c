@@ -1,4 +1,6 @@
 // Where the Rust driver is right and a release of the stock one is not.
+#include <sys/resource.h>
+
 #include "efa.h"
 
 CASE(queue_pair_may_only_send) {
@@ -115,4 +117,17 @@ CASE(longest_buffer_receives) {
     receive(e, .length = BUFFER_SIZE);
     perform(e);
     CHECK_EQ(received(e, 0).byte_len, LENGTH);
+}
+
+CASE(four_thousand_queue_pairs_fit_in_256_mib) {
+    struct end *base = opened(EFA);
+    for (int i = 0; i < 4096; i++) {
+        struct end *e = connect_end(sibling(base, EFA, .depth = 16));
+        receive(e);
+        perform(e);
+        received(e, 0);
+    }
+    struct rusage usage;
+    OK(getrusage(RUSAGE_SELF, &usage));
+    CHECK(usage.ru_maxrss < 256 << 10);
 }

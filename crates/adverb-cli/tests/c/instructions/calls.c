@@ -4,21 +4,23 @@
 
 #include "work.h"
 
-enum { CALLS = 1024, SIZE = 8 };
+enum { CALLS = 1024, SIZE = 8, LIST = 8 };
 
 #define COUNTED __attribute__((noipa)) static int
 
-COUNTED count_send(struct ibv_qp *qp, struct ibv_send_wr *wr) {
-    return ibv_post_send(qp, wr, &wr);
-}
+#define COUNTED_POST(name) \
+    COUNTED count_##name(struct ibv_qp *qp, struct ibv_send_wr *wr) { \
+        return ibv_post_send(qp, wr, &wr); \
+    }
 
-COUNTED count_inline_send(struct ibv_qp *qp, struct ibv_send_wr *wr) {
-    return ibv_post_send(qp, wr, &wr);
-}
-
-COUNTED count_write(struct ibv_qp *qp, struct ibv_send_wr *wr) {
-    return ibv_post_send(qp, wr, &wr);
-}
+COUNTED_POST(send)
+COUNTED_POST(inline_send)
+COUNTED_POST(write)
+COUNTED_POST(send_with_immediate)
+COUNTED_POST(send_of_two)
+COUNTED_POST(read)
+COUNTED_POST(fetch_add)
+COUNTED_POST(send_list)
 
 COUNTED count_built_send(struct ibv_qp_ex *qp, struct ibv_send_wr *wr) {
     ibv_wr_start(qp);
@@ -31,6 +33,10 @@ COUNTED count_built_send(struct ibv_qp_ex *qp, struct ibv_send_wr *wr) {
 }
 
 COUNTED count_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr) {
+    return ibv_post_recv(qp, wr, &wr);
+}
+
+COUNTED count_receive_list(struct ibv_qp *qp, struct ibv_recv_wr *wr) {
     return ibv_post_recv(qp, wr, &wr);
 }
 
@@ -87,8 +93,9 @@ CASE(data_path) {
         receive(later, AT(later, LENGTH));
         perform(later, .length = SIZE);
         received(later, 0);
-        CHECK_EQ(count_poll_of_one_send(e->send_cq, &wc), 1);
+        // The first poll of each queue brings its entries into the ring.
         sent(e, 0);
+        CHECK_EQ(count_poll_of_one_send(e->send_cq, &wc), 1);
         sent(e, 0);
         received(e, 0);
         received(e, 0);
@@ -98,5 +105,55 @@ CASE(data_path) {
     for (int call = 0; call < CALLS && type == IBV_QPT_RC; call++) {
         OK(count_write(e->qp, &write));
         sent(e, 0);
+    }
+}
+
+static struct end *connected_with_two_entries(int access) {
+    return connected(.type = strtoul(MADE(getenv("TYPE")), NULL, 0), .sges = 2, .inline_size = 0,
+                     .region_access = IBV_ACCESS_LOCAL_WRITE | access);
+}
+
+CASE(lists_and_other_sends) {
+    struct end *e = connected_with_two_entries(0);
+    struct ibv_sge sge, room = entry(e, 0, LENGTH), two[] = {entry(e, 0, SIZE), entry(e, 0, SIZE)};
+    struct ibv_send_wr plain = work_request(e, REQUEST(e, .length = SIZE), &sge), sends[LIST];
+    struct ibv_send_wr immediate = plain, gathered = plain;
+    struct ibv_recv_wr receives[LIST];
+    immediate.opcode = IBV_WR_SEND_WITH_IMM;
+    gathered.sg_list = two, gathered.num_sge = COUNT(two);
+    for (int at = 0; at < LIST; at++) {
+        sends[at] = plain;
+        receives[at] = (struct ibv_recv_wr){.sg_list = &room, .num_sge = 1};
+        if (at)
+            sends[at - 1].next = &sends[at], receives[at - 1].next = &receives[at];
+    }
+    for (int call = 0; call < CALLS; call++) {
+        OK(count_receive_list(e->qp, receives));
+        receive(e);
+        receive(e);
+        OK(count_send_list(e->qp, sends));
+        OK(count_send_with_immediate(e->qp, &immediate));
+        OK(count_send_of_two(e->qp, &gathered));
+        for (int done = 0; done < LIST + 2; done++)
+            sent(e, 0), received(e, 0);
+    }
+}
+
+CASE(fetching) {
+    struct ibv_device_attr device;
+    OK(ibv_query_device(opened(.region_access = 0)->context, &device));
+    bool has_atomics = device.atomic_cap != IBV_ATOMIC_NONE;
+    struct end *e =
+        connected_with_two_entries(has_atomics ? REMOTE_ACCESS : IBV_ACCESS_REMOTE_READ);
+    struct ibv_sge sge;
+    struct ibv_send_wr read = work_request(e, REQUEST(e, READ, .length = SIZE), &sge);
+    struct ibv_send_wr add = work_request(e, REQUEST(e, FETCH_ADD), &sge);
+    for (int call = 0; call < CALLS && e->options.type == IBV_QPT_RC; call++) {
+        OK(count_read(e->qp, &read));
+        sent(e, 0);
+        if (has_atomics) {
+            OK(count_fetch_add(e->qp, &add));
+            sent(e, 0);
+        }
     }
 }

@@ -40,6 +40,15 @@ fn perftest_runs_on_events() {
 }
 
 #[test]
+fn four_thousand_queue_pairs_stay_small() {
+    let sandbox = Sandbox::new();
+    sandbox.install(compile("behaviour"));
+    for nic in ["irdma", "bnxt_re", "qedr", "mlx5"] {
+        sandbox.run_with(&format!("--nic {nic}"), "behaviour process/four_thousand*").succeeds();
+    }
+}
+
+#[test]
 fn rc_is_strict_and_has_faults_and_captures() {
     let options = "--strict --fault request=REM_OP_ERR@3 --capture traffic.pcapng";
     for sandbox in on("irdma bnxt_re qedr mlx5", options) {

@@ -28,6 +28,13 @@ layouts! {
     Operands[16] { swap_or_add: U64, compare: U64 }
 }
 
+impl From<RemoteAddress> for Target {
+    #[inline(always)]
+    fn from(remote: RemoteAddress) -> Self {
+        Self { address: remote.address.into(), key: remote.key.0.into(), reserved: 0 }
+    }
+}
+
 /// The values of [`Control::opcode`].
 pub mod opcode {
     pub const NOP: u8 = 0x00;
@@ -118,7 +125,7 @@ pub fn encode_operation(operation: &Operation, to: &mut Segments<'_>) -> (u8, u3
         Operation::Tso(_) => return (opcode::TSO, 0),
         _ => return (opcode::SEND, 0),
     };
-    to.put(&Target { address: remote.address.into(), key: remote.key.0.into(), reserved: 0 });
+    to.put(&Target::from(remote));
     if let Some((swap_or_add, compare)) = operands {
         to.put(&Operands { swap_or_add: swap_or_add.into(), compare: compare.into() });
     }

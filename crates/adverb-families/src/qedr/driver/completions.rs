@@ -1,10 +1,12 @@
 //! Decoding completions.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use adverb_uverbs::Channel;
 
+use adverb_uverbs::dma::Lookout;
 use adverb_verbs::{Completion, Notify, Result, Status};
 
 use super::doorbell::CqBell;
@@ -79,6 +81,8 @@ impl QedrCompletions {
 impl Completions for QedrCompletions {
     type Tracker = Tracker;
 
+    const HAS_LOOKOUT: bool = true;
+
     fn next(&mut self, qps: &Directory<Tracker>) -> Option<Completion> {
         Step::repeat(self, qps)
     }
@@ -117,6 +121,15 @@ impl Completions for QedrCompletions {
             }
             self.ring();
         }
+    }
+
+    fn lookout(&self) -> Lookout {
+        self.chain.lookout()
+    }
+
+    #[inline(always)]
+    fn publish(&self) {
+        self.chain.publish(Trailer::AT + offset_of!(Trailer, flags));
     }
 
     fn arm(&mut self, _: &dyn Channel, notify: Notify) -> Result<()> {

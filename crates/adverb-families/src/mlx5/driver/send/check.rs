@@ -26,11 +26,11 @@ impl SendQueue {
             Operation::Bind(bind) => _ = self.binding(&bind)?,
             _ => {}
         }
-        self.check_size(&{ *request }, length)
+        self.check_size(request, length)
     }
 
     /// Checks the size of a request that is not a send, since only those always have room.
-    #[inline]
+    #[inline(always)]
     fn check_size(&self, request: &SendRequest<'_>, length: u64) -> Result<()> {
         let operation = request.operation.kind();
         let data = match request.is_inline() {
@@ -38,11 +38,10 @@ impl SendQueue {
             false if LOCAL.contains(operation) => 0,
             false => request.sges.len() as u32,
         };
-        ensure!(
-            head_segments(self.grant.kind, operation) + data
-                <= self.max_segments.max(BLOCK_SEGMENTS),
-            "the QP's descriptors have no room for this {operation}: add that to send_ops_flags"
-        );
+        if head_segments(self.grant.kind, operation) + data > self.max_segments.max(BLOCK_SEGMENTS)
+        {
+            return Err(too_long(operation));
+        }
         Ok(())
     }
 
@@ -89,4 +88,11 @@ fn refuse(refusal: Refusal) -> Error {
         Refusal::State(_) | Refusal::Entries { .. } | Refusal::Inline { .. } => libc::ENOMEM,
         _ => libc::EINVAL,
     })
+}
+
+#[cold]
+fn too_long(operation: Operations) -> Error {
+    Error::invalid(format!(
+        "the QP's descriptors have no room for this {operation}: add that to send_ops_flags"
+    ))
 }

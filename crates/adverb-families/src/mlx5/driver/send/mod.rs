@@ -2,6 +2,7 @@
 
 mod check;
 mod encode;
+mod short;
 mod tracker;
 
 use std::mem;
@@ -10,20 +11,19 @@ use std::sync::atomic::Ordering;
 
 use adverb_uverbs::Channel;
 use adverb_uverbs::dma::{Ring, barrier};
-use adverb_verbs::{Destination, Error, Operation, QpState, QpType, Result, SendRequest};
-use encode::inline_segments;
+use adverb_verbs::{Error, Operation, QpState, QpType, Result, SendRequest};
+
 pub use tracker::Sends;
 use tracker::Starts;
-use zerocopy::IntoBytes;
 
 use super::direct::QpLayout;
 use super::doorbell::SendBell;
 use super::frames::TsoLimits;
 use crate::driver::grant::{check_ready, length_of};
 use crate::driver::ledger::Recorder;
-use crate::driver::{Grant, Keys, WorkQueue, inline_pieces};
+use crate::driver::{Grant, Keys, WorkQueue};
 use crate::mlx5::geometry::SendShape;
-use crate::mlx5::layouts::{BLOCK_SEGMENTS, Buffer, Control, INLINE, INLINE_HEADER, Path, opcode};
+use crate::mlx5::layouts::{BLOCK_SEGMENTS, Control, Path, opcode};
 use crate::mlx5::rings::{Count, SendRing};
 
 /// What a send queue writes to and reads from.
@@ -51,7 +51,7 @@ pub struct SendQueue {
     fence: u8,
 
     signed: bool,
-    /// Whether a send needs nothing but its control segment and one entry.
+    /// Whether it is connected and unsigned, and takes an entry, as the short way needs.
     is_plain: bool,
     number: u32,
     grant: Grant,
@@ -94,27 +94,6 @@ impl SendQueue {
     fn track(&mut self, block: u32, request: &SendRequest<'_>, length: u32) {
         self.starts.of(block).store(self.recorder.position(), Ordering::Relaxed);
         self.recorder.record(1, request.id, length, request.operation.completion_opcode());
-    }
-
-    /// Posts a send whose data takes the first `segments` of `rest`.
-    #[inline(always)]
-    fn post_block(
-        &mut self,
-        request: &SendRequest<'_>,
-        length: u32,
-        segments: u32,
-        rest: [u64; 6],
-    ) {
-        let (start, end) = (self.blocks, self.blocks.wrapping_add(1));
-        let [a, b] =
-            zerocopy::transmute!(self.control(request.flags, 0, (opcode::SEND, 0), 1 + segments));
-        let [c, d, e, f, g, h] = rest;
-        let block = [a, b, c, d, e, f, g, h];
-        self.parts.ring.put_block(start, &block);
-        self.track(start, request, length);
-        (self.blocks, self.rung) = (end, end);
-        self.announce(end);
-        self.parts.bell.ring_block(&block);
     }
 
     #[inline(always)]
@@ -172,44 +151,10 @@ impl WorkQueue for SendQueue {
         self.finish(segments, request, length);
     }
 
-    /// A send of one entry that fits a block goes to the ring and the doorbell from registers.
     #[inline(always)]
     unsafe fn post_short(&mut self, request: &SendRequest<'_>, state: QpState) -> bool {
-        let SendRequest {
-            operation: Operation::Send,
-            destination: Destination::Connected,
-            sges: [sge],
-            ..
-        } = request
-        else {
-            return false;
-        };
-        if !self.is_plain
-            || self.fence != 0
-            || check_ready(state).is_err()
-            || sge.length == 0
-            || self.room() == 0
-        {
-            return false;
-        }
-        if !request.is_inline() {
-            let [first, second] = zerocopy::transmute!(Buffer::from(sge));
-            self.post_block(request, sge.length, 1, [first, second, 0, 0, 0, 0]);
-            return true;
-        }
-        let mut data = [0; 6];
-        let (header, room) = data.as_mut_bytes().split_at_mut(INLINE_HEADER as usize);
-        let room = room
-            .get_mut(..sge.length as usize)
-            .filter(|_| sge.length <= self.grant.capacities.max_inline_data);
         // SAFETY: the caller's promise.
-        let Some((room, piece)) = room.zip(unsafe { inline_pieces(request.sges) }.next()) else {
-            return false;
-        };
-        room.copy_from_slice(piece);
-        header.copy_from_slice(&(INLINE | sge.length).to_be_bytes());
-        self.post_block(request, sge.length, inline_segments(sge.length as usize), data);
-        true
+        unsafe { self.post_in_one_block(request, state) }.is_some()
     }
 
     #[inline(always)]
