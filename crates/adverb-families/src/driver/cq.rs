@@ -34,6 +34,8 @@ pub(super) struct Reader<C: Completions> {
     pub(super) qps: Directory<C::Tracker>,
     /// Whether the program reads the ring itself, so that nothing else may empty it.
     is_exposed: bool,
+    /// Whether there may be a backlog, or a trace is being taken.
+    needs_care: bool,
 }
 
 impl<C: Completions> Reader<C> {
@@ -55,6 +57,7 @@ impl<C: Completions> Reader<C> {
     fn drain(&mut self) {
         // It cannot see the backlog.
         self.ring.lookout().suspend();
+        self.needs_care = true;
         let before = self.backlog.len();
         if !self.is_exposed {
             self.backlog.extend(std::iter::from_fn(|| self.ring.next(&self.qps)));
@@ -86,9 +89,9 @@ impl<C: Completions> Reader<C> {
         limit: usize,
         mut sink: impl FnMut(usize, &Completion),
     ) -> usize {
-        if !self.backlog.is_empty() {
+        if self.needs_care {
             std::hint::cold_path();
-            return self.poll_backlog(cq, limit, sink);
+            return self.poll_with_care(cq, limit, sink);
         }
         let count = self.poll_ring(limit, &mut sink);
         if count < limit && cq.line.takes_turns() {
@@ -99,7 +102,7 @@ impl<C: Completions> Reader<C> {
     }
 
     #[inline(never)]
-    fn poll_backlog(
+    fn poll_with_care(
         &mut self,
         cq: &Object,
         limit: usize,
@@ -107,21 +110,37 @@ impl<C: Completions> Reader<C> {
     ) -> usize {
         let count = limit.min(self.backlog.len());
         self.backlog.drain(..count).enumerate().for_each(|(at, completion)| sink(at, &completion));
-        if count == limit { count } else { self.poll_after_turn(cq, count, limit, sink) }
+        // Under a trace every poll starts with a turn, so that no doorbell is overwritten unseen.
+        self.needs_care = !self.backlog.is_empty() || log::log_enabled!(log::Level::Trace);
+        if !self.backlog.is_empty() {
+            return count;
+        }
+        cq.line.turn(Queue::Completion(cq.handle));
+        self.poll_on(count, limit, sink)
     }
 
-    /// Goes on with a poll that has `count` completions so far.
     #[inline(never)]
     fn poll_after_turn(
         &mut self,
         cq: &Object,
         count: usize,
         limit: usize,
-        mut sink: impl FnMut(usize, &Completion),
+        sink: impl FnMut(usize, &Completion),
     ) -> usize {
         // A shared doorbell may have been in use when the ring was last read.
         self.ring.acknowledge();
         cq.line.turn(Queue::Completion(cq.handle));
+        self.poll_on(count, limit, sink)
+    }
+
+    /// Goes on with a poll that has `count` completions so far.
+    #[inline(always)]
+    fn poll_on(
+        &mut self,
+        count: usize,
+        limit: usize,
+        mut sink: impl FnMut(usize, &Completion),
+    ) -> usize {
         count + self.poll_ring(limit - count, |at, completion| sink(count + at, completion))
     }
 
@@ -182,7 +201,7 @@ impl<D: Driver> DriverCq<D> {
         limit: impl Fn() -> usize,
         sink: impl FnMut(usize, &Completion),
     ) -> usize {
-        self.reader.lock().poll_backlog(&self.object, limit(), sink)
+        self.reader.lock().poll_with_care(&self.object, limit(), sink)
     }
 
     /// Looks at the family's own part.
@@ -219,7 +238,8 @@ impl<D: Driver> DriverCq<D> {
         )?;
         let id = CqId(created.handle);
         let (backlog, qps, lookout) = (VecDeque::new(), Directory::new(), ring.lookout());
-        let reader = Arc::new(Lock::new(Reader { ring, backlog, qps, is_exposed: false }));
+        let reader =
+            Arc::new(Lock::new(Reader { ring, backlog, qps, is_exposed: false, needs_care: true }));
         context.cqs.lock().insert(id, reader.clone());
         if let Some(channel) = spec.channel {
             let (reader, line) = (reader.clone(), context.line.clone());
@@ -272,6 +292,7 @@ impl<D: Driver> CompletionQueue for DriverCq<D> {
     fn resize(&self, capacity: u32) -> Result<()> {
         let mut reader = self.reader.lock();
         let channel = self.object.channel()?;
+        reader.needs_care = true;
         let Reader { ring, backlog, qps, .. } = &mut *reader;
         let mut drain =
             |ring: &mut D::Completions| backlog.extend(std::iter::from_fn(|| ring.next(qps)));

@@ -2,8 +2,8 @@
 //!
 //! A context's function table is its own, so a driver's context gets functions that know the types
 //! of its queues. Conversion, checks and encoding then become one piece of code, with no request
-//! or completion built in memory between them. Any other call takes the general way,
-//! which is marked cold: so many conditions would make the usual way look too rare to inline.
+//! or completion built in memory between them. Every other way is marked cold:
+//! so many conditions would make the usual one look too rare to inline.
 
 use std::any::Any;
 use std::ffi::c_int;
@@ -49,68 +49,112 @@ fn of<D: Driver>(context: &dyn Any, table: ibv_context_ops) -> Option<Functions>
     context.is::<DriverContext<D>>().then_some(functions)
 }
 
-/// Defines a function that posts a lone request by `verb` if `usual` holds, and else calls `other`.
-macro_rules! post {
-    ($name:ident$(<$opcode:ident>)?($wr:ident: $type:ty) by $verb:ident if $usual:expr, given |$qp:pat_param| $queue:expr, else $other:expr) => {
-        #[inline(never)]
-        unsafe extern "C" fn $name<D: Driver $(, const $opcode: u32)?>(
-            qp: *mut ibv_qp,
-            list: *mut $type,
-            bad_wr: *mut *mut $type,
-        ) -> c_int {
-            // SAFETY: the program keeps the contract of the verb, and reached this through the
-            // table of the queue pair's context, where those with queues have this type.
-            unsafe {
-                match (Handle::<Qp>::from_ptr(qp), list.as_ref()) {
-                    (Some(qp), Some($wr)) if $wr.next.is_null() && qp.has_queues && $usual => {
-                        edge::fast::<Errno, _>(
-                            concat!("ibv_", stringify!($verb)),
-                            #[inline(always)]
-                            move || {
-                                let (inner, $qp) =
-                                    (&*ptr::from_ref(&*qp.inner).cast::<DriverQp<D>>(), &*qp);
-                                let request = $wr
-                                    .convert($queue)
-                                    .map_err(|error| refuse(error, list, bad_wr))?;
-                                let posted = inner.$verb(slice::from_ref(&request), Batch::Prefix);
-                                posted.map_err(|refused| {
-                                    qp.blame(refuse(refused.error, list, bad_wr))
-                                })
-                            },
-                        )
-                    }
-                    _ => {
-                        hint::cold_path();
-                        $other(qp, list, bad_wr)
-                    }
-                }
-            }
-        }
-    };
-}
-post!(post_send(wr: ibv_send_wr) by post_send if is(wr, IBV_WR_SEND), given |qp| qp, else post_other::<D>);
-post!(post_lone<OPCODE>(wr: ibv_send_wr) by post_send if is(wr, OPCODE), given |qp| qp, else send_list::<D>);
-post!(post_recv(wr: ibv_recv_wr) by post_recv if has_one(wr.num_sge, wr.sg_list), given |_| &(), else recv_list::<D>);
-
-/// Chooses the way for anything but a lone send.
-#[inline(never)]
-unsafe extern "C" fn post_other<D: Driver>(
+/// Chooses the code for a list. It only jumps, so no way pays for the registers of another.
+unsafe extern "C" fn post_send<D: Driver>(
     qp: *mut ibv_qp,
     list: *mut ibv_send_wr,
     bad_wr: *mut *mut ibv_send_wr,
 ) -> c_int {
-    // SAFETY: as for `post_send`.
+    // SAFETY: the program keeps the contract of the verb, and reached this through the table of
+    // the queue pair's context. Each way gets only the requests that it is for.
     unsafe {
-        match list.as_ref().map(|wr| wr.opcode) {
-            Some(IBV_WR_RDMA_WRITE) => post_lone::<D, IBV_WR_RDMA_WRITE>(qp, list, bad_wr),
-            Some(IBV_WR_RDMA_WRITE_WITH_IMM) => {
-                post_lone::<D, IBV_WR_RDMA_WRITE_WITH_IMM>(qp, list, bad_wr)
-            }
-            Some(IBV_WR_SEND_WITH_IMM) => post_lone::<D, IBV_WR_SEND_WITH_IMM>(qp, list, bad_wr),
-            Some(IBV_WR_RDMA_READ) => post_lone::<D, IBV_WR_RDMA_READ>(qp, list, bad_wr),
-            _ => send_list::<D>(qp, list, bad_wr),
+        let (Some(true), Some(wr)) =
+            (Handle::<Qp>::from_ptr(qp).map(|qp| qp.has_queues), list.as_ref())
+        else {
+            hint::cold_path();
+            return ibv_post_send(qp, list, bad_wr);
+        };
+        if !wr.next.is_null() || wr.sg_list.is_null() {
+            return send_list::<D>(qp, list, bad_wr);
+        }
+        if (wr.num_sge, wr.opcode) == (1, IBV_WR_SEND) {
+            return send_lone::<D, IBV_WR_SEND, 1>(qp, list, bad_wr);
+        }
+        hint::cold_path();
+        macro_rules! ways {
+            ($($opcode:ident of $entries:literal),+) => {
+                match (wr.num_sge, wr.opcode) {
+                    $(($entries, $opcode) => send_lone::<D, $opcode, $entries>(qp, list, bad_wr),)+
+                    _ => send_list::<D>(qp, list, bad_wr),
+                }
+            };
+        }
+        ways! {
+            IBV_WR_RDMA_WRITE of 1, IBV_WR_RDMA_WRITE_WITH_IMM of 1, IBV_WR_SEND_WITH_IMM of 1,
+            IBV_WR_RDMA_READ of 1, IBV_WR_ATOMIC_FETCH_AND_ADD of 1, IBV_WR_ATOMIC_CMP_AND_SWP of 1,
+            IBV_WR_SEND of 2
         }
     }
+}
+
+/// # Safety
+///
+/// As for `ibv_post_send`. The queue pair must be a [`DriverQp<D>`], and the request must have this
+/// opcode and a list of so many entries.
+#[inline(never)]
+unsafe extern "C" fn send_lone<D: Driver, const OPCODE: u32, const ENTRIES: c_int>(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad_wr: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let qp = Handle::<Qp>::from_ptr(qp).unwrap_unchecked();
+        edge::fast::<Errno, _>(
+            "ibv_post_send",
+            #[inline(always)]
+            move || {
+                hint::assert_unchecked((*wr).opcode == OPCODE);
+                hint::assert_unchecked((*wr).num_sge == ENTRIES);
+                hint::assert_unchecked(!(*wr).sg_list.is_null());
+                let request = (*wr).convert(&qp).map_err(|error| refuse(error, wr, bad_wr))?;
+                let posted =
+                    driver_qp::<D>(&qp).post_send(slice::from_ref(&request), Batch::Prefix);
+                posted.map_err(|refused| qp.blame(refuse(refused.error, wr, bad_wr)))
+            },
+        )
+    }
+}
+
+unsafe extern "C" fn post_recv<D: Driver>(
+    qp: *mut ibv_qp,
+    list: *mut ibv_recv_wr,
+    bad_wr: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the program keeps the contract of the verb, and reached this through the table of
+    // the queue pair's context.
+    unsafe {
+        match (Handle::<Qp>::from_ptr(qp), list.as_ref()) {
+            (Some(qp), Some(wr))
+                if wr.next.is_null() && qp.has_queues && has_one(wr.num_sge, wr.sg_list) =>
+            {
+                edge::fast::<Errno, _>(
+                    "ibv_post_recv",
+                    #[inline(always)]
+                    move || {
+                        let inner = driver_qp::<D>(&qp);
+                        let request =
+                            wr.convert(&()).map_err(|error| refuse(error, list, bad_wr))?;
+                        let posted = inner.post_recv(slice::from_ref(&request), Batch::Prefix);
+                        posted.map_err(|refused| qp.blame(refuse(refused.error, list, bad_wr)))
+                    },
+                )
+            }
+            _ => {
+                hint::cold_path();
+                recv_list::<D>(qp, list, bad_wr)
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// The queue pair must have queues, and its context the driver `D`.
+#[inline(always)]
+unsafe fn driver_qp<D: Driver>(qp: &Qp) -> &DriverQp<D> {
+    // SAFETY: those are the queue pairs of this type.
+    unsafe { &*ptr::from_ref(&*qp.inner).cast() }
 }
 
 /// Defines a function that posts any list in one pass. Each `usual` request gets its own code.
@@ -122,7 +166,7 @@ macro_rules! list {
             list: *mut $type,
             bad_wr: *mut *mut $type,
         ) -> c_int {
-            // SAFETY: as for a lone request.
+            // SAFETY: as in `post_recv`.
             unsafe {
                 let Some(qp) = Handle::<Qp>::from_ptr(qp).filter(|qp| qp.has_queues && !list.is_null()) else {
                     hint::cold_path();
@@ -132,7 +176,7 @@ macro_rules! list {
                     stringify!($verb),
                     #[inline(always)]
                     move || {
-                        let (inner, $qp) = (&*ptr::from_ref(&*qp.inner).cast::<DriverQp<D>>(), &*qp);
+                        let (inner, $qp) = (driver_qp::<D>(&qp), &*qp);
                         let mut next = list;
                         let posted = inner.$append(
                             #[inline(always)]
@@ -154,7 +198,7 @@ macro_rules! list {
         }
     };
 }
-list!(send_list(wr: ibv_send_wr) by append_sends, usually [is(wr, IBV_WR_SEND), is(wr, IBV_WR_RDMA_WRITE), wr.opcode == IBV_WR_SEND], given |qp| qp, else ibv_post_send);
+list!(send_list(wr: ibv_send_wr) by append_sends, usually [is(wr, IBV_WR_SEND), is(wr, IBV_WR_RDMA_WRITE)], given |qp| qp, else ibv_post_send);
 list!(recv_list(wr: ibv_recv_wr) by append_receives, usually [has_one(wr.num_sge, wr.sg_list)], given |_| &(), else ibv_post_recv);
 
 #[inline(always)]
@@ -222,7 +266,7 @@ unsafe fn complete_lone<D: Driver>(
     let to = |destination| [SendRequest { id, operation, flags, sges, destination }];
     // SAFETY: the caller's promise.
     unsafe {
-        let inner = &*ptr::from_ref(&*qp.inner).cast::<DriverQp<D>>();
+        let inner = driver_qp::<D>(qp);
         match staged.destination {
             Destination::Connected => {
                 qp.end_with(inner.post_send(&to(Destination::Connected), Batch::Whole))
