@@ -49,9 +49,10 @@ impl SendQueue {
         }
         match (request.is_inline(), remote) {
             (false, _) => self.post_block(request, coded, sge.length, buffer(sge, remote)),
-            // SAFETY: the caller's promise.
             (true, None) => {
-                self.post_block(request, coded, sge.length, unsafe { self.inline(sge) }?)
+                // SAFETY: the caller's promise.
+                let bytes = unsafe { self.inline(sge) }?;
+                self.post_block(request, coded, sge.length, bytes);
             }
             (true, Some(_)) => return None,
         }
