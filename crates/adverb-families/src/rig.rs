@@ -83,7 +83,7 @@ impl End {
     pub fn new(device: &dyn Device, context: Arc<dyn Context>) -> Self {
         let pd = context.alloc_pd().unwrap();
         let cq = context.create_cq(&CqSpec { capacity: 16, ..CqSpec::default() }).unwrap();
-        let capacities = QpCapacities { max_send_wr: 8, max_recv_wr: 8, ..Default::default() };
+        let capacities = QpCapacities { max_send_wr: 16, max_recv_wr: 8, ..Default::default() };
         let qp = context.create_qp(&QpSpec {
             pd: Some(pd),
 

@@ -1,5 +1,7 @@
 //! What holds for several families, and no C program can show.
 
+use std::time::{Duration, Instant};
+
 use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::Context;
 use adverb_verbs::*;
@@ -113,13 +115,18 @@ fn completions_are_found_however_far_a_purged_ring_has_moved() {
     let other = QpSpec { pd, send_cq: cq, recv_cq: cq, ..QpSpec::new(QpType::Rc) };
     assert_eq!(end.cq.poll(1, &mut |_| {}), Ok(0));
     // Their entries take the ring into its second lap.
-    for id in 0..100 {
-        end.receive(id);
-        end.send(id, Operation::Send);
-        let report = Queue::Completion(end.cq.id().0);
-        [Queue::Recv(0), Queue::Send(0), report, report]
-            .into_iter()
-            .for_each(|queue| tap.model.turn(queue));
+    let receive = RecvRequest { id: 0, sges: &[] };
+    let (start, mut posted) = (Instant::now(), 0);
+    while posted < 100 {
+        assert!(start.elapsed() < Duration::from_secs(60), "only {posted} receives found room");
+        // SAFETY: it names no memory.
+        if unsafe { end.qp.post_recv(&[receive], Batch::Whole) }.is_ok() {
+            end.send(0, Operation::Send);
+            posted += 1;
+        }
+        for queue in [Queue::Recv(0), Queue::Send(0), Queue::Completion(end.cq.id().0)] {
+            tap.model.turn(queue);
+        }
         end.context.create_qp(&other).unwrap().destroy().unwrap();
     }
     assert_eq!(end.cq.poll(1, &mut |_| {}), Ok(1));
