@@ -9,7 +9,7 @@ use rustix::event::epoll::Event;
 
 use crate::host::{Notice, Presence, Source};
 use crate::node::Core;
-use crate::objects::cq::clock;
+use crate::sys::clock::clock;
 use crate::sys::thread::prefer_short_slices;
 
 /// The time between checks that the program still polls, in nanoseconds like the rest.

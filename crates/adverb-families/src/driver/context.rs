@@ -18,9 +18,10 @@ use adverb_verbs::{
 };
 
 use super::bare::BareQp;
-use super::cq::{DriverCq, Reader};
+use super::cq::DriverCq;
 use super::events::{AsyncEvents, DriverChannel, Listeners};
 use super::qp::DriverQp;
+use super::reader::Reader;
 use super::srq::DriverSrq;
 use super::steering::{self, DriverWq, Wqs};
 use super::{Creation, Driver, Extras, KnownRegion, KnownWindow};

@@ -1,6 +1,5 @@
 //! Completion queues.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -8,12 +7,13 @@ use adverb_nic::Lock;
 use adverb_uverbs::dma::Lookout;
 use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::CompletionQueue;
-use adverb_verbs::{Completion, CqId, CqSpec, EventsDelivered, Notify, QpNumber, Result};
+use adverb_verbs::{Completion, CqId, CqSpec, EventsDelivered, Notify, Result};
 
-use super::context::{Cqs, Line};
+use super::context::Cqs;
 use super::events::Listeners;
 use super::object::Object;
-use super::{Completions, Creation, Directory, Driver, DriverContext, EventCount, Extras, Step};
+use super::reader::Reader;
+use super::{Completions, Creation, Driver, DriverContext, EventCount, Extras};
 
 /// A completion queue of the family `D`.
 pub struct DriverCq<D: Driver> {
@@ -24,149 +24,6 @@ pub struct DriverCq<D: Driver> {
     spec: CqSpec,
     cqs: Arc<Cqs<D>>,
     listeners: Arc<Listeners>,
-}
-
-/// What a completion queue's lock guards.
-pub(super) struct Reader<C: Completions> {
-    ring: C,
-    /// Completions that had to leave the ring before they were polled.
-    backlog: VecDeque<Completion>,
-    pub(super) qps: Directory<C::Tracker>,
-    /// Whether the program reads the ring itself, so that nothing else may empty it.
-    is_exposed: bool,
-    /// Whether there may be a backlog, or a trace is being taken.
-    needs_care: bool,
-}
-
-impl<C: Completions> Reader<C> {
-    /// Drops the completions of a queue pair that the device has stopped. No entry is left that
-    /// could be mistaken for one of its later requests, or for its successor's.
-    pub(super) fn purge(&mut self, qp: QpNumber) {
-        self.drain();
-        self.backlog.retain(|completion| completion.qp != qp);
-        self.ring.forget(qp);
-    }
-
-    /// The same for an XRC queue that has been destroyed, which is listed as `alias`.
-    pub(super) fn remove_xrc(&mut self, alias: QpNumber) {
-        self.drain();
-        self.backlog.retain(|completion| completion.detail != alias.0);
-        self.qps.remove(alias);
-    }
-
-    fn drain(&mut self) {
-        // It cannot see the backlog.
-        self.ring.lookout().suspend();
-        self.needs_care = true;
-        let before = self.backlog.len();
-        if !self.is_exposed {
-            self.backlog.extend(std::iter::from_fn(|| self.ring.next(&self.qps)));
-        }
-        if self.backlog.len() != before {
-            self.ring.acknowledge();
-        }
-    }
-
-    /// A model must see the doorbell under the lock, before another thread's poll overwrites it.
-    fn arm(&mut self, line: &Line, id: CqId, notify: Notify) -> Result<()> {
-        self.ring.arm(&*line.channel, notify).map(|()| line.turn(Queue::Completion(id.0)))
-    }
-
-    fn take_event(&mut self, events: &EventCount, line: &Line, id: CqId) {
-        events.add_one();
-        if let Some(notify) = self.ring.take_postponed() {
-            // Whatever could refuse it did so when it was asked for.
-            let _ = self.arm(line, id, notify);
-        }
-    }
-
-    /// A model gets its turn only when the ring runs out. A program that is behind then slows its
-    /// senders, and does not run out of receives.
-    #[inline(always)]
-    fn poll(
-        &mut self,
-        cq: &Object,
-        limit: usize,
-        mut sink: impl FnMut(usize, &Completion),
-    ) -> usize {
-        if self.needs_care {
-            std::hint::cold_path();
-            return self.poll_with_care(cq, limit, sink);
-        }
-        let count = self.poll_ring(limit, &mut sink);
-        if count < limit && cq.line.takes_turns() {
-            self.poll_after_turn(cq, count, limit, sink)
-        } else {
-            count
-        }
-    }
-
-    #[inline(never)]
-    fn poll_with_care(
-        &mut self,
-        cq: &Object,
-        limit: usize,
-        mut sink: impl FnMut(usize, &Completion),
-    ) -> usize {
-        let count = limit.min(self.backlog.len());
-        self.backlog.drain(..count).enumerate().for_each(|(at, completion)| sink(at, &completion));
-        // Under a trace every poll starts with a turn, so that no doorbell is overwritten unseen.
-        self.needs_care = !self.backlog.is_empty() || log::log_enabled!(log::Level::Trace);
-        if !self.backlog.is_empty() {
-            return count;
-        }
-        cq.line.turn(Queue::Completion(cq.handle));
-        self.poll_on(count, limit, sink)
-    }
-
-    #[inline(never)]
-    fn poll_after_turn(
-        &mut self,
-        cq: &Object,
-        count: usize,
-        limit: usize,
-        sink: impl FnMut(usize, &Completion),
-    ) -> usize {
-        // A shared doorbell may have been in use when the ring was last read.
-        self.ring.acknowledge();
-        cq.line.turn(Queue::Completion(cq.handle));
-        self.poll_on(count, limit, sink)
-    }
-
-    /// Goes on with a poll that has `count` completions so far.
-    #[inline(always)]
-    fn poll_on(
-        &mut self,
-        count: usize,
-        limit: usize,
-        mut sink: impl FnMut(usize, &Completion),
-    ) -> usize {
-        count + self.poll_ring(limit - count, |at, completion| sink(count + at, completion))
-    }
-
-    #[inline(always)]
-    fn poll_ring(&mut self, limit: usize, mut sink: impl FnMut(usize, &Completion)) -> usize {
-        let mut count = 0;
-        while count < limit {
-            match self.ring.step(
-                &self.qps,
-                #[inline(always)]
-                |completion| sink(count, completion),
-            ) {
-                Step::Delivered => {}
-                Step::Skipped if let Some(completion) = self.ring.next(&self.qps) => {
-                    sink(count, &completion);
-                }
-                _ => break,
-            }
-            count += 1;
-        }
-        if count != 0 {
-            self.ring.acknowledge();
-        }
-        self.ring.publish();
-        count
-    }
 }
 
 impl<D: Driver> DriverCq<D> {
@@ -237,9 +94,8 @@ impl<D: Driver> DriverCq<D> {
             |created| abi::DestroyCq { handle: created.handle, reserved: 0 },
         )?;
         let id = CqId(created.handle);
-        let (backlog, qps, lookout) = (VecDeque::new(), Directory::new(), ring.lookout());
-        let reader =
-            Arc::new(Lock::new(Reader { ring, backlog, qps, is_exposed: false, needs_care: true }));
+        let lookout = ring.lookout();
+        let reader = Arc::new(Lock::new(Reader::new(ring)));
         context.cqs.lock().insert(id, reader.clone());
         if let Some(channel) = spec.channel {
             let (reader, line) = (reader.clone(), context.line.clone());
@@ -252,7 +108,6 @@ impl<D: Driver> DriverCq<D> {
             object: Object::new(&context.line, "CQ", id.0),
             capacity: created.capacity.into(),
             spec: *spec,
-
             cqs: context.cqs.clone(),
             listeners: context.listeners.clone(),
         })
@@ -291,12 +146,7 @@ impl<D: Driver> CompletionQueue for DriverCq<D> {
 
     fn resize(&self, capacity: u32) -> Result<()> {
         let mut reader = self.reader.lock();
-        let channel = self.object.channel()?;
-        reader.needs_care = true;
-        let Reader { ring, backlog, qps, .. } = &mut *reader;
-        let mut drain =
-            |ring: &mut D::Completions| backlog.extend(std::iter::from_fn(|| ring.next(qps)));
-        self.capacity.store(ring.resize(channel, capacity, &mut drain)?, Ordering::Relaxed);
+        self.capacity.store(reader.resize(self.object.channel()?, capacity)?, Ordering::Relaxed);
         Ok(())
     }
 

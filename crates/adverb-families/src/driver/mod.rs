@@ -17,6 +17,7 @@ pub(crate) mod ledger;
 mod object;
 mod posting;
 mod qp;
+mod reader;
 mod srq;
 mod srq_table;
 mod steering;

@@ -11,9 +11,9 @@ use adverb_verbs::{
 };
 
 use super::context::Cqs;
-use super::cq::Reader;
 use super::object::Object;
 use super::posting::Poster;
+use super::reader::Reader;
 
 use super::{Appender, Creation, Driver, DriverContext, Extras, Queues, WorkQueue, foreign};
 

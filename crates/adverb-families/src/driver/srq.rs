@@ -10,9 +10,9 @@ use adverb_verbs::{
     SrqId, SrqNumber, SrqSpec, XrcdId,
 };
 
-use super::cq::Reader;
 use super::object::Object;
 use super::posting::Poster;
+use super::reader::Reader;
 use super::{Creation, Driver, DriverContext, WorkQueue, foreign};
 
 pub(super) struct DriverSrq<D: Driver> {

@@ -14,9 +14,9 @@ use adverb_verbs::{
 use zerocopy::IntoBytes;
 
 use super::bare::BareQp;
-use super::cq::Reader;
 use super::object::Object;
 use super::posting::Poster;
+use super::reader::Reader;
 use super::{Creation, Driver, DriverContext, WorkQueue, foreign};
 
 /// The handles of a context's work queues. Its lock is taken before any queue's.

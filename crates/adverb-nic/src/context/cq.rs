@@ -13,7 +13,7 @@ use rustix::thread::sched_yield;
 use super::Handle;
 use crate::events::EventQueue;
 use crate::host::Pace;
-use crate::objects::cq::clock;
+use crate::sys::clock::clock;
 
 /// After this many looks at a ring in vain, what the program waits for may itself be waiting for a processor.
 const YIELD_AFTER: u32 = 512;

@@ -26,8 +26,8 @@ use self::device_memory::Allocations;
 use crate::engine::Creator;
 use crate::events::EventQueue;
 use crate::node::Node;
-use crate::objects::cq::clock;
 use crate::objects::table::Owner;
+use crate::sys::clock::clock;
 
 pub struct Context {
     node: Arc<Node>,

@@ -10,10 +10,10 @@ use super::requester::Stop;
 use super::responder::{Refused, completion};
 use crate::Link;
 use crate::engine::Engine;
-use crate::objects::cq::clock;
 use crate::objects::delivery::roce_level;
 use crate::objects::qp::{Parts, Qp, QpIndex};
 use crate::profile::{LID, Profile};
+use crate::sys::clock::clock;
 use crate::sys::span::Span;
 
 /// A datagram on its way into rings.

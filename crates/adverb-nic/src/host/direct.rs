@@ -13,11 +13,11 @@ use super::protocol::{InFlight, Presence};
 use super::published::Caller;
 use super::reach::Reach;
 use crate::engine::{Endpoint, Engine};
-use crate::objects::cq::clock;
 use crate::objects::grant::Use;
 use crate::objects::keys::Keys;
 use crate::objects::qp::{Qp, QpIndex};
 use crate::objects::send_queue::precedes;
+use crate::sys::clock::clock;
 use crate::sys::conduit::{Conduit, Direction};
 use crate::sys::span::{Span, read_file, write_file};
 

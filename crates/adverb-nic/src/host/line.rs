@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use super::attention::{Pulse, Source};
 use super::message::Message;
+use super::pulse::{Pulse, Source};
 use crate::fabric::socket;
 use crate::sys::fork::PrivateFd;
 

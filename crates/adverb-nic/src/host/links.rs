@@ -8,11 +8,11 @@ use adverb_wire::cm::Mad;
 use adverb_wire::roce::Flow;
 use rustix::event::epoll::EventFlags;
 
-use super::attention::Source;
 use super::line::Line;
 use super::message::Message;
 use super::peer::{Peer, PeerId};
 use super::progress::Pace;
+use super::pulse::Source;
 use super::reach::Reach;
 use super::ring::{Consumer, Producer};
 use crate::engine::Engine;
@@ -20,7 +20,7 @@ use crate::engine::numbers::block_of;
 use crate::fabric::socket::{self, Received};
 use crate::fabric::{Claim, NodeId};
 use crate::net::{News, StreamId};
-use crate::objects::cq::clock;
+use crate::sys::clock::clock;
 use crate::sys::conduit::{Beacon, Conduit};
 use crate::sys::fork::PrivateFd;
 

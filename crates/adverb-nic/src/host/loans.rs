@@ -19,11 +19,11 @@ use super::requester::Stop;
 use super::responder::Refused;
 use crate::engine::{Endpoint, Engine};
 use crate::objects::Objects;
-use crate::objects::cq::clock;
 use crate::objects::grant::SegmentId;
 use crate::objects::keys::{KeyIndex, Keys};
 use crate::objects::qp::{Qp, QpIndex};
 use crate::objects::send_queue::precedes;
+use crate::sys::clock::clock;
 use crate::sys::conduit::Direction;
 use crate::sys::span::Span;
 

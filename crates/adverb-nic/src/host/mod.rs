@@ -22,6 +22,7 @@ mod pieces;
 mod progress;
 mod protocol;
 mod published;
+mod pulse;
 mod reach;
 mod rejection;
 mod replies;
@@ -35,7 +36,7 @@ mod xrc;
 
 use std::sync::atomic;
 
-pub use self::attention::{Attention, Pulse, Source};
+pub use self::attention::Attention;
 pub use self::ethernet::Ethernet;
 pub use self::links::Notice;
 pub use self::multicast::Multicast;
@@ -43,6 +44,7 @@ pub use self::peers::Peers;
 pub use self::progress::Pace;
 pub use self::protocol::Presence;
 pub use self::published::Published;
+pub use self::pulse::{Pulse, Source};
 pub use self::requester::Requester;
 pub use self::responder::Responder;
 pub use self::retry::Retries;

@@ -4,12 +4,12 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use adverb_verbs::QpNumber;
 
-use super::attention::ring;
 use super::choice::{Choice, Way};
 use super::line::Line;
 use super::loans::{Borrowing, Loan};
 use super::message::Realm;
 use super::protocol::Presence;
+use super::pulse::ring;
 use super::reach::Reach;
 use super::replies::Reply;
 use super::ring::{Consumer, Producer};

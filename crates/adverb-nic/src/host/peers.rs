@@ -6,11 +6,11 @@ use std::ops::{Index, IndexMut};
 use adverb_verbs::QpNumber;
 use slab::Slab;
 
-use super::attention::ring;
 use super::frame::Frame;
 use super::links::Notice;
 use super::message::Realm;
 use super::peer::{Peer, PeerId};
+use super::pulse::ring;
 use crate::engine::numbers::{BLOCKS, block_of};
 use crate::fabric::NodeId;
 use crate::sys::fork::PrivateFd;

@@ -9,8 +9,8 @@ use super::loans::LONG;
 use super::peer::{PeerId, Sent};
 use super::requester::Stop;
 use crate::engine::{Endpoint, Engine};
-use crate::objects::cq::clock;
 use crate::objects::qp::QpIndex;
+use crate::sys::clock::clock;
 
 /// The shortest message that can be worth streaming.
 pub(super) const MEDIUM: u32 = 2 << 10;

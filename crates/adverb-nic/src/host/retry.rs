@@ -15,8 +15,8 @@ use super::peer::PeerId;
 use super::rejection::Rejection;
 use super::requester::Wait;
 use crate::engine::{Endpoint, Engine};
-use crate::objects::cq::clock;
 use crate::objects::qp::QpIndex;
+use crate::sys::clock::clock;
 use crate::sys::span::Span;
 
 const MILLISECOND: u64 = 1_000_000;

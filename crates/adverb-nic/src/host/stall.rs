@@ -9,9 +9,9 @@ use super::progress::Pace;
 use super::rejection::Rejection;
 use super::responder::Refused;
 use crate::engine::Engine;
-use crate::objects::cq::clock;
 use crate::objects::qp::QpIndex;
 use crate::objects::receive_queue::Shortage;
+use crate::sys::clock::clock;
 
 /// How long a message may hold up its ring, in nanoseconds. A reliable one can be sent again.
 fn patience(shortage: Shortage, reliable: bool) -> u64 {

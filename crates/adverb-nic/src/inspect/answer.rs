@@ -17,9 +17,9 @@ use crate::engine::{Creator, Endpoint, Engine};
 use crate::events::EventQueue;
 use crate::fabric::{Fabric, socket};
 use crate::host::Notice;
-use crate::objects::cq::clock;
 use crate::objects::qp::QpIndex;
 use crate::objects::table::Owner;
+use crate::sys::clock::clock;
 use crate::sys::fork::PrivateFd;
 use crate::sys::mapping::memory_file;
 

@@ -10,8 +10,8 @@ use super::steering::Lane;
 use crate::engine::Engine;
 use crate::fabric::Claim;
 use crate::host::Notice;
-use crate::objects::cq::clock;
 use crate::objects::qp::QpIndex;
+use crate::sys::clock::clock;
 use crate::sys::span::Span;
 use crate::sys::udp::Inbox;
 

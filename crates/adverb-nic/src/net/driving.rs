@@ -12,8 +12,8 @@ use super::roce::{Connection, Turn, Wire, datagram};
 use super::{Net, Tie};
 use crate::engine::{Endpoint, Engine};
 use crate::host::Pace;
-use crate::objects::cq::clock;
 use crate::objects::qp::{Qp, QpIndex};
+use crate::sys::clock::clock;
 
 /// The connection of a queue pair whose peer is on another host.
 pub struct Remote {

@@ -20,7 +20,7 @@ use super::outbox::Outbox;
 use super::roce::Dropped;
 use super::steering::{self, FORWARDED, LANE_AT, Lane, PROBE};
 use crate::fabric::{Claim, Fabric, NodeId, board, random};
-use crate::objects::cq::clock;
+use crate::sys::clock::clock;
 use crate::sys::file_size::growing;
 use crate::sys::lock::Backoff;
 use crate::sys::mapping::{Overlay, Shared};

@@ -13,7 +13,7 @@ use super::iwarp::{Conversation, Turn};
 use super::streams::{News, Stage, Stream, StreamId, Streams};
 use crate::engine::Engine;
 use crate::host::Notice;
-use crate::objects::cq::clock;
+use crate::sys::clock::clock;
 
 /// The most batches that one stream sends in a turn.
 const BURST: usize = 8;

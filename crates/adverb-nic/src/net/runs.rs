@@ -13,8 +13,8 @@ use super::roce::{Dropped, Turn};
 use super::{Net, Remote, Tie};
 use crate::engine::Engine;
 use crate::fabric::random;
-use crate::objects::cq::clock;
 use crate::objects::qp::QpIndex;
+use crate::sys::clock::clock;
 use crate::sys::span::Span;
 
 /// The bits of a run's number that count. Those above tell a process from the last that had its

@@ -11,9 +11,9 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use super::iwarp::{Conversation, Output};
 use super::{Interface, Tie};
 use crate::engine::Engine;
-use crate::objects::cq::clock;
 use crate::objects::keys::KeyIndex;
 use crate::objects::qp::QpIndex;
+use crate::sys::clock::clock;
 use crate::sys::fork::PrivateFd;
 use crate::sys::tcp::Tcp;
 

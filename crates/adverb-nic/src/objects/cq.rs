@@ -6,7 +6,6 @@ use adverb_verbs::{
     ChannelId, Completion, CqId, CqSpec, Error, EventKind, EventsDelivered, Notify, Result, SrqId,
     Status, Token, ensure,
 };
-use rustix::time::{ClockId, clock_gettime};
 
 use super::Objects;
 use super::fifo::Fifo;
@@ -14,6 +13,7 @@ use super::notifier::Notifier;
 use super::qp::QpIndex;
 use crate::events::EventQueue;
 use crate::profile::MAX_CQE;
+use crate::sys::clock::clock;
 
 pub struct Cq {
     entries: Fifo<Entry>,
@@ -183,12 +183,6 @@ impl Cq {
         );
         Error::new(libc::EOVERFLOW, reason)
     }
-}
-
-/// The device's clock, in nanoseconds.
-pub fn clock() -> u64 {
-    let now = clock_gettime(ClockId::Monotonic);
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 
 /// Hardware rounds up like this, and programs that ask for too little have come to rely on it.

@@ -1,5 +1,6 @@
 //! The machine: raw memory, mappings, descriptors and threads. All `unsafe` of substance is here.
 
+pub mod clock;
 pub mod conduit;
 mod control;
 pub mod file_size;

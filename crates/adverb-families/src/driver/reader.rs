@@ -1,0 +1,166 @@
+//! Reading a completion queue's ring, under its lock.
+
+use std::collections::VecDeque;
+
+use adverb_uverbs::{Channel, Queue};
+use adverb_verbs::{Completion, CqId, Notify, QpNumber, Result};
+
+use super::context::Line;
+use super::object::Object;
+use super::{Completions, Directory, EventCount, Step};
+
+pub(super) struct Reader<C: Completions> {
+    pub(super) ring: C,
+    /// Completions that had to leave the ring before they were polled.
+    backlog: VecDeque<Completion>,
+    pub(super) qps: Directory<C::Tracker>,
+    /// Whether the program reads the ring itself, so that nothing else may empty it.
+    pub(super) is_exposed: bool,
+    /// Whether there may be a backlog, or a trace is being taken.
+    needs_care: bool,
+}
+
+impl<C: Completions> Reader<C> {
+    pub(super) fn new(ring: C) -> Self {
+        let (backlog, qps) = (VecDeque::new(), Directory::new());
+        Self { ring, backlog, qps, is_exposed: false, needs_care: true }
+    }
+
+    /// Moves to a ring of `capacity`, and returns the size that it was granted.
+    pub(super) fn resize(&mut self, channel: &dyn Channel, capacity: u32) -> Result<u32> {
+        self.needs_care = true;
+        let Self { ring, backlog, qps, .. } = self;
+        ring.resize(channel, capacity, &mut |ring| {
+            backlog.extend(std::iter::from_fn(|| ring.next(qps)));
+        })
+    }
+
+    /// Drops the completions of a queue pair that the device has stopped. No entry is left that
+    /// could be mistaken for one of its later requests, or for its successor's.
+    pub(super) fn purge(&mut self, qp: QpNumber) {
+        self.drain();
+        self.backlog.retain(|completion| completion.qp != qp);
+        self.ring.forget(qp);
+    }
+
+    /// The same for an XRC queue that has been destroyed, which is listed as `alias`.
+    pub(super) fn remove_xrc(&mut self, alias: QpNumber) {
+        self.drain();
+        self.backlog.retain(|completion| completion.detail != alias.0);
+        self.qps.remove(alias);
+    }
+
+    fn drain(&mut self) {
+        // It cannot see the backlog.
+        self.ring.lookout().suspend();
+        self.needs_care = true;
+        let before = self.backlog.len();
+        if !self.is_exposed {
+            self.backlog.extend(std::iter::from_fn(|| self.ring.next(&self.qps)));
+        }
+        if self.backlog.len() != before {
+            self.ring.acknowledge();
+        }
+    }
+
+    /// A model must see the doorbell under the lock, before another thread's poll overwrites it.
+    pub(super) fn arm(&mut self, line: &Line, id: CqId, notify: Notify) -> Result<()> {
+        self.ring.arm(&*line.channel, notify).map(|()| line.turn(Queue::Completion(id.0)))
+    }
+
+    pub(super) fn take_event(&mut self, events: &EventCount, line: &Line, id: CqId) {
+        events.add_one();
+        if let Some(notify) = self.ring.take_postponed() {
+            // Whatever could refuse it did so when it was asked for.
+            let _ = self.arm(line, id, notify);
+        }
+    }
+
+    /// A model gets its turn only when the ring runs out. A program that is behind then slows its
+    /// senders, and does not run out of receives.
+    #[inline(always)]
+    pub(super) fn poll(
+        &mut self,
+        cq: &Object,
+        limit: usize,
+        mut sink: impl FnMut(usize, &Completion),
+    ) -> usize {
+        if self.needs_care {
+            std::hint::cold_path();
+            return self.poll_with_care(cq, limit, sink);
+        }
+        let count = self.poll_ring(limit, &mut sink);
+        if count < limit && cq.line.takes_turns() {
+            self.poll_after_turn(cq, count, limit, sink)
+        } else {
+            count
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn poll_with_care(
+        &mut self,
+        cq: &Object,
+        limit: usize,
+        mut sink: impl FnMut(usize, &Completion),
+    ) -> usize {
+        let count = limit.min(self.backlog.len());
+        self.backlog.drain(..count).enumerate().for_each(|(at, completion)| sink(at, &completion));
+        // Under a trace every poll starts with a turn, so that no doorbell is overwritten unseen.
+        self.needs_care = !self.backlog.is_empty() || log::log_enabled!(log::Level::Trace);
+        if !self.backlog.is_empty() {
+            return count;
+        }
+        cq.line.turn(Queue::Completion(cq.handle));
+        self.poll_on(count, limit, sink)
+    }
+
+    #[inline(never)]
+    fn poll_after_turn(
+        &mut self,
+        cq: &Object,
+        count: usize,
+        limit: usize,
+        sink: impl FnMut(usize, &Completion),
+    ) -> usize {
+        // A shared doorbell may have been in use when the ring was last read.
+        self.ring.acknowledge();
+        cq.line.turn(Queue::Completion(cq.handle));
+        self.poll_on(count, limit, sink)
+    }
+
+    /// Goes on with a poll that has `count` completions so far.
+    #[inline(always)]
+    fn poll_on(
+        &mut self,
+        count: usize,
+        limit: usize,
+        mut sink: impl FnMut(usize, &Completion),
+    ) -> usize {
+        count + self.poll_ring(limit - count, |at, completion| sink(count + at, completion))
+    }
+
+    #[inline(always)]
+    fn poll_ring(&mut self, limit: usize, mut sink: impl FnMut(usize, &Completion)) -> usize {
+        let mut count = 0;
+        while count < limit {
+            match self.ring.step(
+                &self.qps,
+                #[inline(always)]
+                |completion| sink(count, completion),
+            ) {
+                Step::Delivered => {}
+                Step::Skipped if let Some(completion) = self.ring.next(&self.qps) => {
+                    sink(count, &completion);
+                }
+                _ => break,
+            }
+            count += 1;
+        }
+        if count != 0 {
+            self.ring.acknowledge();
+        }
+        self.ring.publish();
+        count
+    }
+}
