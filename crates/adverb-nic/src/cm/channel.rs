@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use adverb_verbs::cm::{
     self, Address, Event, EventKind, Id, MembershipId, Parameters, PortSpace, ReadLimits,
@@ -11,7 +11,6 @@ use adverb_verbs::cm::{
 };
 use adverb_verbs::provider::EventSource;
 use adverb_verbs::{Error, QpAttributes, QpMask, QpNumber, QpState, QpType, Result, Token, ensure};
-use rustix::fs::{OFlags, fcntl_getfl};
 
 use super::connection::{Connection, Step};
 use super::delivery::Queue;
@@ -20,9 +19,6 @@ use super::manager::Notice;
 use crate::node::{Node, inherited};
 use crate::sys::fork::Generation;
 use crate::{Config, Link};
-
-/// About as long as a program on this host takes to answer.
-const SPIN: Duration = Duration::from_micros(60);
 
 pub fn create_channel(config: &Config) -> Result<Arc<dyn cm::Channel>> {
     let node = Node::join(config)?;
@@ -85,15 +81,6 @@ impl Channel {
             let mut engine = self.node.engine()?;
             let index = engine.qps.index_of(qp).ok_or_else(|| missing(qp))?;
             engine.modify_qp(index, &attributes, mask)?;
-        }
-    }
-
-    /// Waits a little without sleeping, so that a quick answer need not wake this thread. It holds
-    /// no lock for most of that time, since the service thread may take its processor.
-    fn spin(&self) {
-        let end = Instant::now() + SPIN;
-        while self.queue.is_empty() && Instant::now() < end {
-            (0..32).for_each(|_| std::hint::spin_loop());
         }
     }
 
@@ -214,9 +201,6 @@ impl EventSource<Event> for Channel {
     }
 
     fn wait(&self) -> io::Result<()> {
-        if !fcntl_getfl(self)?.contains(OFlags::NONBLOCK) {
-            self.queue.watching(|| self.spin());
-        }
         self.queue.wait()
     }
 }
