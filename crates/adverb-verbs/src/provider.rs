@@ -241,6 +241,12 @@ pub trait CompletionChannel: EventSource<Token> {
     /// Its handle.
     fn id(&self) -> ChannelId;
 
+    /// Runs `work`, after which the caller takes every event. So the descriptor need not show those
+    /// that `work` raises, which saves waking whoever sleeps on it.
+    fn hush(&self, work: &mut dyn FnMut()) {
+        work();
+    }
+
     /// Does the device's work for a moment, if that may bring an event sooner than sleeping would.
     ///
     /// The descriptor may not show the events that come meanwhile. For those it calls `take`, which

@@ -80,6 +80,7 @@ impl<H: Hardware> Model<H> {
             memory,
             outlets,
             wake,
+            was_armed: false,
             nic,
         });
         Ok(abi::ContextCreated { async_fd: events.into_raw_fd(), completion_vectors })

@@ -36,6 +36,8 @@ pub(super) struct Machine<H: Hardware> {
     pub(super) outlets: Outlets,
     /// Where the NIC says that an armed queue needs a turn.
     pub(super) wake: Arc<dyn CompletionChannel>,
+    /// Whether any queue has ever been armed.
+    pub(super) was_armed: bool,
     pub(super) nic: Arc<dyn Context>,
 }
 
@@ -63,6 +65,18 @@ pub(super) struct Cq<H: Hardware> {
 impl<H: Hardware> Machine<H> {
     #[inline]
     pub(super) fn turn(&mut self, queue: Queue) {
+        if self.was_armed { self.turn_with_events(queue) } else { self.turn_plainly(queue) }
+    }
+
+    /// The events that a turn raises are passed on at once, and not by the model's thread.
+    #[inline(never)]
+    fn turn_with_events(&mut self, queue: Queue) {
+        self.wake.clone().hush(&mut || self.turn_plainly(queue));
+        self.answer_armings();
+    }
+
+    #[inline]
+    fn turn_plainly(&mut self, queue: Queue) {
         while let Some((rung, value)) = self.hardware.take_doorbell() {
             if let Some(rung) = self.hear(rung, value).filter(|&rung| rung != queue) {
                 self.run(rung);
@@ -215,7 +229,7 @@ impl<H: Hardware> Machine<H> {
         if let Some(arming) = cq.ring.take_arming() {
             // Arming comes first, so that no completion falls between the poll and it.
             cq.arm(arming.notify);
-            due = arming.due && cq.has_news;
+            (due, self.was_armed) = (arming.due && cq.has_news, true);
         }
         let room = cq.ring.room() as usize;
         // The NIC reports an overrun by an event, as hardware does.

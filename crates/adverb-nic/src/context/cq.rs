@@ -139,6 +139,10 @@ impl CompletionChannel for Channel {
         self.handle.id
     }
 
+    fn hush(&self, work: &mut dyn FnMut()) {
+        self.queue.watching(work);
+    }
+
     /// Spinning fails only in a forked child, which learns that when it asks for the event.
     fn linger(&self, take: &mut dyn FnMut() -> bool) {
         let is_over = self.queue.watching(|| self.spin(take)).unwrap_or(false);
