@@ -1,11 +1,11 @@
 //! Completion queues.
 
+use std::fmt;
 use std::mem::{self, ManuallyDrop};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use std::{fmt, thread};
 
 use adverb_verbs::{Completion as Entry, CqId, CqSpec, Notify, Status, Token, provider};
 use arrayvec::ArrayVec;
@@ -18,7 +18,8 @@ use crate::{Completion, Device, Error, Result, lock};
 
 /// The most entries that one call takes from the device.
 const BURST: usize = 64;
-/// How often a spinning wait polls before it looks at the clock, and lets another thread run.
+/// How often a spinning wait polls before it looks at the clock. It does not yield: among busy
+/// strangers that loses whole time slices, and the software NIC yields when polls stay in vain.
 const POLLS_PER_ROUND: u32 = 256;
 /// The same for a task, which holds up all others on its thread.
 #[cfg(feature = "tokio")]
@@ -164,8 +165,6 @@ impl CompletionQueue {
             if let Some(spun) = spin.ended() {
                 return self.reader.block_for(timeout.saturating_sub(spun));
             }
-            // The peer may be waiting for this core.
-            thread::yield_now();
         }
     }
 
