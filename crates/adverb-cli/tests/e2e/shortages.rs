@@ -49,6 +49,15 @@ fn a_queue_that_does_not_fit_in_memory_is_refused() {
 }
 
 #[test]
+fn a_peer_with_no_descriptors_for_a_link_fails_the_request() {
+    let sandbox = Sandbox::new();
+    let bench = |limit| sandbox.plain(&format!("prlimit -n{limit} adverb bench")).finish();
+    let is_refusal = |output: &Output| output.stderr.contains("does not take a link");
+    let refusal = (12..32).map(bench).find(is_refusal).unwrap();
+    assert!(refusal.stderr.contains("Too many open files") && !refusal.status.success());
+}
+
+#[test]
 fn a_program_short_of_descriptors_is_told_so() {
     let sandbox = Sandbox::new();
     build(&sandbox, "linked", "-libverbs");

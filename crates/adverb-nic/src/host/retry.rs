@@ -130,7 +130,15 @@ impl Engine {
             {
                 endpoint.requester.tail = None;
                 endpoint.rewind();
-                self.resume(index);
+                // One that never answered may live on, and refuse the next link as well.
+                if self.peers[id].inbound.is_none()
+                    && endpoint.qp.parts.kind == QpType::Rc
+                    && endpoint.qp.has_work()
+                {
+                    self.retry_lost(index, "the peer's process does not take a link: it has run out of descriptors, or runs another version of adverb");
+                } else {
+                    self.resume(index);
+                }
             }
         }
     }
