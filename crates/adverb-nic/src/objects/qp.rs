@@ -102,13 +102,16 @@ impl Qp {
         requests: &[SendRequest<'_>],
         batch: Batch,
     ) -> Result<(), PostError> {
-        let before = self.sq.posted;
-        let result = requests.iter().enumerate().try_for_each(|(index, request)| {
+        let (before, mut result) = (self.sq.posted, Ok(()));
+        for (index, request) in requests.iter().enumerate() {
             // SAFETY: by this function's contract.
-            unsafe { self.push(objects, request) }.map_err(|error| PostError { index, error })
-        });
-        if result.is_err() && batch == Batch::Whole {
-            self.sq.posted = before;
+            if let Err(error) = unsafe { self.push(objects, request) } {
+                if batch == Batch::Whole {
+                    self.sq.posted = before;
+                }
+                result = Err(PostError { index, error });
+                break;
+            }
         }
         if matches!(self.state(), QpState::Sqe | QpState::Error) {
             self.flush_sends(objects);

@@ -120,7 +120,15 @@ impl Lane {
     #[inline(always)]
     pub fn redeem_oldest(&mut self, entry: &Entry, status: Status) -> Completion {
         let role = self.role;
-        published(|| self.ring.take(|held| held.redeem(role, entry, status)))
+        published(
+            #[inline(always)]
+            || {
+                self.ring.take(
+                    #[inline(always)]
+                    |held| held.redeem(role, entry, status),
+                )
+            },
+        )
     }
 
     /// The request that `entry` names, wherever it is. It sets aside any that this has overtaken.
