@@ -72,6 +72,8 @@ struct Reader {
     entries: Box<ArrayVec<Entry, BURST>>,
     cursor: usize,
     wake_on: Notify,
+    /// Whether a wait has armed it, and not yet fetched the event.
+    is_armed: bool,
 }
 
 /// The device's queue, which lasts as long as its reader or any of its lanes.
@@ -131,6 +133,7 @@ impl CompletionQueue {
                 entries: Box::default(),
                 cursor: 0,
                 wake_on,
+                is_armed: false,
             },
             spin,
             #[cfg(feature = "tokio")]
@@ -157,13 +160,17 @@ impl CompletionQueue {
     /// Like [`wait`](Self::wait), but returns `None` once `timeout` has passed.
     #[inline]
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<Completion>> {
+        self.reader.disarm();
         let mut spin = Spin::new(self.spin.min(timeout));
         loop {
             if let Some(completion) = spin.round(POLLS_PER_ROUND, || self.reader.poll())? {
                 return Ok(Some(completion));
             }
             if let Some(spun) = spin.ended() {
-                return self.reader.block_for(timeout.saturating_sub(spun));
+                return self
+                    .reader
+                    .block_for(timeout.saturating_sub(spun))
+                    .inspect(|_| self.reader.disarm());
             }
         }
     }
@@ -175,13 +182,18 @@ impl CompletionQueue {
     #[cfg(feature = "tokio")]
     pub async fn wait_async(&mut self) -> Result<Completion> {
         tokio::task::coop::consume_budget().await;
+        self.reader.disarm();
         let mut spin = Spin::new(self.spin);
         loop {
             if let Some(completion) = spin.round(POLLS_PER_TURN, || self.reader.poll())? {
                 return Ok(completion);
             }
             if spin.ended().is_some() {
-                return self.registration.wait(&mut self.reader).await;
+                return self
+                    .registration
+                    .wait(&mut self.reader)
+                    .await
+                    .inspect(|_| self.reader.disarm());
             }
             tokio::task::yield_now().await;
         }
@@ -190,7 +202,10 @@ impl CompletionQueue {
     /// Like [`poll`](Self::poll), for an event loop: after it has returned `None`, the queue's
     /// descriptor turns readable when the next completion comes.
     pub fn poll_or_arm(&mut self) -> Result<Option<Completion>> {
-        self.reader.step()
+        let polled = self.reader.step();
+        // The event of this arming is for the program to see.
+        self.reader.is_armed = false;
+        polled
     }
 
     /// What asynchronous events name it by.
@@ -206,6 +221,16 @@ impl CompletionQueue {
 }
 
 impl Reader {
+    /// Fetches the event of a wait that is over. Until then, qedr raises another for each completion.
+    #[inline(always)]
+    fn disarm(&mut self) {
+        // A channel that has failed says so at the next sleep.
+        if self.is_armed {
+            let events = std::iter::from_fn(|| self.handle.channel.0.try_next().ok()?);
+            self.is_armed = events.count() == 0;
+        }
+    }
+
     #[inline(always)]
     fn poll(&mut self) -> Result<Option<Completion>> {
         if self.cursor >= self.entries.len() {
@@ -261,6 +286,7 @@ impl Awaited for Reader {
         }
         while self.handle.channel.0.try_next()?.is_some() {}
         self.handle.raw.arm(self.wake_on)?;
+        self.is_armed = true;
         // One that came before the queue was armed raised no event.
         self.poll()
     }

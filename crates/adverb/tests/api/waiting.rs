@@ -53,6 +53,23 @@ fn the_descriptor_turns_readable_only_for_a_completion() -> Outcome {
 }
 
 #[test]
+fn a_wait_that_slept_leaves_no_events_piling_up() -> Outcome {
+    let on = Fixture::of(adverb::Nic::Qedr);
+    let (mut a, mut b) = on.pair();
+    assert!(b.cq.wait_timeout(MOMENT)?.is_none());
+    for round in 0..10 {
+        b.qp.receive(Receive::empty())?;
+        a.qp.send(b"")?;
+        a.cq.success();
+        // The first message answers the arming.
+        assert!(round != 0 || is_readable(&b.cq, PATIENCE));
+        b.cq.wait()?;
+    }
+    assert!(!is_readable(&b.cq, MOMENT));
+    Ok(())
+}
+
+#[test]
 fn a_queue_can_sleep_through_all_but_solicited_messages() -> Outcome {
     let on = Fixture::new();
     let mut cq = on
