@@ -2,13 +2,13 @@
 
 use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
-use std::ptr;
 use std::sync::Arc;
 
 use adverb_sys::mapping::Mapping;
 use adverb_verbs::{Error, Result};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{MapFlags, ProtFlags};
 
+use super::pinning::{self, Allocation};
 use super::{Area, Cursor, Peek, Register, Ring};
 use crate::Layout;
 
@@ -28,6 +28,8 @@ pub enum Direction {
 pub struct DmaBuffer {
     address: usize,
     length: usize,
+    /// Only a driver's own memory has one.
+    _allocation: Option<Allocation>,
     /// A model has none for the memory that it borrows from its driver.
     _mapping: Option<Mapping>,
 }
@@ -47,7 +49,7 @@ impl DmaBuffer {
             Direction::Both => ProtFlags::READ | ProtFlags::WRITE,
         };
         let mapping = Mapping::device(file, offset, length, protection);
-        mapping.map(Self::owning).map_err(|error| Error::system("mapping a queue", error))
+        Ok(Self::owning(mapping.map_err(|error| Error::system("mapping a queue", error))?, None))
     }
 
     /// Zeroed pages for a driver to lend to its device.
@@ -63,34 +65,31 @@ impl DmaBuffer {
 
     fn anonymous(length: usize, flags: MapFlags) -> Result<Arc<Self>> {
         let mapping = Mapping::anonymous(length, flags);
-        mapping.map(Self::owning).map_err(|error| Error::system("allocating a queue", error))
+        let mapping = mapping.map_err(|error| Error::system("allocating a queue", error))?;
+        let allocation = Allocation::new(mapping.address()..mapping.address() + length);
+        Ok(Self::owning(mapping, Some(allocation)))
     }
 
-    fn owning(mapping: Mapping) -> Arc<Self> {
+    fn owning(mapping: Mapping, allocation: Option<Allocation>) -> Arc<Self> {
         Arc::new(Self {
             address: mapping.address(),
             length: mapping.size(),
+            _allocation: allocation,
             _mapping: Some(mapping),
         })
     }
 
-    /// A model's view of memory that its driver has lent. It is refused if it is not mapped.
+    /// A model's view of memory that its driver has lent, where Linux calls `ib_umem_get`. `length`
+    /// is what Linux pins. It gives `EFAULT` unless all of that is mapped and writable, and lies in
+    /// one allocation if it comes from [`private`](Self::private) or [`huge`](Self::huge).
     ///
     /// # Safety
     ///
-    /// Whatever is mapped there must be writable, and lent for as long as the view is used.
+    /// Whatever is mapped there must be lent for as long as the view is used.
     pub unsafe fn borrowed(address: u64, length: usize) -> Result<Arc<Self>> {
-        let (address, skew) = (address as usize, address as usize % page_size());
-        let first = ptr::with_exposed_provenance_mut(address - skew);
-        // SAFETY: with this flag the call only looks the range up.
-        let mapped =
-            unsafe { mm::msync(first, length.saturating_add(skew), mm::MsyncFlags::ASYNC) };
-        if mapped.is_err() || !address.is_multiple_of(8) {
-            let reason =
-                format!("the {length} bytes of a queue at {address:#x} are unmapped or unaligned");
-            return Err(Error::new(libc::EFAULT, reason));
-        }
-        Ok(Arc::new(Self { address, length, _mapping: None }))
+        let address = address as usize;
+        pinning::check(address, length)?;
+        Ok(Arc::new(Self { address, length, _allocation: None, _mapping: None }))
     }
 
     /// Where it starts, as a command names it.

@@ -6,6 +6,7 @@ mod area;
 pub mod barrier;
 mod buffer;
 mod cursor;
+mod pinning;
 mod register;
 mod ring;
 mod words;
@@ -76,6 +77,28 @@ mod tests {
         view.unwrap().area(8, 16).unwrap().write(8, &7u64);
         assert_eq!(lent.area(0, 32).unwrap().read::<[u64; 4]>(0), [0, 0, 0, 7]);
         assert_eq!(unmapped.unwrap_err().errno(), libc::EFAULT);
+    }
+
+    fn refusal(address: u64, length: usize) -> String {
+        // SAFETY: no view is used.
+        let error = unsafe { DmaBuffer::borrowed(address, length) }.unwrap_err();
+        assert_eq!(error.errno(), libc::EFAULT);
+        error.reason().into()
+    }
+
+    #[test]
+    fn a_short_allocation_is_not_pinned_whatever_follows_it() {
+        let pages = [(); 16].map(|()| DmaBuffer::private(1).unwrap());
+        for page in &pages {
+            let reason = refusal(page.address(), page_size() + 1);
+            assert!(reason.ends_with(&format!("allocated only {}", page_size())), "{reason}");
+        }
+    }
+
+    #[test]
+    fn memory_that_cannot_be_written_is_not_pinned() {
+        static CONSTANT: [u64; 8] = [1; 8];
+        assert!(refusal(CONSTANT.as_ptr().addr() as u64, 64).contains("read-only"));
     }
 
     #[test]
