@@ -17,8 +17,11 @@ mod output;
 mod pages;
 mod program;
 mod run;
+mod signals;
 mod sigpipe;
 mod stock;
+mod test;
+mod usage;
 mod values;
 
 use std::process::ExitCode;
@@ -48,6 +51,12 @@ enum Command {
     /// not start, the status is 127 when it was not found, 126 when it cannot run with the NIC, and
     /// 125 when adverb itself failed.
     Run(run::Arguments),
+    /// Run a command on a fabric of its own, and fail unless it used the NIC
+    ///
+    /// Many programs fall back to TCP when they find no device, and still succeed. After COMMAND
+    /// ends, this prints the bytes, queue pairs and errors. The status is COMMAND's if that failed,
+    /// and else 1 if too little crossed the NIC or --strict found something.
+    Test(test::Arguments),
     /// Print shell exports that give programs the NIC, for CI jobs and mpirun
     ///
     /// After `eval "$(adverb env)"`, every program that the shell starts has the NIC.
@@ -97,6 +106,7 @@ fn main() -> ExitCode {
     }
     let outcome = match Cli::parse().command {
         Command::Run(arguments) => run::main(&arguments),
+        Command::Test(arguments) => test::main(&arguments),
         Command::Env(options) => exports::main(&options),
         Command::Cluster(arguments) => cluster::main(&arguments),
         Command::On(arguments) => cluster::on::main(&arguments),

@@ -152,13 +152,20 @@ impl Options {
         Self { nic: Some(Nic::Soft.into()), net, driver: Some(Driver::Rust), ..self.clone() }
     }
 
+    /// The same settings, on another fabric.
+    pub fn on_fabric(&self, fabric: PathBuf) -> Self {
+        Self { fabric: Some(fabric), ..self.clone() }
+    }
+
+    /// Whether the command line gives a fabric.
+    pub fn names_fabric(&self) -> bool {
+        self.fabric.is_some()
+    }
+
     /// The same settings for a host of a cluster, which has these interfaces and this fabric.
     pub fn in_cluster(&self, interfaces: &[String], fabric: PathBuf) -> Result<Self> {
         ensure!(self.net.is_none(), "a cluster has its own network, so it does not take --net");
-        ensure!(
-            self.fabric.is_none(),
-            "each host has its own fabric, so it does not take --fabric"
-        );
+        ensure!(!self.names_fabric(), "each host has its own fabric, so it does not take --fabric");
         ensure!(!self.nics()?.is_host(), "a cluster cannot use the devices of --nic host");
         Ok(Self { net: Some(interfaces.join(",")), fabric: Some(fabric), ..self.clone() })
     }

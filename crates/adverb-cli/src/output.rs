@@ -20,3 +20,8 @@ pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
 pub fn complain(problem: impl Display) {
     let _ = writeln!(io::stderr(), "adverb: {problem}");
 }
+
+/// Text from a program, without the control characters that would act on a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}

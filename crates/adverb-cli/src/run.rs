@@ -1,7 +1,7 @@
 //! `adverb run`: becomes a program that has the NIC.
 
 use std::ffi::{OsStr, OsString};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
@@ -41,7 +41,12 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
 
 /// Replaces this process with `command`, or else says why it cannot and returns the exit status.
 pub fn exec(command: &mut Command) -> ExitCode {
-    let (error, program) = (command.exec(), command.get_program());
+    let error = command.exec();
+    explain_failure(command.get_program(), &error)
+}
+
+/// Says why a program did not start, and returns the exit status.
+pub fn explain_failure(program: &OsStr, error: &io::Error) -> ExitCode {
     match (error.kind(), locate(program)) {
         (_, None) => explain(program, NOT_FOUND, "command not found"),
         (ErrorKind::NotFound, Some(path)) => {

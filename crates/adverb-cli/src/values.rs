@@ -34,6 +34,11 @@ pub fn path() -> impl TypedValueParser<Value = PathBuf> {
     })
 }
 
+/// A number of bytes, such as `64K`. The prefixes are powers of 1024.
+pub fn bytes(text: &str) -> Result<u64, parse_size::Error> {
+    parse_size::Config::new().with_binary().parse_size(text.trim())
+}
+
 impl<P: TypedValueParser> TypedValueParser for Trimmed<P> {
     type Value = P::Value;
 

@@ -86,12 +86,12 @@ impl Pinned {
         if let Some(limit) = getrlimit(Resource::Memlock).current
             && (before..before + bytes).contains(&limit)
         {
-            log::warn!(
-                "strict: ibv_reg_mr: {} KiB are now registered, but `ulimit -l` is {}: a NIC \
+            adverb_sys::tally::finding(format_args!(
+                "ibv_reg_mr: {} KiB are now registered, but `ulimit -l` is {}: a NIC \
                  refuses that with ENOMEM, unless the process has CAP_IPC_LOCK",
                 (before + bytes) >> 10,
                 limit >> 10
-            );
+            ));
         }
         Self(bytes)
     }
@@ -111,7 +111,10 @@ extern "C" fn unload() {
     }
     extern "C" fn report(_status: c_int, _: *mut c_void) {
         if let leaks @ [_, ..] = &leaks()[..] {
-            log::warn!("strict: at exit, these were never destroyed: {}", leaks.join(", "));
+            adverb_sys::tally::finding(format_args!(
+                "at exit, these were never destroyed: {}",
+                leaks.join(", ")
+            ));
         }
     }
     if OWNER.load(Relaxed) == process::id() && !IS_EXCUSED.load(Relaxed) && !leaks().is_empty() {

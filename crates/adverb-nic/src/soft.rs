@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use adverb_sys::tally::Count;
 use adverb_verbs::{
     DeviceAttributes, Gid, GidEntry, Identity, PortAttributes, PortCounters, PortState, Result,
     Transport, cm, ensure, provider,
@@ -9,7 +10,7 @@ use adverb_verbs::{
 
 use crate::context::Context;
 use crate::fabric::board::Board;
-use crate::fabric::{Directory, Fabric};
+use crate::fabric::{Directory, Fabric, tally};
 use crate::host::Exports;
 use crate::limits;
 use crate::port::{self, DevicePort};
@@ -114,6 +115,7 @@ impl provider::Device for SoftDevice {
     }
 
     fn open(&self) -> Result<Arc<dyn provider::Context>> {
+        tally::arrive(&self.config.fabric, Count::Opens);
         Ok(Arc::new(Context::new(OpenDevice::open(&self.config)?)?))
     }
 

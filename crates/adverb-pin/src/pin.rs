@@ -169,10 +169,10 @@ impl PinId {
         let finding = released.filter(|_| std::mem::take(&mut entry.terms.strict));
         drop(registry);
         if let Some(address) = finding {
-            log::warn!(
-                "strict: a request used the memory at {address:#x}, which was freed, unmapped or \
+            adverb_sys::tally::finding(format_args!(
+                "a request used the memory at {address:#x}, which was freed, unmapped or \
                  moved while it was registered"
-            );
+            ));
         }
         Ok(())
     }

@@ -5,7 +5,8 @@ use std::sync::{Arc, LazyLock};
 use adverb_families::Nics;
 use adverb_families::model::Modelled;
 use adverb_insight::Settings;
-use adverb_nic::{Config, Direct};
+use adverb_nic::{Config, Direct, tally};
+use adverb_sys::tally::Count;
 use adverb_verbs::Result;
 use adverb_verbs::provider::Device;
 
@@ -18,6 +19,19 @@ pub fn all() -> Result<&'static [Arc<dyn Device>]> {
         choose()
     });
     DEVICES.as_deref().map_err(Clone::clone)
+}
+
+/// The same, for a program that asks for them.
+pub fn list() -> Result<&'static [Arc<dyn Device>]> {
+    count_listing();
+    all()
+}
+
+/// Tells `adverb test` that the program has got this far.
+pub fn count_listing() {
+    if let Ok(config) = Config::from_env() {
+        tally::arrive(&config.fabric, Count::Listings);
+    }
 }
 
 /// Whether those devices gain by memory that their peers can map. Under `--strict` they do not:

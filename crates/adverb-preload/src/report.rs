@@ -1,14 +1,16 @@
 //! Explanations on stderr: each printed once, and never a flood.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
 use adverb_abi::{LOG_VARIABLE, QUIET_VARIABLE, TRACE_VARIABLE, is_on};
 use adverb_sys::file_size::growing;
+use adverb_sys::tally;
 use log::{Level, Log, Metadata, Record};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags, fstat};
 
 /// How many messages are printed that differ only in their numbers.
 const MOST_ALIKE: usize = 5;
@@ -19,36 +21,55 @@ const PATIENCE: Duration = Duration::from_millis(100);
 
 /// Prints `adverb: MESSAGE`, unless it has been printed before or the user asked for quiet.
 pub fn once(message: fmt::Arguments<'_>) {
-    static HISTORY: Mutex<History> = Mutex::new(History(BTreeMap::new()));
-    if env::var(QUIET_VARIABLE).is_ok_and(|value| is_on(&value)) {
-        return;
-    }
-    let (message, start) = (message.to_string(), Instant::now());
-    let line = loop {
-        match HISTORY.try_lock() {
-            Ok(mut history) => break history.admit(message),
-            Err(_) if start.elapsed() > PATIENCE => break Some(message),
-            Err(_) => thread::yield_now(),
-        }
-    };
-    if let Some(line) = line
-        && add_to_log(&line).is_none()
-    {
-        print(line);
+    if let Some(line) = deliver(message) {
+        tally::explanation(&line);
     }
 }
 
 /// As [`once`], for the refusal of an absent feature. Programs probe for those, so only a log has it.
 pub fn absence(message: fmt::Arguments<'_>) {
     if env::var_os(LOG_VARIABLE).is_some_and(|path| !path.is_empty()) {
-        once(message);
+        deliver(message);
     }
 }
 
-fn add_to_log(line: &str) -> Option<usize> {
+/// Writes a message to the log, or else to stderr. Returns the line, unless it was a repeat.
+fn deliver(message: fmt::Arguments<'_>) -> Option<String> {
+    static HISTORY: Mutex<History> = Mutex::new(History(BTreeMap::new()));
+    let is_quiet = env::var(QUIET_VARIABLE).is_ok_and(|value| is_on(&value));
+    if is_quiet && !tally::is_attached() {
+        return None;
+    }
+    let log = (!is_quiet).then(open_log).flatten();
+    // Whoever empties the log, as between two tests, wants each message again.
+    let is_emptied = log.as_ref().is_some_and(|log| is_empty_file(log));
+    let (message, start) = (message.to_string(), Instant::now());
+    let line = loop {
+        match HISTORY.try_lock() {
+            Ok(mut history) => {
+                if is_emptied {
+                    history.0.clear();
+                }
+                break history.admit(message)?;
+            }
+            Err(_) if start.elapsed() > PATIENCE => break message,
+            Err(_) => thread::yield_now(),
+        }
+    };
+    let append = |log| growing(|| rustix::io::write(&log, format!("{line}\n").as_bytes())).ok();
+    if !is_quiet && log.and_then(append).is_none() {
+        print(&line);
+    }
+    Some(line)
+}
+
+fn open_log() -> Option<OwnedFd> {
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::CLOEXEC;
-    let file = rustix::fs::open(env::var_os(LOG_VARIABLE)?, flags, Mode::RUSR | Mode::WUSR).ok()?;
-    growing(|| rustix::io::write(file, format!("{line}\n").as_bytes())).ok()
+    rustix::fs::open(env::var_os(LOG_VARIABLE)?, flags, Mode::RUSR | Mode::WUSR).ok()
+}
+
+fn is_empty_file(log: &OwnedFd) -> bool {
+    fstat(log).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file() && it.st_size == 0)
 }
 
 fn print(line: impl fmt::Display) {

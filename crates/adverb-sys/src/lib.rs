@@ -23,6 +23,7 @@ pub mod room;
 pub mod scheduling;
 pub mod span;
 pub mod stack;
+pub mod tally;
 pub mod thread;
 pub mod user;
 pub mod valgrind;

@@ -21,6 +21,7 @@ mod faults;
 mod inspection;
 mod interface;
 mod isolation;
+mod judging;
 mod links;
 mod loader;
 mod matrix;

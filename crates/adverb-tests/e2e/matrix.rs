@@ -23,7 +23,7 @@ fn atomics_pass_where_the_docs_say_and_are_explained_elsewhere() {
     for (result, cell) in results.iter().zip(row) {
         let reason = result["reason"].as_str().unwrap_or_default();
         match (cell.trim(), result["nic"].as_str().unwrap()) {
-            ("yes", _) => assert_eq!(result["result"], "passed", "{result}"),
+            ("yes", _) => assert_eq!((&result["result"], reason), (&json!("passed"), "")),
             (_, "efa") => {
                 assert!(reason.contains("EFA has no IBV_ACCESS_REMOTE_ATOMIC"), "{result}");
             }
@@ -41,6 +41,12 @@ fn each_run_has_its_own_fabric_which_then_goes() {
     let [first, second] = [0, 1].map(|n| results[n]["output"].as_str().unwrap().trim());
     assert_eq!((results.len(), &results[1]["nic"]), (2, &json!("qedr")));
     assert!(first != second && !fs::exists(first).unwrap());
+}
+
+#[test]
+fn a_pass_without_traffic_is_marked() {
+    let output = Sandbox::new().plain("adverb matrix --nic efa ibv_devices").succeeds();
+    output.assert_prints("no traffic: it listed the devices, but never opened one\n");
 }
 
 #[test]

@@ -189,7 +189,9 @@ type Providers = Vec<Arc<dyn provider::Device>>;
 
 fn from_env() -> adverb_verbs::Result<Providers> {
     let settings = Settings::from_env()?;
-    let devices = Nics::from_env()?.devices(&settings.configure(Config::from_env()?))?;
+    let config = settings.configure(Config::from_env()?);
+    adverb_nic::tally::arrive(&config.fabric, adverb_sys::tally::Count::Listings);
+    let devices = Nics::from_env()?.devices(&config)?;
     Ok(devices.into_iter().map(|device| settings.wrap(device)).collect())
 }
 

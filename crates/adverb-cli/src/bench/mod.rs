@@ -131,7 +131,7 @@ impl Report {
 }
 
 fn parse_size(text: &str) -> Result<u32> {
-    let bytes = parse_size::Config::new().with_binary().parse_size(text.trim())?;
+    let bytes = crate::values::bytes(text)?;
     ensure!((1..=MAX_SIZE).contains(&bytes), "a size is from 1 to 1G");
     Ok(bytes as u32)
 }

@@ -84,6 +84,11 @@ impl Cluster {
         of_host(host).join(FABRIC)
     }
 
+    /// The fabric of each host.
+    pub fn fabrics(&self) -> Vec<PathBuf> {
+        self.hosts().map(|host| self.fabric(host)).collect()
+    }
+
     /// Whether a host has crashed since the cluster was last healed.
     pub fn has_crashed(&self, host: Host) -> bool {
         crash_marker(host).exists()

@@ -22,6 +22,7 @@ use std::ffi::OsString;
 use std::process::{Command, ExitCode};
 use std::{env, iter};
 
+use adverb_nic::tally;
 use anyhow::{Result, ensure};
 use clap::{Args, ValueHint, value_parser};
 use rustix::fs::Mode;
@@ -36,6 +37,7 @@ use crate::bundle::BUNDLE;
 use crate::launch::Environment;
 use crate::options::Options;
 use crate::run;
+use crate::usage::Meter;
 use crate::values::trimmed;
 
 const LINK_HELP: &str = "The kind of port, roce or iwarp [default: roce] [env: ADVERB_LINK]";
@@ -70,8 +72,15 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     );
     privileges::acquire()?;
     let (cluster, here) = (Cluster { layout }, on::working_directory()?);
+    // Under `adverb test`, what the hosts do counts as the command's.
+    let outer = tally::find(&arguments.options.config()?.fabric);
     init::run(
-        || build(&cluster).map_err(privileges::explain),
+        || {
+            build(&cluster).map_err(privileges::explain)?;
+            let meter = outer.is_some().then(|| Meter::start(cluster.fabrics(), false));
+            let both = meter.transpose()?.zip(outer);
+            Ok(|| both.into_iter().for_each(|(meter, outer)| meter.add_to(&outer)))
+        },
         || cluster.enter(Host::FIRST, &here).and_then(|()| start(&options, &arguments.command)),
     )
 }

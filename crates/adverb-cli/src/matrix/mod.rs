@@ -25,7 +25,7 @@ use self::target::Target;
 pub use self::target::link_of;
 use self::trial::Trial;
 use crate::options::Options;
-use crate::output::print;
+use crate::output::{print, printable};
 use crate::stock::Driver;
 use crate::values::one_of;
 
@@ -138,8 +138,7 @@ fn row([nic, link, verdict, seconds, reason]: [&str; 5]) -> String {
 
 fn to_row(target: &Target, trial: &Trial) -> String {
     let link = target.link.map_or("-".into(), |link| link.to_string());
-    // The reason may be the program's output, so its control characters are removed.
-    let reason = trial.reason().unwrap_or_default().replace(char::is_control, " ");
+    let reason = printable(&trial.reason().unwrap_or_default());
     let seconds = format!("{:.1}", trial.duration.as_secs_f64());
     row([&target.nic.to_string(), &link, trial.verdict(), &seconds, &reason])
 }
@@ -153,6 +152,8 @@ fn to_json(target: &Target, trial: &Trial) -> Value {
         "signal": trial.status.and_then(|status| status.signal()),
         "seconds": trial.duration.as_secs_f64(),
         "reason": trial.reason(),
+        "bytes": trial.usage.bytes,
+        "progress": trial.usage.progress,
         "refusals": trial.refusals,
         "output": trial.output,
     })

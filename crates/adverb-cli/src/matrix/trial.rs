@@ -14,6 +14,8 @@ use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use tempfile::TempDir;
 
+use crate::usage::{Meter, Usage};
+
 const GLANCE: Duration = Duration::from_millis(5);
 /// How much of the end of the program's output is kept.
 const TAIL: u64 = 16 << 10;
@@ -23,6 +25,7 @@ pub struct Trial {
     /// There is none if the run timed out.
     pub status: Option<ExitStatus>,
     pub duration: Duration,
+    pub usage: Usage,
     /// The verbs and requests that were refused, in order.
     pub refusals: Vec<String>,
     /// The end of its stdout and stderr together.
@@ -37,20 +40,26 @@ impl Trial {
         let (log, output) = (directory.path().join("log"), directory.path().join("output"));
         let sink = File::options().append(true).create(true).open(&output)?;
         command.stdin(Stdio::null()).stdout(sink.try_clone()?).stderr(sink).process_group(0);
-        command
-            .env(Config::FABRIC_VARIABLE, directory.path().join("fabric"))
-            .env(LOG_VARIABLE, &log);
+        let fabric = directory.path().join("fabric");
+        command.env(Config::FABRIC_VARIABLE, &fabric).env(LOG_VARIABLE, &log);
         for name in [QUIET_VARIABLE, Link::VARIABLE, Config::NET_VARIABLE, Config::PORTS_VARIABLE] {
             command.env_remove(name);
         }
 
+        let meter = Meter::start(vec![fabric], false)?;
         let start = Instant::now();
         let is_over = || start.elapsed() >= limit || signal.load(Ordering::Relaxed) != 0;
         let status = supervise(command.spawn().context("starting the program")?, is_over)?;
         let duration = start.elapsed();
         let refusals =
             fs::read_to_string(log).unwrap_or_default().lines().map(Into::into).collect();
-        Ok(Self { status, duration, refusals, output: tail(File::open(output)?)? })
+        Ok(Self {
+            status,
+            duration,
+            usage: meter.read(),
+            refusals,
+            output: tail(File::open(output)?)?,
+        })
     }
 
     pub fn has_passed(&self) -> bool {
@@ -65,11 +74,15 @@ impl Trial {
         }
     }
 
-    /// Why it did not pass: its first refusal, or else its last line, or else how it ended.
+    /// Why it did not pass: its first refusal, or else its last line, or else how it ended. Of
+    /// a pass without traffic, how far it got.
     pub fn reason(&self) -> Option<String> {
+        if self.has_passed() {
+            return self.usage.progress.shortfall().map(|words| format!("no traffic: {words}"));
+        }
         let last_words = || self.output.lines().map(str::trim).rfind(|line| !line.is_empty());
         let said = self.refusals.first().map(String::as_str).or_else(last_words).map(String::from);
-        said.or(self.status.map(|status| status.to_string())).filter(|_| !self.has_passed())
+        said.or(self.status.map(|status| status.to_string()))
     }
 }
 

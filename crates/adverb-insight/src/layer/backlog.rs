@@ -64,11 +64,11 @@ impl Backlog {
             && len > strict.capacity as usize
             && std::mem::take(&mut strict.watches_overrun)
         {
-            log::warn!(
-                "strict: a CQ that was created with cqe {} held more completions than that: on a \
+            adverb_sys::tally::finding(format_args!(
+                "a CQ that was created with cqe {} held more completions than that: on a \
                  NIC that grants no more, it overruns",
                 strict.capacity
-            );
+            ));
         }
         if len == 0 { polled.map(drop) } else { Ok(()) }
     }

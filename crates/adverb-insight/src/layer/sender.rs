@@ -189,13 +189,13 @@ impl Sender {
         let Some(posted) = request.fingerprint else { return };
         if request.payload(memory).fingerprint().is_some_and(|now| now != posted) {
             request.fingerprint = None;
-            log::warn!(
-                "strict: QP {}: the buffer of {} with wr_id {:#x} changed before its completion \
+            adverb_sys::tally::finding(format_args!(
+                "QP {}: the buffer of {} with wr_id {:#x} changed before its completion \
                  was polled: a NIC may read it until then, unless it is IBV_SEND_INLINE",
                 self.device.number(),
                 request.operation.kind(),
                 request.id
-            );
+            ));
         }
     }
 

@@ -24,7 +24,7 @@ const MARK: &str = "adverb-fabric";
 
 /// Leaves the fabric at `path` open for this process and its descendants, unless it is already.
 pub fn hand_down(path: &Path) -> Result<()> {
-    if find(path).is_some() {
+    if has(path) {
         return Ok(());
     }
     let directory = Entrance::open(path)?.enter()?;
@@ -45,6 +45,11 @@ pub fn is_handed_down(fd: RawFd) -> bool {
 pub fn vacate(fd: RawFd) {
     // With no number free, the fabric is left to those who can reach it by its path.
     let _ = leave(borrow(fd));
+}
+
+/// Whether the fabric at `path` has been handed down.
+pub(super) fn has(path: &Path) -> bool {
+    find(path).is_some()
 }
 
 /// Opens the shared directory of the fabric at `path`, if that has been handed down.

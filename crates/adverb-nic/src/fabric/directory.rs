@@ -29,6 +29,11 @@ impl Directory {
         Ok(Self { path: path.into(), fd })
     }
 
+    /// The same, if the fabric exists and this process may join it.
+    pub fn open_existing(path: &Path) -> Option<Self> {
+        (descent::has(path) || path.exists()).then(|| Self::open(path).ok())?
+    }
+
     /// Keeps `systemd-tmpfiles` from removing its files for their age, while it is open.
     pub fn exempt_from_aging(&self) {
         let _ = fs::flock(self, FlockOperation::NonBlockingLockShared);

@@ -12,6 +12,7 @@ pub mod doorbell;
 mod entrance;
 pub mod namespace;
 pub mod socket;
+pub mod tally;
 pub mod target;
 
 use std::collections::BTreeSet;

@@ -1,6 +1,7 @@
 //! Queue pairs: posting to them, completing their requests, and flushing them.
 
 use adverb_sys::span::Span;
+use adverb_sys::tally::{self, Count};
 use adverb_verbs::seam::{Internal, Work};
 use adverb_verbs::{
     Access, AddressVector, Batch, Completion, CompletionOpcode, CqId, Destination, Error,
@@ -59,6 +60,7 @@ pub struct Qp {
 
 impl Qp {
     pub fn new(parts: Parts, notifier: Option<Notifier>) -> Result<Self> {
+        tally::count(Count::Qps);
         Ok(Self {
             parts,
             attributes: QpAttributes::default(),
@@ -128,6 +130,7 @@ impl Qp {
         let from = self.state();
         self.attributes.update(new, mask);
         match (from, self.state()) {
+            (QpState::Init, QpState::Rtr) => tally::count(Count::ConnectedQps),
             (QpState::Rts, QpState::Sqd) => {
                 self.sq.start_draining();
                 self.check_drained();

@@ -29,7 +29,7 @@ pub struct Channel {
 impl Channel {
     pub fn new() -> Result<Arc<Self>> {
         // A manager serves each device that has made a channel. Some devices have no manager.
-        let each = devices::all()?.iter().map(|device| device.create_cm_channel());
+        let each = devices::list()?.iter().map(|device| device.create_cm_channel());
         let first = each.reduce(|first, next| first.or(next));
         let inner = first.ok_or_else(device::absent)??;
         let c = Shared::new(rdma_event_channel { fd: inner.as_fd().as_raw_fd() });

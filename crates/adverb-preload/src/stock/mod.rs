@@ -90,6 +90,7 @@ unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
 #[unsafe(export_name = "adverb_stock_socket")]
 extern "C" fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
     if (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) {
+        crate::devices::count_listing();
         set_errno(libc::EPROTONOSUPPORT);
         return -1;
     }

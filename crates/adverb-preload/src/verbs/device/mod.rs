@@ -53,7 +53,7 @@ impl Device {
 entry! {
     fn ibv_get_device_list(num_devices: Option<Out<c_int>>) -> *mut *mut ibv_device {
         static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
-        let found = devices::all();
+        let found = devices::list();
         if let Some(count) = num_devices {
             count.write(found.as_ref().map_or(0, |found| found.len() as c_int));
         }
