@@ -35,6 +35,7 @@ mod rdmacm;
 mod recipes;
 mod rust;
 mod shortages;
+mod sizes;
 mod strict;
 mod sysfs;
 mod users;

@@ -83,6 +83,13 @@ CASE(qp_with_an_srq_is_flushed) {
     expect_nothing(e->recv_cq);
 }
 
+CASE(overrun_is_reported) {
+    struct end *e = connected(.cq_size = 2, .depth = 128);
+    for (int i = 0; i <= 2 * e->send_cq->cqe; i++)
+        post(e, WRITE, AT(e, LENGTH));
+    CHECK(expect_event(e, IBV_EVENT_CQ_ERR).element.cq == e->send_cq);
+}
+
 CASE(arming_works_after_a_refused_destruction) {
     struct end *e = connected();
     CHECK_EQ(ibv_destroy_cq(e->send_cq), EBUSY);

@@ -99,14 +99,14 @@ impl Sandbox {
         Job::new(self, command)
     }
 
-    /// One of the port's counters, which cover the whole fabric.
+    /// One of the counters of the first device's port, which cover the whole fabric.
     pub fn counter(&self, name: &str) -> u64 {
-        let read = format!("cat /sys/class/infiniband/adverb0/ports/1/counters/{name}");
-        let mut job = self.run(&read);
+        let read = format!("cat /sys/class/infiniband/*/ports/1/counters/{name}");
+        let mut job = self.run("sh -c").arg(read);
         if let (true, Ok(fabric)) = (is_root(), self.fabric().metadata()) {
             job = job.user(fabric.uid());
         }
-        job.succeeds().stdout.trim().parse().unwrap()
+        job.succeeds().stdout.lines().next().unwrap().parse().unwrap()
     }
 
     /// Checks that at least this many bytes crossed the NIC, and so took no other way.

@@ -282,15 +282,14 @@ impl Completions for BnxtReCompletions {
         let memory = CqMemory::new(capacity, self.max_cqe)?;
         if memory.entries == self.memory.entries {
             self.memory.threshold = memory.threshold;
-            return Ok(memory.entries);
+            return Ok(memory.holds());
         }
         let request = uverbs::ResizeCq { handle: self.handle, capacity: memory.capacity };
         // SAFETY: the ring is kept until the queue is destroyed or has moved on again.
-        let (resized, ()) =
-            unsafe { channel.lend(&request, &abi::ResizeCq { ring: memory.address }) }?;
+        let (_, ()) = unsafe { channel.lend(&request, &abi::ResizeCq { ring: memory.address }) }?;
         self.successor = Some(memory);
         self.move_on(channel, drain)?;
-        Ok(resized.capacity)
+        Ok(self.memory.holds())
     }
 }
 
@@ -323,6 +322,11 @@ impl CqMemory {
             capacity,
             threshold,
         })
+    }
+
+    /// How many CQEs may wait, when the device has yet to hear of the most that were consumed.
+    pub(super) fn holds(&self) -> u32 {
+        self.entries - self.threshold
     }
 
     /// The CQE that follows the first `consumed`, if it has been written.

@@ -163,6 +163,7 @@ impl Driver for BnxtRe {
         // SAFETY: the context keeps the ring until the queue is destroyed.
         let (uverbs::CqCreated { handle, .. }, abi::CqCreated { number, features, .. }) =
             unsafe { creation.lend(&request) }?;
+        creation.amend(|created| created.capacity = memory.holds());
         let toggle = Toggle::map(creation.channel, abi::OF_CQ, number, features)?;
         Ok(BnxtReCompletions::new(
             memory,
