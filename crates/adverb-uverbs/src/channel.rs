@@ -24,7 +24,8 @@ pub trait Channel: AsFd + Send + Sync {
     ///
     /// # Safety
     ///
-    /// A file descriptor that it names must be open, and the device may then use its memory.
+    /// A file descriptor that it names must be open. The device may use the memory of that, and any
+    /// other that it names, until the object made is destroyed.
     unsafe fn invoke(&self, _invocation: &mut Invocation<'_>) -> Result<()> {
         Err(method::unknown())
     }
@@ -156,7 +157,17 @@ impl dyn Channel + '_ {
     /// # Safety
     ///
     /// As for [`invoke`](Channel::invoke).
-    pub unsafe fn perform<M: Method>(&self, driver: u32, method: M) -> Result<M> {
+    pub unsafe fn perform<M: Method>(&self, driver: u32, mut method: M) -> Result<M> {
+        // SAFETY: the caller's promise.
+        unsafe { self.perform_in_place(driver, &mut method) }.map(|()| method)
+    }
+
+    /// The same, for a method that has answers even when it fails.
+    ///
+    /// # Safety
+    ///
+    /// As for [`invoke`](Channel::invoke).
+    pub unsafe fn perform_in_place<M: Method>(&self, driver: u32, method: &mut M) -> Result<()> {
         // SAFETY: the caller's promise.
         Invocation::framed(method, driver, |invocation| unsafe { self.invoke(invocation) })
             .map_err(|error| during(M::DOING, error))

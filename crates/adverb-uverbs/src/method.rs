@@ -1,13 +1,14 @@
 //! Methods: the commands that exist only as an `ioctl`, from `rdma/rdma_user_ioctl_cmds.h`.
 //!
-//! A method is a list of numbered attributes. Those here are all integers, so a [`Method`] is a
-//! struct that goes down with its arguments set, and comes back with its answers.
+//! A method is a list of numbered attributes. A [`Method`] is a struct with a field for each, which
+//! goes down with its arguments set, and comes back with its answers.
 
 use std::os::fd::BorrowedFd;
 use std::{ptr, slice};
 
 use adverb_verbs::{Error, Result, ensure};
 use rustix::ioctl::{self, Opcode, Updater, opcode};
+use zerocopy::IntoBytes;
 
 use crate::{Layout, copy_prefix};
 
@@ -19,12 +20,14 @@ pub const DRIVERS_OWN: u16 = 1 << 12;
 const MANDATORY: u16 = 1 << 0;
 const ANSWERED: u16 = 1 << 1;
 const MOST_ATTRIBUTES: usize = 12;
+/// An argument of up to this many bytes lies in its attribute.
+const INLINE: usize = size_of::<u64>();
 
 layouts! {
     Header[24] {
         length: u16, object: u16, method: u16, attributes: u16, reserved: u64, driver: u32, padding: u32,
     }
-    /// `data` is a value, a handle, or the address for an answer.
+    /// `data` is a value, a handle, or the address of an answer or of a long argument.
     Attribute[16] { id: u16, length: u16, flags: u16, reserved: u16, data: u64 }
 }
 
@@ -33,35 +36,79 @@ layouts! {
 pub enum Role {
     /// An argument.
     Given,
-    /// An argument that is an object's handle.
+    /// An argument that is an object's handle, or a file descriptor.
     Named,
     /// An answer.
     Answer,
-    /// The handle of the object that the method makes.
+    /// The handle or file descriptor of the object that the method makes.
     Made,
+}
+
+/// The field for an attribute: an integer, a buffer of any length, or an `Option` of either.
+pub trait Value {
+    /// Its bytes, unless it is left out.
+    fn bytes(&mut self) -> Option<&mut [u8]>;
+
+    /// The same, once it has made what room it can for an attribute of `length` bytes.
+    fn room(&mut self, length: usize) -> &mut [u8];
+}
+
+macro_rules! integers {
+    ($($type:ty)+) => {$(
+        impl Value for $type {
+            fn bytes(&mut self) -> Option<&mut [u8]> {
+                Some(self.as_mut_bytes())
+            }
+
+            fn room(&mut self, _: usize) -> &mut [u8] {
+                self.as_mut_bytes()
+            }
+        }
+    )+};
+}
+integers!(u8 u16 u32 u64 i32);
+
+impl Value for Vec<u8> {
+    fn bytes(&mut self) -> Option<&mut [u8]> {
+        Some(self)
+    }
+
+    fn room(&mut self, length: usize) -> &mut [u8] {
+        self.resize(length, 0);
+        self
+    }
+}
+
+impl<T: Value + Default> Value for Option<T> {
+    fn bytes(&mut self) -> Option<&mut [u8]> {
+        self.as_mut()?.bytes()
+    }
+
+    fn room(&mut self, length: usize) -> &mut [u8] {
+        self.get_or_insert_default().room(length)
+    }
 }
 
 /// A method's attributes. [`methods!`](crate::methods) declares these.
 pub trait Method: Default {
     /// The number of its type of object, and its own.
     const NUMBERS: (u16, u16);
-    /// The number of its first attribute. The others follow in order.
-    const FIRST: u16;
     /// What it does, for messages.
     const DOING: &str;
 
-    /// The role and the bytes of each attribute.
-    fn attributes(&mut self) -> impl Iterator<Item = (Role, &mut [u8])>;
+    /// The number, the role and the field of each attribute.
+    fn attributes(&mut self) -> impl Iterator<Item = (u16, Role, &mut dyn Value)>;
 }
 
-/// Declares [`Method`]s, each with its numbers and the number of its first attribute.
+/// Declares [`Method`]s, each with its numbers and the number of its first attribute. The
+/// others count on from that, or from an `= number` after their type, as the variants of an enum do.
 #[macro_export]
 macro_rules! methods {
     ($($(#[$meta:meta])* $name:ident = $numbers:expr, $first:expr, $doing:literal {
-        $($role:ident $field:ident: $type:ty),+ $(,)?
+        $($role:ident $field:ident: $type:ty $(= $id:expr)?),+ $(,)?
     })+) => {$(
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, Default)]
+        #[derive(Clone, Debug, Default)]
         #[allow(missing_docs, reason = "the fields are the attributes of the C definition")]
         pub struct $name {
             $(pub $field: $type,)+
@@ -69,12 +116,19 @@ macro_rules! methods {
 
         impl $crate::method::Method for $name {
             const NUMBERS: (u16, u16) = $numbers;
-            const FIRST: u16 = $first;
             const DOING: &str = $doing;
 
-            fn attributes(&mut self) -> impl Iterator<Item = ($crate::method::Role, &mut [u8])> {
-                use ::zerocopy::IntoBytes;
-                [$(($crate::method::Role::$role, self.$field.as_mut_bytes())),+].into_iter()
+            fn attributes(
+                &mut self,
+            ) -> impl Iterator<Item = (u16, $crate::method::Role, &mut dyn $crate::method::Value)> {
+                use $crate::method::{Role, Value};
+                let mut next: u16 = $first;
+                [$((None$(.or(Some($id)))?, Role::$role, &mut self.$field as &mut dyn Value)),+]
+                    .into_iter()
+                    .map(move |(id, role, value): (Option<u16>, _, _)| {
+                        next = id.unwrap_or(next) + 1;
+                        (next - 1, role, value)
+                    })
             }
         }
     )+};
@@ -90,7 +144,7 @@ methods! {
     }
 }
 
-/// One method in flight. The addresses in it are writable.
+/// One method in flight. The addresses in it are readable, and those of answers are writable.
 #[derive(Debug)]
 pub struct Invocation<'a> {
     header: Header,
@@ -103,7 +157,7 @@ impl<'a> Invocation<'a> {
     /// # Safety
     ///
     /// `frame` must be an aligned header and its attributes. Those, and the room that they name
-    /// for answers, must be writable and otherwise unused for `'a`.
+    /// for answers, must be writable and otherwise unused for `'a`. Long arguments must be readable.
     pub unsafe fn unframe(frame: *mut u8) -> Result<Self> {
         // SAFETY: the caller's promise.
         let header = unsafe { frame.cast::<Header>().read() };
@@ -125,60 +179,47 @@ impl<'a> Invocation<'a> {
         self.header.driver
     }
 
-    /// Decodes the arguments, has `handle` fill in the answers, and encodes those.
+    /// Decodes the arguments, has `handle` fill in the answers, and encodes those. It encodes them
+    /// after `EREMOTEIO` too, which says that they hold the reason for the failure.
     pub fn answer<M: Method>(&mut self, handle: impl FnOnce(&mut M) -> Result<()>) -> Result<()> {
         let mut method = M::default();
-        let known = M::FIRST..M::FIRST + method.attributes().count() as u16;
+        let known = Vec::from_iter(method.attributes().map(|(id, ..)| id));
         if self.attributes.iter().any(|it| it.flags & MANDATORY != 0 && !known.contains(&it.id)) {
             return Err(Error::new(
                 libc::EPROTONOSUPPORT,
                 "a method has an attribute unknown here",
             ));
         }
-        for (id, (role, bytes)) in known.clone().zip(method.attributes()) {
-            let Attribute { length, data, .. } = *self.find(id)?;
-            match role {
-                Role::Answer => {
-                    ensure!(usize::from(length) >= bytes.len(), "attribute {id} is too short");
-                }
-                _ => ensure!(length <= 8, "attribute {id} is too long"),
-            }
-            if matches!(role, Role::Given | Role::Named) {
-                copy_prefix(bytes, &data.to_le_bytes());
+        for (id, role, value) in method.attributes() {
+            match self.find(id) {
+                // SAFETY: an invocation's addresses are readable.
+                Some(attribute) => unsafe { attribute.decode(role, value) }?,
+                None => ensure!(value.bytes().is_none(), "a method lacks its attribute {id}"),
             }
         }
-        handle(&mut method)?;
-        for (id, (role, bytes)) in known.zip(method.attributes()) {
-            let attribute = self.find(id)?;
-            if role == Role::Made {
-                attribute.data = u64::from_prefix(bytes);
-            } else if role == Role::Answer {
-                let room = ptr::with_exposed_provenance_mut::<u8>(attribute.data as usize);
-                // SAFETY: an invocation's addresses are writable, and this one's length was checked.
-                unsafe { room.copy_from(bytes.as_ptr(), bytes.len()) };
-                attribute.flags |= ANSWERED;
+        let result = handle(&mut method);
+        if result.as_ref().is_err_and(|error| error.errno() != libc::EREMOTEIO) {
+            return result;
+        }
+        for (id, role, value) in method.attributes() {
+            if let (Some(attribute), Some(bytes)) = (self.find(id), value.bytes()) {
+                // SAFETY: the addresses of an invocation's answers are writable.
+                unsafe { attribute.encode(role, bytes) };
             }
         }
-        Ok(())
+        result
     }
 
-    /// Hands `invoke` the invocation of `method` for this `driver`, and collects the answers.
+    /// Hands `invoke` the invocation of `method` for this `driver`, whose answers land in `method`.
     pub(crate) fn framed<M: Method>(
-        mut method: M,
+        method: &mut M,
         driver: u32,
         invoke: impl FnOnce(&mut Invocation<'_>) -> Result<()>,
-    ) -> Result<M> {
-        let mut answers = [0u64; MOST_ATTRIBUTES];
-        let attribute = |((id, (role, bytes)), answer): ((u16, (Role, &mut [u8])), &mut u64)| {
-            let (length, data) = match role {
-                Role::Given => (bytes.len(), u64::from_prefix(bytes)),
-                Role::Named | Role::Made => (0, u64::from_prefix(bytes)),
-                Role::Answer => (bytes.len(), ptr::from_mut(answer).expose_provenance() as u64),
-            };
-            Attribute { id, length: length as u16, flags: MANDATORY, reserved: 0, data }
-        };
-        let mut attributes =
-            Vec::from_iter((M::FIRST..).zip(method.attributes()).zip(&mut answers).map(attribute));
+    ) -> Result<()> {
+        let present = method
+            .attributes()
+            .filter_map(|(id, role, value)| Some(Attribute::new(id, role, value.bytes()?)));
+        let mut attributes = present.collect::<Result<Vec<_>>>()?;
         let header = Header {
             length: length(attributes.len()),
             object: M::NUMBERS.0,
@@ -187,16 +228,16 @@ impl<'a> Invocation<'a> {
             driver,
             ..Header::default()
         };
-        invoke(&mut Invocation { header, attributes: &mut attributes })?;
-        for (((role, bytes), attribute), answer) in method.attributes().zip(attributes).zip(answers)
-        {
-            match role {
-                Role::Made => copy_prefix(bytes, &attribute.data.to_le_bytes()),
-                Role::Answer => copy_prefix(bytes, &answer.to_le_bytes()),
-                Role::Given | Role::Named => {}
+        let mut invocation = Invocation { header, attributes: &mut attributes };
+        invoke(&mut invocation)?;
+        for (id, role, value) in method.attributes() {
+            if let (Role::Made, Some(made), Some(bytes)) =
+                (role, invocation.find(id), value.bytes())
+            {
+                copy_prefix(bytes, &made.data.to_le_bytes());
             }
         }
-        Ok(method)
+        Ok(())
     }
 
     /// Passes it to the kernel.
@@ -216,9 +257,68 @@ impl<'a> Invocation<'a> {
         Ok(())
     }
 
-    fn find(&mut self, id: u16) -> Result<&mut Attribute> {
-        let found = self.attributes.iter_mut().find(|attribute| attribute.id == id);
-        found.ok_or_else(|| Error::invalid(format!("a method lacks its attribute {id}")))
+    fn find(&mut self, id: u16) -> Option<&mut Attribute> {
+        self.attributes.iter_mut().find(|attribute| attribute.id == id)
+    }
+}
+
+impl Attribute {
+    fn new(id: u16, role: Role, bytes: &mut [u8]) -> Result<Self> {
+        let (length, data) = match role {
+            Role::Named | Role::Made => (0, u64::from_prefix(bytes)),
+            Role::Given if bytes.len() <= INLINE => (bytes.len(), u64::from_prefix(bytes)),
+            _ => (bytes.len(), bytes.as_mut_ptr().expose_provenance() as u64),
+        };
+        ensure!(length <= u16::MAX.into(), "a buffer has {length} bytes, more than a method takes");
+        Ok(Self { id, length: length as u16, flags: MANDATORY, reserved: 0, data })
+    }
+
+    /// Takes an argument into `value`, or makes room there for an answer.
+    ///
+    /// # Safety
+    ///
+    /// Its address, if it has one, must be null or readable.
+    unsafe fn decode(&self, role: Role, value: &mut dyn Value) -> Result<()> {
+        let (id, length) = (self.id, usize::from(self.length));
+        let (bytes, is_inline) = (value.room(length), role != Role::Answer && length <= INLINE);
+        match role {
+            Role::Answer => ensure!(length >= bytes.len(), "attribute {id} is too short"),
+            _ => ensure!(length <= bytes.len().max(INLINE), "attribute {id} is too long"),
+        }
+        if !is_inline && self.data == 0 {
+            return Err(Error::new(libc::EFAULT, format!("the address of attribute {id} is NULL")));
+        }
+        match role {
+            Role::Named => copy_prefix(bytes, &self.data.to_le_bytes()),
+            Role::Given if is_inline => {
+                let given = &self.data.to_le_bytes()[..length];
+                let fits = given.iter().skip(bytes.len()).all(|&byte| byte == 0);
+                ensure!(fits, "attribute {id} is too big");
+                copy_prefix(bytes, given);
+            }
+            // SAFETY: the caller's promise, and the length was checked.
+            Role::Given => unsafe { bytes.as_mut_ptr().copy_from(self.address(), length) },
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The address of an answer must be writable.
+    unsafe fn encode(&mut self, role: Role, bytes: &[u8]) {
+        if role == Role::Made {
+            self.data = u64::from_prefix(bytes);
+        } else if role == Role::Answer {
+            let length = bytes.len().min(self.length.into());
+            // SAFETY: the caller's promise.
+            unsafe { self.address().copy_from(bytes.as_ptr(), length) };
+            self.flags |= ANSWERED;
+        }
+    }
+
+    fn address(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.data as usize)
     }
 }
 
@@ -236,15 +336,39 @@ mod tests {
     use super::*;
 
     fn register(tamper: fn(&mut [Attribute])) -> Result<RegisterDmaBuf> {
-        let asked = RegisterDmaBuf { pd: 3, iova: 1 << 40, file: -1, ..Default::default() };
-        Invocation::framed(asked, 6, |invocation| {
+        let mut asked = RegisterDmaBuf { pd: 3, iova: 1 << 40, file: -1, ..Default::default() };
+        Invocation::framed(&mut asked, 6, |invocation| {
             tamper(invocation.attributes);
             invocation.answer(|method: &mut RegisterDmaBuf| {
                 assert_eq!((method.pd, method.iova, method.file), (3, 1 << 40, -1));
                 (method.handle, method.lkey, method.rkey) = (7, 8, 9);
                 Ok(())
             })
-        })
+        })?;
+        Ok(asked)
+    }
+
+    methods! {
+        Reverse = (1, 1), 5, "reversing" { Given input: Vec<u8>, Given fails: Option<i32> = DRIVERS_OWN, Answer output: Vec<u8> }
+    }
+
+    #[test]
+    fn buffers_of_any_length_cross_even_when_the_device_refuses() {
+        for (length, fails, is_answered) in
+            [(3, None, true), (300, Some(libc::EREMOTEIO), true), (9, Some(libc::EINVAL), false)]
+        {
+            let input = Vec::from_iter((1..=length).map(|byte: usize| byte as u8));
+            let mut method = Reverse { input, fails, output: vec![0; length] };
+            let result = Invocation::framed(&mut method, 1, |invocation| {
+                assert_eq!(invocation.attributes.last().unwrap().id, DRIVERS_OWN + 1);
+                invocation.answer(|Reverse { input, fails, output }| {
+                    output.iter_mut().zip(input.iter().rev()).for_each(|(to, from)| *to = *from);
+                    fails.map_or(Ok(()), |errno| Err(Error::new(errno, "as asked")))
+                })
+            });
+            assert_eq!(result.err().map(|error| error.errno()), fails);
+            assert_eq!(method.output.iter().eq(method.input.iter().rev()), is_answered);
+        }
     }
 
     #[test]
