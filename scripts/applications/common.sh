@@ -23,11 +23,12 @@ once() {
 debian_source() {
     local lists mirror
     lists=$(mktemp -d)
+    mkdir "$lists/"{lists,parts}
     # shellcheck disable=SC2016
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
     echo "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror testing main" >"$lists/list"
-    local apt=(apt-get -qq -o Dir::Etc::sourcelist="$lists/list" -o Dir::Etc::sourceparts=-
-        -o Dir::State::lists="$lists" -o Dir::Cache="$lists" -o APT::Sandbox::User="$(id -un)")
+    local apt=(apt-get -qq -o Dir::Etc::sourcelist="$lists/list" -o Dir::Etc::sourceparts="$lists/parts"
+        -o Dir::State::lists="$lists/lists" -o Dir::Cache="$lists" -o APT::Sandbox::User="$(id -un)")
     "${apt[@]}" update
     "${apt[@]}" source "$1"
     rm -r "$lists"
@@ -61,7 +62,7 @@ isolated() {
 check() {
     local title=$1 text=$2 output
     [[ $title =~ ${ONLY:-} ]] || return 0
-    if output=$(isolated "${@:3}" 2>&1) && [[ $output == *"$text"* ]]; then
+    if output=$(isolated "${@:3}" 2>&1 | tr -d '\0') && [[ $output == *"$text"* ]]; then
         echo "ok      $title: $(sed -n 's/^adverb: \(bytes: \)/\1/p' <<<"$output")"
     else
         echo "FAILED  $title"

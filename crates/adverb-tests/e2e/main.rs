@@ -30,6 +30,7 @@ mod network;
 mod perftest;
 mod pinned;
 mod processes;
+mod pytest;
 mod pyverbs;
 mod rdmacm;
 mod recipes;

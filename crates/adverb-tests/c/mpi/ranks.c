@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { LONGEST = 1 << 18, ADDS = 50 };
+enum { LONGEST = 1 << 18, SUMS = 1000, ADDS = 50 };
 
 static int rank, ranks;
 
@@ -40,6 +40,15 @@ static void exchange(const long *mine, long *in, int count) {
         expect_values(in + other * count, count, other, rank * count, "MPI_Alltoall");
 }
 
+// Each rank adds its values to those that its neighbour's window already holds of them.
+static void accumulate(const long *mine, const long *exposed, MPI_Win window) {
+    int next = (rank + 1) % ranks, previous = (rank + ranks - 1) % ranks;
+    MPI_Accumulate(mine, SUMS, MPI_LONG, next, 0, SUMS, MPI_LONG, MPI_SUM, window);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
+    for (int i = 0; i < SUMS; i++)
+        expect(exposed[i], 2 * value(previous, i), "MPI_Accumulate");
+}
+
 // The window holds LONGEST values, and then a counter.
 static void access_windows(const long *mine, long *in) {
     int next = (rank + 1) % ranks, previous = (rank + ranks - 1) % ranks;
@@ -53,8 +62,9 @@ static void access_windows(const long *mine, long *in) {
     MPI_Win_fence(0, window);
     expect_values(exposed, LONGEST, previous, 0, "MPI_Put");
     MPI_Get(in, LONGEST, MPI_LONG, next, 0, LONGEST, MPI_LONG, window);
-    MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
+    MPI_Win_fence(0, window);
     expect_values(in, LONGEST, rank, 0, "MPI_Get");
+    accumulate(mine, exposed, window);
 
     MPI_Win_lock_all(0, window);
     for (int i = 0; i < ADDS; i++, last = before) {
