@@ -24,7 +24,7 @@ pub(crate) mod tags;
 
 use adverb_uverbs::abi::Command;
 use adverb_uverbs::dma::Peek;
-use adverb_uverbs::steering::CreateWq;
+use adverb_uverbs::steering::{CreateWq, ModifyWq};
 use adverb_uverbs::{Channel, abi};
 use adverb_verbs::{
     Completion, DeviceAttributes, Error, Memory, Notify, QpMask, QpNumber, QpSpec, QpState,
@@ -194,6 +194,11 @@ pub trait Driver: Sized + Send + Sync + 'static {
         creation: &mut Creation<'_, CreateWq>,
     ) -> Result<(Self::RecvQueue, <Self::Completions as Completions>::Tracker)> {
         Err(Error::unsupported("RSS"))
+    }
+
+    /// Sets a work queue's state.
+    fn modify_wq(channel: &dyn Channel, request: &ModifyWq) -> Result<()> {
+        channel.call(request)
     }
 
     /// Creates an RSS queue pair, which has no queues.

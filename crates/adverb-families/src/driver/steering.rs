@@ -130,7 +130,7 @@ impl<D: Driver> QueuePair for DriverWq<D> {
     fn modify(&self, attributes: &QpAttributes, mask: QpMask) -> Result<()> {
         let request = ModifyWq::encode(self.object.handle, attributes, mask)?;
         self.change(mask.contains(QpMask::STATE).then_some(attributes.state), || {
-            self.object.call(&request)
+            D::modify_wq(self.object.channel()?, &request)
         })
     }
 

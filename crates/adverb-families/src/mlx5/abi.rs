@@ -10,11 +10,15 @@ use adverb_uverbs::layouts;
 pub const DEVX: u32 = 1 << 0;
 /// In [`ContextOpened::present`]: the clock can be mapped.
 pub const HAS_CLOCK: u32 = 1 << 0;
+/// The device has a local key that stands for no memory.
+pub const HAS_NULL_KEY: u32 = 1 << 1;
 /// In [`ContextOpened::driver_data`]: these commands have a part for the driver.
 pub const DATA_IN_QUERY_DEVICE: u8 = 1 << 0;
 pub const DATA_IN_CREATE_AH: u8 = 1 << 1;
 /// In [`ContextOpened::least_inline`]: no part of a frame need lie in its WQE.
 pub const NO_INLINE_HEADER: u8 = 1;
+/// Each frame's Ethernet header must.
+pub const INLINE_ETHERNET_HEADER: u8 = 2;
 /// The one function of [`CreateRss`].
 pub const TOEPLITZ: u8 = 1 << 0;
 /// The index of every queue, where CQEs are of version 0.
@@ -29,6 +33,15 @@ pub const NAMES_REGISTER: u32 = 1 << 3;
 /// The responses to reads and atomics may arrive in their CQEs, although not every send is
 /// signaled.
 pub const SCATTERS_RESPONSES: u32 = 1 << 8;
+/// The driver has allocated a page of doorbells for it by a method.
+pub const NAMES_UAR: u32 = 1 << 10;
+
+/// In [`CreateCq::flags`]: its 64-byte CQEs are padded to 128.
+pub const CQ_PADDED: u16 = 1 << 0;
+/// It has a `uar` of its own.
+pub const CQ_NAMES_UAR: u16 = 1 << 1;
+/// Its timestamps are times of day.
+pub const CQ_REAL_TIME: u16 = 1 << 2;
 
 /// What can be mapped from the device file.
 #[derive(Clone, Copy)]
@@ -73,7 +86,7 @@ layouts! {
 
     CreateCq[32] {
         ring: u64, record: u64, cqe_size: u32, compresses: u8, compression_format: u8, flags: u16,
-        reserved: u64,
+        uar: u16, reserved: [u16; 3],
     }
     ResizeCq[16] { ring: u64, cqe_size: u16, reserved: [u16; 3] }
     CreateSrq[32] { ring: u64, record: u64, flags: u32, padding: u32, index: u32, reserved: u32 }
@@ -87,6 +100,9 @@ layouts! {
     CreateWq[48] {
         ring: u64, record: u64, entries: u32, shift: u32, index: u32, flags: u32, striding: [u32; 4],
     }
+    ModifyWq[8] { comp_mask: u32, reserved: u32 }
+    /// The first two sizes shape the bursts of a rate limit.
+    ModifyQp[16] { comp_mask: u32, burst_size: u32, packet_size: u16, reserved: u16, ece: u32 }
     CreateRss[152] {
         fields: u64, function: u8, key_length: u8, reserved: [u8; 6], key: [u8; 128], comp_mask: u32,
         flags: u32,
@@ -105,11 +121,7 @@ layouts! {
 pub struct RegisterIndex(pub u32);
 
 impl RegisterIndex {
-    /// The one that has this place among those in use.
-    pub fn nth(place: u32) -> Self {
-        Self(place / 2 * 4 + place % 2)
-    }
-
+    /// Its place among those in use.
     pub fn place(self) -> u32 {
         self.0 / 4 * 2 + self.0 % 2
     }

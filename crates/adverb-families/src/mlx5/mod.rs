@@ -2,7 +2,6 @@
 
 mod abi;
 mod driver;
-mod geometry;
 mod layouts;
 mod model;
 mod rings;
@@ -22,7 +21,7 @@ pub const VENDOR_ID: u32 = 0x02c9;
 /// The version of its part of the ABI.
 const DRIVER_ABI: u32 = 1;
 
-/// The devices are Connect-IB, ConnectX-4 to 8, and the BlueFields.
+/// The devices are Connect-IB, ConnectX-4 to 10, and the BlueFields.
 pub(crate) fn serves((vendor, part): (u16, u16), abi: u32) -> bool {
     (vendor, abi) == (VENDOR, DRIVER_ABI)
         && matches!(part, 0x1011..=0x101f | 0x1021 | 0x1023 | 0xa2d2 | 0xa2d3 | 0xa2d6 | 0xa2dc)

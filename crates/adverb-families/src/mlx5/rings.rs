@@ -8,7 +8,6 @@ use adverb_uverbs::Layout;
 use adverb_uverbs::dma::{Area, DmaBuffer, Packed, Register, Ring, barrier};
 use adverb_verbs::{Result, Sge};
 
-use super::geometry::{CqShape, RecvShape};
 use super::layouts::{
     BLOCK, BLOCK_SEGMENTS, Block, Body, Buffer, Control, Cqe, CqeSource, SEGMENT, Segment, Trailer,
     decode_operation, kind,
@@ -169,6 +168,29 @@ impl SendRing {
     }
 }
 
+/// The size of a receive ring. Each WQE has `1 << shift` segments, of which `header` hold no buffer.
+#[derive(Clone, Copy, Default)]
+pub struct RecvShape {
+    pub entries: u32,
+    pub shift: u32,
+    pub header: u32,
+}
+
+impl RecvShape {
+    pub fn max_sge(&self) -> u32 {
+        if self.entries == 0 { 0 } else { (1 << self.shift) - self.header }
+    }
+
+    /// The bytes in a WQE.
+    pub fn stride(&self) -> usize {
+        SEGMENT << self.shift
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.entries as usize * self.stride()
+    }
+}
+
 /// A receive ring, shared or not.
 #[derive(Clone)]
 pub struct RecvRing {
@@ -202,6 +224,19 @@ impl RecvRing {
         let mut segments = self.wqe(index);
         segments.skip(self.shape.header);
         segments.buffers(self.shape.max_sge())
+    }
+}
+
+/// The size of a completion ring.
+#[derive(Clone, Copy)]
+pub struct CqShape {
+    pub entries: u32,
+    pub cqe_size: u32,
+}
+
+impl CqShape {
+    pub fn bytes(&self) -> usize {
+        self.entries as usize * self.cqe_size as usize
     }
 }
 

@@ -92,7 +92,7 @@ impl<H: Hardware> Model<H> {
 
     fn describe(&self, call: &mut Call<'_>) -> Result<abi::DeviceEx> {
         let mut device = abi::DeviceEx::from(&self.device.attributes()?);
-        device.base.firmware = H::FIRMWARE;
+        device.base.firmware = H::firmware();
         H::describe(&device, call);
         // The driver's part follows however much of the common part the library has room for.
         Ok(abi::DeviceEx { length: device.length.min(call.response.len() as u32), ..device })

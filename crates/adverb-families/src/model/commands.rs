@@ -337,11 +337,12 @@ impl<H: Hardware> Commands<'_, H> {
         if !unknown.is_empty() {
             return Err(Error::unsupported(&format!("querying {unknown}")));
         }
-        let (attributes, spec) = match Targets::owns(request.handle) {
+        let (mut attributes, spec) = match Targets::owns(request.handle) {
             true => (self.0.targets.get(request.handle)?.nic.query()?, None),
             false => find(&mut self.0.qps, request.handle, "QP")
                 .and_then(|qp| Ok((qp.nic.query()?, Some(qp.spec))))?,
         };
+        H::report_qp(&mut attributes);
         Ok(abi::Qp {
             path: (&attributes.path).into(),
             capacities: spec.map(|spec| spec.capacities).unwrap_or_default().into(),
@@ -381,8 +382,12 @@ impl<H: Hardware> Commands<'_, H> {
         H::Driver::EXTRAS.check(Extras::RATE_LIMITS, is_paced)?;
         self.settle_shared(handle);
         let qp = find(&mut self.0.qps, handle, "QP")?;
+        self.0.hardware.check_change(qp.spec.kind, call)?;
         H::plan_change(qp.spec.kind, qp.nic.query()?.state, &mut attributes, &mut mask)?;
-        qp.nic.modify(&QpAttributes { rate_limit: 0, ..attributes }, mask)?;
+        // The model keeps a rate limit itself.
+        if !(is_paced && mask.is_empty()) {
+            qp.nic.modify(&QpAttributes { rate_limit: 0, ..attributes }, mask)?;
+        }
         if mask.contains(QpMask::STATE) && attributes.state == QpState::Reset {
             trace("reset", 0, &[]);
             qp.rings.reset();

@@ -60,7 +60,7 @@ impl<H: Hardware> ModelDevice<H> {
 
 impl<H: Hardware> Modelled for ModelDevice<H> {
     fn nameplate(&self) -> Nameplate {
-        H::NAMEPLATE
+        Nameplate { pci_id: (H::NAMEPLATE.pci_id.0, H::part()), ..H::NAMEPLATE }
     }
 
     fn quirks(&self) -> Quirks {
@@ -94,9 +94,9 @@ impl<H: Hardware> Device for ModelDevice<H> {
         }
         nic.raw_packets.take_if(|_| !H::Driver::EXTRAS.contains(Extras::RAW_PACKETS));
         Ok(DeviceAttributes {
-            firmware: H::Driver::firmware(H::FIRMWARE),
+            firmware: H::Driver::firmware(H::firmware()),
             vendor_id: H::VENDOR_ID,
-            part_id: H::NAMEPLATE.pci_id.1.into(),
+            part_id: H::part().into(),
             ..H::attributes(nic)
         })
     }

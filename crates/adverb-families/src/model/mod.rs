@@ -136,6 +136,16 @@ pub trait Hardware: Sized + Send + 'static {
     /// The settings that the software NIC needs under it, given the user's.
     fn configure(config: Config) -> Config;
 
+    /// Its PCI device id, if the environment may choose another chip than the nameplate's.
+    fn part() -> u16 {
+        Self::NAMEPLATE.pci_id.1
+    }
+
+    /// The version of that chip's firmware.
+    fn firmware() -> u64 {
+        Self::FIRMWARE
+    }
+
     /// Its features and limits, given those of the software NIC that its driver could offer.
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes;
 
@@ -255,6 +265,14 @@ pub trait Hardware: Sized + Send + 'static {
     fn check_flow(rule: &FlowRule) -> Result<()> {
         Err(Error::unsupported("flow rules"))
     }
+
+    /// Checks the driver's part of the modification of a queue pair that has rings.
+    fn check_change(&self, kind: QpType, call: &Call<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Turns a queue pair's attributes into those that a query gives.
+    fn report_qp(attributes: &mut QpAttributes) {}
 
     /// Checks a modification, and adds to it what the device itself decides.
     fn plan_change(

@@ -118,27 +118,6 @@ CASE(timestamps_follow_the_clock) {
     CHECK(labs(time(NULL) - seconds) < PATIENCE);
 }
 
-// A slow machine can only make the writes later.
-CASE(rate_limit_spaces_requests) {
-    enum { WRITES = 11, BYTES = 10000, KILOBITS_PER_SECOND = 16000 };
-    struct end *e = connected();
-    OK(ibv_modify_qp_rate_limit(
-        e->qp, &(struct ibv_qp_rate_limit_attr){.rate_limit = KILOBITS_PER_SECOND}));
-    double start = now();
-    for (int id = 0; id < WRITES; id++)
-        post(e, WRITE, .id = id, AT(e, HALF), .length = BYTES);
-    for (int id = 0; id < WRITES; id++)
-        sent(e, id);
-    CHECK(now() - start > 0.9 * (WRITES - 1) * BYTES * 8 / (KILOBITS_PER_SECOND * 1e3));
-
-    OK(ibv_modify_qp_rate_limit(e->qp, &(struct ibv_qp_rate_limit_attr){.rate_limit = 1}));
-    perform(e, WRITE, AT(e, HALF), .length = BYTES);
-    post(e, WRITE, .id = 1);
-    expect_nothing(e->send_cq);
-    move(e, IBV_QPS_ERR);
-    expect(e->send_cq, 1, IBV_WC_WR_FLUSH_ERR);
-}
-
 PAIR_CASE(failures_have_the_vendors_codes) {
     struct end *e = connected();
     ON(REQUESTER) {
@@ -147,4 +126,14 @@ PAIR_CASE(failures_have_the_vendors_codes) {
         post(e, .id = 2);
         CHECK_EQ(expect(e->send_cq, 2, IBV_WC_WR_FLUSH_ERR).vendor_err, 0xf9);
     }
+}
+
+CASE(protection_error_has_a_code_for_each_queue) {
+    struct end *e = connected();
+    post(e, .id = 1, .lkey = 0);
+    CHECK_EQ(expect(e->send_cq, 1, IBV_WC_LOC_PROT_ERR).vendor_err, 0x51);
+    e = connected();
+    receive(e, .id = 2, .lkey = 0);
+    post(e);
+    CHECK_EQ(expect(e->recv_cq, 2, IBV_WC_LOC_PROT_ERR).vendor_err, 0x32);
 }

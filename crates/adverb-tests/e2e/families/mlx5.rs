@@ -36,16 +36,31 @@ fn the_cases_pass() {
         sandbox.run(&format!("env {mode} mlx5 device/short*")).succeeds();
     }
     sandbox.run("env ADVERB_MLX5_CQE_VERSION=0 conformance xrc/*").succeeds();
-    sandbox.run_with("--link roce", "mlx5 direct/path*").succeeds();
+    sandbox.run_with("--link roce", "mlx5 direct/path* kernel/unknown*").succeeds();
 }
 
 fn the_cases_pass_under_stock_drivers(release: Release) {
     let (sandbox, release) = (cases(STOCK), release.variable());
-    for command in ["mlx5 device/* direct/*", "ordered", CONFORMANCE] {
+    for command in ["mlx5 device/* direct/* kernel/*", "ordered", CONFORMANCE] {
         sandbox.run(&format!("env {release} {command}")).succeeds();
     }
     for mode in MODES {
         sandbox.run(&format!("env {release} {mode} mlx5 device/short*")).succeeds();
+    }
+}
+
+#[test]
+fn each_other_chip_works_under_both_drivers() {
+    for (chip, facts) in [
+        ("connectx-6-vf", ["4124", "ATOMIC_HCA"]),
+        ("connectx-4", ["4115", "12.28.2006"]),
+        ("connect-ib", ["4113", "ATOMIC_NONE"]),
+    ] {
+        let variable = format!("ADVERB_MLX5={chip}");
+        assert_described(RUST, &variable, &facts);
+        for sandbox in [RUST, STOCK].map(cases) {
+            sandbox.run(&format!("env {variable} mlx5 device/short_messages* kernel/*")).succeeds();
+        }
     }
 }
 

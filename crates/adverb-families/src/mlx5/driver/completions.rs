@@ -13,17 +13,17 @@ use super::doorbell::ArmDoorbell;
 use super::frames::Receivers;
 use super::receive::{Receives, Shared};
 use super::send::Sends;
-use super::settings;
+use super::{geometry, settings};
 use crate::codes::received;
 use crate::driver::{Completions, Directory, EventCount, Keys, Step};
 use crate::mlx5::abi;
-use crate::mlx5::geometry::CqShape;
 use crate::mlx5::layouts::{ArmingWord, Body, LOW_24, Trailer, decode_frame, kind, record};
-use crate::mlx5::rings::{Count, CqRing, Message, Written};
+use crate::mlx5::rings::{Count, CqRing, CqShape, Message, Written};
 
 /// A completion queue. CQEs of both versions name their queue pair, so only XRC's differ here.
 pub struct Mlx5Completions {
     ring: CqRing,
+    max_cqe: u32,
     consumed: u32,
     record: Count,
     arming: Count,
@@ -70,6 +70,7 @@ impl Mlx5Completions {
     /// A queue that the device is yet to number.
     pub(super) fn new(
         shape: CqShape,
+        max_cqe: u32,
         doorbell: ArmDoorbell,
         events: EventCount,
         keys: Arc<Keys>,
@@ -78,6 +79,7 @@ impl Mlx5Completions {
         let ((ring, place), page) = (allocate(shape)?, DmaBuffer::private(record::SIZE)?);
         Ok(Self {
             ring,
+            max_cqe,
             consumed: 0,
             record: Count::new(&page, record::CONSUMED)?,
             arming: Count::new(&page, record::ARMING)?,
@@ -257,7 +259,7 @@ impl Completions for Mlx5Completions {
         capacity: u32,
         drain: &mut dyn FnMut(&mut Self),
     ) -> Result<u32> {
-        let shape = CqShape::new(capacity, self.ring.shape.cqe_size)?;
+        let shape = geometry::completions(capacity, self.ring.shape.cqe_size, self.max_cqe)?;
         if shape.entries != self.ring.shape.entries {
             let (ring, place) = allocate(shape)?;
             let request = uverbs::ResizeCq { handle: self.handle, capacity: shape.entries - 1 };

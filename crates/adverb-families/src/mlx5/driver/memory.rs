@@ -6,13 +6,13 @@ use adverb_uverbs::dma::{DmaBuffer, page_size};
 use adverb_verbs::{QpCapacities, QpType, Result};
 
 use super::direct::{QpLayout, RingLayout};
+use super::geometry::SendShape;
 use super::receive::RecvQueue;
 use super::settings;
 use crate::driver::Handle;
 use crate::mlx5::abi;
-use crate::mlx5::geometry::{RecvShape, SendShape};
 use crate::mlx5::layouts::{BLOCK, record};
-use crate::mlx5::rings::{Count, RecvRing};
+use crate::mlx5::rings::{Count, RecvRing, RecvShape};
 
 /// A queue pair's receive ring, then its send ring, then a block for its record.
 pub struct QpMemory {

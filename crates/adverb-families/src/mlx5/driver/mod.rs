@@ -5,6 +5,7 @@ mod completions;
 pub mod direct;
 mod doorbell;
 mod frames;
+mod geometry;
 mod memory;
 mod paths;
 mod receive;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 
 use adverb_sys::lock::Lock;
 use adverb_uverbs::dma::DmaBuffer;
-use adverb_uverbs::steering::CreateWq;
+use adverb_uverbs::steering::{CreateWq, ModifyWq};
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{
     DeviceAttributes, DeviceCapabilities, Error, Operations, PdId, QpNumber, QpSpec, QpType,
@@ -26,12 +27,12 @@ use clock::Clock;
 use completions::{Mlx5Completions, Tracker};
 use doorbell::Uar;
 use frames::{Receivers, TsoLimits};
+use geometry::SendShape;
 use memory::QpMemory;
 use paths::Paths;
 use receive::{RecvQueue, Shared};
 use send::{SendParts, SendQueue};
 
-use super::geometry::{CqShape, RecvShape, SendShape};
 use super::layouts::record;
 use super::rings::{Count, RecvRing, SendRing};
 use super::{FAMILY, abi};
@@ -110,7 +111,7 @@ impl Mlx5 {
         let send = SendShape::new(kind, roomy, &asked, spec.max_tso_header, &self.limits)?;
         let receives =
             if spec.srq.is_some() || kind == QpType::XrcSend { 0 } else { asked.max_recv_wr };
-        let recv = RecvShape::own(receives, asked.max_recv_sge, signed, &self.limits)?;
+        let recv = geometry::own_receives(receives, asked.max_recv_sge, signed, &self.limits)?;
         QpMemory::new(kind, send, recv)
     }
 
@@ -121,8 +122,10 @@ impl Mlx5 {
         max_sge: u32,
         create: impl FnOnce((u32, u32), &abi::CreateSrq) -> Result<(uverbs::SrqCreated, abi::Numbered)>,
     ) -> Result<(RecvQueue, Arc<Shared>)> {
-        let (shape, index) =
-            (RecvShape::shared(max_wr.max(1), max_sge, &self.limits)?, self.indices.take()?);
+        let (shape, index) = (
+            geometry::shared_receives(max_wr.max(1), max_sge, &self.limits)?,
+            self.indices.take()?,
+        );
         let memory = settings::allocate("SRQ", None, shape.bytes() + record::SIZE)?;
         let lent = abi::CreateSrq {
             ring: memory.address(),
@@ -223,9 +226,9 @@ impl Driver for Mlx5 {
         events: EventCount,
         options: CqOptions,
     ) -> Result<Mlx5Completions> {
-        FAMILY.check_cqe(creation.request.capacity, self.attributes.max_cqe)?;
         let cqe_size = options.cqe_size.map_or_else(settings::cqe_size, Ok)?;
-        let shape = CqShape::new(creation.request.capacity, cqe_size)?;
+        let max_cqe = self.attributes.max_cqe;
+        let shape = geometry::completions(creation.request.capacity, cqe_size, max_cqe)?;
         if let Some(format) = options.compression {
             let is_offered = u32::from(format) & self.described.compression_formats != 0;
             ensure!(is_offered, "the device cannot compress CQEs in the format {format:#x}");
@@ -233,6 +236,7 @@ impl Driver for Mlx5 {
         let doorbell = self.uar.arming()?;
         let mut queue = Mlx5Completions::new(
             shape,
+            max_cqe,
             doorbell,
             events,
             self.keys.clone(),
@@ -330,7 +334,7 @@ impl Driver for Mlx5 {
         let (CreateWq { max_wr, max_sge, .. }, signed) =
             (creation.request, settings::is_signed("RWQ"));
         ensure!(max_wr != 0, "max_wr must be at least 1");
-        let shape = RecvShape::own(max_wr, max_sge, signed, &self.limits)?;
+        let shape = geometry::own_receives(max_wr, max_sge, signed, &self.limits)?;
         let (memory, (handle, index)) =
             (DmaBuffer::private(shape.bytes() + record::SIZE)?, self.receivers.add()?);
         let lent = abi::CreateWq {
@@ -349,6 +353,11 @@ impl Driver for Mlx5 {
         let queue = RecvQueue::own(ring, record, created.number).for_frames(handle, None);
         let tracker = Tracker { sends: None, receives: Some(queue.tracker()) };
         Ok((queue, tracker))
+    }
+
+    /// Linux refuses the command if it has no part for the driver.
+    fn modify_wq(channel: &dyn Channel, request: &ModifyWq) -> Result<()> {
+        channel.call_with::<_, ()>(request, &abi::ModifyWq::default()).map(drop)
     }
 
     fn create_rss_qp(

@@ -49,9 +49,11 @@ impl Paths {
             Error::exhausted(format!("a context may have {MAX_PATHS} address handles"))
         })?;
         let path = AddressVector::from(&creation.request.address);
+        let is_ethernet = self.ethernet_ports.contains(&path.port);
+        // rdma-core shows Linux no path on InfiniBand, so there a rate that Linux refuses works.
+        creation.request.address.static_rate *= u8::from(is_ethernet);
         let (_, abi::AhCreated { mac, .. }) = creation.execute(&())?;
-        let mac = self.ethernet_ports.contains(&path.port).then_some(mac);
-        self.table.write(number.into(), &Path::encode(&path, mac));
+        self.table.write(number.into(), &Path::encode(&path, is_ethernet.then_some(mac)));
         taken.insert(());
         Ok(number)
     }

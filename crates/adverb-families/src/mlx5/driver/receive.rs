@@ -13,9 +13,8 @@ use crate::driver::grant::check_receive;
 use crate::driver::ledger::{Ledger, Recorder};
 use crate::driver::tags::{Issuer, Tags};
 use crate::driver::{Handle, WorkQueue};
-use crate::mlx5::geometry::RecvShape;
 use crate::mlx5::layouts::{Buffer, RecvHeader, recv_signature};
-use crate::mlx5::rings::{Count, RecvRing};
+use crate::mlx5::rings::{Count, RecvRing, RecvShape};
 
 /// A receive queue, shared or not.
 pub struct RecvQueue {

@@ -15,10 +15,10 @@ use zerocopy::{IntoBytes, transmute};
 use super::direct::QpLayout;
 use super::doorbell::SendDoorbell;
 use super::frames::{TsoLimits, put_offloads};
+use super::geometry::SendShape;
 use crate::driver::grant::{check_ready, length_of};
 use crate::driver::ledger::{Ledger, Recorder};
 use crate::driver::{Grant, Keys, WorkQueue, inline_pieces};
-use crate::mlx5::geometry::SendShape;
 use crate::mlx5::layouts::*;
 use crate::mlx5::rings::{Count, Segments, SendRing};
 

@@ -66,22 +66,21 @@ impl Trailer {
     }
 }
 
-/// Each failure, its syndrome, and the vendor's code beside that. Those codes are undocumented, so
-/// each is one that real devices have logged with its syndrome, or else zero.
-const FAILURES: [(Status, u8, u8); 13] = [
-    (Status::LocalLength, 0x01, 0),
-    (Status::LocalQpOperation, 0x02, 0),
-    (Status::LocalProtection, 0x04, 0x51),
-    (Status::Flushed, 0x05, 0xf9),
-    (Status::WindowBind, 0x06, 0x78),
-    (Status::BadResponse, 0x10, 0),
-    (Status::LocalAccess, 0x11, 0),
-    (Status::RemoteInvalidRequest, 0x12, 0x8a),
-    (Status::RemoteAccess, 0x13, 0x88),
-    (Status::RemoteOperation, 0x14, 0x89),
-    (Status::RetryExceeded, 0x15, 0x81),
-    (Status::RnrRetryExceeded, 0x16, 0),
-    (Status::RemoteAborted, 0x22, 0),
+/// Each failure, and its syndrome.
+const SYNDROMES: [(Status, u8); 13] = [
+    (Status::LocalLength, 0x01),
+    (Status::LocalQpOperation, 0x02),
+    (Status::LocalProtection, 0x04),
+    (Status::Flushed, 0x05),
+    (Status::WindowBind, 0x06),
+    (Status::BadResponse, 0x10),
+    (Status::LocalAccess, 0x11),
+    (Status::RemoteInvalidRequest, 0x12),
+    (Status::RemoteAccess, 0x13),
+    (Status::RemoteOperation, 0x14),
+    (Status::RetryExceeded, 0x15),
+    (Status::RnrRetryExceeded, 0x16),
+    (Status::RemoteAborted, 0x22),
 ];
 
 impl Cqe {
@@ -101,7 +100,7 @@ impl Cqe {
             (_, Some(key)) => (kind::RECEIVED_INVALIDATE, key.0),
             _ => (kind::RECEIVED, 0),
         };
-        let last = if status == Status::Success { timestamp } else { codes(status) };
+        let last = if status == Status::Success { timestamp } else { codes(completion) };
         let has_route = u32::from(completion.flags.contains(CompletionFlags::GRH));
         let sender = has_route << 28
             | u32::from(completion.service_level & 0xf) << 24
@@ -124,10 +123,23 @@ impl Cqe {
     }
 }
 
+/// A failure's syndrome, and the vendor's code above that. The latter are undocumented, so each is
+/// one that real devices have logged with its syndrome, or else zero.
 #[cold]
-fn codes(status: Status) -> u64 {
-    let known = FAILURES.iter().find(|failure| failure.0 == status);
-    known.map_or(0xff, |&(_, syndrome, vendor)| u16::from_be_bytes([vendor, syndrome])).into()
+fn codes(&Completion { status, opcode, .. }: &Completion) -> u64 {
+    let vendor = match status {
+        Status::LocalQpOperation => 0x68,
+        Status::LocalProtection if opcode.is_receive() => 0x32,
+        Status::LocalProtection => 0x51,
+        Status::Flushed => 0xf9,
+        Status::RemoteInvalidRequest => 0x8a,
+        Status::RemoteAccess => 0x88,
+        Status::RemoteOperation => 0x89,
+        Status::RetryExceeded => 0x81,
+        _ => 0,
+    };
+    let syndrome = SYNDROMES.iter().find(|known| known.0 == status).map_or(0xff, |known| known.1);
+    u16::from_be_bytes([vendor, syndrome]).into()
 }
 
 impl Body {
@@ -135,7 +147,7 @@ impl Body {
     #[inline]
     pub fn decode_failure(&self, completion: &mut Completion) {
         let [.., vendor, syndrome] = self.timestamp.to_bytes();
-        let known = FAILURES.iter().find(|failure| failure.1 == syndrome);
+        let known = SYNDROMES.iter().find(|failure| failure.1 == syndrome);
         completion.status = known.map_or(Status::General, |failure| failure.0);
         completion.vendor_error = vendor.into();
     }

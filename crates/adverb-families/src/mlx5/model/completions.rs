@@ -1,16 +1,16 @@
 //! Encoding completions.
 
+use std::sync::Arc;
+
 use adverb_uverbs::Call;
 use adverb_uverbs::dma::DmaBuffer;
 use adverb_verbs::{Completion, Notify, Result, Status, ensure};
 
 use super::receives::queue_of;
 use super::sends::HAS_HELD_RESPONSE;
-use super::{MAX_CQE, Mlx5Hardware, WorkRings};
-use crate::mlx5::geometry::CqShape;
+use super::{Mlx5Hardware, WorkRings, kernel};
 use crate::mlx5::layouts::{ArmingWord, Cqe, LOW_24, Trailer, encode_frame, kind, record};
 use crate::mlx5::rings::{Count, CqRing, Message};
-use crate::mlx5::{FAMILY, abi};
 use crate::model::{Arming, CqeWriter, trace};
 
 /// No arming has this value. A first one can be all zeros, so the record holds this until it comes.
@@ -32,15 +32,13 @@ pub struct CompletionRing {
 
 impl CompletionRing {
     pub(super) fn new(
-        request: &abi::CreateCq,
-        shape: CqShape,
+        ring: CqRing,
+        record: &Arc<DmaBuffer>,
         ignores_overrun: bool,
     ) -> Result<Self> {
-        // SAFETY: the command that names the record lends it until the queue is destroyed.
-        let counts = unsafe { DmaBuffer::borrowed(request.record, record::SIZE) }?;
-        let (ring, arming) = (borrow(request.ring, shape)?, Count::new(&counts, record::ARMING)?);
+        let arming = Count::new(record, record::ARMING)?;
         arming.set(UNARMED);
-        let consumed = Count::new(&counts, record::CONSUMED)?;
+        let consumed = Count::new(record, record::CONSUMED)?;
         Ok(Self {
             ring,
             written: 0,
@@ -103,11 +101,6 @@ impl CompletionRing {
     }
 }
 
-fn borrow(address: u64, shape: CqShape) -> Result<CqRing> {
-    // SAFETY: the command that names a ring lends it until the queue is resized or destroyed.
-    CqRing::new(&unsafe { DmaBuffer::borrowed(address, shape.bytes()) }?, shape)
-}
-
 impl CqeWriter<Mlx5Hardware> for CompletionRing {
     fn capacity(&self) -> u32 {
         self.ring.shape.entries - 1
@@ -136,18 +129,17 @@ impl CqeWriter<Mlx5Hardware> for CompletionRing {
 
     /// The driver moves the unread CQEs itself.
     fn resize(&mut self, _: &mut Mlx5Hardware, capacity: u32, call: &mut Call<'_>) -> Result<u32> {
-        let request: abi::ResizeCq = call.driver_request()?;
-        FAMILY.check_cqe(capacity, MAX_CQE)?;
-        let (shape, unread) = (CqShape::new(capacity, request.cqe_size.into())?, self.unread());
-        ensure!(shape.cqe_size == self.ring.shape.cqe_size, "a CQ keeps the size of its CQEs");
-        let fits = unread < shape.entries.min(self.ring.shape.entries);
+        let Some(ring) = kernel::cq::resize(self.ring.shape, capacity, call)? else {
+            return Ok(self.capacity());
+        };
+        let unread = self.unread();
+        let fits = unread < ring.shape.entries.min(self.ring.shape.entries);
         ensure!(fits, "the CQ holds {unread} completions, more than {capacity}");
-        let ring = borrow(request.ring, shape)?;
         self.publish(&Cqe { trailer: Trailer::of(kind::RESIZED), ..Cqe::default() }, None);
         let consumed = self.consumed.get();
         self.unrecorded = (consumed, (self.written.wrapping_sub(consumed) & LOW_24) - unread);
         self.ring = ring;
-        Ok(shape.entries - 1)
+        Ok(self.capacity())
     }
 
     fn watch(&mut self) {

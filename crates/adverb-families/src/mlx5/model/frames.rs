@@ -1,7 +1,7 @@
-//! What Linux's driver and the device make of work queues, flow rules and RSS.
+//! What Linux's driver and the device make of flow rules and RSS.
 
 use adverb_uverbs::{Call, abi as uverbs};
-use adverb_verbs::{Error, Filter, FlowRule, HashFields, HashKey, Layer, QpType, Result, ensure};
+use adverb_verbs::{Error, Filter, FlowRule, HashFields, HashKey, Layer, Result, ensure};
 
 use crate::mlx5::layouts::LOW_24;
 use crate::mlx5::{FAMILY, abi};
@@ -10,28 +10,6 @@ pub(super) const MAX_TSO: u32 = 256 << 10;
 /// The device is not told how long a queue pair's headers may be, so each allows this.
 pub(super) const MAX_TSO_HEADER: u16 = 512;
 const LAST_PRIORITY: u16 = 7;
-
-/// The driver's part of a request for a queue pair. That for a work queue is put in the same form.
-pub(super) fn request(kind: QpType, call: &Call<'_>) -> Result<abi::CreateQp> {
-    if kind != QpType::Wq {
-        return call.driver_request();
-    }
-    let abi::CreateWq { ring, record, entries, shift, index, flags, striding } =
-        call.driver_request()?;
-    if striding != [0; 4] {
-        return Err(Error::unsupported("striding work queues"));
-    }
-    let (rings, recv_entries, recv_shift) = (ring, entries, shift);
-    Ok(abi::CreateQp {
-        rings,
-        record,
-        recv_entries,
-        recv_shift,
-        index,
-        flags,
-        ..Default::default()
-    })
-}
 
 /// Adds the limits of TSO and RSS, if the device has them.
 pub(super) fn describe(
@@ -48,6 +26,7 @@ pub(super) fn describe(
     }
 }
 
+/// `create_rss_raw_qp_tir`.
 pub(super) fn plan_rss(call: &Call<'_>) -> Result<(HashFields, HashKey)> {
     use HashFields as F;
     let request: abi::CreateRss = call.driver_request()?;
@@ -65,6 +44,7 @@ pub(super) fn plan_rss(call: &Call<'_>) -> Result<(HashFields, HashKey)> {
     Ok((fields, key.ok_or_else(|| Error::invalid(format!("rx_hash_key_len is {length}, not 40")))?))
 }
 
+/// `mlx5_ib_create_flow` and `parse_flow_attr`.
 pub(super) fn check_flow(rule: &FlowRule) -> Result<()> {
     if rule.priority > LAST_PRIORITY {
         let priority = rule.priority;

@@ -1,7 +1,10 @@
-//! The model's control path: a ConnectX-6.
+//! The model: Linux's driver in [`kernel`], and around that the device that it sets up.
 
+mod chip;
 mod completions;
 mod frames;
+mod kernel;
+mod null;
 mod pages;
 mod pair;
 mod receives;
@@ -12,79 +15,38 @@ mod sends;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use adverb_nic::{Config, Link, setting};
-use adverb_uverbs::dma::page_size;
+use adverb_nic::{Config, Link};
 use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::provider::Context;
 use adverb_verbs::{
-    AddressVector, AhId, AtomicScope, CqSpec, DeviceAttributes, DeviceCapabilities, Error,
-    FlowRule, HashFields, HashKey, LinkLayer, PdId, QpAttributes, QpCapacities, QpMask, QpNumber,
-    QpSpec, QpState, QpType, RateLimits, Region, RegionId, RegionSpec, Result, SrqSpec, Transport,
-    ensure, seam,
+    AddressVector, AhId, CqSpec, DeviceAttributes, FlowRule, HashFields, HashKey, PdId,
+    QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, Region, RegionId,
+    RegionSpec, Result, SrqSpec, Transport, ensure, seam,
 };
+use chip::Chip;
 use completions::CompletionRing;
+use null::NullRegion;
 use pages::Pages;
 use pair::WorkRings;
 use receives::{SharedRing, SharedView};
 use scatter::PlainRegions;
 
-use super::geometry::{CqShape, RecvShape};
-use super::layouts::SEGMENT;
-use super::{DRIVER_ABI, FAMILY, Mlx5, VENDOR, VENDOR_ID, abi};
-use crate::model::{Backend, DeviceMemory, Hardware, Nameplate, Quirks, SrqReader};
+use super::{DRIVER_ABI, Mlx5, VENDOR, VENDOR_ID, abi};
+use crate::model::{Backend, CqeWriter, DeviceMemory, Hardware, Nameplate, Quirks, SrqReader};
 
-/// Records and CQEs count in 16 bits.
-const MAX_WR: u32 = 1 << 15;
-const MAX_CQE: u32 = (1 << 22) - 1;
-const SEND_SIZE: u16 = 1024;
-const RECV_SIZE: u16 = 512;
-/// The most buffers in any WQE. Linux reports two fewer, to leave room for a remote address.
-const MAX_BUFFERS: u32 = RECV_SIZE as u32 / SEGMENT as u32;
-const MAX_READS: u32 = 16;
-const RATE_LIMITS: RateLimits = RateLimits {
-    least: 1,
-    most: 100_000_000,
-    types: 1 << QpType::Rc as u8 | 1 << QpType::XrcSend as u8,
-};
 /// Basic SRQs are numbered from here, above every queue pair and XRC SRQ.
 const FIRST_SRQ: u32 = 0xf8_0000;
-/// CQEs may be compressed with a hash or with a checksum. The model never does either.
-const COMPRESSION_FORMATS: u32 = 0b11;
-
-setting! {
-    /// The latest version of CQEs that the model writes.
-    CqeVersion in "ADVERB_MLX5_CQE_VERSION" {
-        /// They carry an index of the driver's choice.
-        #[default]
-        Indexed = "1",
-        /// They carry the number of a shared receive queue.
-        Numbered = "0",
-    }
-}
 
 /// The model of an mlx5 device.
 pub struct Mlx5Hardware {
-    limits: abi::ContextOpened,
+    chip: Chip,
+    context: kernel::context::Context,
     pages: Pages,
     nic: Arc<dyn Context>,
     is_ethernet: bool,
     regions: PlainRegions,
     /// By their tokens. One stays until its token is used again.
     srqs: HashMap<u32, SharedView>,
-}
-
-impl Mlx5Hardware {
-    /// Checks the index that a driver has chosen, and returns it if CQEs are to carry it.
-    fn index(&self, index: u32) -> Result<Option<u32>> {
-        let is_indexed = self.limits.cqe_version != 0;
-        ensure!(!is_indexed || index < abi::NO_INDEX, "a queue's user index cannot be {index:#x}");
-        Ok(is_indexed.then_some(index))
-    }
-}
-
-fn rate_limits(has_raw_packets: bool) -> RateLimits {
-    let types = RATE_LIMITS.types | u32::from(has_raw_packets) << QpType::Raw as u8;
-    RateLimits { types, ..RATE_LIMITS }
 }
 
 impl Hardware for Mlx5Hardware {
@@ -103,7 +65,6 @@ impl Hardware for Mlx5Hardware {
         stock_extended_qps: true,
     };
     const VENDOR_ID: u32 = VENDOR_ID;
-    const FIRMWARE: u64 = 20 << 32 | 39 << 16 | 1002;
     const REREGISTERS: bool = true;
     const QUIRKS: Quirks = Quirks { replaces_complete: true, ..Quirks::NONE };
 
@@ -111,61 +72,26 @@ impl Hardware for Mlx5Hardware {
         Config { link: if config.link == Link::Ib { Link::Ib } else { Link::Roce }, ..config }
     }
 
-    fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
-        DeviceAttributes {
-            capabilities: (nic.capabilities - DeviceCapabilities::SRQ_RESIZE)
-                | DeviceCapabilities::MEM_MGT_EXTENSIONS,
-            atomics: AtomicScope::Device,
-            max_ah: 1 << u16::BITS,
-            max_cqe: MAX_CQE,
-            max_qp_wr: MAX_WR,
-            max_sge: MAX_BUFFERS - 2,
-            max_read_sge: MAX_BUFFERS - 2,
-            max_initiator_depth: MAX_READS,
-            max_responder_resources: MAX_READS,
-            max_total_responder_resources: MAX_READS * nic.max_qp,
-            max_srq_wr: MAX_WR - 1,
-            max_srq_sge: MAX_BUFFERS - 1,
-            rate_limits: Some(rate_limits(nic.raw_packets.is_some())),
-            ..nic
-        }
+    fn part() -> u16 {
+        Chip::described().part
     }
 
-    /// It offers doorbells as an older kernel does, with no need for ioctls.
+    fn firmware() -> u64 {
+        Chip::described().firmware.iter().fold(0, |version, &part| version << 16 | u64::from(part))
+    }
+
+    fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
+        kernel::device::attributes(&Chip::described(), nic)
+    }
+
     fn open(backend: Backend, memory: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self> {
-        let request: abi::OpenContext = call.driver_request()?;
-        if request.flags & abi::DEVX != 0 {
-            return Err(Error::unsupported("DEVX"));
-        }
-        let latest = u8::from(CqeVersion::from_env()? == CqeVersion::Indexed);
-        let pages = Pages::new(memory, &request)?;
-        let limits = abi::ContextOpened {
-            max_qp: 1 << u16::BITS,
-            register_size: pages::REGISTER_SIZE,
-            registers: pages.registers(),
-            cache_line: 64,
-            send_size: SEND_SIZE,
-            recv_size: RECV_SIZE,
-            max_send_blocks: MAX_WR,
-            max_recv_wr: MAX_WR,
-            max_srq_wr: MAX_WR,
-            ports: backend.ports.into(),
-            present: abi::HAS_CLOCK,
-            length: size_of::<abi::ContextOpened>().min(call.driver_response.len()) as u32,
-            cqe_version: request.max_cqe_version.min(latest),
-            driver_data: abi::DATA_IN_QUERY_DEVICE | abi::DATA_IN_CREATE_AH,
-            least_inline: abi::NO_INLINE_HEADER,
-            clock_info_versions: 1,
-            page_shift: page_size().ilog2(),
-            doorbell_pages_per_page: 1,
-            dynamic_registers: pages::MAX_REGISTERS,
-            ..Default::default()
-        };
-        call.answer_driver(&limits);
+        let (chip, is_ethernet) = (Chip::from_env()?, kernel::device::is_ethernet(&backend));
+        ensure!(chip.has_ethernet || !is_ethernet, "Connect-IB has no Ethernet: use --link ib");
         Ok(Self {
-            limits,
-            pages,
-            is_ethernet: backend.port.link_layer == LinkLayer::Ethernet,
+            chip,
+            context: kernel::context::Context::open(&chip, &backend, call)?,
+            pages: Pages::new(memory)?,
+            is_ethernet,
             nic: backend.nic,
             regions: PlainRegions::default(),
             srqs: HashMap::new(),
@@ -173,16 +99,7 @@ impl Hardware for Mlx5Hardware {
     }
 
     fn describe(device: &uverbs::DeviceEx, call: &mut Call<'_>) {
-        let described = abi::DeviceDescribed {
-            length: size_of::<abi::DeviceDescribed>().min(call.driver_response.len()) as u32,
-            max_compressed: 64,
-            compression_formats: COMPRESSION_FORMATS,
-            least_rate: RATE_LIMITS.least,
-            most_rate: RATE_LIMITS.most,
-            paced_types: rate_limits(device.steering.decode().is_some()).types,
-            ..Default::default()
-        };
-        call.answer_driver(&frames::describe(device, described));
+        kernel::device::describe(&Chip::described(), device, call);
     }
 
     fn tick(&mut self, nic: &dyn Context) {
@@ -206,12 +123,12 @@ impl Hardware for Mlx5Hardware {
         self.regions.remove(region);
     }
 
-    /// The next hop is known by its GID alone, so any address will do for it.
+    fn check_path(path: &AddressVector) -> Result<()> {
+        kernel::device::check_static_rate(path)
+    }
+
     fn add_ah(&mut self, _: AhId, path: &AddressVector, call: &mut Call<'_>) -> Result<()> {
-        let [.., a, b, c, d] = path.global.unwrap_or_default().destination.0;
-        let length = size_of::<abi::AhCreated>() as u32;
-        call.answer_driver(&abi::AhCreated { length, mac: [2, 0, a, b, c, d], reserved: [0; 6] });
-        Ok(())
+        if self.is_ethernet { kernel::device::resolve(path, call) } else { Ok(()) }
     }
 
     fn create_cq(
@@ -220,18 +137,10 @@ impl Hardware for Mlx5Hardware {
         spec: &mut CqSpec,
         call: &mut Call<'_>,
     ) -> Result<CompletionRing> {
-        let request: abi::CreateCq = call.driver_request()?;
-        FAMILY.check_cqe(spec.capacity, MAX_CQE)?;
-        let shape = CqShape::new(spec.capacity, request.cqe_size)?;
-        let format = u32::from(request.compression_format);
-        let is_offered = format.is_power_of_two() && format & COMPRESSION_FORMATS != 0;
-        if request.flags != 0 || request.compresses != 0 && (!is_offered || shape.cqe_size != 64) {
-            return Err(Error::unsupported("padded CQEs, or this compression of them"));
-        }
-        let ring = CompletionRing::new(&request, shape, spec.ignore_overrun)?;
+        let ring = kernel::cq::create(&self.chip, spec, call)?;
         call.answer_driver(&abi::Numbered { number: spec.token.0 as u32 + 1, reserved: 0 });
         // The device stamps every CQE, so a stock driver does not ask it to.
-        (spec.capacity, spec.timestamps) = (shape.entries - 1, true);
+        (spec.capacity, spec.timestamps) = (ring.capacity(), true);
         Ok(ring)
     }
 
@@ -241,11 +150,9 @@ impl Hardware for Mlx5Hardware {
         spec: &mut SrqSpec,
         call: &mut Call<'_>,
     ) -> Result<Box<dyn SrqReader>> {
-        let request: abi::CreateSrq = call.driver_request()?;
-        let shape = RecvShape::shared(spec.max_wr, spec.max_sge, &self.limits)?;
-        let index = if spec.xrc.is_some() { self.index(request.index)? } else { None };
-        let token = spec.token.0 as u32;
-        let (ring, view) = SharedRing::new(&request, shape, token, index)?;
+        let context = kernel::srq::create(&self.context, spec, call)?;
+        let (shape, token) = (context.ring.shape, spec.token.0 as u32);
+        let (ring, view) = SharedRing::new(context, NullRegion::new(self, spec.pd), token)?;
         self.srqs.insert(token, view);
         (spec.max_wr, spec.max_sge) = (shape.entries.max(2) - 1, shape.max_sge());
         Ok(Box::new(ring))
@@ -257,18 +164,10 @@ impl Hardware for Mlx5Hardware {
         call.answer_driver(&abi::Numbered { number, reserved: 0 });
     }
 
-    /// It counts blocks as requests, since a program that writes WQEs may fill each.
     fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()> {
-        let request = frames::request(spec.kind, call)?;
-        let recv = pair::check(&request, spec)?;
+        let request = kernel::qp::Request::read(&self.context, spec, call)?;
+        spec.capacities = request.capacities(&spec.capacities);
         spec.max_tso_header = if spec.kind == QpType::Raw { frames::MAX_TSO_HEADER } else { 0 };
-        self.index(request.index)?;
-        spec.capacities = QpCapacities {
-            max_send_wr: request.send_blocks,
-            max_recv_wr: recv.entries,
-            max_recv_sge: recv.max_sge(),
-            ..spec.capacities
-        };
         Ok(())
     }
 
@@ -283,15 +182,13 @@ impl Hardware for Mlx5Hardware {
         number: QpNumber,
         call: &mut Call<'_>,
     ) -> Result<WorkRings> {
-        let request = frames::request(spec.kind, call)?;
-        let index = self.index(request.index)?;
+        let request = kernel::qp::Request::read(&self.context, spec, call)?;
         if spec.kind == QpType::Wq {
-            return WorkRings::new(&request, spec, number, index, None);
+            return WorkRings::new(self, request.pin(spec)?, spec, number, None);
         }
-        let (register, lease) = self.pages.lend_register();
-        let rings = WorkRings::new(&request, spec, number, index, Some(lease))?;
+        let (register, lease) = self.context.assign_register(&request.command)?;
         call.answer_driver(&abi::QpCreated { register: register.0, ..Default::default() });
-        Ok(rings)
+        WorkRings::new(self, request.pin(spec)?, spec, number, lease)
     }
 
     fn attach_qp(
@@ -317,16 +214,20 @@ impl Hardware for Mlx5Hardware {
         frames::check_flow(rule)
     }
 
+    fn check_change(&self, kind: QpType, call: &Call<'_>) -> Result<()> {
+        kernel::modify::check_request(kind, call)
+    }
+
     fn plan_change(
-        _: QpType,
+        kind: QpType,
         _: QpState,
         attributes: &mut QpAttributes,
         mask: &mut QpMask,
     ) -> Result<()> {
-        FAMILY.check_reads(attributes, *mask, MAX_READS)?;
-        if mask.contains(QpMask::RATE_LIMIT) {
-            FAMILY.at_most("rate_limit", attributes.rate_limit, RATE_LIMITS.most)?;
-        }
-        Ok(())
+        kernel::modify::plan(kind, attributes, mask)
+    }
+
+    fn report_qp(attributes: &mut QpAttributes) {
+        kernel::modify::report(attributes);
     }
 }

@@ -2,11 +2,10 @@
 //!
 //! A request's id is what its CQE gives as its place. A shared one has its queue above that.
 
-use adverb_uverbs::dma::DmaBuffer;
 use adverb_verbs::{CompletionOpcode, QpNumber, RecvRequest, Result, Sge};
 
-use crate::mlx5::abi::CreateSrq;
-use crate::mlx5::geometry::RecvShape;
+use super::kernel::srq::SrqContext;
+use super::null::NullRegion;
 use crate::mlx5::layouts::{RecvHeader, SEGMENT, record, recv_signature};
 use crate::mlx5::rings::{Count, RecvRing};
 use crate::model::{Fetched, Malformed, SrqReader, trace};
@@ -20,17 +19,19 @@ pub(super) fn queue_of(id: u64) -> Option<u32> {
 struct Reader {
     ring: RecvRing,
     record: Count,
+    null: NullRegion,
     fetched: Fetched,
     /// What the latest request refers to.
     sges: Vec<Sge>,
 }
 
 impl Reader {
-    fn new(ring: RecvRing, record: Count) -> Self {
+    fn new(ring: RecvRing, record: Count, null: NullRegion) -> Self {
         Self {
             sges: Vec::with_capacity(ring.shape.max_sge() as usize),
             ring,
             record,
+            null,
             fetched: Fetched::default(),
         }
     }
@@ -53,6 +54,7 @@ impl Reader {
             trace("recv", self.record.get() & 0xffff, &bytes[header as usize * SEGMENT..]);
         }
         self.sges.retain(|sge| sge.length != 0);
+        self.null.translate(&mut self.sges);
         count
     }
 }
@@ -64,8 +66,8 @@ pub(super) struct OwnRing {
 }
 
 impl OwnRing {
-    pub(super) fn new(ring: RecvRing, record: Count, number: QpNumber) -> Self {
-        Self { reader: Reader::new(ring, record), number }
+    pub(super) fn new(ring: RecvRing, record: Count, null: NullRegion, number: QpNumber) -> Self {
+        Self { reader: Reader::new(ring, record, null), number }
     }
 
     fn ring(&self) -> &RecvRing {
@@ -112,20 +114,11 @@ pub(super) struct SharedView {
 
 impl SharedRing {
     pub(super) fn new(
-        request: &CreateSrq,
-        shape: RecvShape,
+        SrqContext { ring, record, index }: SrqContext,
+        null: NullRegion,
         token: u32,
-        index: Option<u32>,
     ) -> Result<(Self, SharedView)> {
-        // SAFETY: the command that names these lends them until the queue is destroyed.
-        let (memory, counts) = unsafe {
-            (
-                DmaBuffer::borrowed(request.ring, shape.bytes())?,
-                DmaBuffer::borrowed(request.record, record::SIZE)?,
-            )
-        };
-        let ring = RecvRing::new(&memory, shape)?;
-        let reader = Reader::new(ring, Count::new(&counts, record::RECEIVES)?);
+        let reader = Reader::new(ring, Count::new(&record, record::RECEIVES)?, null);
         Ok((Self { reader, head: 0, token }, SharedView { number: 0, index }))
     }
 }

@@ -66,6 +66,12 @@ impl PlainRegions {
         }
     }
 
+    /// A driver skips the null key when it copies a message.
+    pub(super) fn add_null(&self, region: &Region, pd: PdId) {
+        let plain = PlainRegion { lkey: region.lkey, pd, range: 0..u64::MAX, pin: None };
+        self.0.0.lock().insert(region.id.0, plain);
+    }
+
     pub(super) fn remove(&self, region: RegionId) {
         self.0.0.lock().remove(&region.0);
     }

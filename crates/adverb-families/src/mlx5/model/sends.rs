@@ -12,9 +12,11 @@ use adverb_verbs::{
     SrqNumber,
 };
 
+use super::Mlx5Hardware;
+use super::chip::{MAX_READ_SGES, MAX_SEND_WQE};
+use super::null::NullRegion;
 use super::scatter::HeldResponses;
 use super::scratch::Scratch;
-use super::{MAX_BUFFERS, Mlx5Hardware, SEND_SIZE};
 use crate::mlx5::layouts::{
     BLOCK, BLOCK_SEGMENTS, Buffer, Control, Global, INLINE, INLINE_HEADER, LOW_24, Local, Offloads,
     Operands, Path, SEGMENT, XrcTarget, decode_change, decode_operation, head_segments, opcode,
@@ -25,7 +27,7 @@ use crate::model::{Malformed, trace};
 
 /// In an id: the response goes into the request's CQE.
 pub(super) const HAS_HELD_RESPONSE: u64 = 1 << 32;
-const MAX_SEGMENTS: u32 = SEND_SIZE as u32 / SEGMENT as u32;
+const MAX_SEGMENTS: u32 = MAX_SEND_WQE / SEGMENT as u32;
 
 /// How many SGEs the NIC must take in a request. The device does not hold a program that writes
 /// WQEs to its capacities, so this covers any WQE that fits in a doorbell.
@@ -38,6 +40,7 @@ pub(super) struct SendReader {
     /// The ring as a region, for inline bytes that the NIC does not copy as they are posted.
     ring_region: Scratch,
     record: Count,
+    null: NullRegion,
     fetched: u16,
     kind: QpType,
     number: QpNumber,
@@ -64,16 +67,18 @@ impl SendReader {
     pub(super) fn new(
         ring: SendRing,
         record: Count,
+        null: NullRegion,
         spec: &QpSpec,
         number: QpNumber,
         signed: bool,
     ) -> Self {
         let (kind, max_inline) = (spec.kind, spec.capacities.max_inline_data);
-        let sges = Vec::with_capacity(MAX_BUFFERS as usize);
+        let sges = Vec::with_capacity(MAX_SEGMENTS as usize);
         Self {
             ring_region: Scratch::new(ring.bytes.clone(), spec.pd.unwrap_or(PdId(0))),
             ring,
             record,
+            null,
             fetched: 0,
             kind,
             number,
@@ -164,6 +169,7 @@ impl SendReader {
             _ if control.modifier != 0 => return Err(format!("its opmod is {}", control.modifier)),
             code @ (opcode::SEND | opcode::TSO) if self.kind == QpType::Raw => {
                 let header = Header::take(&self.ring, &mut from, end)?;
+                header.check(hardware.chip.needs_inline_header)?;
                 flags |= header.offloads.send_flags();
                 let operation = match code {
                     opcode::TSO => header.segmentation(&mut self.header),
@@ -186,6 +192,10 @@ impl SendReader {
             }
         };
         data.gather(&self.ring, from, end, &mut self.sges)?;
+        if control.opcode == opcode::READ && self.sges.len() > MAX_READ_SGES as usize {
+            return Err(format!("it reads into more than {MAX_READ_SGES} SGEs"));
+        }
+        self.null.translate(&mut self.sges);
         if log::log_enabled!(log::Level::Trace) {
             self.show(control, data.padding);
         }
@@ -269,6 +279,16 @@ impl<'a> Header<'a> {
             return Err("it has too few segments for its header".into());
         }
         Ok(Self { ring, start, offloads })
+    }
+
+    /// An older chip steers a frame by the Ethernet header in its WQE.
+    fn check(&self, is_needed: bool) -> Result<(), String> {
+        match self.offloads.header_length.get() {
+            length @ ..14 if is_needed => {
+                Err(format!("it holds {length} bytes of its frame, less than the Ethernet header"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// A send that begins with it.
