@@ -19,7 +19,7 @@ pub struct Endpoint<Peer> {
     pub phase: Phase,
     pub source: Option<Address>,
     pub destination: Option<Address>,
-    /// A wildcard has none.
+    /// A wildcard or a loopback address has none.
     pub nic_port: Option<DevicePort>,
     pub peer_port: Option<PortAddress>,
     /// The GUID of the device that the program has asked for.
@@ -147,13 +147,29 @@ impl<Peer> Endpoint<Peer> {
         Ok(())
     }
 
-    /// Whether binding it to `own` takes `address` too.
-    pub fn covers(&self, own: Address, address: Address) -> bool {
-        let any_family = !self.ipv6_only && own.as_ip().is_none_or(|ip| ip.is_ipv6());
-        match own.is_wildcard() {
-            true => any_family || own.is_like(address),
+    /// Whether, listening at `own`, it answers for `address`. Linux takes a loopback address for a
+    /// wildcard. Here that does not open it to a client that `is_remote`, on another host.
+    pub fn answers(&self, own: Address, address: Address, is_remote: bool) -> bool {
+        match covers_others(own, address) && (own.is_wildcard() || !is_remote) {
+            true => own.is_like(address) || !self.keeps_to_family(own),
             false => own.host() == address.host(),
         }
+    }
+
+    /// The errno of binding it to `own`, if that clashes with `other`, which has the same port at
+    /// `theirs` (Linux's `cma_check_port`).
+    pub fn clash(&self, own: Address, other: &Self, theirs: Address) -> Option<i32> {
+        if self.keeps_to_family(own) && other.keeps_to_family(theirs) && !own.is_like(theirs) {
+            None
+        } else if covers_others(own, theirs) || covers_others(theirs, own) {
+            Some(libc::EADDRNOTAVAIL)
+        } else {
+            (own.host() == theirs.host()).then_some(libc::EADDRINUSE)
+        }
+    }
+
+    fn keeps_to_family(&self, own: Address) -> bool {
+        self.ipv6_only || own.as_ip().is_some_and(|ip| ip.is_ipv4())
     }
 
     /// Whether, as a listener, it takes queue pairs of the client's `kind`.
@@ -169,7 +185,8 @@ impl<Peer> Endpoint<Peer> {
     pub fn attached(&self, action: &str) -> Result<(DevicePort, Address)> {
         self.nic_port.zip(self.source).ok_or_else(|| {
             Error::invalid(format!(
-                "cannot {action}: the id has no device until it binds or resolves an address"
+                "cannot {action}: the id has no device until it resolves an address, or binds one \
+                 that is neither a wildcard nor loopback"
             ))
         })
     }
@@ -266,4 +283,11 @@ impl<Peer> Endpoint<Peer> {
         };
         Error::invalid(format!("cannot {action}: the id {situation}"))
     }
+}
+
+/// Whether `own` stands for `address` too. Two IPv4 loopback addresses stay apart, because they
+/// name different ports of this host.
+fn covers_others(own: Address, address: Address) -> bool {
+    let are_ports = own.is_loopback() && address.is_loopback() && own.is_like(address);
+    own.is_any() && !(are_ports && own.host() != address.host())
 }

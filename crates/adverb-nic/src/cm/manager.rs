@@ -15,7 +15,7 @@ use super::message::{Body, Message, Offer, Service};
 use super::network::{Input, Network};
 use super::path::{self, PortAddress};
 use super::resolver::{Resolution, Resolver};
-use crate::fabric::namespace::Port;
+use crate::fabric::namespace::{Port, Taken};
 use crate::limits::MAX_OBJECTS;
 
 /// Linux's default range.
@@ -161,12 +161,18 @@ impl<N: Network> Manager<N> {
         let Endpoint { space, reuse_address: shared, device, .. } = *endpoint;
         let nic_port = self.resolver.bind(&self.network, address, device)?;
         let port = match address.port() {
-            0 => self.claim_any(space)?,
+            0 => self.claim_any(space, address)?,
             port if self.ports.contains_key(&(space, port)) => {
                 self.check_free(id, address, shared).map(|()| port)?
             }
-            port if self.network.claim((space, port))? => port,
-            port => return Err(in_use(format!("another process has port {port}"))),
+            port => match self.network.claim((space, port), address.is_any())? {
+                Ok(()) => port,
+                Err(Taken { on_any_address }) => {
+                    let is_any = on_any_address || address.is_any();
+                    let errno = if is_any { libc::EADDRNOTAVAIL } else { libc::EADDRINUSE };
+                    return Err(in_use(errno, format!("another process has port {port}")));
+                }
+            },
         };
         self.ports.entry((space, port)).or_default().push(id);
         let endpoint = self.endpoint(id)?;
@@ -325,10 +331,10 @@ impl<N: Network> Manager<N> {
         self.notices.push_back(Notice { to: id, event });
     }
 
-    fn listener(&self, service: &Service) -> Option<(Id, &Endpoint<N::Peer>)> {
+    fn listener(&self, service: &Service, is_remote: bool) -> Option<(Id, &Endpoint<N::Peer>)> {
         let found =
             self.bound_to((service.space, service.server.port())).find(|(_, own, other)| {
-                other.phase == Phase::Listening && other.covers(*own, service.server)
+                other.phase == Phase::Listening && other.answers(*own, service.server, is_remote)
             });
         found.map(|(id, _, endpoint)| (id, endpoint))
     }
@@ -363,18 +369,18 @@ impl<N: Network> Manager<N> {
         let mut rivals = self
             .bound_to((endpoint.space, address.port()))
             .filter(|&(user, _, other)| user != id && !(shared && other.reuse_address));
-        match rivals
-            .find(|(_, own, other)| other.covers(*own, address) || endpoint.covers(address, *own))
-        {
-            Some((_, taken, _)) => Err(in_use(format!("another id is bound to {taken}"))),
+        rivals.try_for_each(|(_, theirs, other)| match endpoint.clash(address, other, theirs) {
+            Some(errno) => Err(in_use(errno, format!("another id is bound to {theirs}"))),
             None => Ok(()),
-        }
+        })
     }
 
-    fn claim_any(&self, space: PortSpace) -> Result<u16> {
+    fn claim_any(&self, space: PortSpace, address: Address) -> Result<u16> {
         let start = self.network.random() as usize % EPHEMERAL_PORTS.len();
         for port in EPHEMERAL_PORTS.skip(start).chain(EPHEMERAL_PORTS.take(start)) {
-            if !self.ports.contains_key(&(space, port)) && self.network.claim((space, port))? {
+            if !self.ports.contains_key(&(space, port))
+                && self.network.claim((space, port), address.is_any())?.is_ok()
+            {
                 return Ok(port);
             }
         }
@@ -385,11 +391,9 @@ impl<N: Network> Manager<N> {
     /// Whether `destination` may be anyone's. Only a request shows whether another host is there.
     fn is_known(&self, destination: Address, way: &Resolution) -> Result<bool> {
         let Address::Ip(address) = destination else { return Ok(true) };
-        let ip = destination.host().to_ip();
         Ok(way.nic_port.interface.is_some()
-            || ip.is_loopback()
-            || ip.is_unspecified()
-            || ip.is_multicast()
+            || destination.is_any()
+            || address.ip().is_multicast()
             || self.network.is_local(address)
             || self.network.is_neighbour(address)?)
     }
@@ -505,7 +509,8 @@ impl<N: Network> Manager<N> {
         service: &Service,
         offer: Offer,
     ) -> Result<(), RejectReason> {
-        let (to, listener) = self.listener(service).ok_or(RejectReason::NO_LISTENER)?;
+        let (to, listener) =
+            self.listener(service, sender.is_none()).ok_or(RejectReason::NO_LISTENER)?;
         let serving = self.resolver.serving(service.server, listener.device);
         let nic_port = listener.nic_port.or(serving).ok_or(RejectReason::NO_LISTENER)?;
         let peer_port = sender.unwrap_or(PortAddress::remote(nic_port.link, service.client));
@@ -589,7 +594,7 @@ fn stray(address: Address) -> String {
     format!("no program on the fabric has {ip} in its network namespace; other hosts need --net")
 }
 
-fn in_use(reason: String) -> Error {
+fn in_use(errno: i32, reason: String) -> Error {
     // Programs that look for a free port meet this.
-    Error::new(libc::EADDRINUSE, reason).routine()
+    Error::new(errno, reason).routine()
 }

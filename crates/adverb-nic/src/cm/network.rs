@@ -8,7 +8,7 @@ use adverb_verbs::Result;
 use adverb_verbs::cm::Id;
 
 use super::message::{Message, Service};
-use crate::fabric::namespace::Port;
+use crate::fabric::namespace::{Port, Taken};
 use crate::port::{DevicePort, PortId};
 
 /// What a manager learns of a peer.
@@ -25,7 +25,7 @@ pub trait Network {
     type Peer: Copy + Eq + Hash;
 
     /// Takes a port, unless any manager in this network namespace has it.
-    fn claim(&self, port: Port) -> Result<bool>;
+    fn claim(&self, port: Port, on_any_address: bool) -> Result<Result<(), Taken>>;
 
     fn release(&self, port: Port);
 

@@ -59,7 +59,8 @@ impl Resolver {
         }
     }
 
-    /// The port that binding to `address` chooses. A wildcard chooses none.
+    /// The port that binding to `address` chooses. As on Linux, a wildcard or a loopback
+    /// address chooses none until it has resolved a destination or taken a request.
     pub fn bind(
         &self,
         network: &impl Network,
@@ -68,10 +69,9 @@ impl Resolver {
     ) -> Result<Option<DevicePort>> {
         let ip = address.host().to_ip();
         let is_local = match address {
-            _ if address.is_wildcard() => return Ok(None),
+            _ if address.is_any() => return Ok(None),
             Address::Ib { .. } => self.named_by(address).is_some(),
-            Address::Ip(_) if ip.is_loopback() || ip.is_multicast() => ip.is_loopback(),
-            Address::Ip(address) => network.is_local(address),
+            Address::Ip(address) => !ip.is_multicast() && network.is_local(address),
         };
         let owner = if is_local { "device" } else { "host" };
         let reason = || format!("{ip} is not an address of this {owner}");

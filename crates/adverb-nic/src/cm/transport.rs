@@ -15,7 +15,7 @@ use super::path;
 use super::remote::{Remote, RemotePort};
 use crate::device::Device;
 use crate::fabric::NodeId;
-use crate::fabric::namespace::Port;
+use crate::fabric::namespace::{Port, Taken};
 use crate::links::Links;
 use crate::net::Notice;
 use crate::port::{DevicePort, PortId};
@@ -100,8 +100,8 @@ impl Transport {
 impl Network for Transport {
     type Peer = Peer;
 
-    fn claim(&self, port: Port) -> Result<bool> {
-        self.links.fabric.namespace.claim(port, &self.links.fabric.claims)
+    fn claim(&self, port: Port, on_any_address: bool) -> Result<Result<(), Taken>> {
+        self.links.fabric.namespace.claim(port, on_any_address, &self.links.fabric.claims)
     }
 
     fn release(&self, port: Port) {

@@ -21,6 +21,16 @@ const MAX_ADDRESSES: usize = 1024;
 /// A port of the connection manager, in its space.
 pub type Port = (PortSpace, u16);
 
+/// A port has an owner already.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Taken {
+    /// Whether that bound it to a wildcard or a loopback address.
+    pub on_any_address: bool,
+}
+
+/// A port's owner, and [`Taken::on_any_address`].
+type Record = [u8; 5];
+
 pub struct Namespace {
     /// Its inode.
     pub id: u32,
@@ -46,13 +56,21 @@ impl Namespace {
     }
 
     /// Takes a port for the process of `claims`, unless any process has it.
-    pub fn claim(&self, port: Port, claims: &Claims) -> Result<bool> {
+    pub fn claim(
+        &self,
+        port: Port,
+        on_any_address: bool,
+        claims: &Claims,
+    ) -> Result<Result<(), Taken>> {
         let at = offset(port);
         if !range_lock::try_lock(&self.file, at..at + 1).map_err(failed)? {
-            return Ok(false);
+            return Ok(Err(Taken { on_any_address }));
         }
-        let record = || self.write(&claims.id().raw().to_ne_bytes(), at).map(|()| true);
-        let taken = self.owner(port, claims).and_then(|owner| Ok(owner.is_none() && record()?));
+        let [a, b, c, d] = claims.id().raw().to_ne_bytes();
+        let taken = self.read(port, claims).and_then(|found| match found {
+            Some((_, taken)) => Ok(Err(taken)),
+            None => self.write(&[a, b, c, d, on_any_address.into()], at).map(Ok),
+        });
         // Releasing a whole lock allocates nothing, and so does not fail.
         let _ = range_lock::unlock(&self.file, at..at + 1);
         taken
@@ -60,15 +78,20 @@ impl Namespace {
 
     pub fn release(&self, port: Port) {
         // If this fails, the port is still released by this process's end.
-        let _ = self.write(&[0; 4], offset(port));
+        let _ = self.write(&Record::default(), offset(port));
     }
 
     pub fn owner(&self, port: Port, claims: &Claims) -> Result<Option<NodeId>> {
+        Ok(self.read(port, claims)?.map(|(owner, _)| owner))
+    }
+
+    fn read(&self, port: Port, claims: &Claims) -> Result<Option<(NodeId, Taken)>> {
         // A record beyond the end of the file stays zero.
-        let mut record = [0; 4];
+        let mut record = Record::default();
         pread(&self.file, &mut record, offset(port)).map_err(failed)?;
-        let Some(taker) = NodeId::from_raw(u32::from_ne_bytes(record)) else { return Ok(None) };
-        Ok(claims.is_seated(taker)?.then_some(taker))
+        let [owner @ .., any] = record;
+        let Some(owner) = NodeId::from_raw(u32::from_ne_bytes(owner)) else { return Ok(None) };
+        Ok(claims.is_seated(owner)?.then_some((owner, Taken { on_any_address: any != 0 })))
     }
 
     fn write(&self, bytes: &[u8], at: u64) -> Result<()> {
@@ -77,8 +100,10 @@ impl Namespace {
 }
 
 /// Where a port's record is. The spaces differ in their low bytes, none of which is zero.
+/// No record crosses a page, where a read could see half of a write.
 fn offset((space, port): Port) -> u64 {
-    4 * (u64::from(space as u8) << 16 | u64::from(port))
+    size_of::<Record>().next_power_of_two() as u64
+        * (u64::from(space as u8) << 16 | u64::from(port))
 }
 
 fn failed(error: impl Into<io::Error>) -> Error {
@@ -104,18 +129,20 @@ mod tests {
     fn a_port_has_one_owner_in_each_namespace() {
         let root = tempfile::tempdir().unwrap();
         let [a, b, apart] = [1, 1, 2].map(|id| member(&root, id));
-        let claims = [&a, &a, &b, &apart].map(|(table, claims)| table.claim(PORT, claims));
-        assert_eq!(claims, [Ok(true), Ok(false), Ok(false), Ok(true)]);
+        let claims = [&a, &a, &b, &apart].map(|(table, claims)| table.claim(PORT, true, claims));
+        let taken = Err(Taken { on_any_address: true });
+        assert_eq!(claims, [Ok(()), taken, taken, Ok(())].map(Ok));
         assert_eq!(b.0.owner(PORT, &b.1), Ok(Some(a.1.id())));
         a.0.release(PORT);
-        assert_eq!(b.0.claim(PORT, &b.1), Ok(true));
+        assert_eq!(b.0.claim(PORT, false, &b.1), Ok(Ok(())));
+        assert_eq!(a.0.claim(PORT, true, &a.1), Ok(Err(Taken { on_any_address: false })));
     }
 
     #[test]
     fn a_port_does_not_pass_to_the_next_holder_of_a_seat() {
         let root = tempfile::tempdir().unwrap();
         let (table, claims) = member(&root, 1);
-        assert_eq!(table.claim(PORT, &claims), Ok(true));
+        assert_eq!(table.claim(PORT, false, &claims), Ok(Ok(())));
         drop(claims);
         assert_eq!(table.owner(PORT, &member(&root, 1).1), Ok(None));
     }

@@ -104,7 +104,8 @@ impl Id {
     }
 
     pub fn device(&self) -> Result<&'static Device> {
-        let unbound = "the id has no device until it is bound to an address or has resolved one";
+        let unbound = "the id has no device until it resolves an address, or binds one that is \
+                       neither a wildcard nor loopback";
         self.device.get().copied().ok_or(Error::invalid(unbound))
     }
 

@@ -56,7 +56,8 @@ PAIR_CASE(members_receive_until_they_leave) {
     struct rdma_cm_id *id = new_id(MADE(rdma_create_event_channel()), RDMA_PS_UDP);
     struct sockaddr_in own = local_address();
     struct sockaddr_in group = {.sin_family = AF_INET, .sin_addr = {inet_addr("239.1.2.3")}};
-    DONE(rdma_bind_addr(id, ADDRESS(own)));
+    DONE(rdma_resolve_addr(id, ADDRESS(own), ADDRESS(group), TIMEOUT_MS));
+    hear(id->channel, ADDR_RESOLVED, 0);
     struct end *e = equip(id);
     struct rdma_cm_join_mc_attr_ex join = {
         RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS,

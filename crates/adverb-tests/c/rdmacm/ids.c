@@ -90,7 +90,10 @@ CASE(a_thread_sleeps_on_when_its_channel_is_destroyed) {
 PAIR_CASE(a_port_has_one_owner) {
     struct link *l = routed(RDMA_PS_TCP);
     struct rdma_cm_id *id = new_id(l->channel, RDMA_PS_TCP);
-    FAILS(rdma_bind_addr(id, ADDRESS(l->service)), EADDRINUSE);
+    struct sockaddr_in any = {.sin_family = AF_INET, .sin_port = l->service.sin_port};
+    bool is_loopback = l->service.sin_addr.s_addr == htonl(INADDR_LOOPBACK);
+    FAILS(rdma_bind_addr(id, ADDRESS(l->service)), is_loopback ? EADDRNOTAVAIL : EADDRINUSE);
+    FAILS(rdma_bind_addr(id, ADDRESS(any)), EADDRNOTAVAIL);
     ON(CLIENT)
         DONE(rdma_bind_addr(new_id(l->channel, RDMA_PS_UDP), ADDRESS(l->service)));
     ON(SERVER)
@@ -106,6 +109,22 @@ CASE(a_wildcard_has_no_device) {
     CHECK(id->verbs == NULL && rdma_get_src_port(id) != 0);
     FAILS(rdma_bind_addr(id, ADDRESS(any)), EINVAL);
     FAILS(rdma_disconnect(id), EINVAL);
+}
+
+CASE(loopback_has_no_device_until_it_resolves) {
+    struct rdma_cm_id *id = new_id(NULL, RDMA_PS_TCP), *listener;
+    struct sockaddr_in loopback = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    DONE(rdma_bind_addr(id, ADDRESS(loopback)));
+    CHECK(id->verbs == NULL && id->pd == NULL && id->port_num == 0);
+    DONE(rdma_resolve_addr(id, NULL, ADDRESS(loopback), TIMEOUT_MS));
+    CHECK(id->verbs != NULL && id->port_num == PORT);
+
+    struct rdma_addrinfo hints = {.ai_flags = RAI_PASSIVE, .ai_port_space = RDMA_PS_TCP}, *info;
+    DONE(rdma_getaddrinfo("127.0.0.1", "0", &hints, &info));
+    DONE(rdma_create_ep(&listener, info, NULL, NULL));
+    DONE(rdma_listen(listener, 1));
+    CHECK(listener->verbs == NULL);
+    rdma_freeaddrinfo(info);
 }
 
 CASE(options_are_checked) {

@@ -70,6 +70,17 @@ impl Address {
         self.host().to_ip().is_unspecified()
     }
 
+    /// Whether it is in 127.0.0.0/8, or is `::1`.
+    pub fn is_loopback(self) -> bool {
+        self.host().to_ip().is_loopback()
+    }
+
+    /// Whether it is a wildcard or a loopback address. Binding to one chooses no device, and takes
+    /// the port on every address (Linux's `cma_any_addr`).
+    pub fn is_any(self) -> bool {
+        self.is_wildcard() || self.is_loopback()
+    }
+
     /// Whether both are IPv4, both IPv6 or both GIDs.
     pub fn is_like(self, other: Self) -> bool {
         self.wildcard() == other.wildcard()

@@ -118,7 +118,7 @@ fn each_refusal_is_explained_and_the_client_can_dial_again() -> Outcome {
     let mut listener = Listener::bind(&on.device, "127.0.0.1:0")?;
     assert_eq!(
         Listener::bind(&on.device, listener.local_addr()).unwrap_err().kind(),
-        ErrorKind::AddrInUse
+        ErrorKind::AddrNotAvailable
     );
     assert_says(
         &client.qp.dial(listener.local_addr(), &[0; 57]).unwrap_err(),

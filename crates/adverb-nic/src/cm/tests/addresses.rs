@@ -18,20 +18,39 @@ fn bind(pair: &mut Pair, at: usize, settings: &[Setting], to: &str) -> Result<Id
 fn two_ids_share_a_port_unless_their_addresses_overlap() {
     let (plain, v6, reuse) =
         (&[][..], &[Setting::Ipv6Only(true)][..], &[Setting::ReuseAddress(true)][..]);
-    for (settings, first, second, shared) in [
-        (plain, "127.0.0.1:7", "127.0.0.1:7", false),
-        (plain, "127.0.0.1:7", "192.0.2.1:7", true),
-        (plain, "0.0.0.0:7", "127.0.0.1:7", false),
-        (plain, "127.0.0.1:7", "0.0.0.0:7", false),
-        (plain, "0.0.0.0:7", "[::1]:7", true),
-        (plain, "[::]:7", "127.0.0.1:7", false),
-        (v6, "[::]:7", "0.0.0.0:7", true),
-        (reuse, "127.0.0.1:7", "127.0.0.1:7", true),
+    let (any, same) = (Some(libc::EADDRNOTAVAIL), Some(libc::EADDRINUSE));
+    for (settings, first, second, errno) in [
+        (plain, "192.0.2.1:7", "192.0.2.1:7", same),
+        (plain, "127.0.0.1:7", "127.0.0.1:7", any),
+        (plain, "127.0.0.1:7", "192.0.2.1:7", any),
+        (plain, "127.0.0.1:7", "127.1.0.1:7", None),
+        (plain, "0.0.0.0:7", "0.0.0.0:7", any),
+        (plain, "0.0.0.0:7", "127.0.0.1:7", any),
+        (plain, "192.0.2.1:7", "0.0.0.0:7", any),
+        (plain, "0.0.0.0:7", "[::1]:7", any),
+        (plain, "[::]:7", "127.0.0.1:7", any),
+        (v6, "0.0.0.0:7", "[::1]:7", None),
+        (v6, "[::]:7", "0.0.0.0:7", None),
+        (reuse, "127.0.0.1:7", "127.0.0.1:7", None),
     ] {
         let mut pair = Pair::new(Link::Ib);
         bind(&mut pair, SERVER, settings, first).unwrap();
-        let expected = (!shared).then_some(libc::EADDRINUSE);
-        assert_eq!(bind(&mut pair, SERVER, settings, second).err(), expected, "{first}, {second}");
+        assert_eq!(bind(&mut pair, SERVER, settings, second).err(), errno, "{first}, {second}");
+    }
+}
+
+#[test]
+fn only_a_particular_address_has_a_device() {
+    for (on, has_device) in [
+        ("0.0.0.0:7", false),
+        ("127.0.0.1:7", false),
+        ("127.1.0.1:7", false),
+        ("[::1]:7", false),
+        ("192.0.2.1:7", true),
+    ] {
+        let mut pair = Pair::new(Link::Roce);
+        let id = pair.listen(TCP, on);
+        assert_eq!(pair.managers[SERVER].route(id).unwrap().attachment.is_some(), has_device);
     }
 }
 
@@ -40,7 +59,7 @@ fn a_shared_address_cannot_listen() {
     let mut pair = Pair::new(Link::Ib);
     let [a, b] = [(); 2]
         .map(|()| bind(&mut pair, SERVER, &[Setting::ReuseAddress(true)], "0.0.0.0:7").unwrap());
-    assert_eq!(pair.managers[SERVER].listen(a).unwrap_err().errno(), libc::EADDRINUSE);
+    assert_eq!(pair.managers[SERVER].listen(a).unwrap_err().errno(), libc::EADDRNOTAVAIL);
     pair.managers[SERVER].destroy(b);
     assert_eq!(pair.managers[SERVER].listen(a), Ok(()));
 }
@@ -50,7 +69,10 @@ fn a_port_is_one_processs_until_its_id_is_destroyed() {
     let mut pair = Pair::new(Link::Ib);
     let id = pair.listen(TCP, "0.0.0.0:7");
     pair.listen(PortSpace::Udp, "0.0.0.0:7");
-    assert_eq!(bind(&mut pair, CLIENT, &[], "0.0.0.0:7"), Err(libc::EADDRINUSE));
+    assert_eq!(bind(&mut pair, CLIENT, &[], "192.0.2.1:7"), Err(libc::EADDRNOTAVAIL));
+    pair.listen(TCP, "192.0.2.1:8");
+    assert_eq!(bind(&mut pair, CLIENT, &[], "192.0.2.1:8"), Err(libc::EADDRINUSE));
+    assert_eq!(bind(&mut pair, CLIENT, &[], "0.0.0.0:8"), Err(libc::EADDRNOTAVAIL));
     pair.managers[SERVER].destroy(id);
     assert!(bind(&mut pair, CLIENT, &[], "0.0.0.0:7").is_ok());
 }
@@ -71,7 +93,9 @@ fn a_listener_answers_for_the_addresses_that_it_covers() {
         ("0.0.0.0:7", "[::1]:7", false),
         ("[::]:7", "127.0.0.1:7", true),
         ("127.0.0.1:7", "0.0.0.0:7", true),
-        ("127.0.0.1:7", "192.0.2.1:7", false),
+        ("127.0.0.1:7", "192.0.2.1:7", true),
+        ("127.0.0.1:7", "127.1.0.1:7", false),
+        ("192.0.2.1:7", "127.0.0.1:7", false),
     ] {
         let mut pair = Pair::new(Link::Roce);
         pair.listen(TCP, on);
@@ -171,7 +195,7 @@ fn groups_get_the_gids_that_linux_gives_them() {
     ] {
         let mut pair = Pair::new(link);
         let id = pair.create(CLIENT, space);
-        pair.managers[CLIENT].bind(id, address("127.0.0.1:0")).unwrap();
+        pair.managers[CLIENT].bind(id, address("192.0.2.1:0")).unwrap();
         let path = pair.managers[CLIENT].group(id, address(group)).unwrap().path;
         assert_eq!(
             path.global.unwrap().destination,

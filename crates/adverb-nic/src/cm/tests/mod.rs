@@ -17,7 +17,7 @@ use super::manager::Manager;
 use super::message::{Message, Service};
 use super::network::{Input, Network};
 use crate::Link;
-use crate::fabric::namespace::Port;
+use crate::fabric::namespace::{Port, Taken};
 use crate::port::{DevicePort, PortId};
 
 const CLIENT: usize = 0;
@@ -29,7 +29,7 @@ const NEIGHBOUR: [u8; 4] = [192, 0, 2, 9];
 const TIMEOUT: Duration = Duration::from_millis(500);
 
 struct World {
-    owners: HashMap<Port, usize>,
+    owners: HashMap<Port, (usize, Taken)>,
     /// What each manager has yet to read, and from whom. `None` is the sender's death.
     inboxes: [VecDeque<(usize, Option<Vec<u8>>)>; 2],
     dead: [bool; 2],
@@ -107,7 +107,7 @@ impl Pair {
     fn kill(&mut self, at: usize) {
         let mut world = self.world.borrow_mut();
         world.dead[at] = true;
-        world.owners.retain(|_, owner| *owner != at);
+        world.owners.retain(|_, (owner, _)| *owner != at);
         world.inboxes[at].clear();
         if !world.dead[1 - at] {
             world.inboxes[1 - at].push_back((at, None));
@@ -141,17 +141,21 @@ fn address(text: &str) -> Address {
 impl Network for Simulated {
     type Peer = usize;
 
-    fn claim(&self, port: Port) -> Result<bool> {
+    fn claim(&self, port: Port, on_any_address: bool) -> Result<Result<(), Taken>> {
         let owners = &mut self.1.borrow_mut().owners;
-        Ok(!owners.contains_key(&port) && owners.insert(port, self.0).is_none())
+        if let Some(&(_, taken)) = owners.get(&port) {
+            return Ok(Err(taken));
+        }
+        owners.insert(port, (self.0, Taken { on_any_address }));
+        Ok(Ok(()))
     }
 
     fn release(&self, port: Port) {
-        assert_eq!(self.1.borrow_mut().owners.remove(&port), Some(self.0));
+        assert_eq!(self.1.borrow_mut().owners.remove(&port).map(|it| it.0), Some(self.0));
     }
 
     fn locate(&mut self, _: Id, _: DevicePort, service: &Service) -> Result<Option<usize>> {
-        Ok(self.1.borrow().owners.get(&(service.space, service.server.port())).copied())
+        Ok(self.1.borrow().owners.get(&(service.space, service.server.port())).map(|it| it.0))
     }
 
     fn send(&mut self, to: usize, message: &Message) -> Result<()> {
