@@ -22,6 +22,9 @@ declare! {
     const MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS: u64 = 1 << 0;
     const MLX5DV_QP_INIT_ATTR_MASK_DC: u64 = 1 << 1;
     const MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS: u64 = 1 << 2;
+    const MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS: u64 = 1 << 3;
+    const MLX5DV_DCTYPE_DCT: u32 = 1;
+    const MLX5DV_DCTYPE_DCI: u32 = 2;
     const MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE: u32 = 1 << 3;
     const MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE: u32 = 1 << 4;
     const MLX5DV_QP_EX_WITH_RAW_WQE: u64 = 1 << 3;
@@ -38,8 +41,9 @@ declare! {
     }
     struct mlx5dv_context_attr { flags: u32, comp_mask: u64 }
     struct mlx5dv_cq_init_attr { comp_mask: u64, cqe_comp_res_format: u8, flags: u32, cqe_size: u16 }
+    struct mlx5dv_dc_init_attr { dc_type: u32, dct_access_key: u64 }
     struct mlx5dv_qp_init_attr {
-        comp_mask: u64, create_flags: u32, dc_init_attr: [u64; 2], send_ops_flags: u64,
+        comp_mask: u64, create_flags: u32, dc_init_attr: mlx5dv_dc_init_attr, send_ops_flags: u64,
     }
 
     struct mlx5dv_qp { dbrec: u64, sq: mlx5dv_ring, rq: mlx5dv_ring, bf: mlx5dv_register, comp_mask: u64 }
@@ -62,14 +66,17 @@ declare! {
     }
 }
 
-/// The builder's functions for mlx5. Those for DC, keys and copying are null.
+/// The builder's functions for mlx5. Those for keys and copying are null.
 #[derive(Default)]
 #[repr(C)]
 pub struct mlx5dv_qp_ex {
     pub comp_mask: u64,
-    pub earlier: [usize; 8],
+    pub wr_set_dc_addr: Option<unsafe extern "C" fn(*const mlx5dv_qp_ex, *mut ibv_ah, u32, u64)>,
+    pub earlier: [usize; 7],
     pub wr_raw_wqe: Option<unsafe extern "C" fn(*const mlx5dv_qp_ex, *const c_void)>,
-    pub later: [usize; 3],
+    pub wr_set_dc_addr_stream:
+        Option<unsafe extern "C" fn(*const mlx5dv_qp_ex, *mut ibv_ah, u32, u64, u16)>,
+    pub later: [usize; 2],
 }
 
 /// An object, and where to describe it. C gives these structs no name.

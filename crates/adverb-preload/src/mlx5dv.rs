@@ -1,6 +1,8 @@
 //! The entry points of libmlx5.
 //!
-//! DEVX and DC are refused as a device without them refuses, which makes programs do without.
+//! DEVX is refused as a device without it refuses, which makes programs do without.
+
+mod dc;
 
 use std::ffi::c_void;
 use std::{ptr, slice};
@@ -12,7 +14,7 @@ use adverb_families::mlx5::{
     CqOptions, MAX_WQE, Mlx5, QpOptions, RingLayout, Scatter, VENDOR_ID, wqe_size,
 };
 use adverb_insight::vendor;
-use adverb_verbs::{Error, Result, ensure};
+use adverb_verbs::{Error, QpSpec, Result, ensure};
 
 use crate::edge::{Argument, Errno, Handle, Object, Out};
 use crate::verbs::*;
@@ -29,6 +31,18 @@ macro_rules! field {
 pub(crate) struct DirectBuilder {
     c: mlx5dv_qp_ex,
     qp: usize,
+}
+
+impl DirectBuilder {
+    /// # Safety
+    ///
+    /// `builder` must be null, or that of a live queue pair.
+    unsafe fn qp_of(builder: *const mlx5dv_qp_ex) -> Option<Handle<Extended<Qp>>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            Handle::from_ptr(ptr::with_exposed_provenance_mut(builder.cast::<Self>().as_ref()?.qp))
+        }
+    }
 }
 
 entry! {
@@ -97,9 +111,14 @@ entry! {
         if options.takes_raw_wqes && vendor::is_layered(&*context.inner) {
             return Err(Error::unsupported("raw WQEs with --strict, --fault or --capture"));
         }
-        let create = |spec: &_| vendor::create_qp(&*context.inner, spec, || driver.create_qp_with(spec, options));
-        // SAFETY: the program passes its live objects.
-        let qp = unsafe { create_plain_qp_by(context, qp_attr, create) }?;
+        let create = |spec: &QpSpec| vendor::create_qp(&*context.inner, spec, || driver.create_qp_with(spec, options));
+        // SAFETY: as above, and the program passes its live objects.
+        let qp = unsafe {
+            match dc::end(qp_attr, mlx5_qp_attr)? {
+                Some((kind, dc_key)) => create_qp_by(context, kind, qp_attr, |spec| create(&QpSpec { dc_key, ..*spec })),
+                None => create_plain_qp_by(context, qp_attr, create),
+            }
+        }?;
         if options.takes_raw_wqes
             // SAFETY: no other thread has the queue pair yet.
             && let Err(error) = unsafe { qp.staging.state() }.allow_raw_wqes(MAX_WQE)
@@ -115,7 +134,12 @@ entry! {
     fn mlx5dv_qp_ex_from_ibv_qp_ex(qp: Handle<Extended<Qp>>) -> *mut mlx5dv_qp_ex {
         mlx5(&qp.context)?;
         let builder = qp.direct_builder.get_or_init(|| DirectBuilder {
-            c: mlx5dv_qp_ex { wr_raw_wqe: Some(raw_wqe), ..Default::default() },
+            c: mlx5dv_qp_ex {
+                wr_raw_wqe: Some(raw_wqe),
+                wr_set_dc_addr: Some(dc::set_address),
+                wr_set_dc_addr_stream: Some(dc::set_address_and_stream),
+                ..Default::default()
+            },
             qp: qp.as_ptr().expose_provenance(),
         });
         Ok(ptr::from_ref(builder).cast_mut().cast())
@@ -143,10 +167,7 @@ unsafe extern "C" fn raw_wqe(builder: *const mlx5dv_qp_ex, wqe: *const c_void) {
     // SAFETY: the program passes the builder of a live queue pair, and null or a WQE that is as
     // long as its control segment says.
     unsafe {
-        let Some(builder) = builder.cast::<DirectBuilder>().as_ref() else { return };
-        let Some(qp) = Handle::from_ptr(ptr::with_exposed_provenance_mut(builder.qp)) else {
-            return;
-        };
+        let Some(qp) = DirectBuilder::qp_of(builder) else { return };
         let wqe = Argument::from_c(wqe.cast_mut().cast(), "wqe")
             .map(|control| slice::from_raw_parts(wqe.cast(), wqe_size(control)));
         let _ = stage_raw_wqe(qp, wqe);
@@ -198,10 +219,7 @@ unsafe fn qp_options(attr: *const mlx5dv_qp_init_attr) -> Result<QpOptions> {
         let flags = if mask & flagged != 0 { field!(attr.create_flags) } else { 0 };
         (mask, flags, if mask & extended != 0 { field!(attr.send_ops_flags) } else { 0 })
     };
-    if mask & MLX5DV_QP_INIT_ATTR_MASK_DC != 0 {
-        return Err(Error::unsupported("DC"));
-    }
-    only(flagged | extended, mask, "comp_mask")?;
+    only(flagged | extended | dc::MASKS, mask, "comp_mask")?;
     only(MLX5DV_QP_EX_WITH_RAW_WQE, operations, "send_ops_flags")?;
     let (never, always) =
         (MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE, MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE);

@@ -60,6 +60,24 @@ numbers! { "{}":
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Token(pub u64);
 
+/// The key that a request must present to a DCT. Its bytes are in wire order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DcKey(pub [u8; 8]);
+
+impl DcKey {
+    /// The one whose bytes are `value` in network order.
+    #[inline]
+    pub const fn from_value(value: u64) -> Self {
+        Self(value.to_be_bytes())
+    }
+
+    /// The number that its bytes are in network order.
+    #[inline]
+    pub const fn value(self) -> u64 {
+        u64::from_be_bytes(self.0)
+    }
+}
+
 impl QpNumber {
     /// The destination of every multicast datagram.
     pub const MULTICAST: Self = Self(0xff_ffff);

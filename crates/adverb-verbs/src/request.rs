@@ -5,7 +5,7 @@ use std::fmt;
 use bitflags::bitflags;
 
 use crate::{
-    AhId, Bind, CompletionOpcode, Error, Key, QKey, QpCapacities, QpNumber, QpType, Refusal,
+    AhId, Bind, CompletionOpcode, DcKey, Error, Key, QKey, QpCapacities, QpNumber, QpType, Refusal,
     SrqNumber, check_sges, seam,
 };
 
@@ -266,6 +266,15 @@ pub enum Destination {
     },
     /// To one of the shared receive queues behind the connected XRC target.
     Xrc(SrqNumber),
+    /// To any DCT.
+    Dynamic {
+        /// The path to its port.
+        ah: AhId,
+        /// Its number.
+        dct: QpNumber,
+        /// Its key.
+        key: DcKey,
+    },
 }
 
 /// A request for a send queue.
@@ -307,6 +316,7 @@ impl SendRequest<'_> {
         let addressed = match self.destination {
             Destination::Datagram { .. } => kind.is_datagram(),
             Destination::Xrc(_) => kind == QpType::XrcSend,
+            Destination::Dynamic { .. } => kind == QpType::Dci,
             Destination::Connected => {
                 matches!(kind, QpType::Rc | QpType::Uc | QpType::Raw)
                     || Operations::LOCAL.contains(operation)

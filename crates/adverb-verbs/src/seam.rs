@@ -24,7 +24,7 @@ pub const INVALID_SGE: Sge = Sge { address: 0, length: 1, key: Key(0) };
 pub struct Work<'a> {
     /// Its operation may be [`Internal`].
     pub request: SendRequest<'a>,
-    /// The path of a datagram whose WQE holds that itself. Its address handle is then ignored,
+    /// The path of a request whose WQE holds that itself. Its address handle is then ignored,
     /// and it leaves by its queue pair's port.
     pub path: Option<&'a AddressVector>,
 }

@@ -185,6 +185,7 @@ fn qp_spec(pd: PdId, sent: CqId, received: CqId) -> QpSpec {
         required: Operations::empty(),
         block_own_multicast: false,
         drop_long_datagrams: false,
+        dc_key: Default::default(),
         max_tso_header: 0,
     }
 }

@@ -20,6 +20,7 @@ use adverb_verbs::{
 
 use super::bare::BareQp;
 use super::cq::DriverCq;
+use super::dct::DriverDct;
 use super::events::{AsyncEvents, DriverChannel, Listeners};
 use super::qp::DriverQp;
 use super::reader::Reader;
@@ -107,6 +108,7 @@ impl<D: Driver> DriverContext<D> {
     ) -> Result<Box<dyn QueuePair>> {
         Ok(match spec.kind {
             QpType::XrcRecv => Box::new(BareQp::create_target(self, spec)?),
+            QpType::Dct => Box::new(DriverDct::create(self, spec)?),
             QpType::Wq => Box::new(DriverWq::create(self, spec)?),
             _ => Box::new(DriverQp::create(self, spec, options)?),
         })

@@ -7,6 +7,7 @@ mod bare;
 mod context;
 mod cq;
 mod creation;
+mod dct;
 mod directory;
 mod events;
 pub(crate) mod grant;
@@ -186,6 +187,20 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// Creates an XRC target, which has no queues.
     fn create_xrc_target(&self, creation: &mut Creation<'_, abi::CreateQp>) -> Result<()> {
         Err(Error::unsupported("XRC"))
+    }
+
+    /// Creates a DCT, and returns the tracker of its SRQ.
+    fn create_dct(
+        &self,
+        creation: &mut Creation<'_, abi::CreateQp>,
+        spec: &QpSpec,
+    ) -> Result<<Self::Completions as Completions>::Tracker> {
+        Err(Error::unsupported("DC"))
+    }
+
+    /// Modifies a DCT, and returns the number that it has from RTR on.
+    fn modify_dct(channel: &dyn Channel, request: &abi::ModifyQp) -> Result<QpNumber> {
+        Err(Error::unsupported("DC"))
     }
 
     /// Creates a work queue, and returns its tracker too.

@@ -131,7 +131,7 @@ impl<D: Driver> DriverQp<D> {
 }
 
 /// The command that creates a queue pair.
-fn creation(spec: &QpSpec, pd: PdId, [send_cq, recv_cq]: [CqId; 2]) -> abi::CreateQp {
+pub(super) fn creation(spec: &QpSpec, pd: PdId, [send_cq, recv_cq]: [CqId; 2]) -> abi::CreateQp {
     abi::CreateQp {
         token: spec.token.0,
         pd: pd.0,
@@ -140,7 +140,7 @@ fn creation(spec: &QpSpec, pd: PdId, [send_cq, recv_cq]: [CqId; 2]) -> abi::Crea
         srq: spec.srq.map_or(0, |srq| srq.0),
         capacities: spec.capacities.into(),
         signal_all: spec.signal_all.into(),
-        kind: spec.kind as u8,
+        kind: spec.kind.abi_number(),
         has_srq: spec.srq.is_some().into(),
         reserved: 0,
     }

@@ -30,6 +30,9 @@ pub const SIGNED: u32 = 1 << 0;
 pub const SCATTERS: u32 = 1 << 1;
 /// The driver has mapped a doorbell for it, as it does in a thread domain.
 pub const NAMES_REGISTER: u32 = 1 << 3;
+/// A queue pair of the driver's own type is a DCT, or a DCI.
+pub const IS_DCT: u32 = 1 << 4;
+pub const IS_DCI: u32 = 1 << 5;
 /// The responses to reads and atomics may arrive in their CQEs, although not every send is
 /// signaled.
 pub const SCATTERS_RESPONSES: u32 = 1 << 8;
@@ -92,7 +95,7 @@ layouts! {
     CreateSrq[32] { ring: u64, record: u64, flags: u32, padding: u32, index: u32, reserved: u32 }
 
     /// The receive ring comes first in `rings`. Its WQEs have `1 << recv_shift` bytes. Only a raw
-    /// packet queue pair has a `separate_send_ring`.
+    /// packet queue pair has a `separate_send_ring`, and a DCT has its key there.
     CreateQp[56] {
         rings: u64, record: u64, send_blocks: u32, recv_entries: u32, recv_shift: u32, flags: u32,
         index: u32, register: u32, separate_send_ring: u64, reserved: u64,
@@ -108,6 +111,8 @@ layouts! {
         flags: u32,
     }
     QpCreated[40] { register: u32, reserved: [u32; 9] }
+    /// A DCT gets its `number` as it enters RTR.
+    DctModified[8] { length: u32, number: u32 }
 
     /// The time was `nanoseconds` when the clock read `cycles`. `sequence` is odd during an update.
     ClockInfo[56] {

@@ -1,4 +1,4 @@
-//! NVIDIA's ConnectX adapters: RC, UC, UD and XRC on InfiniBand or RoCE, and raw Ethernet.
+//! NVIDIA's ConnectX adapters: RC, UC, UD, XRC and DC on InfiniBand or RoCE, and raw Ethernet.
 
 mod abi;
 mod driver;

@@ -264,6 +264,7 @@ impl<H: Hardware> Commands<'_, H> {
             required: Operations::empty(),
             block_own_multicast: flags != 0,
             drop_long_datagrams: H::QUIRKS.failed_receive_flushes,
+            dc_key: Default::default(),
             max_tso_header: 0,
         })
     }
@@ -277,8 +278,7 @@ impl<H: Hardware> Commands<'_, H> {
             return self.create_rss_qp(&request, table, call);
         }
         let is_plain = comp_mask == 0 && flags & !abi::QP_BLOCKS_OWN_MULTICAST == 0;
-        let kind =
-            QpType::from_raw(request.kind.into()).filter(|&kind| is_plain && kind != QpType::Wq);
+        let kind = QpType::from_abi(request.kind.into()).filter(|_| is_plain);
         let kind = kind.ok_or_else(|| Error::unsupported("this type of QP, or its flags"))?;
         match kind {
             QpType::XrcRecv => return self.0.targets.create(&*self.0.nic, &request),

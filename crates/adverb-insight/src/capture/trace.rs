@@ -58,6 +58,9 @@ impl Trace {
                 request.path.as_ref().or_else(|| capture.paths.get(&ah))?,
                 if first.service == Service::Ud { LONGEST_DATAGRAM } else { Mtu::Mtu4096.bytes() },
             ),
+            Destination::Dynamic { ah, .. } => {
+                (request.path.as_ref().or_else(|| capture.paths.get(&ah))?, qp.path_mtu.bytes())
+            }
             _ => (&qp.path, qp.path_mtu.bytes()),
         };
         let (flow, packets) = (capture.flow(path, self.number), first.length.div_ceil(mtu).max(1));
@@ -130,6 +133,7 @@ impl Trace {
         match request.destination {
             Destination::Connected => {}
             Destination::Xrc(srq) => packet.srq = srq,
+            Destination::Dynamic { dct, .. } => packet.destination = dct,
             Destination::Datagram { qp: to, qkey, .. } => {
                 (packet.destination, packet.source) = (to, self.number);
                 packet.qkey = qkey.or_own(qp.qkey);

@@ -117,15 +117,19 @@ impl Context {
             // It has no queues, and several processes hold it.
             return Ok(device);
         }
+        let mut state = self.session.lock()?;
+        if let Some(backlog) = spec.recv_cq.and_then(|cq| state.backlogs.get_mut(&cq)) {
+            backlog.takes_receives = true;
+        }
+        if spec.kind == QpType::Dct {
+            // It has no queues either, and may have no number yet.
+            return Ok(device);
+        }
         let (granted, device) = (device.capacities(), Arc::<dyn QueuePair>::from(device));
         let capacities =
             if session.is_strict() { least(spec.capacities, granted) } else { granted };
         let sender = Sender::new(device.clone(), spec, capacities, session.plan.dice());
-        let mut state = self.session.lock()?;
         state.senders.insert(device.number(), sender);
-        if let Some(backlog) = spec.recv_cq.and_then(|cq| state.backlogs.get_mut(&cq)) {
-            backlog.takes_receives = true;
-        }
         let kind = if spec.kind == QpType::Wq { Kind::Wq } else { Kind::Qp };
         Ok(self.session.created(kind, Box::new(Qp { session, device, capacities, kind })))
     }

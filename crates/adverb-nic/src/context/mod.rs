@@ -149,6 +149,9 @@ impl provider::Context for Context {
     fn create_qp(&self, spec: &QpSpec) -> Result<Box<dyn QueuePair>> {
         let device = self.device.get()?;
         limits::check_offers(device.config.link, spec.kind)?;
+        if spec.kind.is_dynamic() && device.config.net.is_some() {
+            return Err(Error::unsupported("DC with --net").routine());
+        }
         if spec.kind == QpType::XrcRecv {
             let missing = || Error::invalid("a QP of type XRC_RECV needs an XRC domain");
             let (xrcd, notifier) =

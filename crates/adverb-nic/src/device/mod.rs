@@ -348,6 +348,7 @@ impl Device {
             block_own_multicast: false,
             drop_long_datagrams: false,
             max_tso_header: 0,
+            dc_key: Default::default(),
         };
         self.shards
             .lock(home)
@@ -398,10 +399,14 @@ impl Device {
         let missing = |what| Error::invalid(format!("a QP of type {kind} needs {what}"));
         let pd = spec.pd.ok_or_else(|| missing("a PD"))?;
         let send_cq = spec.send_cq.ok_or_else(|| missing("a send CQ"))?;
-        let (recv_cq, srq) = match kind {
-            QpType::XrcSend => (send_cq, None),
-            _ => (spec.recv_cq.ok_or_else(|| missing("a receive CQ"))?, spec.srq),
+        let only_sends = matches!(kind, QpType::XrcSend | QpType::Dci);
+        let (recv_cq, srq) = match only_sends {
+            true => (send_cq, None),
+            false => (spec.recv_cq.ok_or_else(|| missing("a receive CQ"))?, spec.srq),
         };
+        if kind == QpType::Dct && srq.is_none() {
+            return Err(missing("an SRQ"));
+        }
         registry.pds.get(owner, pd)?;
         self.check_cq(owner, send_cq)?;
         self.check_cq(owner, recv_cq)?;
@@ -410,8 +415,7 @@ impl Device {
             let is_xrc = shard.srq(owner, srq)?.shared.as_ref().is_some_and(|it| it.xrc.is_some());
             ensure!(!is_xrc, "an XRC SRQ serves XRC targets, not a QP of type {kind}");
         }
-        let capacities =
-            grant_capacities(&spec.capacities, srq.is_none() && kind != QpType::XrcSend)?;
+        let capacities = grant_capacities(&spec.capacities, srq.is_none() && !only_sends)?;
         check_tso_header(kind, max_tso_header)?;
         Ok(Parts {
             owner,
@@ -429,6 +433,7 @@ impl Device {
             block_own_multicast,
             drop_long_datagrams: spec.drop_long_datagrams,
             max_tso_header,
+            dc_key: spec.dc_key,
         })
     }
 

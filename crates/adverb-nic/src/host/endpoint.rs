@@ -8,7 +8,8 @@ use adverb_verbs::{
 
 use super::requester::Wait;
 use super::{
-    Host, Requester, Responder, access, backlog, multicast, network, replies, requester, routing,
+    Host, Requester, Responder, access, backlog, dynamic, multicast, network, replies, requester,
+    routing,
 };
 use crate::objects::numbers::{Places, Vacancy};
 use crate::objects::qp::{Qp, QpIndex};
@@ -119,11 +120,12 @@ impl DerefMut for Qps {
 
 /// Takes new attributes that have been checked. They do not lead to RESET or ERR.
 pub fn update(host: &mut Host<'_>, index: QpIndex, new: &QpAttributes, mask: QpMask) -> Result<()> {
-    let (has_path, destination) =
-        (mask.contains(QpMask::AV), routing::destination(host, &new.path));
-    let flow = network::flow(host, &new.path);
+    let (destination, flow) =
+        (routing::destination(host, &new.path), network::flow(host, &new.path));
     let endpoint = &mut host.qps[index];
     let (kind, from) = (endpoint.qp.parts.kind, endpoint.qp.state());
+    // On DC the path says only how packets leave.
+    let has_path = mask.contains(QpMask::AV) && !kind.is_dynamic();
     let flow = flow.filter(|_| has_path && !kind.is_datagram());
     if has_path && from != QpState::Init && flow.is_some() != endpoint.qp.is_remote {
         return Err(Error::unsupported("moving a connection between this host and another"));
@@ -171,6 +173,7 @@ pub fn reset(host: &mut Host<'_>, index: QpIndex) {
     }
     replies::cancel_responses(host, index, QpState::Reset);
     backlog::forget(host, index);
+    dynamic::forget(host, index);
     let Endpoint { qp, requester, responder, unreachable, .. } = &mut host.qps[index];
     qp.reset(host.objects);
     (*requester, *responder, *unreachable) =

@@ -30,9 +30,11 @@ pub struct Frame {
     pub extra: u32,
     /// The remote key, or a datagram's Q_Key.
     pub key: u32,
-    /// The XRC target that it goes through, a scalable datagram's Q_Key, or zero.
+    /// The XRC target that it goes through, a scalable datagram's Q_Key, a DCI's service level, or
+    /// zero.
     pub target: QpNumber,
-    /// The remote address, a datagram's service level, or the context that sent an Ethernet frame.
+    /// The remote address, a datagram's service level, a DC key, or the context that sent an
+    /// Ethernet frame.
     pub address: u64,
 }
 
@@ -53,6 +55,8 @@ pub enum Op {
     Nak,
     /// Many unreliable messages from a QP wait for receives, so it should send no more for now.
     Pause,
+    /// A DCI presents the key for the requests that follow.
+    Connect,
     /// A queue pair that had no receive now has one.
     Resume,
 }
@@ -74,6 +78,8 @@ bitflags! {
         const RENDEZVOUS = 1 << 8;
         /// Its payload, or that of its response, is stored past the caches.
         const STREAMED = 1 << 9;
+        /// It comes from a DCI.
+        const DYNAMIC = 1 << 10;
     }
 }
 
@@ -283,6 +289,7 @@ impl Op {
             8 => Self::Response,
             9 => Self::Nak,
             10 => Self::Pause,
+            11 => Self::Connect,
             _ => Self::Resume,
         }
     }

@@ -12,6 +12,7 @@ pub mod backlog;
 mod choice;
 mod datagram;
 mod direct;
+mod dynamic;
 pub mod endpoint;
 mod ethernet;
 mod exports;

@@ -8,6 +8,7 @@ use adverb_sys::span::Span;
 use adverb_verbs::{CqId, QpNumber};
 
 use super::choice::{Choice, Way};
+use super::dynamic::Connection;
 use super::exports::{Admission, Revoked, Subject};
 use super::frame::{Frame, Op};
 use super::message::Message;
@@ -85,6 +86,8 @@ pub struct Peer {
     pub stall: Option<u64>,
     /// By the queue pair that sends the scalable datagrams.
     pub flows: HashMap<QpNumber, Flow>,
+    /// The latest connection of each of its DCIs.
+    pub connections: HashMap<QpNumber, Connection>,
 
     /// How the messages travel that could go by rendezvous, and those that only the ring can carry.
     pub long_way: Choice<3>,
@@ -149,6 +152,7 @@ impl Peer {
             naks_raised: 0,
             stall: None,
             flows: HashMap::new(),
+            connections: HashMap::new(),
             long_way: Choice::new([Way::Rendezvous, Way::Cached, Way::Streamed], setup.data_path),
             ring_way: Choice::new([Way::Cached, Way::Streamed], setup.data_path),
             mapped_way: Choice::new([Way::Direct, Way::Rendezvous], setup.data_path),

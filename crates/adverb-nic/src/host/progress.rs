@@ -8,8 +8,8 @@ use super::peer::PeerId;
 use super::requester::Wait;
 use super::ring::{Arrival, INLINE, SLOTS};
 use super::{
-    Host, access, datagram, ethernet, network, replies, requester, responder, responses, retry,
-    scalable, xrc,
+    Host, access, datagram, dynamic, ethernet, network, replies, requester, responder, responses,
+    retry, scalable, xrc,
 };
 
 /// The polls that wait for a peer's reply to bring an acknowledgement. Reading its cursor any
@@ -45,6 +45,7 @@ pub fn make(host: &mut Host<'_>, pace: Pace) {
             peer.idle_looks = 0;
             exchange(host, id, pace);
         } else if peer.departed {
+            dynamic::disconnect_peer(host, id);
             host.peers.remove(n);
             continue;
         } else if host.peers.note_idle(n) {
@@ -170,6 +171,8 @@ fn take_frame(host: &mut Host<'_>, id: PeerId, frame: Frame, payload: Span<'_>) 
         }
         Op::Datagram => datagram::take(host, id, &frame, payload),
         Op::Ethernet => ethernet::take(host, id, &frame, payload),
+        Op::Connect => dynamic::accept(host, id, &frame),
+        _ if frame.has(Flags::DYNAMIC) => return dynamic::take(host, id, &frame, payload),
         _ if frame.has(Flags::SCALABLE) => return scalable::take(host, id, &frame, payload),
         _ if frame.target.0 != 0 => return xrc::take(host, id, &frame, payload),
         _ => return responder::take(host, id, &frame, payload),

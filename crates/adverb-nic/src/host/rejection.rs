@@ -22,6 +22,8 @@ pub enum Rejection {
     Sequence(Psn),
     /// Its own path leads nowhere, so its acknowledgements would be lost.
     Unreachable,
+    /// It is a DCT, and was presented with this key, which is not its own.
+    DcKey(u64),
 }
 
 impl Rejection {
@@ -58,6 +60,7 @@ impl Rejection {
             Self::Sequence(expected) => {
                 format!("expects PSN {expected}, not {psn}: its rq_psn must equal this sq_psn")
             }
+            Self::DcKey(sent) => format!("is a DCT whose key is not {sent:#x}"),
             Self::Unreachable => {
                 "cannot answer: no port has the LID or GID in its own ah_attr".into()
             }

@@ -104,7 +104,8 @@ impl<'a> Buffer<'a> {
     /// The memory of a WQE, if it is in one piece that is plainly mapped.
     #[inline]
     pub fn of_request(qp: &Qp, wqe: u32, keys: &'a Keys) -> Option<Self> {
-        let ([only], QpType::Rc | QpType::Srd) = (qp.sq.sges(wqe), qp.parts.kind) else {
+        let ([only], QpType::Rc | QpType::Srd | QpType::Dci) = (qp.sq.sges(wqe), qp.parts.kind)
+        else {
             return None;
         };
         let need = if qp.sq.wqe(wqe).fetches() { Access::LOCAL_WRITE } else { Access::empty() };

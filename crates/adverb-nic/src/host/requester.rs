@@ -8,7 +8,8 @@ use super::peer::PeerId;
 use super::retry::Retry;
 use super::ring::INLINE;
 use super::{
-    Endpoint, Host, access, datagram, endpoint, ethernet, network, pieces, retry, routing, scalable,
+    Endpoint, Host, access, datagram, dynamic, endpoint, ethernet, network, pieces, retry, routing,
+    scalable,
 };
 use crate::objects::grant::AccessError;
 use crate::objects::qp::QpIndex;
@@ -32,6 +33,8 @@ pub struct Requester {
     pub(super) placed: u32,
     /// Where its latest requests went.
     pub(super) peer: PeerId,
+    /// The DCT that a DCI has connected to in this epoch.
+    pub(super) dct: Option<dynamic::Target>,
     /// The position in that ring after its last unreliable frame, until that is consumed.
     pub(super) tail: Option<u32>,
     pub(super) wait: Option<Wait>,
@@ -187,6 +190,7 @@ fn send_next(host: &mut Host<'_>, index: QpIndex, is_short: bool) -> Result<(), 
             return scalable::send(host, index);
         }
         (_, Destination::Datagram { .. }) => return datagram::send(host, index),
+        (_, Destination::Dynamic { dct, key, .. }) => return dynamic::send(host, index, dct, key),
         (_, Destination::Xrc(srq)) => (QpNumber(srq.0 & 0xff_ffff), qp.attributes.peer),
         (_, Destination::Connected) => (qp.attributes.peer, QpNumber(0)),
     };

@@ -9,6 +9,7 @@ use super::peer::PeerId;
 use super::rejection::Rejection;
 use super::replies::Content;
 use super::{Endpoint, Host, access, backlog, endpoint};
+use crate::Link;
 use crate::objects::qp::QpIndex;
 use crate::objects::receive_queue::Shortage;
 use crate::objects::responder::{Refusal, Request, ResponderError, Response, Segment};
@@ -77,7 +78,7 @@ pub(super) fn respond(
     let offset = check_sequence(&mut host.qps[index], frame)?;
     let len = match (frame.op, frame.has(Flags::RELIABLE), offset) {
         (Op::Send, false, 1..) => continue_unreliable(host, index, id, frame, offset, payload),
-        _ => execute(host, index, id, frame, offset, payload, 0),
+        _ => execute(host, index, id, frame, offset, payload),
     }?;
     let responder = &mut host.qps[index].responder;
     match frame.has(Flags::LAST) {
@@ -87,8 +88,7 @@ pub(super) fn respond(
     Ok(())
 }
 
-/// Carries out the frame at `offset` of its message, and returns how many bytes it stood for. Only a
-/// datagram has a `source_host`.
+/// Carries out the frame at `offset` of its message, and returns how many bytes it stood for.
 #[inline(always)]
 pub(super) fn execute(
     host: &mut Host<'_>,
@@ -97,12 +97,17 @@ pub(super) fn execute(
     frame: &Frame,
     offset: u32,
     payload: Span<'_>,
-    source_host: u16,
 ) -> Result<u32, Refused> {
     let qp = &mut host.qps[index].qp;
     let (is_first, last) = (!qp.established, frame.has(Flags::LAST));
     let mut request = frame.request(|| zerocopy::transmute!(payload.to_array::<16>()));
-    request.origin.host = source_host;
+    // Without a connection, the CQE says where the message came from.
+    if frame.has(Flags::SCALABLE) {
+        request.origin.host = host.peers[id].source_host;
+    } else if frame.has(Flags::DYNAMIC) && host.setup.port.link == Link::Ib {
+        request.origin.lid = host.peers[id].port.lid();
+        request.origin.service_level = frame.target.0 as u8;
+    }
     let outcome = match frame.op {
         _ if frame.has(Flags::RENDEZVOUS) => {
             request.admit(qp, host.objects).map(|()| Response::Empty)
@@ -257,7 +262,7 @@ fn execute_seldom(
     offset: u32,
     payload: Span<'_>,
 ) -> Result<u32, Refused> {
-    execute(host, index, id, frame, offset, payload, 0)
+    execute(host, index, id, frame, offset, payload)
 }
 
 /// A NAK for a message's first piece stops the requester early. One for its last keeps the

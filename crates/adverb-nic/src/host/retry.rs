@@ -180,7 +180,7 @@ pub(super) fn restart_requesters(host: &mut Host<'_>, id: PeerId) {
             endpoint.rewind();
             // One that never answered may live on, and refuse the next link as well.
             if host.peers[id].inbound.is_none()
-                && endpoint.qp.parts.kind == QpType::Rc
+                && matches!(endpoint.qp.parts.kind, QpType::Rc | QpType::Dci)
                 && endpoint.qp.may_start()
             {
                 retry_lost(

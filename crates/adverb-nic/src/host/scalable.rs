@@ -114,13 +114,12 @@ fn carry_out(
     if !frame.has(Flags::LAST) {
         frame.flags -= Flags::IMMEDIATE;
     }
-    let source = host.peers[id].source_host;
-    let len = responder::execute(host, index, id, &frame, offset, payload, source).map_err(
-        |refused| match refused {
+    let len = responder::execute(host, index, id, &frame, offset, payload).map_err(|refused| {
+        match refused {
             Refused::Rejected(Rejection::NotReady(_)) => Rejection::NotReady(SRD_RNR_TIMER).into(),
             other => other,
-        },
-    )?;
+        }
+    })?;
     // With no connection, only a key that has worked shows that the peer is meant to have access.
     if frame.op != Op::Send && frame.total != 0 && !frame.has(Flags::IMMEDIATE) {
         access::invite(host, id);

@@ -70,6 +70,7 @@ impl Rig {
             signal_all: true,
             block_own_multicast: false,
             drop_long_datagrams: false,
+            dc_key: Default::default(),
             max_tso_header: 0,
             operations: kind.operations(),
         };

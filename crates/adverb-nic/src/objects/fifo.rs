@@ -35,6 +35,16 @@ impl<T: Copy + Default> Fifo<T> {
         self.tail += 1;
     }
 
+    /// Adds `values` ahead of all that it has. That moves the others to new positions.
+    #[cold]
+    pub fn prepend(&mut self, values: &[T]) {
+        let others = self.len();
+        values.iter().for_each(|&value| self.push(value));
+        for _ in 0..others {
+            self.pop().copied().inspect(|&value| self.push(value));
+        }
+    }
+
     /// Removes the oldest, which stays where it is until the next push.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<&T> {

@@ -4,7 +4,7 @@ use adverb_sys::span::Span;
 use adverb_sys::tally::{self, Count};
 use adverb_verbs::seam::{Internal, Work};
 use adverb_verbs::{
-    Access, AddressVector, Batch, Completion, CompletionOpcode, CqId, Destination, Error,
+    Access, AddressVector, Batch, Completion, CompletionOpcode, CqId, DcKey, Destination, Error,
     EventKind, Failure, Operation, Operations, PdId, PostError, QKey, QpAttributes, QpCapacities,
     QpMask, QpNumber, QpState, QpType, RecvRequest, Refusal, Result, SendFlags, SendRequest, SrqId,
     Status,
@@ -43,6 +43,7 @@ pub struct Parts {
     pub block_own_multicast: bool,
     pub drop_long_datagrams: bool,
     pub max_tso_header: u16,
+    pub dc_key: DcKey,
 }
 
 pub struct Qp {
@@ -94,6 +95,7 @@ impl Qp {
     pub fn remote_access(&self) -> Access {
         match self.parts.kind {
             QpType::Srd => Access::REMOTE_WRITE | Access::REMOTE_READ,
+            QpType::Dct => self.attributes.access & Access::REMOTE,
             kind if kind.is_reliable() && self.attributes.responder_resources != 0 => {
                 self.attributes.access & Access::REMOTE
             }
@@ -202,7 +204,9 @@ impl Qp {
         if let Operation::Tso(cut) = work.request.operation {
             cut.check(self.parts.max_tso_header)?;
         }
-        if let (Destination::Datagram { ah, .. }, None) = (work.request.destination, work.path) {
+        if let (Destination::Datagram { ah, .. } | Destination::Dynamic { ah, .. }, None) =
+            (work.request.destination, work.path)
+        {
             objects.ahs.path(self.parts.owner, ah)?;
         }
         Ok(())
@@ -235,7 +239,9 @@ impl Qp {
         if self.sq.is_full() {
             return Err(self.sq.full_error());
         }
-        if let Destination::Datagram { ah, qp, .. } = request.destination {
+        if let Destination::Datagram { ah, qp, .. } | Destination::Dynamic { ah, dct: qp, .. } =
+            request.destination
+        {
             self.sq.note_destination(qp.0.into());
             self.sq.set_next_path(match path {
                 Some(path) => path,

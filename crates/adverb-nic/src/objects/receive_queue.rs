@@ -67,6 +67,12 @@ impl Receive {
         &self.sges[..self.count]
     }
 
+    /// Moves its request to `other`. Each keeps its own way with short messages.
+    pub fn move_to(&mut self, other: &mut Self) {
+        (other.id, other.room, other.count) = (self.id.take(), self.room, self.count);
+        other.sges[..self.count].copy_from_slice(self.sges());
+    }
+
     /// Offers a whole message to the model, and returns whether that has taken it.
     #[inline(never)]
     pub fn divert(&self, message: Span<'_>) -> bool {
@@ -151,6 +157,15 @@ impl ReceiveQueue {
             self.reach_limit();
         }
         Ok(())
+    }
+
+    /// Undoes the [`take`](Self::take) that filled `receive`, if one did.
+    pub fn put_back(&mut self, receive: &mut Receive) {
+        let Some(id) = receive.id.take() else { return };
+        let (first, count) = (receive.sges[0], receive.count as u32);
+        self.requests.prepend(&[Request { id, first, count }]);
+        self.sges.prepend(receive.sges().get(1..).unwrap_or_default());
+        self.unpolled -= 1;
     }
 
     /// Frees the slot of a request that was taken.

@@ -260,7 +260,7 @@ impl ResponderError {
             }
             // Any sender could otherwise stop a QP that serves many.
             (Report::Receive(status @ Status::LocalLength), QpType::Ud)
-            | (Report::Receive(status), QpType::Srd) => {
+            | (Report::Receive(status), QpType::Srd | QpType::Dct) => {
                 qp.fail_receive(objects, &Failure { status, reason });
             }
             (Report::Receive(status), _) => {
@@ -269,7 +269,7 @@ impl ResponderError {
                 qp.failure.get_or_insert(own);
                 qp.enter_error(objects);
             }
-            (Report::Event(_), QpType::Srd) => {}
+            (Report::Event(_), QpType::Srd | QpType::Dct) => {}
             (Report::Event(event), kind) if kind.is_reliable() => qp.fail(objects, event, reason),
             (Report::Event(_), _) => {
                 log::warn!("QP {number}: a peer's write was dropped: {reason}");

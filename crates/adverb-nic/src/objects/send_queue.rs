@@ -120,7 +120,7 @@ impl SendQueue {
             || Error::exhausted(format!("there is no memory for a send queue of {slots} requests"));
         // Zeros take no memory until they are used.
         let headers = <[u8]>::new_box_zeroed_with_elems(slots * usize::from(max_header));
-        let paths = if kind.is_datagram() { slots } else { 0 };
+        let paths = if kind.is_datagram() || kind == QpType::Dci { slots } else { 0 };
         Ok(Self {
             wqes: filled(blank, slots).ok_or_else(full)?,
             lists: Reserve::new(slots * max_sge).ok_or_else(full)?,
@@ -246,7 +246,7 @@ impl SendQueue {
         self.fans_out
     }
 
-    /// Records the path of the datagram about to be pushed, whose handle may then be destroyed.
+    /// Records the path of the request about to be pushed, whose handle may then be destroyed.
     #[inline]
     pub(super) fn set_next_path(&mut self, path: &AddressVector) {
         self.paths[self.slot(self.posted)] = *path;

@@ -228,6 +228,7 @@ pub fn qp_spec(
         required: Operations::empty(),
         block_own_multicast: false,
         drop_long_datagrams: false,
+        dc_key: Default::default(),
         max_tso_header: 0,
     }
 }

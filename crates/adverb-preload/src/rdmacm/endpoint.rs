@@ -27,7 +27,7 @@ entry! {
         qp_init_attr: Option<&mut ibv_qp_init_attr>,
     ) -> MinusOne {
         let named = (res.ai_qp_type != 0).then_some(res.ai_qp_type.cast_unsigned());
-        let kind = named.map(|raw| enumerated(QpType::from_raw, raw, "ai_qp_type")).transpose()?;
+        let kind = named.map(|raw| enumerated(QpType::from_abi, raw, "ai_qp_type")).transpose()?;
         let new = Id::create(None, std::ptr::null_mut(), res.ai_port_space.cast_unsigned(), kind)?;
         // SAFETY: the program passes its live objects, and has not been given the identifier.
         unsafe { prepare(new, res, pd, qp_init_attr).inspect_err(|_| Id::discard(new)) }?;

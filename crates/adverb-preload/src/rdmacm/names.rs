@@ -145,7 +145,7 @@ fn socket_hints(info: &rdma_addrinfo) -> addrinfo {
     let flag = |ours, theirs| if info.ai_flags & ours != 0 { theirs } else { 0 };
     let space = PortSpace::from_raw(info.ai_port_space.cast_unsigned());
     let kind =
-        QpType::from_raw(info.ai_qp_type.cast_unsigned()).or(space.map(PortSpace::usual_qp_type));
+        QpType::from_abi(info.ai_qp_type.cast_unsigned()).or(space.map(PortSpace::usual_qp_type));
     addrinfo {
         ai_flags: flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST),
         ai_family: if info.ai_family == AF_IB { libc::AF_UNSPEC } else { info.ai_family },

@@ -62,6 +62,17 @@ bitflags! {
 }
 display_flags!(QpMask, "IBV_QP_");
 
+impl QpMask {
+    /// All that a query of a DCT may ask for.
+    pub const OF_DCT: Self = Self::STATE
+        .union(Self::ACCESS_FLAGS)
+        .union(Self::PKEY_INDEX)
+        .union(Self::PORT)
+        .union(Self::AV)
+        .union(Self::PATH_MTU)
+        .union(Self::MIN_RNR_TIMER);
+}
+
 /// The attributes of a queue pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QpAttributes {
@@ -178,6 +189,7 @@ impl QpAttributes {
             let next =
                 QpState::ALL.iter().filter(|&&to| Transition::between(kind, from, to).is_some());
             let next = next.map(QpState::to_string).collect::<Vec<_>>().join(", ");
+            ensure!(!next.is_empty(), "a {kind} stays in {from} until it is destroyed");
             return Err(Error::invalid(format!(
                 "no transition leads from {from} to {to}, only to {next}"
             )));

@@ -8,7 +8,7 @@ pub use attributes::*;
 pub use posting::*;
 pub use transition::*;
 
-use crate::{CqId, Error, Operations, PdId, Result, SrqId, Token, XrcdId};
+use crate::{CqId, DcKey, Error, Operations, PdId, Result, SrqId, Token, XrcdId};
 
 abi_enum! {
     /// A queue pair's transport.
@@ -25,6 +25,10 @@ abi_enum! {
         XrcSend = 9 => "XRC_SEND",
         /// The receiving end of an extended reliable connection: the target.
         XrcRecv = 10 => "XRC_RECV",
+        /// mlx5's dynamically connected initiator: reliable and ordered, to any DCT.
+        Dci = 252 => "DCI",
+        /// mlx5's dynamically connected target, which serves any DCI that has its key.
+        Dct = 253 => "DCT",
         /// A work queue: the receiving half of a raw packet queue pair, which an indirection table
         /// feeds. It is ready in RTR. The ABI has separate verbs for it, and no number.
         Wq = 254 => "WQ",
@@ -34,6 +38,16 @@ abi_enum! {
 }
 
 impl QpType {
+    /// The type that the ABI numbers `raw`. Its number for a driver's own type gives SRD.
+    pub fn from_abi(raw: u32) -> Option<Self> {
+        Self::from_raw(raw).filter(|&kind| kind != Self::Wq && !kind.is_dynamic())
+    }
+
+    /// Its number in the ABI, where the types that are a driver's own share one.
+    pub const fn abi_number(self) -> u8 {
+        if self.is_dynamic() { Self::Srd as u8 } else { self as u8 }
+    }
+
     /// Whether requests are acknowledged and retried.
     #[inline]
     pub const fn is_reliable(self) -> bool {
@@ -51,18 +65,25 @@ impl QpType {
         matches!(self, Self::Ud | Self::Srd)
     }
 
+    /// Whether it is either end of DC.
+    #[inline]
+    pub const fn is_dynamic(self) -> bool {
+        matches!(self, Self::Dci | Self::Dct)
+    }
+
     /// The operations that the transport defines.
     pub const fn operations(self) -> Operations {
         let local = Operations::LOCAL_INV.union(Operations::BIND_MW);
         match self {
             Self::Rc | Self::XrcSend => Operations::STANDARD.difference(Operations::TSO),
+            Self::Dci => Operations::CARRYING.union(Operations::FETCHING).union(local),
             Self::Uc => Operations::CARRYING.union(local),
             Self::Ud => Operations::SEND.union(Operations::SEND_WITH_IMM),
             Self::Srd => Operations::CARRYING
                 .difference(Operations::SEND_WITH_INV)
                 .union(Operations::RDMA_READ),
             Self::Raw => Operations::SEND.union(Operations::TSO),
-            Self::XrcRecv | Self::Wq => Operations::empty(),
+            Self::XrcRecv | Self::Dct | Self::Wq => Operations::empty(),
         }
     }
 }
@@ -151,6 +172,8 @@ pub struct QpSpec {
     pub drop_long_datagrams: bool,
     /// The longest header of a request that is cut into segments.
     pub max_tso_header: u16,
+    /// The key of a DCT.
+    pub dc_key: DcKey,
 }
 
 impl QpSpec {
@@ -170,6 +193,7 @@ impl QpSpec {
             block_own_multicast: false,
             drop_long_datagrams: false,
             max_tso_header: 0,
+            dc_key: DcKey::default(),
         }
     }
 }

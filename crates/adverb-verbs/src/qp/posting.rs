@@ -72,6 +72,10 @@ impl fmt::Display for Refusal {
                 f.write_str("a datagram needs an address handle")
             }
             Self::Destination(QpType::XrcSend) => f.write_str("an XRC request needs an SRQ number"),
+            Self::Destination(QpType::Dci) => f.write_str(
+                "a request on a DCI needs an address handle, a DCT number and a key, which only \
+                 mlx5dv_wr_set_dc_addr can give",
+            ),
             Self::Destination(kind) => write!(f, "a request on {kind} takes no destination"),
             Self::Sges { given, limit } => {
                 write!(f, "num_sge is {given}, but the queue's max_sge is {limit}")

@@ -26,10 +26,12 @@ impl Transition {
         let retrying = mask!(TIMEOUT | RETRY_CNT | RNR_RETRY | MAX_QP_RD_ATOMIC);
         let responding = mask!(MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER);
         let (required, optional) = match (from, to) {
+            _ if kind == QpType::Dct => return Self::of_dct(from, to),
             (Reset, Error) => return None,
             (_, Reset | Error) => (mask!(), mask!()),
             (Reset | Rtr, Rtr) if kind == QpType::Wq => (mask!(), mask!()),
             _ if kind == QpType::Wq => return None,
+            _ if kind == QpType::Dci => return Self::of_dci(from, to),
             (Reset, Init) => (local, mask!()),
             (Init, Init) => (mask!(), local),
             (Init, Rtr) => (
@@ -47,7 +49,7 @@ impl Transition {
             _ => return None,
         };
         let absent = match kind {
-            QpType::Rc => mask!(QKEY),
+            QpType::Rc | QpType::Dci | QpType::Dct => mask!(QKEY),
             QpType::XrcSend | QpType::XrcRecv => mask!(QKEY) | ignored(kind),
             QpType::Uc => mask!(QKEY | RATE_LIMIT) | retrying | responding,
             QpType::Raw | QpType::Wq => !mask!(CUR_STATE | EN_SQD_ASYNC_NOTIFY | PORT | RATE_LIMIT),
@@ -58,6 +60,34 @@ impl Transition {
         let extra =
             if (kind, from, to) == (QpType::Srd, Rtr, Rts) { mask!(RNR_RETRY) } else { mask!() };
         Some(Self { required: required - absent, optional: (optional - absent) | extra })
+    }
+
+    /// A DCI has no peer, and cannot be drained. Linux has this table in `modify_dci_qp_is_ok`.
+    fn of_dci(from: QpState, to: QpState) -> Option<Self> {
+        use QpState::{Init, Reset, Rtr, Rts};
+
+        let (required, optional) = match (from, to) {
+            (Reset, Init) => (mask!(PKEY_INDEX | PORT), mask!()),
+            (Init, Init) => (mask!(STATE), mask!(PKEY_INDEX | PORT)),
+            (Init, Rtr) => (mask!(PATH_MTU), mask!(PKEY_INDEX | AV)),
+            (Rtr, Rts) => (
+                mask!(SQ_PSN | TIMEOUT | RETRY_CNT | RNR_RETRY | MAX_QP_RD_ATOMIC),
+                mask!(MIN_RNR_TIMER),
+            ),
+            (Rts, Rts) => (mask!(STATE), mask!(MIN_RNR_TIMER)),
+            _ => return None,
+        };
+        Some(Self { required, optional })
+    }
+
+    /// A DCT goes to RTR, and stays there until it is destroyed (`mlx5_ib_modify_dct`).
+    fn of_dct(from: QpState, to: QpState) -> Option<Self> {
+        let required = match (from, to) {
+            (QpState::Reset, QpState::Init) => mask!(ACCESS_FLAGS | PKEY_INDEX | PORT),
+            (QpState::Init, QpState::Rtr) => mask!(MIN_RNR_TIMER | AV | PATH_MTU),
+            _ => return None,
+        };
+        Some(Self { required, optional: mask!() })
     }
 }
 

@@ -75,11 +75,11 @@ pub enum Rider {
 }
 
 impl From<QpType> for Service {
-    /// UD is the nearest to those that send no RoCE packets.
+    /// UD is the nearest to those that send no RoCE packets, and RC to DC, whose own are not public.
     #[inline]
     fn from(kind: QpType) -> Self {
         match kind {
-            QpType::Rc => Self::Rc,
+            QpType::Rc | QpType::Dci | QpType::Dct => Self::Rc,
             QpType::Uc => Self::Uc,
             QpType::Ud | QpType::Raw | QpType::Wq => Self::Ud,
             QpType::Srd => Self::Srd,

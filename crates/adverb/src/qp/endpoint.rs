@@ -78,7 +78,7 @@ impl Endpoint {
             Error::new(libc::EINVAL, format!("the Endpoint's {field}, {value}, is unknown"))
         };
         Ok(Self {
-            kind: QpType::from_raw(kind.into()).ok_or_else(|| unknown("transport", kind))?,
+            kind: QpType::from_abi(kind.into()).ok_or_else(|| unknown("transport", kind))?,
             lid: Lid(lid.get()),
             gid: Gid(gid),
             qp: QpNumber(qp.get()),

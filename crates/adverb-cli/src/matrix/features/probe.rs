@@ -63,6 +63,7 @@ impl Probe {
             required,
             block_own_multicast: false,
             drop_long_datagrams: false,
+            dc_key: Default::default(),
             max_tso_header: if kind == QpType::Raw { 64 } else { 0 },
         }
     }

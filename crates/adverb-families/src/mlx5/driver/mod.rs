@@ -2,6 +2,7 @@
 
 mod clock;
 mod completions;
+mod dc;
 pub mod direct;
 mod doorbell;
 mod frames;
@@ -95,7 +96,7 @@ impl Mlx5 {
     fn operations(&self, spec: &QpSpec) -> Result<Operations> {
         if !matches!(
             spec.kind,
-            QpType::Rc | QpType::Uc | QpType::Ud | QpType::XrcSend | QpType::Raw
+            QpType::Rc | QpType::Uc | QpType::Ud | QpType::XrcSend | QpType::Dci | QpType::Raw
         ) {
             return Err(Error::invalid(format!("mlx5 has no QPs of type {}", spec.kind)));
         }
@@ -268,7 +269,9 @@ impl Driver for Mlx5 {
         let shared = spec.srq.map(|srq| self.srqs.find(srq)).transpose()?;
         let memory = self.qp_memory(spec, operations, signed)?;
 
-        let flags = scatter_flags(spec.kind, options) | (abi::SIGNED * u32::from(signed));
+        let flags = scatter_flags(spec.kind, options)
+            | (abi::SIGNED * u32::from(signed))
+            | dc::flags(spec)?;
         let capacities = memory.capacities(&spec.capacities);
         creation.request.capacities = capacities.into();
         let mut lent = abi::CreateQp { flags, index: self.index(0), ..memory.lent() };
@@ -327,6 +330,21 @@ impl Driver for Mlx5 {
     fn create_xrc_target(&self, creation: &mut Creation<'_, uverbs::CreateQp>) -> Result<()> {
         let request = abi::CreateQp { index: self.index(0), ..Default::default() };
         creation.execute::<abi::QpCreated>(&request).map(drop)
+    }
+
+    fn create_dct(
+        &self,
+        creation: &mut Creation<'_, uverbs::CreateQp>,
+        spec: &QpSpec,
+    ) -> Result<Tracker> {
+        let srq = spec.srq.ok_or_else(|| Error::invalid("a DCT needs an SRQ"))?;
+        let receives = self.srqs.find(srq)?.into();
+        creation.execute::<abi::QpCreated>(&dc::dct_request(spec, self.index(0))?)?;
+        Ok(Tracker { sends: None, receives: Some(receives) })
+    }
+
+    fn modify_dct(channel: &dyn Channel, request: &uverbs::ModifyQp) -> Result<QpNumber> {
+        dc::modify_dct(channel, request)
     }
 
     fn create_wq(&self, creation: &mut Creation<'_, CreateWq>) -> Result<(RecvQueue, Tracker)> {

@@ -218,6 +218,11 @@ impl SendQueue {
                 path.local.aim(qp, qkey);
                 to.put(&path);
             }
+            Destination::Dynamic { ah, dct, key } => {
+                let mut path = self.parts.paths.read(ah.0);
+                path.local.aim_at_dct(dct, key);
+                to.put(&path);
+            }
             Destination::Xrc(srq) => to.put(&XrcTarget { srq: srq.0.into(), reserved: [0; 3] }),
         }
     }

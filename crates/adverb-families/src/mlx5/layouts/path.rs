@@ -1,7 +1,7 @@
-//! The address vector that each datagram carries in its WQE.
+//! The address vector that each datagram, and each request of a DCI, carries in its WQE.
 
 use adverb_uverbs::layouts;
-use adverb_verbs::{AddressVector, Gid, GlobalRoute, Lid, QKey, QpNumber};
+use adverb_verbs::{AddressVector, DcKey, Gid, GlobalRoute, Lid, QKey, QpNumber};
 use zerocopy::big_endian::{U16, U32};
 
 use super::SEGMENT;
@@ -15,8 +15,8 @@ const FLOW_LABEL: u32 = 0xf_ffff;
 const FIRST_UDP_PORT: u16 = 0xc000;
 
 layouts! {
-    /// On Ethernet, `lid` is the UDP port to send from.
-    Local[16] { qkey: U32, reserved: u32, qp: U32, rate_level: u8, path_bits: u8, lid: U16 }
+    /// On Ethernet, `lid` is the UDP port to send from. A Q_Key is the first half of `key`.
+    Local[16] { key: [U32; 2], qp: U32, rate_level: u8, path_bits: u8, lid: U16 }
     /// From the top, `route` says whether there is one, the GID to send from and the flow label.
     Global[32] {
         reserved: u32, mac: [u8; 6], traffic_class: u8, hop_limit: u8, route: U32, gid: [u8; 16],
@@ -30,7 +30,12 @@ impl Local {
 
     #[inline]
     pub fn aim(&mut self, qp: QpNumber, qkey: QKey) {
-        (self.qp, self.qkey) = ((Self::EXTENDED | qp.0).into(), qkey.0.into());
+        (self.qp, self.key[0]) = ((Self::EXTENDED | qp.0).into(), qkey.0.into());
+    }
+
+    #[inline]
+    pub fn aim_at_dct(&mut self, dct: QpNumber, key: DcKey) {
+        (self.qp, self.key) = ((Self::EXTENDED | dct.0).into(), zerocopy::transmute!(key.0));
     }
 
     #[inline]
@@ -40,7 +45,12 @@ impl Local {
 
     #[inline]
     pub fn recipient(&self) -> (QpNumber, QKey) {
-        (QpNumber(self.qp.get() & 0xff_ffff), QKey(self.qkey.get()))
+        (QpNumber(self.qp.get() & 0xff_ffff), QKey(self.key[0].get()))
+    }
+
+    #[inline]
+    pub fn dc_key(&self) -> DcKey {
+        DcKey(zerocopy::transmute!(self.key))
     }
 }
 

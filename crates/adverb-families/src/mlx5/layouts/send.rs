@@ -97,7 +97,7 @@ impl Control {
 #[inline]
 pub fn head_segments(kind: QpType, operations: Operations) -> u32 {
     let destination = match kind {
-        QpType::Ud => PATH_SEGMENTS,
+        QpType::Ud | QpType::Dci => PATH_SEGMENTS,
         QpType::XrcSend => 1,
         QpType::Raw => 2,
         _ => 0,

@@ -19,8 +19,7 @@ use super::scatter::HeldResponses;
 use super::scratch::Scratch;
 use crate::mlx5::layouts::{
     BLOCK, BLOCK_SEGMENTS, Buffer, Control, Global, INLINE, INLINE_HEADER, LOW_24, Local, Offloads,
-    Operands, Path, SEGMENT, XrcTarget, decode_change, decode_operation, head_segments, opcode,
-    signature,
+    Operands, Path, SEGMENT, XrcTarget, decode_change, decode_operation, opcode, signature,
 };
 use crate::mlx5::rings::{Count, Segments, SendRing};
 use crate::model::{Malformed, trace};
@@ -235,14 +234,15 @@ impl SendReader {
             bytes[SEGMENT - size_of::<u32>()..SEGMENT].fill(0);
         }
         if control.opcode == opcode::FETCH_ADD {
-            let operands = head_segments(self.kind, Operations::ATOMIC_FETCH_AND_ADD) as usize - 1;
+            // Only the buffer for the result follows them.
+            let operands = control.segments() as usize - 2;
             bytes[operands * SEGMENT..][offset_of!(Operands, compare)..SEGMENT].fill(0);
         }
         trace("send", self.record.get(), &bytes[..bytes.len() - padding]);
     }
 }
 
-/// Reads where a request goes. A datagram's WQE holds its whole `path`.
+/// Reads where a request goes. On UD and DC, the WQE holds its whole `path`.
 #[inline]
 fn destination(
     kind: QpType,
@@ -251,12 +251,15 @@ fn destination(
     path: &mut Option<AddressVector>,
 ) -> Destination {
     match kind {
-        QpType::Ud => {
+        QpType::Ud | QpType::Dci => {
             let local: Local = from.take();
             let global = if local.is_extended() { from.take() } else { Global::default() };
             *path = Some(Path { local, global }.decode(is_ethernet));
             let (qp, qkey) = local.recipient();
-            Destination::Datagram { ah: AhId(0), qp, qkey }
+            match kind {
+                QpType::Ud => Destination::Datagram { ah: AhId(0), qp, qkey },
+                _ => Destination::Dynamic { ah: AhId(0), dct: qp, key: local.dc_key() },
+            }
         }
         QpType::XrcSend => Destination::Xrc(SrqNumber(from.take::<XrcTarget>().srq.get() & LOW_24)),
         _ => Destination::Connected,

@@ -2,8 +2,8 @@
 
 use adverb_abi::verbs::*;
 use adverb_verbs::{
-    Access, Error, Mtu, Psn, QKey, QpAttributes, QpCapacities, QpMask, QpNumber, QpState, Result,
-    ensure,
+    Access, Error, Mtu, Psn, QKey, QpAttributes, QpCapacities, QpMask, QpNumber, QpState, QpType,
+    Result, ensure,
 };
 
 use super::Qp;
@@ -28,18 +28,24 @@ entry! {
         let modify = move || {
             qp.inner.modify(&attributes, mask).map_err(|error| qp.blame(error))?;
             note_state(&qp, attributes.state, mask);
+            if qp.kind == QpType::Dct {
+                // SAFETY: the program expects a DCT to get its number in this call.
+                unsafe { (*qp.c.as_ptr()).qp_base.qp_num = qp.inner.number().0 };
+            }
             Ok(())
         };
         if stops { crate::edge::tear_down("ibv_modify_qp", modify) } else { modify() }
     }
 
-    /// The mask is only a hint, so it reports every attribute.
+    /// The mask is only a hint, so it reports every attribute. Only a DCT minds what it names.
     fn ibv_query_qp(
         qp: Handle<Qp>,
         attr: Out<ibv_qp_attr>,
         attr_mask: u32,
         init_attr: Option<Out<ibv_qp_init_attr>>,
     ) -> Errno {
+        let lacking = QpMask::from_bits_retain(attr_mask) - QpMask::OF_DCT;
+        ensure!(qp.kind != QpType::Dct || lacking.is_empty(), "a DCT has no {lacking}");
         let (attributes, cap) = (qp.inner.query()?, capacities_to_c(qp.inner.capacities()));
         note_state(&qp, attributes.state, QpMask::from_bits_retain(attr_mask));
         attr.write(ibv_qp_attr { cap, ..qp_attr_to_c(&attributes) });

@@ -93,11 +93,11 @@ entry! {
     }
 
     fast fn ibv_wr_set_ud_addr(qp: QpEx, ah: Option<Handle<Ah>>, remote_qpn: u32, qkey: u32) {
-        set(qp, |staging| staging.set_destination(datagram(ah, remote_qpn, qkey)))
+        stage_destination(qp, datagram(ah, remote_qpn, qkey))
     }
 
     fast fn ibv_wr_set_xrc_srqn(qp: QpEx, remote_srqn: u32) {
-        set(qp, |staging| staging.set_destination(Destination::Xrc(SrqNumber(remote_srqn))))
+        stage_destination(qp, Destination::Xrc(SrqNumber(remote_srqn)))
     }
 
     fast fn ibv_wr_set_sge(qp: QpEx, lkey: u32, address: u64, length: u32) {
@@ -160,6 +160,12 @@ unsafe extern "C" fn flush(qp: *mut ibv_qp_ex, _: u32, _: u64, _: usize, _: u8, 
 pub(crate) fn stage_raw_wqe(qp: QpEx, wqe: Result<&[u8]>) -> Result<()> {
     begin(qp, || Ok(Operation::Descriptor))?;
     step(qp, |staging| staging.keep_raw_wqe(wqe?))
+}
+
+/// Sets where the latest request goes.
+#[inline(always)]
+pub(crate) fn stage_destination(qp: QpEx, destination: Destination) -> Result<()> {
+    set(qp, |staging| staging.set_destination(destination))
 }
 
 /// Starts a request with the `wr_id` and `wr_flags` that the program has set.

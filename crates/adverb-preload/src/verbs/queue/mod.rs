@@ -8,7 +8,7 @@ mod shared;
 mod staging;
 
 pub(crate) use attributes::*;
-pub(crate) use builder::{ibv_wr_complete, stage_raw_wqe};
+pub(crate) use builder::{ibv_wr_complete, stage_destination, stage_raw_wqe};
 pub(crate) use pair::*;
 pub(crate) use post::*;
 pub(crate) use shared::*;

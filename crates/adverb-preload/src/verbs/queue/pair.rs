@@ -23,7 +23,7 @@ pub(crate) struct Qp {
     pub inner: Box<dyn QueuePair>,
     pub(super) kind: QpType,
     pub(super) signal_all: bool,
-    /// An XRC target or an RSS queue pair has none, and so is of another type in its driver.
+    /// An XRC target, a DCT or an RSS queue pair has none, and so is of another type in its driver.
     pub has_queues: bool,
     /// Whether the program asked for the builder. If not, the staging has no room.
     has_builder: bool,
@@ -138,8 +138,13 @@ impl Qp {
 
     fn new(context: Handle<Context>, inner: Box<dyn QueuePair>, kind: QpType, c: ibv_qp) -> Self {
         let qp_num = inner.number().0;
-        let qp_base =
-            ibv_qp { context: context.as_ptr(), handle: qp_num, qp_num, qp_type: kind as u32, ..c };
+        let qp_base = ibv_qp {
+            context: context.as_ptr(),
+            handle: qp_num,
+            qp_num,
+            qp_type: kind.abi_number().into(),
+            ..c
+        };
         Self {
             c: Shared::new(ibv_qp_ex { qp_base, ..builder::table(&context) }),
             context,
@@ -194,11 +199,7 @@ pub(crate) unsafe fn create_plain_qp_by(
 ) -> Result<Handle<Qp>> {
     let kind = match attr.qp_type {
         IBV_QPT_DRIVER => return Err(Error::unsupported("this type of QP")),
-        raw => enumerated(
-            |raw| QpType::from_raw(raw).filter(|&kind| kind != QpType::Wq),
-            raw,
-            "qp_type",
-        )?,
+        raw => enumerated(QpType::from_abi, raw, "qp_type")?,
     };
     if attr.comp_mask & (IBV_QP_INIT_ATTR_IND_TABLE | IBV_QP_INIT_ATTR_RX_HASH) != 0 {
         // SAFETY: the caller's promise.
@@ -229,7 +230,7 @@ pub(crate) unsafe fn create_qp_by(
         srq: Handle::or_null(parts.srq),
         ..Default::default()
     };
-    let has_queues = kind != QpType::XrcRecv;
+    let has_queues = !matches!(kind, QpType::XrcRecv | QpType::Dct);
     let has_builder = has_queues && attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
     let single_threaded = parts.pd.is_some_and(|pd| pd.is_single_threaded());
     Handle::with_token(|token| {
@@ -296,6 +297,7 @@ impl Parts {
             required: Operations::from_bits_retain(required as u32),
             block_own_multicast: flags != 0,
             drop_long_datagrams: false,
+            dc_key: Default::default(),
             max_tso_header: if has(IBV_QP_INIT_ATTR_MAX_TSO_HEADER) {
                 attr.max_tso_header
             } else {
