@@ -108,7 +108,7 @@ impl<D: Driver> DriverContext<D> {
     ) -> Result<Box<dyn QueuePair>> {
         Ok(match spec.kind {
             QpType::XrcRecv => Box::new(BareQp::create_target(self, spec)?),
-            QpType::Dct => Box::new(DriverDct::create(self, spec)?),
+            QpType::Dct => Box::new(DriverDct::create(self, spec, options)?),
             QpType::Wq => Box::new(DriverWq::create(self, spec)?),
             _ => Box::new(DriverQp::create(self, spec, options)?),
         })

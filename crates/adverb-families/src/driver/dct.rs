@@ -27,7 +27,11 @@ pub(super) struct DriverDct<D: Driver> {
 }
 
 impl<D: Driver> DriverDct<D> {
-    pub(super) fn create(context: &DriverContext<D>, spec: &QpSpec) -> Result<Self> {
+    pub(super) fn create(
+        context: &DriverContext<D>,
+        spec: &QpSpec,
+        options: D::QpOptions,
+    ) -> Result<Self> {
         let (Some(pd), Some(send_cq), Some(recv_cq)) = (spec.pd, spec.send_cq, spec.recv_cq) else {
             return Err(Error::invalid("a DCT needs a PD, a send CQ and a receive CQ"));
         };
@@ -35,7 +39,7 @@ impl<D: Driver> DriverDct<D> {
         let (created, tracker) = Creation::run(
             context.channel(),
             creation(spec, pd, [send_cq, recv_cq]),
-            |creation| context.driver.create_dct(creation, spec),
+            |creation| context.driver.create_dct(creation, spec, options),
             |created| abi::DestroyQp { handle: created.handle, reserved: 0 },
         )?;
         Ok(Self {

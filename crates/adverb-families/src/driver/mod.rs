@@ -194,6 +194,7 @@ pub trait Driver: Sized + Send + Sync + 'static {
         &self,
         creation: &mut Creation<'_, abi::CreateQp>,
         spec: &QpSpec,
+        options: Self::QpOptions,
     ) -> Result<<Self::Completions as Completions>::Tracker> {
         Err(Error::unsupported("DC"))
     }

@@ -19,6 +19,8 @@ pub const DATA_IN_CREATE_AH: u8 = 1 << 1;
 pub const NO_INLINE_HEADER: u8 = 1;
 /// Each frame's Ethernet header must.
 pub const INLINE_ETHERNET_HEADER: u8 = 2;
+/// In [`DeviceDescribed::flags`]: a DCT may have [`SCATTERS`].
+pub const DCTS_SCATTER: u32 = 1 << 3;
 /// The one function of [`CreateRss`].
 pub const TOEPLITZ: u8 = 1 << 0;
 /// The index of every queue, where CQEs are of version 0.

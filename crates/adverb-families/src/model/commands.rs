@@ -280,6 +280,7 @@ impl<H: Hardware> Commands<'_, H> {
         let is_plain = comp_mask == 0 && flags & !abi::QP_BLOCKS_OWN_MULTICAST == 0;
         let kind = QpType::from_abi(request.kind.into()).filter(|_| is_plain);
         let kind = kind.ok_or_else(|| Error::unsupported("this type of QP, or its flags"))?;
+        let kind = if kind == QpType::Srd { H::own_kind(call)? } else { kind };
         match kind {
             QpType::XrcRecv => return self.0.targets.create(&*self.0.nic, &request),
             QpType::XrcSend => request.recv_cq = request.send_cq,
@@ -326,7 +327,8 @@ impl<H: Hardware> Commands<'_, H> {
         });
         Ok(abi::QpCreated {
             handle: handle as u32,
-            number: number.0,
+            // Its driver learns a DCT's number only in RTR.
+            number: if kind == QpType::Dct { 0 } else { number.0 },
             capacities: spec.capacities.into(),
             reserved: 0,
         })
@@ -342,7 +344,8 @@ impl<H: Hardware> Commands<'_, H> {
             false => find(&mut self.0.qps, request.handle, "QP")
                 .and_then(|qp| Ok((qp.nic.query()?, Some(qp.spec))))?,
         };
-        H::report_qp(&mut attributes);
+        let kind = spec.map_or(QpType::XrcRecv, |spec| spec.kind);
+        H::report_qp(kind, QpMask::from_bits_retain(request.mask), &mut attributes)?;
         Ok(abi::Qp {
             path: (&attributes.path).into(),
             capacities: spec.map(|spec| spec.capacities).unwrap_or_default().into(),
@@ -382,7 +385,7 @@ impl<H: Hardware> Commands<'_, H> {
         H::Driver::EXTRAS.check(Extras::RATE_LIMITS, is_paced)?;
         self.settle_shared(handle);
         let qp = find(&mut self.0.qps, handle, "QP")?;
-        self.0.hardware.check_change(qp.spec.kind, call)?;
+        self.0.hardware.check_change(qp.spec.kind, qp.state, call)?;
         H::plan_change(qp.spec.kind, qp.nic.query()?.state, &mut attributes, &mut mask)?;
         // The model keeps a rate limit itself.
         if !(is_paced && mask.is_empty()) {

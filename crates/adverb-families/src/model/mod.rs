@@ -228,6 +228,11 @@ pub trait Hardware: Sized + Send + 'static {
     /// Answers the driver for a shared receive queue that now exists. An XRC one has a `number`.
     fn number_srq(&mut self, token: u32, number: Option<u32>, call: &mut Call<'_>) {}
 
+    /// What a queue pair is whose type the ABI leaves to the driver.
+    fn own_kind(call: &Call<'_>) -> Result<QpType> {
+        Ok(QpType::Srd)
+    }
+
     /// Checks a queue pair that is about to be created, and makes `spec` say what it is granted.
     fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()>;
 
@@ -267,12 +272,14 @@ pub trait Hardware: Sized + Send + 'static {
     }
 
     /// Checks the driver's part of the modification of a queue pair that has rings.
-    fn check_change(&self, kind: QpType, call: &Call<'_>) -> Result<()> {
+    fn check_change(&self, kind: QpType, from: QpState, call: &Call<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// Turns a queue pair's attributes into those that a query gives.
-    fn report_qp(attributes: &mut QpAttributes) {}
+    /// Turns a queue pair's attributes into those that a query for `mask` gives.
+    fn report_qp(kind: QpType, mask: QpMask, attributes: &mut QpAttributes) -> Result<()> {
+        Ok(())
+    }
 
     /// Checks a modification, and adds to it what the device itself decides.
     fn plan_change(

@@ -415,7 +415,9 @@ impl Device {
             let is_xrc = shard.srq(owner, srq)?.shared.as_ref().is_some_and(|it| it.xrc.is_some());
             ensure!(!is_xrc, "an XRC SRQ serves XRC targets, not a QP of type {kind}");
         }
-        let capacities = grant_capacities(&spec.capacities, srq.is_none() && !only_sends)?;
+        // A DCT has no queues, whatever it asks for.
+        let asked = if kind == QpType::Dct { Default::default() } else { spec.capacities };
+        let capacities = grant_capacities(&asked, srq.is_none() && !only_sends)?;
         check_tso_header(kind, max_tso_header)?;
         Ok(Parts {
             owner,

@@ -293,13 +293,4 @@ CASE(compression_is_accepted_and_devx_and_dc_are_refused) {
     REFUSED(mlx5dv_open_device(device,
                                &(struct mlx5dv_context_attr){.flags = MLX5DV_CONTEXT_FLAGS_DEVX}),
             EOPNOTSUPP);
-    struct ibv_qp_init_attr_ex init = {.qp_type = IBV_QPT_DRIVER,
-                                       .send_cq = e->send_cq,
-                                       .recv_cq = e->recv_cq,
-                                       .cap = {1, 0, 1, 0, 0},
-                                       .comp_mask = IBV_QP_INIT_ATTR_PD,
-                                       .pd = e->pd};
-    struct mlx5dv_qp_init_attr dc = {.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_DC,
-                                     .dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI};
-    REFUSED(mlx5dv_create_qp(e->context, &init, &dc), EOPNOTSUPP);
 }

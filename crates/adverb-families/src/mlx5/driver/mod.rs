@@ -271,7 +271,7 @@ impl Driver for Mlx5 {
 
         let flags = scatter_flags(spec.kind, options)
             | (abi::SIGNED * u32::from(signed))
-            | dc::flags(spec)?;
+            | dc::dci_flag(spec)?;
         let capacities = memory.capacities(&spec.capacities);
         creation.request.capacities = capacities.into();
         let mut lent = abi::CreateQp { flags, index: self.index(0), ..memory.lent() };
@@ -336,10 +336,13 @@ impl Driver for Mlx5 {
         &self,
         creation: &mut Creation<'_, uverbs::CreateQp>,
         spec: &QpSpec,
+        options: QpOptions,
     ) -> Result<Tracker> {
         let srq = spec.srq.ok_or_else(|| Error::invalid("a DCT needs an SRQ"))?;
         let receives = self.srqs.find(srq)?.into();
-        creation.execute::<abi::QpCreated>(&dc::dct_request(spec, self.index(0))?)?;
+        let request =
+            dc::dct_request(spec.dc_key, scatter_flags(spec.kind, options), &self.described)?;
+        creation.execute::<abi::QpCreated>(&abi::CreateQp { index: self.index(0), ..request })?;
         Ok(Tracker { sends: None, receives: Some(receives) })
     }
 

@@ -164,7 +164,15 @@ impl Hardware for Mlx5Hardware {
         call.answer_driver(&abi::Numbered { number, reserved: 0 });
     }
 
+    fn own_kind(call: &Call<'_>) -> Result<QpType> {
+        kernel::dc::kind(call)
+    }
+
     fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()> {
+        if spec.kind == QpType::Dct {
+            (spec.dc_key, _) = kernel::dc::read_dct(&self.context, spec, call)?;
+            return Ok(());
+        }
         let request = kernel::qp::Request::read(&self.context, spec, call)?;
         spec.capacities = request.capacities(&spec.capacities);
         spec.max_tso_header = if spec.kind == QpType::Raw { frames::MAX_TSO_HEADER } else { 0 };
@@ -182,6 +190,10 @@ impl Hardware for Mlx5Hardware {
         number: QpNumber,
         call: &mut Call<'_>,
     ) -> Result<WorkRings> {
+        if spec.kind == QpType::Dct {
+            let (_, context) = kernel::dc::read_dct(&self.context, spec, call)?;
+            return Ok(WorkRings::of_dct(&context, number));
+        }
         let request = kernel::qp::Request::read(&self.context, spec, call)?;
         if spec.kind == QpType::Wq {
             return WorkRings::new(self, request.pin(spec)?, spec, number, None);
@@ -214,8 +226,8 @@ impl Hardware for Mlx5Hardware {
         frames::check_flow(rule)
     }
 
-    fn check_change(&self, kind: QpType, call: &Call<'_>) -> Result<()> {
-        kernel::modify::check_request(kind, call)
+    fn check_change(&self, kind: QpType, from: QpState, call: &Call<'_>) -> Result<()> {
+        kernel::modify::check_request(kind, from, call)
     }
 
     fn plan_change(
@@ -227,7 +239,7 @@ impl Hardware for Mlx5Hardware {
         kernel::modify::plan(kind, attributes, mask)
     }
 
-    fn report_qp(attributes: &mut QpAttributes) {
-        kernel::modify::report(attributes);
+    fn report_qp(kind: QpType, mask: QpMask, attributes: &mut QpAttributes) -> Result<()> {
+        kernel::modify::report(kind, mask, attributes)
     }
 }

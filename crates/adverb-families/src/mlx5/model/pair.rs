@@ -13,6 +13,7 @@ use super::null::NullRegion;
 use super::receives::OwnRing;
 use super::scatter::{HeldMessages, HeldResponses, PlainRegions};
 use super::sends::{Pace, SendReader};
+use crate::mlx5::abi;
 use crate::mlx5::layouts::{BLOCK, record};
 use crate::mlx5::rings::{Count, RecvRing, SendRing};
 use crate::model::{Malformed, WqeReader};
@@ -33,6 +34,14 @@ pub struct QpContext {
     pub scatters_responses: bool,
 }
 
+/// What the firmware is given for a DCT, besides its attributes. It has no rings.
+pub struct DctContext {
+    /// What its CQEs of version 1 carry.
+    pub index: Option<u32>,
+    /// Whether short messages go into their CQEs, if those have 128 bytes.
+    pub scatters: bool,
+}
+
 pub struct WorkRings {
     pub(super) send: Option<SendReader>,
     pub(super) recv: Option<OwnRing>,
@@ -41,6 +50,8 @@ pub struct WorkRings {
     /// It has these if short messages go into their CQEs.
     pub(super) messages: Option<HeldMessages>,
     pub(super) takes_frames: bool,
+    /// Its number, if it is a DCT.
+    dct: Option<QpNumber>,
     _register: Option<Lease>,
 }
 
@@ -72,8 +83,21 @@ impl WorkRings {
             index: context.index,
             messages: context.scatters_receives.then(HeldMessages::default),
             takes_frames: matches!(spec.kind, QpType::Raw | QpType::Wq),
+            dct: None,
             _register: register,
         })
+    }
+
+    pub(super) fn of_dct(context: &DctContext, number: QpNumber) -> Self {
+        Self {
+            send: None,
+            recv: None,
+            index: context.index,
+            messages: context.scatters.then(HeldMessages::default),
+            takes_frames: false,
+            dct: Some(number),
+            _register: None,
+        }
     }
 
     /// Starts to scatter to CQEs, given how many bytes those of its two CQs hold.
@@ -84,6 +108,7 @@ impl WorkRings {
         recv_pd: PdId,
         [sends, receives]: [u32; 2],
     ) {
+        self.messages.take_if(|_| self.dct.is_some() && receives != 64);
         if let Some(messages) = &self.messages {
             messages.collect(nic, receives, regions, recv_pd);
         }
@@ -111,10 +136,15 @@ impl WqeReader<Mlx5Hardware> for WorkRings {
         self.messages.iter().for_each(HeldMessages::clear);
     }
 
-    /// Nothing holds up a flush.
-    fn changed(&mut self, state: QpState, _: &mut Call<'_>) {
-        if matches!(state, QpState::Error | QpState::Reset) {
-            self.limit_rate(0);
+    fn changed(&mut self, state: QpState, call: &mut Call<'_>) {
+        match (state, self.dct) {
+            // Nothing holds up a flush.
+            (QpState::Error | QpState::Reset, _) => self.limit_rate(0),
+            (QpState::Rtr, Some(QpNumber(number))) => {
+                let length = size_of::<abi::DctModified>() as u32;
+                call.answer_driver(&abi::DctModified { length, number });
+            }
+            _ => {}
         }
     }
 

@@ -50,7 +50,8 @@ pub fn attributes(chip: &Chip, nic: DeviceAttributes) -> DeviceAttributes {
 /// The driver's part of the same.
 pub fn describe(chip: &Chip, device: &uverbs::DeviceEx, call: &mut Call<'_>) {
     let length = size_of::<abi::DeviceDescribed>().min(call.driver_response.len()) as u32;
-    let mut described = abi::DeviceDescribed { length, ..Default::default() };
+    let mut described =
+        abi::DeviceDescribed { length, flags: abi::DCTS_SCATTER, ..Default::default() };
     if chip.compresses_cqes {
         (described.max_compressed, described.compression_formats) =
             (chip::MAX_COMPRESSED, (super::cq::WITH_HASH | super::cq::WITH_CHECKSUM).into());

@@ -6,6 +6,7 @@
 
 pub mod context;
 pub mod cq;
+pub mod dc;
 pub mod device;
 pub mod modify;
 pub mod qp;

@@ -8,7 +8,10 @@ use crate::mlx5::model::chip::{MAX_RATE, MAX_READS};
 use crate::mlx5::{FAMILY, abi};
 
 /// The driver's part, which `mlx5_ib_modify_wq` insists on and `mlx5_ib_modify_qp` does not.
-pub fn check_request(kind: QpType, call: &Call<'_>) -> Result<()> {
+pub fn check_request(kind: QpType, from: QpState, call: &Call<'_>) -> Result<()> {
+    if kind == QpType::Dct {
+        super::dc::check_dct_change(from, call)?;
+    }
     let has_unknown = if kind == QpType::Wq {
         let request: abi::ModifyWq = super::request(call, size_of::<abi::ModifyWq>())?;
         (request.comp_mask, request.reserved) != (0, 0)
@@ -56,9 +59,14 @@ fn check_rate_limit(kind: QpType, rate: u32) -> Result<()> {
 
 /// `query_qp_attr` reads back what the firmware was given. By `set_qpc_atomic_flags`, that allows
 /// no reads or atomics for as long as `max_dest_rd_atomic` is zero.
-pub fn report(attributes: &mut QpAttributes) {
+pub fn report(kind: QpType, mask: QpMask, attributes: &mut QpAttributes) -> Result<()> {
+    if kind == QpType::Dct {
+        attributes.access &= Access::REMOTE;
+        return super::dc::check_dct_query(attributes.state, mask);
+    }
     attributes.access &=
         if attributes.responder_resources == 0 { Access::REMOTE_WRITE } else { Access::REMOTE };
     attributes.initiator_depth = attributes.initiator_depth.max(1);
     attributes.responder_resources = attributes.responder_resources.max(1);
+    Ok(())
 }

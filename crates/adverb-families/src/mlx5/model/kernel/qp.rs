@@ -26,7 +26,11 @@ impl Request {
         }
         check_kind(context, spec)?;
         let command: abi::CreateQp = super::request(call, 48)?;
-        check_flags(command.flags)?;
+        check_flags(if spec.kind == QpType::Dci {
+            command.flags - abi::IS_DCI
+        } else {
+            command.flags
+        })?;
         let index = context.index(command.index)?;
         let recv = check_receives(spec, &command)?;
         check_sends(command.send_blocks)?;
@@ -101,10 +105,10 @@ impl Request {
     }
 }
 
-/// `check_qp_type` and `check_valid_flow`.
+/// `check_qp_type`, `check_valid_flow` and `check_qp_attr`.
 fn check_kind(context: &Context, spec: &QpSpec) -> Result<()> {
     match spec.kind {
-        QpType::Srd => Err(Error::unsupported("DC")),
+        QpType::Dci => super::dc::check_dci(spec),
         QpType::Raw if spec.srq.is_some() => Err(Error::unsupported("an SRQ on a RAW_PACKET QP")),
         QpType::Raw if context.cqe_version == 0 => {
             Err(Error::invalid("a RAW_PACKET QP needs CQEs of version 1"))
@@ -114,7 +118,7 @@ fn check_kind(context: &Context, spec: &QpSpec) -> Result<()> {
 }
 
 /// `process_vendor_flags`: a flag that the device has no capability for is invalid.
-fn check_flags(flags: u32) -> Result<()> {
+pub(super) fn check_flags(flags: u32) -> Result<()> {
     let known = abi::SIGNED
         | abi::SCATTERS
         | abi::SCATTERS_RESPONSES
