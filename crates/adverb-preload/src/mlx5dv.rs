@@ -136,8 +136,8 @@ entry! {
         let builder = qp.direct_builder.get_or_init(|| DirectBuilder {
             c: mlx5dv_qp_ex {
                 wr_raw_wqe: Some(raw_wqe),
-                wr_set_dc_addr: Some(dc::set_address),
-                wr_set_dc_addr_stream: Some(dc::set_address_and_stream),
+                wr_set_dc_addr: Some(dc::mlx5dv_wr_set_dc_addr),
+                wr_set_dc_addr_stream: Some(dc::mlx5dv_wr_set_dc_addr_stream),
                 ..Default::default()
             },
             qp: qp.as_ptr().expose_provenance(),

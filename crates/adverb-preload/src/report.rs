@@ -42,7 +42,7 @@ fn deliver(message: fmt::Arguments<'_>) -> Option<String> {
     }
     let log = (!is_quiet).then(open_log).flatten();
     // Whoever empties the log, as between two tests, wants each message again.
-    let is_emptied = log.as_ref().is_some_and(|log| is_empty_file(log));
+    let is_emptied = log.as_ref().is_some_and(is_empty_file);
     let (message, start) = (message.to_string(), Instant::now());
     let line = loop {
         match HISTORY.try_lock() {

@@ -196,4 +196,5 @@ pub(super) const LIBMLX5: &[Group] = groups! {
     Named("MLX5_1.27") Null: mlx5dv_devx_obj_import mlx5dv_devx_umem_import mlx5dv_var_import;
     Named("MLX5_1.27") Zero: _mlx5dv_get_export_sizes mlx5dv_devx_obj_unimport
         mlx5dv_devx_umem_unimport mlx5dv_var_unimport;
+    Inline Zero: mlx5dv_wr_set_dc_addr mlx5dv_wr_set_dc_addr_stream;
 };

@@ -47,29 +47,40 @@ pub unsafe fn end(
     }
 }
 
-/// `mlx5dv_wr_set_dc_addr`. With no address handle, the device refuses the request.
-pub unsafe extern "C" fn set_address(
-    builder: *const mlx5dv_qp_ex,
-    ah: *mut ibv_ah,
-    dct: u32,
-    key: u64,
-) {
-    // SAFETY: the program passes the builder of a live queue pair, and a live address handle.
-    let found = unsafe { DirectBuilder::qp_of(builder).zip(Handle::<Ah>::from_ptr(ah)) };
-    if let Some((qp, ah)) = found {
-        let (dct, key) = (QpNumber(dct), DcKey::from_value(key));
-        let _ = stage_destination(qp, Destination::Dynamic { ah: ah.id, dct, key });
+entry! {
+    fast fn mlx5dv_wr_set_dc_addr(mqp: *const mlx5dv_qp_ex, ah: Option<Handle<Ah>>, remote_dctn: u32, remote_dc_key: u64) {
+        // SAFETY: the program passes the builder of a live queue pair.
+        unsafe { set_address(mqp, ah, remote_dctn, remote_dc_key) }
+    }
+
+    /// A DCI here has one stream, in which all its requests go.
+    fast fn mlx5dv_wr_set_dc_addr_stream(
+        mqp: *const mlx5dv_qp_ex,
+        ah: Option<Handle<Ah>>,
+        remote_dctn: u32,
+        remote_dc_key: u64,
+        _stream_id: u16,
+    ) {
+        // SAFETY: as above.
+        unsafe { set_address(mqp, ah, remote_dctn, remote_dc_key) }
     }
 }
 
-/// `mlx5dv_wr_set_dc_addr_stream`. A DCI here has one stream, in which all its requests go.
-pub unsafe extern "C" fn set_address_and_stream(
+/// With no address handle the request has no destination, so the device refuses it.
+///
+/// # Safety
+///
+/// `builder` must be null, or that of a live queue pair.
+unsafe fn set_address(
     builder: *const mlx5dv_qp_ex,
-    ah: *mut ibv_ah,
+    ah: Option<Handle<Ah>>,
     dct: u32,
     key: u64,
-    _stream: u16,
-) {
-    // SAFETY: it has the same contract.
-    unsafe { set_address(builder, ah, dct, key) }
+) -> Result<()> {
+    let (dct, key) = (QpNumber(dct), DcKey::from_value(key));
+    // SAFETY: the caller's promise.
+    match (unsafe { DirectBuilder::qp_of(builder) }, ah) {
+        (Some(qp), Some(ah)) => stage_destination(qp, Destination::Dynamic { ah: ah.id, dct, key }),
+        _ => Ok(()),
+    }
 }

@@ -227,7 +227,8 @@ GROUP_CASE(atomics_lose_no_update, SIDES) {
             while (atomic(at, &at->window->lock, UCP_ATOMIC_OP_CSWAP, 0, 1 + side)) {
             }
             uint64_t count = atomic(at, &at->window->guarded, UCP_ATOMIC_OP_ADD, 0, 0);
-            CHECK_EQ(atomic(at, &at->window->guarded, UCP_ATOMIC_OP_CSWAP, count, count + 1), count);
+            CHECK_EQ(atomic(at, &at->window->guarded, UCP_ATOMIC_OP_CSWAP, count, count + 1),
+                     count);
             CHECK_EQ(atomic(at, &at->window->lock, UCP_ATOMIC_OP_CSWAP, 1 + side, 0), 1 + side);
         }
     }

@@ -25,6 +25,7 @@ const FEATURES: &[Row<bool>] = &[
     ("UD", |it| it.has(QpType::Ud)),
     ("XRC", |it| it.has(QpType::XrcSend)),
     ("SRD", |it| it.has(QpType::Srd)),
+    ("DC", Probe::has_dc),
     ("Raw packets, with TSO", |it| it.creates(it.qp(QpType::Raw, Operations::TSO))),
     ("RSS", |it| it.has(QpType::Wq)),
     ("Multicast", |it| it.device.max_multicast_groups != 0),

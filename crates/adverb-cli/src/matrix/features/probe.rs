@@ -81,6 +81,13 @@ impl Probe {
         self.creates(self.qp(kind, Operations::empty()))
     }
 
+    /// Programs reach DC only by mlx5's direct verbs.
+    pub fn has_dc(&self) -> bool {
+        let capacities = QpCapacities { max_recv_wr: 0, max_recv_sge: 0, ..LEAST };
+        self.device.vendor_id == adverb_families::mlx5::VENDOR_ID
+            && self.creates(QpSpec { capacities, ..self.qp(QpType::Dci, Operations::empty()) })
+    }
+
     /// Whether a queue pair that is connected to itself lets `operation` be posted.
     pub fn takes(&self, operation: Operation) -> bool {
         let spec = self.reliable(Operations::empty());
