@@ -58,12 +58,12 @@ isolated() {
 }
 
 # Runs an isolated command, which must succeed and print TEXT: check TITLE TEXT COMMAND...
-# ONLY, a regular expression, selects checks by title.
+# Its output is kept in a file. ONLY, a regular expression, selects checks by title.
 check() {
     local title=$1 text=$2 output
     [[ $title =~ ${ONLY:-} ]] || return 0
-    if output=$(isolated "${@:3}" 2>&1 | tr -d '\0') && [[ $output == *"$text"* ]]; then
-        echo "ok      $title: $(sed -n 's/^adverb: \(bytes: \)/\1/p' <<<"$output")"
+    if output=$(isolated "${@:3}" 2>&1 | tr -d '\0' | tee "${title//[^[:alnum:]]/_}.out") && [[ $output == *"$text"* ]]; then
+        echo "ok      $title$(sed -n 's/^adverb\(: bytes: \)/\1/p' <<<"$output")"
     else
         echo "FAILED  $title"
         tail -n 30 <<<"$output" | sed 's/^/        /'
