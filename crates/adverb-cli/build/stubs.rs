@@ -24,7 +24,9 @@ pub fn build(
     fs::write(out.join("stub.s"), assembly(library, entry_points)?)?;
     fs::write(out.join("stub.map"), version_script(library))?;
     link(&versioned, &["stub.s", "-Wl,--version-script=stub.map", CORE], out)?;
-    link(&plain, &[&versioned], out)?;
+    // Zig links nothing without a source file.
+    fs::write(out.join("stub.s"), "")?;
+    link(&plain, &["stub.s", &versioned], out)?;
     Ok([versioned, plain])
 }
 

@@ -140,6 +140,9 @@ fn the_package_works_by_itself() {
     sandbox.plain(&format!("dpkg-deb -x {path} root")).succeeds();
     sandbox.plain("env root/usr/bin/adverb run ibv_devinfo").succeeds().assert_prints("adverb0");
 
+    let unpack = "mkdir local; tar -xf adverb-*.tar.gz -C local; diff -r local root/usr";
+    sandbox.plain("sh -ec").arg(unpack).succeeds();
+
     let page = sandbox.plain("zcat root/usr/share/man/man1/adverb-run.1.gz").succeeds();
     page.assert_prints(r"\-\-fabric");
     let complete = "source root/usr/share/bash-completion/completions/adverb

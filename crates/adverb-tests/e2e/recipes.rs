@@ -13,8 +13,20 @@ pub fn recipe<'a>(sandbox: &'a Sandbox, heading: &str) -> Job<'a> {
 #[test]
 fn ci_job() {
     let sandbox = Sandbox::new();
-    recipe(&sandbox, "A CI job").succeeds().assert_prints("1000 iters in").assert_unremarked();
-    sandbox.assert_carried(2 * 1000 * 4096);
+    let output = recipe(&sandbox, "A CI job").succeeds();
+    let report =
+        ["adverb: bytes: 8,192,000, QPs: 2 (2 connected), errors: 0", "adverb: test passed"];
+    assert_eq!(output.reasons(), report.repeat(2));
+}
+
+#[test]
+fn ctest() {
+    let sandbox = Sandbox::new();
+    let program =
+        "#!/bin/sh\nrping -s -C 3 & until rping -c -a 127.0.0.1 -V -C 3; do sleep 0.1; done";
+    let create = sandbox.plain("sh -ec").arg(r#"echo "$0" >transfer; chmod +x transfer"#);
+    create.arg(program).succeeds();
+    recipe(&sandbox, "CTest").succeeds().assert_prints("0 tests failed out of 2");
 }
 
 #[test]
