@@ -20,6 +20,7 @@ mod run;
 mod signals;
 mod sigpipe;
 mod stock;
+mod sysfs;
 mod test;
 mod usage;
 mod values;
@@ -87,6 +88,12 @@ enum Command {
     Top(inspect::top::Arguments),
     /// Print the state of the running programs once, as text or JSON
     Stat(inspect::stat::Arguments),
+    /// Print the path of a sysfs that has the devices, for programs that make their own system calls
+    ///
+    /// Such a program, as those in Go are, does not see the devices under /sys. Give it this path
+    /// instead, as in `node_exporter --path.sysfs="$(adverb sysfs)"`. A process in the background
+    /// keeps the files fresh, until the terminal's session ends or the fabric is removed.
+    Sysfs(sysfs::Arguments),
     /// Make a port, a queue pair, a device or a host fail under the running programs
     ///
     /// The programs get the asynchronous events that hardware would give them. The status is 1 if
@@ -115,6 +122,7 @@ fn main() -> ExitCode {
         Command::Doctor(options) => doctor::main(&options),
         Command::Top(arguments) => inspect::top::main(&arguments),
         Command::Stat(arguments) => inspect::stat::main(&arguments),
+        Command::Sysfs(arguments) => sysfs::main(&arguments),
         Command::Inject(arguments) => inspect::inject::main(&arguments),
         Command::BenchSide(arguments) => bench::side::main(&arguments),
         Command::Completions(arguments) => help::completions(&arguments, Cli::command()),

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use adverb_abi::{QUIET_VARIABLE, is_on};
 use adverb_families::{Nic, Nics};
 use adverb_insight::{Faults, Settings};
+use adverb_linux::Host;
 use adverb_nic::{Config, Direct, Link, PortCount};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueHint};
@@ -111,6 +112,11 @@ impl Options {
         ensure!(!nics.is_host() || !self.names_network(), "--nic host does not take --net");
         ensure!(!nics.is_host() || self.ports.is_none(), "--nic host does not take --ports");
         Ok(nics)
+    }
+
+    /// The devices as Linux would show them. There are none if they are the kernel's own.
+    pub fn host(&self) -> Result<Option<Host>> {
+        Ok(Host::new(&self.nics()?, self.config()?)?)
     }
 
     /// How many ports the devices have together.

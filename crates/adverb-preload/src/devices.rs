@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 use adverb_families::Nics;
 use adverb_families::model::Modelled;
 use adverb_insight::Settings;
+use adverb_linux::Host;
 use adverb_nic::{Config, Direct, tally};
 use adverb_sys::tally::Count;
 use adverb_verbs::Result;
@@ -46,6 +47,14 @@ fn choose() -> Result<Vec<Arc<dyn Device>>> {
     let settings = Settings::from_env()?;
     let devices = Nics::from_env()?.devices(&settings.configure(Config::from_env()?))?;
     Ok(devices.into_iter().map(|device| settings.wrap(device)).collect())
+}
+
+/// The same devices, as Linux would show them apart from verbs. There are none under `--nic host`.
+pub fn host() -> Result<Option<&'static Host>> {
+    static HOST: LazyLock<Result<Option<Host>>> = LazyLock::new(|| {
+        Host::new(&Nics::from_env()?, Settings::from_env()?.configure(Config::from_env()?))
+    });
+    HOST.as_ref().map(Option::as_ref).map_err(Clone::clone)
 }
 
 /// A device, if it is a model.

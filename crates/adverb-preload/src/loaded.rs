@@ -38,6 +38,37 @@ pub unsafe fn function<F>(path: &CStr, name: &CStr) -> Option<F> {
     }
 }
 
+/// Whether the program or library that `address` lies in has or needs this symbol version.
+pub fn names_version(address: usize, version: &CStr) -> bool {
+    const RTLD_DL_LINKMAP: c_int = 2;
+    const DT_STRTAB: usize = 5;
+    const DT_STRSZ: usize = 10;
+    /// The start of `struct link_map`.
+    #[repr(C)]
+    struct LinkMap {
+        base: usize,
+        name: *const libc::c_char,
+        dynamic: *const [usize; 2],
+    }
+    let (mut place, mut map) = (MaybeUninit::uninit(), ptr::null_mut());
+    // SAFETY: on success the loader points `map` at the object's record. Its dynamic section ends
+    // with a zero tag, and glibc has made the address of the string table absolute.
+    unsafe {
+        let address = ptr::without_provenance(address);
+        if libc::dladdr1(address, place.as_mut_ptr(), &mut map, RTLD_DL_LINKMAP) == 0 {
+            return false;
+        }
+        let entries = (0..).map(|index| *(*map.cast::<LinkMap>()).dynamic.add(index));
+        let value = |tag| entries.clone().take_while(|it| it[0] != 0).find(|it| it[0] == tag);
+        let (Some([_, strings]), Some([_, size])) = (value(DT_STRTAB), value(DT_STRSZ)) else {
+            return false;
+        };
+        let (strings, wanted) =
+            (ptr::with_exposed_provenance(strings), version.to_bytes_with_nul());
+        !libc::memmem(strings, size, wanted.as_ptr().cast(), wanted.len()).is_null()
+    }
+}
+
 /// The path of the first library to be loaded whose file name starts with `prefix`.
 pub fn first_library(prefix: &str) -> Option<CString> {
     unsafe extern "C" fn list(info: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {

@@ -19,7 +19,7 @@ fn each_link_has_its_own_view_in_one_fabric() {
             sandbox.plain(&command).arg(format!("cd {DEVICE}/ports/1; {script}")).succeeds();
         output.assert_unremarked().stdout.clone()
     };
-    assert_eq!(read("ib", "cat link_layer lid; ls gid_attrs"), "InfiniBand\n0x1\ntypes\n");
+    assert_eq!(read("ib", "cat link_layer lid; ls gid_attrs/ndevs"), "InfiniBand\n0x1\n");
     assert_eq!(
         read("roce", "cat link_layer lid gids/1 gid_attrs/*/1; ls ../../device/net"),
         "Ethernet\n0x0\n0000:0000:0000:0000:0000:ffff:7f00:0001\nlo\nRoCE v2\nlo\n"
@@ -33,6 +33,73 @@ fn everyday_tools_walk_it() {
     assert_eq!(listing.assert_prints("port_xmit_data").assert_prints("uverbs0").stderr, "");
     sandbox.run("grep -r ACTIVE /sys/class/infiniband").succeeds().assert_prints(DEVICE);
     sandbox.run("/usr/sbin/ibstatus").succeeds().assert_prints("100 Gb/sec (4X EDR)");
+}
+
+/// What a shell script prints under these options.
+fn script(sandbox: &Sandbox, options: &str, script: &str) -> String {
+    let output = sandbox.run_with(options, "bash -ec").arg(script).succeeds();
+    assert_eq!(output.stderr, "");
+    output.stdout
+}
+
+#[test]
+fn a_shell_moves_in_and_out_of_it() {
+    let commands = r#"
+        readlink -f /sys/class/infiniband/mlx5_0/device /sys/class/infiniband/adverb0/../..
+        cd /sys/class; ls -d infiniband_v*; cd -P infiniband/mlx5_0/device; /bin/pwd
+        cat class; basename $(realpath driver); cat ../../system/cpu/online | cmp - /sys/devices/system/cpu/online
+        cd -P ../..; /bin/pwd; find pci00ad* -name board_id | sort | xargs cat
+        /usr/bin/python3 -c 'import glob, os
+print(*sorted(os.path.realpath(it)[13:] for it in glob.glob("/sys/bus/pci/devices/*/infiniband/*")))'"#;
+    let expected = [
+        "/sys/devices/pci00ad:10/00ad:10:00.0",
+        "/sys/devices/pci00ad:11/00ad:11:00.0",
+        "infiniband_verbs",
+        "/sys/devices/pci00ad:10/00ad:10:00.0",
+        "0x020700",
+        "mlx5_core",
+        "/sys/devices",
+        "MT_0000000222",
+        "adverb",
+        "pci00ad:10/00ad:10:00.0/infiniband/mlx5_0 pci00ad:11/00ad:11:00.0/infiniband/adverb0",
+    ];
+    let printed = script(&Sandbox::new(), "--nic mlx5,soft", commands);
+    assert_eq!(Vec::from_iter(printed.lines()), expected);
+}
+
+#[test]
+fn lstopo_shows_each_device_on_its_pci_function() {
+    let sandbox = Sandbox::with("--nic mlx5,efa");
+    let output = sandbox.run("lstopo-no-graphics -v").succeeds();
+    output.assert_prints("busid=00ad:10:00.0 id=15b3:101b class=0207(InfiniBand) link=31.51GB/s");
+    output.assert_prints("busid=00ad:11:00.0 id=1d0f:efa1");
+    output.assert_prints("\"mlx5_0\"").assert_prints("\"efa_0\"");
+}
+
+/// Without the preloaded library, `cat` stands for a program that makes its own system calls.
+#[test]
+fn the_printed_tree_is_kept_fresh() {
+    let sandbox = Sandbox::new();
+    let sys = sandbox.plain("adverb sysfs --interval 10").succeeds().stdout;
+    sandbox.both_sides("ibv_rc_pingpong -n 10");
+    let wait = "until test $(cat $0/class/infiniband/adverb0/ports/1/hw_counters/rx_bytes) = 81920
+        do sleep 0.02; done; test -r $0/class/net/lo/mtu -a -r $0/bus/pci/devices/00ad:10:00.0/vendor";
+    sandbox.plain("sh -c").arg(wait).arg(sys.trim()).succeeds();
+}
+
+#[test]
+fn a_cluster_has_it_at_the_real_paths() {
+    let commands = "nic=/sys/class/infiniband/mlx5_0
+        adverb on node2 env -i readlink -e $nic/device /sys/bus/pci/devices/00ad:10:00.0/driver
+        adverb on node2 adverb inject port-down >/dev/null
+        until adverb on node2 env -i grep DOWN $nic/ports/1/state; do sleep 0.02; done
+        env -i cat $nic/ports/1/state";
+    let sandbox = Sandbox::new();
+    let output = sandbox.plain("adverb cluster --hosts 2 --nic mlx5 -- sh -ec").arg(commands);
+    assert_eq!(
+        output.succeeds().stdout,
+        "/sys/devices/pci00ad:10/00ad:10:00.0\n/sys/bus/pci/drivers/mlx5_core\n1: DOWN\n4: ACTIVE\n"
+    );
 }
 
 #[test]

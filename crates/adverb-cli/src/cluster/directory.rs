@@ -125,9 +125,9 @@ pub fn local_fabric() -> PathBuf {
     local().join(FABRIC)
 }
 
-/// A link to the tree in which the preloaded library describes that host's devices.
+/// The tree that describes that host's devices, whose directories are mounted in its `/sys`.
 pub fn local_sysfs() -> PathBuf {
-    local().join("sys-class")
+    local().join("sysfs")
 }
 
 /// A file that exists while a host is down.

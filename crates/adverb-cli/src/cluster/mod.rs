@@ -23,7 +23,7 @@ use std::process::{Command, ExitCode};
 use std::{env, iter};
 
 use adverb_nic::tally;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueHint, value_parser};
 use rustix::fs::Mode;
 use rustix::process::umask;
@@ -70,13 +70,14 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         !BUNDLE.unpack()?.iter().any(|library| library.starts_with(mounts::SHARED_MEMORY)),
         "the libraries are in /dev/shm, which hosts do not share; set XDG_CACHE_HOME"
     );
+    let devices = options.host()?.context("a cluster needs devices of its own")?;
     privileges::acquire()?;
     let (cluster, here) = (Cluster { layout }, on::working_directory()?);
     // Under `adverb test`, what the hosts do counts as the command's.
     let outer = tally::find(&arguments.options.config()?.fabric);
     init::run(
         || {
-            build(&cluster).map_err(privileges::explain)?;
+            build(&cluster, &devices).map_err(privileges::explain)?;
             let meter = outer.is_some().then(|| Meter::start(cluster.fabrics(), false));
             let both = meter.transpose()?.zip(outer);
             Ok(|| both.into_iter().for_each(|(meter, outer)| meter.add_to(&outer)))
@@ -102,20 +103,20 @@ fn search_path() -> Result<OsString> {
 }
 
 /// Makes the switch and the hosts, and leaves this process in the switch.
-fn build(cluster: &Cluster) -> Result<()> {
+fn build(cluster: &Cluster, devices: &adverb_linux::Host) -> Result<()> {
     let layout = cluster.layout;
     // Root's programs may become other users, who must still resolve names.
     let mask = umask(Mode::WGRP | Mode::WOTH);
     let own = Namespaces::create()?;
     mounts::prepare_machine()?;
     cluster.create()?;
-    mounts::prepare_shared(layout)?;
+    mounts::prepare_shared(layout, devices)?;
     let switch = Switch::create(layout)?;
     let mut hosts = Vec::new();
     for host in layout.hosts() {
         let namespaces = Namespaces::create()?;
         rustix::system::sethostname(host.to_string().as_bytes())?;
-        mounts::prepare_host(host)?;
+        mounts::prepare_host(host, devices)?;
         hosts.push(switch.plug_in(host, &namespaces)?);
         namespaces.keep(&directory::of_host(host))?;
         own.enter()?;

@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
+use adverb_linux::Host as Devices;
+use adverb_linux::sysfs;
 use anyhow::{Context, Result};
 use rustix::fs::statvfs;
 use rustix::mount::{self, MountFlags, MountPropagationFlags};
@@ -13,9 +15,9 @@ use super::layout::{Host, Layout};
 
 /// Each host has its own.
 pub const SHARED_MEMORY: &str = "/dev/shm";
-/// The directories of [`CLASSES`] in which Linux lists RDMA devices.
-pub const DEVICE_CLASSES: [&str; 2] = ["infiniband", "infiniband_verbs"];
-pub const CLASSES: &str = "/sys/class";
+/// The directories of sysfs that gain entries for the devices.
+const PARENTS: [&str; 4] =
+    ["/sys/class", "/sys/devices", "/sys/bus/pci/devices", "/sys/bus/pci/drivers"];
 
 /// Gives the switch its own `/proc` and `/dev/shm`. From here on no mount reaches the machine.
 pub fn prepare_machine() -> Result<()> {
@@ -26,7 +28,7 @@ pub fn prepare_machine() -> Result<()> {
 }
 
 /// Makes the changes that every host inherits.
-pub fn prepare_shared(layout: Layout) -> Result<()> {
+pub fn prepare_shared(layout: Layout, devices: &Devices) -> Result<()> {
     let known = fs::read("/etc/hosts").context("reading /etc/hosts")?;
     replace("/etc/hosts", Path::new(TOP), [layout.name_table().into(), known].concat())?;
     // A resolver outside the cluster knows none of its names, and would send packets for it.
@@ -39,17 +41,26 @@ pub fn prepare_shared(layout: Layout) -> Result<()> {
     if cache.is_dir() {
         mount_empty(cache)?;
     }
-    add_device_classes()
+    parents().try_for_each(|parent| make_room(parent, devices))
 }
 
-/// Gives the host that this process has just entered its `/dev/shm`, its name and its interfaces.
-pub fn prepare_host(host: Host) -> Result<()> {
+/// Gives the host that this process has just entered its `/dev/shm`, name, interfaces and devices.
+pub fn prepare_host(host: Host, devices: &Devices) -> Result<()> {
     std::env::set_current_dir(TOP)?;
     mount_empty(SHARED_MEMORY.as_ref())?;
     bind_directory(".".as_ref(), TOP.as_ref())?;
     bind_directory(&directory::of_host(host), &directory::local())?;
     if Path::new("/etc/hostname").exists() {
         replace("/etc/hostname", &directory::local(), format!("{host}\n"))?;
+    }
+    for parent in parents() {
+        let added = sysfs::additions(devices, parent.as_bytes());
+        for addition in added.iter().filter(|addition| addition.target.is_none()) {
+            let path = Path::new(parent).join(&addition.name);
+            let source = directory::local_sysfs().join(path.strip_prefix("/")?);
+            fs::create_dir_all(&source)?;
+            mount::mount_bind(&source, &path).with_context(|| format!("mounting {path:?}"))?;
+        }
     }
     // A sysfs shows the interfaces of whoever mounted it. Covering all of /sys would hide its cgroups.
     with_staging(|staging| {
@@ -60,20 +71,33 @@ pub fn prepare_host(host: Host) -> Result<()> {
     })
 }
 
-/// Nothing can be added to a sysfs, so this covers `/sys/class` with a copy.
-fn add_device_classes() -> Result<()> {
+/// A machine may have no PCI bus.
+fn parents() -> impl Iterator<Item = &'static str> {
+    PARENTS.into_iter().filter(|parent| rustix::fs::stat(*parent).is_ok())
+}
+
+/// Nothing can be added to a sysfs, so this covers `parent` with a copy that has the new entries.
+fn make_room(parent: &str, devices: &Devices) -> Result<()> {
     with_staging(|staging| {
         mount_empty(staging)?;
-        for class in fs::read_dir(CLASSES).with_context(|| format!("reading {CLASSES}"))? {
-            let (class, is_ours) = (class?, |name| DEVICE_CLASSES.iter().any(|it| name == **it));
-            if !is_ours(class.file_name()) && class.path().is_dir() {
-                bind_directory(&class.path(), &staging.join(class.file_name()))?;
+        for entry in fs::read_dir(parent).with_context(|| format!("reading {parent}"))? {
+            let entry = entry?;
+            let (kind, copy) = (entry.file_type()?, staging.join(entry.file_name()));
+            if sysfs::may_enter(entry.file_name().as_encoded_bytes()) {
+                continue;
+            } else if kind.is_symlink() {
+                symlink(entry.path().read_link()?, copy)?;
+            } else if kind.is_dir() {
+                bind_directory(&entry.path(), &copy)?;
             }
         }
-        for name in DEVICE_CLASSES {
-            symlink(directory::local_sysfs().join(name), staging.join(name))?;
+        for addition in sysfs::additions(devices, parent.as_bytes()) {
+            match addition.target {
+                Some(target) => symlink(target, staging.join(addition.name))?,
+                None => fs::create_dir(staging.join(addition.name))?,
+            }
         }
-        bind_directory(staging, CLASSES.as_ref())
+        bind_directory(staging, parent.as_ref())
     })
 }
 

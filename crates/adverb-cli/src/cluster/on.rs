@@ -3,9 +3,8 @@
 use std::ffi::{OsStr, OsString};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode, Stdio};
 use std::{env, fs};
 
 use adverb_nic::{Config, descent};
@@ -14,10 +13,9 @@ use clap::{Args, ValueHint};
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::directory::{self, Cluster};
-use super::mounts::{CLASSES, DEVICE_CLASSES};
 use crate::output::complain;
 use crate::program::locate;
-use crate::{run, sigpipe};
+use crate::{run, sigpipe, sysfs};
 
 /// The exit status of ssh when it cannot reach the host.
 pub const UNREACHABLE: u8 = 255;
@@ -57,9 +55,7 @@ pub(super) fn exec(cluster: &Cluster, host: &str, command: &mut Command) -> Resu
         return Ok(UNREACHABLE.into());
     }
     leave_fabric()?;
-    if !directory::local_sysfs().exists() {
-        show_devices();
-    }
+    show_devices(cluster);
     command.env(Config::FABRIC_VARIABLE, directory::local_fabric());
     Ok(run::exec(sigpipe::pass_on(command)))
 }
@@ -94,12 +90,18 @@ fn leave_fabric() -> Result<()> {
     Ok(())
 }
 
-/// Points the host's `/sys/class` at the preloaded library's tree, for programs that make raw calls.
-/// Where this process lacks that library, the next one to enter the host does it.
-fn show_devices() {
-    let tree = fs::canonicalize(Path::new(CLASSES).join(DEVICE_CLASSES[0])).unwrap_or_default();
-    if let Some(classes) = tree.parent().filter(|it| it.starts_with(directory::local_fabric())) {
-        // Another process may have been first.
-        let _ = symlink(classes, directory::local_sysfs());
+/// Has the host's `/sys` filled and kept fresh, for programs that make their own system calls.
+/// Where this process lacks the cluster's settings, the next one to enter the host does it.
+fn show_devices(cluster: &Cluster) {
+    let top = directory::local_sysfs();
+    if env::var_os(Config::NET_VARIABLE).is_none() || sysfs::is_kept(&top) {
+        return;
     }
+    // Together, the hosts' keepers wake at most 40 times a second.
+    let interval = 25 * cluster.hosts().count().max(4);
+    let mut keeper = Command::new(directory::programs().join("adverb"));
+    keeper.args(["sysfs", "--interval", &interval.to_string(), "--of-host"]).arg(top);
+    keeper.env(Config::FABRIC_VARIABLE, directory::local_fabric()).env_remove("LD_PRELOAD");
+    // It says for itself what went wrong, and the command can run all the same.
+    let _ = keeper.stdin(Stdio::null()).stdout(Stdio::null()).status();
 }

@@ -17,6 +17,7 @@ pub use self::descriptors::closing;
 use self::descriptors::{closing_from, closing_range, replacing};
 use self::privileges::{changing, entering, unsharing};
 use crate::edge::{self, Convention, Count, Next, set_errno};
+use crate::sysfs::duplicated;
 
 /// Defines each hook. Its body gets `next`, the function that it hides.
 macro_rules! hooks {
@@ -51,8 +52,9 @@ hooks! {
     closefrom(first: c_int) = |next| closing_from(first, next);
     close_range(first: c_uint, last: c_uint, flags: c_int) =
         |next| closing_range(first, last, flags, |first, last| next(first, last, flags));
-    dup2(fd: c_int, to: c_int) = |next| replacing(fd, to, || next(fd, to));
-    dup3(fd: c_int, to: c_int, flags: c_int) = |next| replacing(fd, to, || next(fd, to, flags));
+    dup2(fd: c_int, to: c_int) = |next| replacing(fd, to, || duplicated(fd, next(fd, to)));
+    dup3(fd: c_int, to: c_int, flags: c_int) =
+        |next| replacing(fd, to, || duplicated(fd, next(fd, to, flags)));
 
     setuid(user: uid_t) = |next| changing(|| next(user));
     seteuid(user: uid_t) = |next| changing(|| next(user));

@@ -25,15 +25,18 @@ impl Next {
 
     #[cold]
     fn look_up(&self) -> Option<NonNull<c_void>> {
+        // Before glibc 2.36, `dlsym` finds the oldest version of these, which behaves differently.
+        let version = match self.name.to_bytes() {
+            b"realpath" if cfg!(target_arch = "x86_64") => Some(c"GLIBC_2.3"),
+            b"nftw" | b"nftw64" if cfg!(target_arch = "x86_64") => Some(c"GLIBC_2.3.3"),
+            b"glob" | b"glob64" => Some(c"GLIBC_2.27"),
+            _ => None,
+        };
         let name = self.name.as_ptr();
         // SAFETY: the names are strings.
         let address = unsafe {
-            // Before glibc 2.36, `dlsym` finds an older `realpath`, which refuses a null buffer.
-            if cfg!(target_arch = "x86_64") && self.name == c"realpath" {
-                libc::dlvsym(libc::RTLD_NEXT, name, c"GLIBC_2.3".as_ptr())
-            } else {
-                libc::dlsym(libc::RTLD_NEXT, name)
-            }
+            let newer = version.map(|version| libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr()));
+            newer.filter(|it| !it.is_null()).unwrap_or_else(|| libc::dlsym(libc::RTLD_NEXT, name))
         };
         self.address.store(address, Relaxed);
         NonNull::new(address)

@@ -1,30 +1,59 @@
-//! The devices as programs see them under `/sys/class` and `/dev`.
+//! Stands in for the C library's functions that take a path or read a directory, so that programs
+//! see the tree of [`adverb_linux::sysfs`].
 //!
-//! The C library's path functions are [hooked](hooks). A path under one of three [roots] is sent
-//! to a [tree] of ordinary files that only this user can change, which is first brought up to date with
-//! the [view] of the devices. The kernel then does the rest: listing, links, descriptors, errors.
+//! Every program under `adverb run` calls these, for all its files. With any path but ours, a hook
+//! is as safe as the function behind it: in a signal handler, after a fork, or when cancelled.
 
-mod hooks;
-mod roots;
-mod tree;
-mod view;
+/// Defines hooks. Each body gets `next`, the function that it hides, and is `unsafe` code whose
+/// caller keeps that function's contract. The result is a [`Convention`](crate::edge::Convention).
+macro_rules! hooks {
+    ($($($name:ident)+: $parameters:tt -> $result:ty = |$next:ident| $body:expr;)+) => {
+        $($(hooks!(@define $name $parameters $result, $next, $body);)+)+
 
-use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+        /// Looks up all the functions as the library loads, because `dlsym` is not safe in a
+        /// signal handler and discards the message that `dlerror` holds.
+        #[used]
+        #[unsafe(link_section = ".init_array")]
+        static LOOK_UP_ALL: extern "C" fn() = {
+            extern "C" fn look_up_all() {
+                $($($name::NEXT.get();)+)+
+            }
+            look_up_all
+        };
+    };
+    (@define $name:ident ($($argument:ident: $type:ty),*) $result:ty, $next:ident, $body:expr) => {
+        mod $name {
+            use super::*;
+            use crate::edge::{Convention, Next};
 
-use adverb_families::Nics;
-use adverb_nic::Config;
-use adverb_verbs::Result;
+            pub static NEXT: Next = Next::new(concat!(stringify!($name), "\0"));
 
-use crate::devices;
+            type Output = <$result as Convention>::C;
+            type Function = unsafe extern "C-unwind" fn($($type),*) -> Output;
 
-/// Brings the tree up to date, and returns where `path`, which is under a root, lies in it.
-fn translate(path: &Path) -> Result<PathBuf> {
-    if Nics::from_env()?.is_host() {
-        return Ok(path.into());
-    }
-    let home = adverb_nic::private_path(&Config::from_env()?.fabric, "sysfs")?;
-    let tree = tree::refresh(&home, || view::of(devices::all()?, devices::models()?))?;
-    // Joining would discard the tree, and stripping the slash would drop a trailing one too.
-    Ok([tree.as_os_str(), path.as_os_str()].join(OsStr::new("")).into())
+            #[unsafe(export_name = stringify!($name))]
+            pub unsafe extern "C-unwind" fn hook($($argument: $type),*) -> Output {
+                let Some(next) = NEXT.get() else { return <$result>::failure(libc::ENOSYS) };
+                // SAFETY: the function has this signature, and the caller keeps its contract.
+                unsafe {
+                    let $next = std::mem::transmute::<*mut std::ffi::c_void, Function>(next.as_ptr());
+                    $body
+                }
+            }
+        }
+    };
 }
+
+mod bases;
+mod glob;
+mod listings;
+mod paths;
+mod redirect;
+mod table;
+
+pub use bases::duplicated;
+
+/// A pointer that is only passed on.
+type Opaque = *mut std::ffi::c_void;
+/// A C string.
+type Text = *const std::ffi::c_char;

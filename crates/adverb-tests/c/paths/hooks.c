@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <infiniband/verbs.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -13,6 +14,7 @@
 #include "case.h"
 
 #define DEVICE "/sys/class/infiniband/adverb0"
+#define FUNCTION "/sys/devices/pci00ad:10/00ad:10:00.0"
 #define NODE "/dev/infiniband/uverbs0"
 
 // UCX declares these itself, since no installed header does.
@@ -59,6 +61,48 @@ CASE(directories_list_and_resolve) {
     OK(strcmp(entries[2]->d_name, "adverb0"));
     char *through_verbs = MADE(realpath("/sys/class/infiniband_verbs/uverbs0/device", NULL));
     OK(strcmp(through_verbs, MADE(realpath(DEVICE "/device", NULL))));
+}
+
+CASE(paths_resolve_to_where_linux_has_them) {
+    char path[256];
+    OK(strcmp(MADE(realpath(DEVICE "/../..", NULL)), FUNCTION));
+    OK(strcmp(MADE(realpath(DEVICE "/device/subsystem/..", NULL)), "/sys/bus"));
+    OK(access("/sys/class/net/../infiniband/../net/lo", F_OK));
+    int classes = open("/sys/class", O_DIRECTORY);
+    OK(fchdir(openat(classes, "infiniband/adverb0/device", O_DIRECTORY)));
+    OK(strcmp(MADE(getcwd(path, sizeof path)), FUNCTION));
+    REFUSED(getcwd(path, strlen(FUNCTION)), ERANGE);
+    struct stat above, devices;
+    OK(fstatat(dup(open(".", O_DIRECTORY)), "../..", &above, 0));
+    OK(stat("/sys/devices", &devices));
+    CHECK(above.st_dev == devices.st_dev && above.st_ino == devices.st_ino);
+}
+
+static int count_named(DIR *directory, const char *name) {
+    int count = 0;
+    rewinddir(directory);
+    for (struct dirent *entry; (entry = readdir(directory));)
+        count += !strcmp(entry->d_name, name);
+    return count;
+}
+
+static int is_about_rdma(const struct dirent *entry) {
+    return !strncmp(entry->d_name, "infiniband", 10);
+}
+
+CASE(parents_list_ours_among_their_own) {
+    DIR *classes = MADE(fdopendir(open("/sys/class", O_DIRECTORY)));
+    CHECK_EQ(count_named(classes, "infiniband"), 1);
+    CHECK_EQ(count_named(classes, "infiniband_verbs"), 1);
+    CHECK_EQ(count_named(classes, "net"), 1);
+    OK(closedir(classes));
+    CHECK_EQ(count_named(MADE(opendir("/sys/bus/pci/devices")), "00ad:10:00.0"), 1);
+    struct dirent **entries;
+    CHECK_EQ(scandir("/dev", &entries, is_about_rdma, alphasort), 1);
+    glob_t found;
+    OK(glob("/sys/cl*/infini*/*/ports/*/state", 0, NULL, &found));
+    CHECK_EQ(found.gl_pathc, 1);
+    OK(strcmp(found.gl_pathv[0], DEVICE "/ports/1/state"));
 }
 
 CASE(a_devices_own_paths_lead_to_it) {

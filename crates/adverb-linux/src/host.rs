@@ -1,0 +1,73 @@
+//! The devices that a program has.
+
+use std::sync::Arc;
+
+use adverb_families::model::Nameplate;
+use adverb_families::{Nic, Nics};
+use adverb_nic::Config;
+use adverb_verbs::provider::Device;
+use adverb_verbs::{GidEntry, LinkLayer, Result};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
+
+/// A program's devices. Making one touches nothing.
+pub struct Host {
+    pub(crate) adapters: Vec<Adapter>,
+    pub(crate) config: Config,
+}
+
+/// One of them.
+pub(crate) struct Adapter {
+    /// Its place in the list, which is also the number of its `uverbs` node.
+    pub index: u8,
+    pub kind: Nic,
+    pub ports: u8,
+    pub device: Arc<dyn Device>,
+    /// Only a model has one.
+    pub nameplate: Option<Nameplate>,
+}
+
+impl Host {
+    /// There is none if the devices are the kernel's, which describes them itself.
+    pub fn new(nics: &Nics, config: Config) -> Result<Option<Self>> {
+        if nics.is_host() {
+            return Ok(None);
+        }
+        let adapter = |((kind, config), index): ((Nic, Config), u8)| {
+            let nameplate = kind.model(&config).map(|model| model.nameplate());
+            let (ports, device) = (config.ports, kind.devices(config)?.remove(0));
+            Ok(Adapter { index, kind, ports, device, nameplate })
+        };
+        let adapters = nics.configs(&config).into_iter().zip(0..).map(adapter);
+        Ok(Some(Self { adapters: adapters.collect::<Result<_>>()?, config }))
+    }
+}
+
+impl Adapter {
+    pub fn name(&self) -> &str {
+        &self.device.identity().name
+    }
+
+    /// A port's GID table.
+    pub fn gids(&self, port: u8) -> Result<Vec<Option<GidEntry>>> {
+        let entries = self.device.port(port)?.gid_table_len;
+        (0..entries).map(|index| self.device.gid(port, index)).collect()
+    }
+
+    /// The indexes of a port's network interfaces, the first GID's first.
+    pub fn interfaces(&self, port: u8) -> Result<Vec<u32>> {
+        const LOOPBACK: u32 = 1;
+        // InfiniBand's GIDs name no interface, but its connections are made through loopback.
+        if self.device.port(port)?.link_layer == LinkLayer::InfiniBand {
+            return Ok(vec![LOOPBACK]);
+        }
+        let named = self.gids(port)?.into_iter().flatten().map(|entry| entry.interface);
+        let mut interfaces = Vec::from_iter(named.filter(|&index| index != 0));
+        interfaces.dedup();
+        Ok(interfaces)
+    }
+}
+
+pub(crate) fn interface_name(index: u32) -> Option<String> {
+    let socket = socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    netdevice::index_to_name(socket.ok()?, index).ok()
+}
