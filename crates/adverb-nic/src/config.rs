@@ -7,6 +7,8 @@ use std::str::FromStr;
 
 use adverb_verbs::{Error, Result};
 
+use crate::GidLayout;
+
 /// The settings of the software NIC.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
@@ -29,8 +31,8 @@ pub struct Config {
     pub narrow_numbers: bool,
     /// Whether keys must be as short on a network as off it, which leaves them easier to guess.
     pub narrow_keys: bool,
-    /// Whether the port's first GID is the interface's main address, for a device that has only one.
-    pub one_gid: bool,
+    /// The layout of its GID tables on RoCE.
+    pub gids: GidLayout,
     /// Whether it copies registered memory by system call, so that unmapping that is an error and
     /// no crash, and lets no message wait for a receive.
     pub strict: bool,
@@ -191,7 +193,7 @@ impl Config {
             strict: false,
             narrow_numbers: false,
             narrow_keys: false,
-            one_gid: false,
+            gids: GidLayout::default(),
         }
     }
 }

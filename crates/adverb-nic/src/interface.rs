@@ -11,12 +11,9 @@ use adverb_wire::iwarp::Segment;
 use adverb_wire::roce::{Flow, OVERHEAD, SRD_OVERHEAD};
 use arc_swap::{ArcSwap, Guard};
 
+use crate::gid_table::{GidLayout, MAX_GIDS, is_link_local};
 use crate::sys::interfaces::{self, Entry, namespace};
 
-/// The most GIDs that an address vector can name.
-const MAX_GIDS: usize = 1 << 8;
-/// Programs read a table's length once, so it has room for addresses that come later.
-const LEAST_GIDS: usize = 16;
 const EMPTY: Gid = Gid([0; 16]);
 
 static KNOWN: Mutex<Vec<&Interface>> = Mutex::new(Vec::new());
@@ -25,8 +22,8 @@ static KNOWN: Mutex<Vec<&Interface>> = Mutex::new(Vec::new());
 pub struct Interface {
     pub name: String,
     pub index: u32,
-    /// Whether its GIDs are only its main address.
-    one_gid: bool,
+    /// That of its port's GID table.
+    layout: GidLayout,
     /// The network namespace that it is in, if that is known.
     namespace: Option<u32>,
     state: ArcSwap<State>,
@@ -39,19 +36,19 @@ pub struct State {
     pub has_carrier: bool,
     /// Its own MTU.
     packet_len: usize,
-    /// An address keeps its index for as long as the interface has it. Empty entries are zero.
+    /// Its addresses. Each keeps its place for as long as the interface has it, and a gap is zero.
     pub gids: Vec<Gid>,
     /// The addresses of all this host's interfaces.
     host: Vec<Gid>,
 }
 
 impl Interface {
-    pub fn find(name: &str, one_gid: bool) -> Result<&'static Self> {
+    pub fn find(name: &str, layout: GidLayout) -> Result<&'static Self> {
         with_known(|known| {
-            if let Some(&found) = known.iter().find(|it| it.name == name && it.one_gid == one_gid) {
+            if let Some(&found) = known.iter().find(|it| it.name == name && it.layout == layout) {
                 return Ok(found);
             }
-            let interface = &*Box::leak(Box::new(Self::look_up(name, one_gid)?));
+            let interface = &*Box::leak(Box::new(Self::look_up(name, layout)?));
             known.push(interface);
             Ok(interface)
         })
@@ -121,14 +118,10 @@ impl Interface {
         })
     }
 
-    /// Checks that a path starts at an address, and to another host, at one of the same family.
-    pub fn check_path(&self, path: &AddressVector) -> Result<()> {
+    /// Checks that a path from `source` to another host ends at an address of the same family.
+    pub fn check_path(&self, path: &AddressVector, source: Gid) -> Result<()> {
         let Some(route) = path.global else { return Ok(()) };
         let (to, index) = (route.destination, route.source_index);
-        let source = self.gid(index).ok_or_else(|| {
-            let name = &self.name;
-            Error::invalid(format!("grh.sgid_index is {index}, but {name} has no address there"))
-        })?;
         let unicast = !self.is_own(to) && !to.is_multicast() && !to.to_ip().is_unspecified();
         ensure!(
             !unicast || self.flow(path).is_some(),
@@ -156,11 +149,17 @@ impl Interface {
         Ok(())
     }
 
-    fn gid(&self, index: u8) -> Option<Gid> {
-        self.state().gids.get(usize::from(index)).copied().filter(|&gid| gid != EMPTY)
+    /// The address at this place among [its own](State::gids).
+    #[inline]
+    pub fn address(&self, place: usize) -> Option<Gid> {
+        self.state().gids.get(place).copied().filter(|&gid| gid != EMPTY)
     }
 
-    fn look_up(name: &str, one_gid: bool) -> Result<Self> {
+    fn gid(&self, index: u8) -> Option<Gid> {
+        self.address(self.layout.entry(index.into()).0)
+    }
+
+    fn look_up(name: &str, layout: GidLayout) -> Result<Self> {
         let all = interfaces::list()
             .map_err(|error| Error::system("listing network interfaces", error))?;
         let has_address = all.iter().any(|entry| entry.name == name && entry.address.is_some());
@@ -170,7 +169,7 @@ impl Interface {
         let least = least_packet_len();
         ensure!(mtu >= least, "the MTU of {name:?} is {mtu}; raise it to at least {least}");
         let (name, namespace, state) = (name.into(), namespace(), ArcSwap::default());
-        let interface = Self { name, index, one_gid, namespace, state };
+        let interface = Self { name, index, layout, namespace, state };
         interface.update(&all).map_err(|error| Error::system("reading an interface", error))?;
         Ok(interface)
     }
@@ -184,9 +183,9 @@ impl Interface {
         };
         let own = || all.iter().filter(|entry| entry.name == self.name && packet_len.is_some());
         let wanted = arrange(own().filter_map(|entry| entry.address).collect());
-        let gids = match self.one_gid {
-            true => vec![wanted.get(1).copied().unwrap_or(EMPTY); 2],
-            false => merge(&self.state().gids, &wanted),
+        let gids = match self.layout {
+            GidLayout::Single => vec![wanted.get(1).copied().unwrap_or(EMPTY); 2],
+            _ => merge(&self.state().gids, &wanted),
         };
         self.state.store(Arc::new(State {
             is_enabled: own().any(|entry| entry.is_enabled),
@@ -244,7 +243,7 @@ fn arrange(mut addresses: Vec<IpAddr>) -> Vec<Gid> {
 fn merge(old: &[Gid], wanted: &[Gid]) -> Vec<Gid> {
     let kept = |gid: &Gid| if wanted.contains(gid) { *gid } else { EMPTY };
     let mut table = Vec::from_iter(old.iter().map(kept));
-    table.resize(old.len().max(wanted.len()).max(LEAST_GIDS), EMPTY);
+    table.resize(GidLayout::Fitted.len(old.len().max(wanted.len())), EMPTY);
     let new = || wanted.iter().enumerate().filter(|(_, gid)| !old.contains(gid));
     for (index, &gid) in new() {
         if table[index] == EMPTY {
@@ -259,10 +258,6 @@ fn merge(old: &[Gid], wanted: &[Gid]) -> Vec<Gid> {
         }
     }
     table
-}
-
-fn is_link_local(address: IpAddr) -> bool {
-    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
 }
 
 #[cfg(test)]

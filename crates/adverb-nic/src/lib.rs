@@ -20,6 +20,7 @@ mod context;
 mod device;
 mod events;
 mod fabric;
+mod gid_table;
 mod host;
 pub mod inspect;
 mod interface;
@@ -37,6 +38,7 @@ mod sys;
 pub use config::{Config, Direct, Link, MAX_DEVICES, MAX_PORTS, PortCount, variable};
 #[doc(hidden)]
 pub use fabric::{descent, private_path, tally};
+pub use gid_table::GidLayout;
 pub use net::{Source, before_exit, may_exit};
 pub use runtime::heed_privileges;
 pub use soft::{Probe, SoftDevice, check_network, probe};

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use adverb_sys::kernel_copy::read_on_demand;
 use adverb_sys::span::Span;
 use adverb_verbs::{
-    AtomicScope, DeviceAttributes, DeviceCapabilities, Error, OnDemandOperations, OnDemandPaging,
-    Operations, QpAttributes, QpCapacities, QpType, RawPackets, Result, ensure,
+    AtomicScope, DeviceAttributes, DeviceCapabilities, Error, Moderation, OnDemandOperations,
+    OnDemandPaging, Operations, QpAttributes, QpCapacities, QpType, RawPackets, Result, ensure,
 };
 
 use crate::port::{GUID, device_guid};
@@ -24,6 +24,8 @@ pub const MAX_INLINE: u32 = 1024;
 /// NICs grant this much to a queue pair that asks for less, and some programs rely on it.
 const LEAST_INLINE: u32 = 64;
 pub const MAX_CQE: u32 = (1 << 22) - 1;
+/// As on a ConnectX.
+pub const MAX_MODERATION: Moderation = Moderation { count: u16::MAX, period: 0xfff };
 /// Regions and windows together.
 pub const MAX_KEYS: u32 = 1 << 18;
 /// Of each other kind of object.
@@ -70,8 +72,11 @@ pub fn read_timeout_floor() {
 /// What the device can do.
 pub fn device_attributes(config: &Config) -> DeviceAttributes {
     let (link, mut all) = (config.link, common_attributes(device_guid(config.index), config.ports));
+    all.on_demand = check_on_demand().ok().map(|()| on_demand(link));
     if link == Link::Iwarp {
-        all.capabilities -= DeviceCapabilities::XRC | DeviceCapabilities::RC_RNR_NAK_GEN;
+        all.capabilities -= DeviceCapabilities::XRC
+            | DeviceCapabilities::RC_RNR_NAK_GEN
+            | DeviceCapabilities::ATOMIC_WRITE;
         (all.atomics, all.max_ah) = (AtomicScope::None, 0);
         (all.max_multicast_groups, all.max_multicast_members) = (0, 0);
     }
@@ -95,16 +100,20 @@ fn common_attributes(guid: u64, ports: u8) -> DeviceAttributes {
         completion_vectors: 8,
         capabilities: DeviceCapabilities::BAD_QKEY_CNTR
             | DeviceCapabilities::CURR_QP_STATE_MOD
+            | DeviceCapabilities::PORT_ACTIVE_EVENT
             | DeviceCapabilities::SYS_IMAGE_GUID
             | DeviceCapabilities::RC_RNR_NAK_GEN
             | DeviceCapabilities::SRQ_RESIZE
             | DeviceCapabilities::MEM_WINDOW
             | DeviceCapabilities::MEM_WINDOW_TYPE_2B
-            | DeviceCapabilities::XRC,
+            | DeviceCapabilities::MEM_MGT_EXTENSIONS
+            | DeviceCapabilities::XRC
+            | DeviceCapabilities::ATOMIC_WRITE,
         atomics: AtomicScope::Global,
-        on_demand: check_on_demand().ok().map(|()| on_demand()),
+        on_demand: None,
         raw_packets: None,
         rate_limits: None,
+        max_moderation: MAX_MODERATION,
         clock_khz: 1_000_000,
         timestamp_mask: u64::MAX,
         ack_delay: 15,
@@ -140,10 +149,16 @@ pub fn check_on_demand() -> std::io::Result<()> {
     if read_on_demand(byte.address(), byte) { Ok(()) } else { Err(std::io::Error::last_os_error()) }
 }
 
-fn on_demand() -> OnDemandPaging {
-    let all = OnDemandOperations::all();
-    let uc = all - OnDemandOperations::READ - OnDemandOperations::ATOMIC;
-    OnDemandPaging { implicit: true, rc: all, uc, ud: uc - OnDemandOperations::WRITE, xrc: all }
+fn on_demand(link: Link) -> OnDemandPaging {
+    type Paged = OnDemandOperations;
+    let ud = Paged::SEND | Paged::RECV | Paged::SRQ_RECV;
+    let uc = ud | Paged::WRITE;
+    match link {
+        Link::Iwarp => {
+            OnDemandPaging { implicit: true, rc: uc | Paged::READ, ..Default::default() }
+        }
+        _ => OnDemandPaging { implicit: true, rc: Paged::all(), uc, ud, xrc: Paged::all() },
+    }
 }
 
 pub fn check_tso_header(kind: QpType, asked: u16) -> Result<()> {

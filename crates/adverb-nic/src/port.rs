@@ -7,6 +7,7 @@ use adverb_verbs::{
     Result, ensure,
 };
 
+use crate::gid_table::{self, Address, GidLayout};
 use crate::interface::Interface;
 use crate::{Config, Link, MAX_DEVICES, MAX_PORTS};
 
@@ -96,13 +97,14 @@ pub fn port_bits(config: &Config) -> u64 {
 pub struct DevicePort {
     pub id: PortId,
     pub link: Link,
+    pub layout: GidLayout,
     /// The way to other hosts, if there is one.
     pub interface: Option<&'static Interface>,
 }
 
 impl From<Link> for DevicePort {
     fn from(link: Link) -> Self {
-        Self { id: PortId::default(), link, interface: None }
+        Self { id: PortId::default(), link, layout: GidLayout::default(), interface: None }
     }
 }
 
@@ -128,9 +130,10 @@ impl DevicePort {
             config.name(),
             if ports == 1 { "only port 1".into() } else { format!("ports 1 to {ports}") }
         );
-        let find = |_| Interface::find(interface_name(config, number)?, config.one_gid);
+        let layout = if link == Link::Roce { config.gids } else { GidLayout::default() };
+        let find = |_| Interface::find(interface_name(config, number)?, layout);
         let interface = config.net.as_ref().map(find).transpose()?;
-        Ok(Self { id: PortId::new(index, number), link, interface })
+        Ok(Self { id: PortId::new(index, number), link, layout, interface })
     }
 
     /// Each port of a device.
@@ -171,41 +174,90 @@ impl DevicePort {
             // Four lanes of EDR: the fastest that every client knows.
             width: 2,
             speed: 32,
-            gid_table_len: self.gids().count() as u32,
+            gid_table_len: self.gid_table_len() as u32,
             pkey_table_len: 1,
             qkey_violations: 0,
         }
     }
 
-    /// Its table of GIDs, whose empty entries are zero.
-    pub fn gids(self) -> impl Iterator<Item = GidEntry> {
-        let kind = if self.link == Link::Roce { GidType::RoceV2 } else { GidType::Ib };
-        let (count, interface) = match (self.link, self.interface) {
-            (Link::Ib, _) => (1, 0),
-            (_, None) => (3, LOOPBACK_INTERFACE),
-            (_, Some(interface)) => (0, interface.index),
+    /// The length of its GID table, counting empty entries.
+    #[inline]
+    pub fn gid_table_len(self) -> usize {
+        match (self.link, self.interface) {
+            (Link::Ib, _) => 1,
+            (_, Some(interface)) => self.layout.len(interface.state().gids.len()),
+            (Link::Iwarp, None) => self.inner_addresses().count(),
+            (Link::Roce, None) => self.layout.len(self.inner_addresses().count()),
+        }
+    }
+
+    /// An entry of its GID table, unless that is empty.
+    #[inline]
+    pub fn gid(self, index: usize) -> Option<GidEntry> {
+        let (place, kind) = match self.link {
+            Link::Roce => self.layout.entry(index),
+            Link::Ib | Link::Iwarp => (index, GidType::Ib),
         };
-        let inner = self.id.inner_gids().take(count);
-        let outer = self.interface.into_iter().flat_map(|interface| interface.state().gids.clone());
-        inner.chain(outer).map(move |gid| GidEntry { gid, kind, interface })
+        let (gid, interface) = match self.interface {
+            Some(interface) => (interface.address(place)?, interface.index),
+            None => self.inner_addresses().nth(place)?,
+        };
+        // Linux gives an interface only to the GIDs of Ethernet ports.
+        let is_ethernet = self.link != Link::Ib && self.layout != GidLayout::Single;
+        Some(GidEntry { gid, kind, interface: if is_ethernet { interface } else { 0 } })
+    }
+
+    /// The index of `gid` in its table. Like Linux's connection manager, it prefers RoCE v2.
+    pub fn gid_index(self, gid: Gid) -> Option<u8> {
+        let is_wanted = |entry: GidEntry| entry.gid == gid && entry.kind != GidType::RoceV1;
+        let mut indices = (0..=u8::MAX).take(self.gid_table_len());
+        indices.find(|&index| self.gid(index.into()).is_some_and(is_wanted))
+    }
+
+    /// Whether the addresses of the host's interfaces are among its GIDs. Without `--net` they all
+    /// lead to the first port.
+    #[inline]
+    pub fn has_host_addresses(self) -> bool {
+        (self.id, self.link) == (PortId::default(), Link::Roce)
+            && self.interface.is_none()
+            && self.layout != GidLayout::Single
+    }
+
+    /// Its addresses where it has no interface.
+    #[inline]
+    fn inner_addresses(self) -> impl Iterator<Item = Address> {
+        let own = self.id.inner_gids().take(if self.link == Link::Ib { 1 } else { usize::MAX });
+        let host = if self.has_host_addresses() { gid_table::host_addresses() } else { &[] };
+        own.map(|gid| (gid, LOOPBACK_INTERFACE)).chain(host.iter().copied())
     }
 
     /// Checks that an address vector is one that this port can send along.
     pub fn check_path(self, path: &AddressVector) -> Result<()> {
         self.attributes().check_path(path)?;
-        self.interface.map_or(Ok(()), |interface| interface.check_path(path))
+        let Some(index) = path.global.map(|route| route.source_index) else { return Ok(()) };
+        let source = self.gid(index.into()).ok_or_else(|| {
+            let reason = format!(
+                "grh.sgid_index is {index}, but that entry of port {}'s GID table is empty; \
+                 `ibv_devinfo -v` lists the others",
+                path.port
+            );
+            Error::new(libc::ENODATA, reason)
+        })?;
+        self.interface.map_or(Ok(()), |interface| interface.check_path(path, source.gid))
     }
 
     /// The port on this host that `path` leads to, out of those whose bits are `present`. As on a
     /// real network, a path that leads nowhere is accepted, and what is sent along it is lost.
     ///
-    /// The `others` are those of [`others_on_network`](Self::others_on_network).
+    /// The `others` are those of [`others_on_network`](Self::others_on_network). `is_on_host` tells
+    /// the addresses of each network namespace on the fabric.
     #[inline]
     pub fn destination(
         self,
         path: &AddressVector,
         present: u64,
         others: &[Self],
+        is_on_host: impl FnOnce(Gid) -> bool,
     ) -> Result<PortId, String> {
         let is_present = |id: &PortId| present & id.bit() != 0;
         if self.link == Link::Ib {
@@ -219,7 +271,7 @@ impl DevicePort {
             return Ok(self.id);
         }
         let found = match self.interface {
-            None => PortId::with_gid(gid),
+            None => PortId::with_gid(gid).or_else(|| is_on_host(gid).then(PortId::default)),
             Some(interface) => {
                 let other = others.iter().find(|other| other.has_gid(gid));
                 other.map(|other| other.id).or(interface.is_own(gid).then_some(self.id))
@@ -231,7 +283,7 @@ impl DevicePort {
     pub fn has_gid(self, gid: Gid) -> bool {
         match self.interface {
             Some(interface) => interface.has_gid(gid),
-            None => self.gids().any(|entry| entry.gid == gid),
+            None => self.inner_addresses().any(|(own, _)| own == gid),
         }
     }
 }
@@ -256,6 +308,21 @@ fn interface_name(config: &Config, number: u8) -> Result<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_table_of_two_versions_lists_each_address_twice() {
+        let config =
+            Config { link: Link::Roce, gids: GidLayout::V1AndV2(255), ..Config::default() };
+        let port = DevicePort::new(&Config { index: 1, ..config }, 1).unwrap();
+        let (link_local, ipv4) = (Gid::link_local(GUID + 4), IpAddr::from([127, 1, 0, 1]).into());
+        let table = (0..port.gid_table_len()).map_while(|index| port.gid(index));
+        let (v1, v2) = (GidType::RoceV1, GidType::RoceV2);
+        assert_eq!(
+            Vec::from_iter(table.map(|entry| (entry.gid, entry.kind))),
+            [(link_local, v1), (link_local, v2), (ipv4, v1), (ipv4, v2)]
+        );
+        assert_eq!(port.gid_index(ipv4), Some(3));
+    }
 
     #[test]
     fn each_inner_gid_names_one_port() {

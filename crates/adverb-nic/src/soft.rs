@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use adverb_sys::tally::Count;
 use adverb_verbs::{
-    DeviceAttributes, Gid, GidEntry, Identity, PortAttributes, PortCounters, PortState, Result,
+    DeviceAttributes, GidEntry, Identity, PortAttributes, PortCounters, PortState, Result,
     Transport, cm, ensure, provider,
 };
 
@@ -98,9 +98,9 @@ impl provider::Device for SoftDevice {
 
     fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
         let profile = DevicePort::new(&self.config, port)?;
-        let entries = profile.attributes().gid_table_len;
+        let (index, entries) = (index as usize, profile.gid_table_len());
         ensure!(index < entries, "there is no GID index {index}; the port has {entries} GIDs");
-        Ok(profile.gids().nth(index as usize).filter(|entry| entry.gid != Gid::default()))
+        Ok(profile.gid(index))
     }
 
     fn pkey(&self, port: u8, index: u16) -> Result<u16> {

@@ -81,8 +81,8 @@ fn each_host_has_its_own_name_network_and_memory() {
 #[test]
 fn each_port_has_a_network_of_its_own() {
     let script = r#"
-        for port in adverb0:1 mlx5_0:2; do
-            pingpong="ibv_rc_pingpong -c -g 1 -n 50 -s 4000 -d ${port%:*} -i ${port#*:}"
+        for port in 'adverb0 -i 1 -g 1' 'mlx5_0 -i 2 -g 3'; do
+            pingpong="ibv_rc_pingpong -c -n 50 -s 4000 -d $port"
             adverb on node2 $pingpong >/dev/null &
             wait_for listens node2 18515
             $pingpong node2 | grep -o 'remote.*' | grep -o '::ffff:.*'; wait $!

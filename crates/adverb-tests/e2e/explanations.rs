@@ -54,7 +54,7 @@ fn refusals_name_the_limit_or_the_rule() {
     says(
         "no_grh",
         &["ibv_modify_qp: QP *: port 1 is Ethernet and needs a GRH: set is_global to 1, grh.dgid \
-           to the peer's GID and grh.sgid_index to an index below 3"],
+           to the peer's GID and grh.sgid_index to an index below *"],
     );
 }
 

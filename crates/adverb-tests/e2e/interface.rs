@@ -13,6 +13,14 @@ fn a_drivers_waits_behave_alike() {
 }
 
 #[test]
+fn mlx5_moderates_events_under_each_driver() {
+    for driver in crate::families::DRIVERS {
+        let sandbox = Sandbox::with(&format!("--nic mlx5 --driver {driver}"));
+        sandbox.install(compile("interface")).run("interface moderation/*").succeeds();
+    }
+}
+
+#[test]
 fn a_mistake_is_explained_once_unless_the_user_asks_for_quiet() {
     let sandbox = Sandbox::new();
     sandbox.install(compile("interface"));

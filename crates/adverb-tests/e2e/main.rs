@@ -2,7 +2,8 @@
 //!
 //! Each topic is a module, and all share one binary, so that they are linked once.
 
-pub mod harness;
+pub mod gids;
+mod harness;
 
 mod aligned;
 mod bench;

@@ -21,7 +21,7 @@ fn each_link_has_its_own_view_in_one_fabric() {
     };
     assert_eq!(read("ib", "cat link_layer lid; ls gid_attrs/ndevs"), "InfiniBand\n0x1\n");
     assert_eq!(
-        read("roce", "cat link_layer lid gids/1 gid_attrs/*/1; ls ../../device/net"),
+        read("roce", "cat link_layer lid gids/1 gid_attrs/*/1; ls ../../device/net | grep -x lo"),
         "Ethernet\n0x0\n0000:0000:0000:0000:0000:ffff:7f00:0001\nlo\nRoCE v2\nlo\n"
     );
 }

@@ -22,6 +22,8 @@ pub const CHANGE_ACCESS: u32 = 1 << 2;
 pub const CQ_TIMESTAMPS: u32 = 1 << 0;
 /// Among the flags of a completion queue: an overrun is no error.
 pub const CQ_IGNORES_OVERRUN: u32 = 1 << 1;
+/// Among the changes to a completion queue: its moderation.
+pub const CQ_MODERATE: u32 = 1 << 0;
 /// Among the flags of a queue pair: it is spared its own multicast.
 pub const QP_BLOCKS_OWN_MULTICAST: u32 = 1 << 1;
 /// The type of an XRC shared receive queue.
@@ -82,6 +84,7 @@ commands! {
     CreateCq = 18, "creating a CQ" -> CqCreated;
     CreateCqEx = EXTENDED | 18, "creating a CQ" -> CqCreatedEx;
     ResizeCq = 19, "resizing a CQ" -> CqResized;
+    ModifyCq = EXTENDED | 57, "moderating a CQ" -> ();
     DestroyCq = 20, "destroying a CQ" -> CqDestroyed;
     PollCq = 21, "polling a CQ" -> [u32; 2];
     ArmCq = 23, "arming a CQ" -> ();
@@ -134,10 +137,14 @@ layouts! {
     /// Asks for all the attributes, and the driver's.
     QueryDeviceEx[8] { comp_mask: u32, reserved: u32 }
     /// The answer to [`QueryDeviceEx`], up to the last field in use here.
-    DeviceEx[256] {
+    DeviceEx[288] {
         base: Device, comp_mask: u32, length: u32, on_demand: [u64; 3], timestamp_mask: u64,
-        clock_khz: u64, capabilities: u64, steering: Steering,
+        clock_khz: u64, capabilities: u64, steering: Steering, tag_matching: [u32; 6],
+        max_moderation_count: u16, max_moderation_period: u16, reserved: u32,
     }
+
+    /// An entry of a GID table.
+    GidEntry[32] { gid: [u8; 16], index: u32, port: u32, kind: u32, interface: u32 }
 
     /// Asks for a port's attributes.
     QueryPort[8] { port: u8, reserved: [u8; 7] }
@@ -195,6 +202,8 @@ layouts! {
     ResizeCq[8] { handle: u32, capacity: u32 }
     /// The answer to [`ResizeCq`].
     CqResized[8] { capacity: u32, reserved: u32 }
+    /// Sets a completion queue's moderation, if `mask` is [`CQ_MODERATE`].
+    ModifyCq[16] { handle: u32, mask: u32, count: u16, period: u16, reserved: u32 }
     /// Polls a completion queue through the kernel, and is answered with a count, then CQEs.
     PollCq[8] { handle: u32, limit: u32 }
     /// Arms a completion queue that has no doorbell.

@@ -2,8 +2,8 @@
 
 use adverb_verbs::{
     Access, AddressVector, AsyncEvent, AtomicScope, DeviceAttributes, DeviceCapabilities, Error,
-    EventKind, Gid, GlobalRoute, Lid, LinkLayer, Mtu, PortAttributes, PortState, Psn, QKey,
-    QpAttributes, QpCapacities, QpMask, QpNumber, QpState, Result, Subject, Token,
+    EventKind, Gid, GlobalRoute, Lid, LinkLayer, Moderation, Mtu, PortAttributes, PortState, Psn,
+    QKey, QpAttributes, QpCapacities, QpMask, QpNumber, QpState, Result, Subject, Token,
 };
 
 use crate::abi;
@@ -31,6 +31,7 @@ impl From<&abi::DeviceEx> for DeviceAttributes {
             clock_khz: device.clock_khz,
             timestamp_mask: device.timestamp_mask,
             raw_packets: device.steering.decode(),
+            max_moderation: Moderation { count: device.max_moderation_count, period: device.max_moderation_period },
             ..Self::default()
         }
     }
@@ -50,6 +51,8 @@ impl From<&DeviceAttributes> for abi::DeviceEx {
             length: size_of::<Self>() as u32,
             capabilities: device.capabilities.bits(),
             steering: device.raw_packets.map(Into::into).unwrap_or_default(),
+            max_moderation_count: device.max_moderation.count,
+            max_moderation_period: device.max_moderation.period,
             ..Self::default()
         )
     }

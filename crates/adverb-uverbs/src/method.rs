@@ -137,6 +137,14 @@ macro_rules! methods {
 methods! {
     /// What [`DeregisterRegion`](crate::abi::DeregisterRegion) does.
     DestroyRegion = (7, 1), 0, "deregistering memory" { Named handle: u32 }
+    /// Lists the GIDs of every port, each as a [`GidEntry`](crate::abi::GidEntry) in `size` bytes.
+    QueryGidTable = (0, 5), 0, "listing GIDs" {
+        Given size: u64, Given flags: Option<u32>, Answer entries: Vec<u8>, Answer count: u64,
+    }
+    /// Reads one of those.
+    QueryGid = (0, 6), 0, "querying a GID" {
+        Given port: u32, Given index: u32, Given flags: Option<u32>, Answer entry: Vec<u8>,
+    }
     /// Registers part of a dma-buf.
     RegisterDmaBuf = (7, 4), 0, "registering a file descriptor" {
         Made handle: u32, Named pd: u32, Given offset: u64, Given length: u64, Given iova: u64,

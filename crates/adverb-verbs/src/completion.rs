@@ -187,6 +187,23 @@ pub struct CqSpec {
     pub ignore_overrun: bool,
 }
 
+/// How an armed completion queue holds back its event, so that one stands for several completions.
+/// The event comes at whichever limit is reached first. If either is zero, it comes at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Moderation {
+    /// The completions to wait for.
+    pub count: u16,
+    /// The microseconds to wait after the first.
+    pub period: u16,
+}
+
+impl Moderation {
+    /// Whether it delays any event.
+    pub fn is_on(self) -> bool {
+        self.count > 1 && self.period != 0
+    }
+}
+
 /// Which completion raises the next event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Notify {

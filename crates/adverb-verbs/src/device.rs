@@ -2,7 +2,7 @@
 
 use bitflags::bitflags;
 
-use crate::{AddressVector, Lid, RawPackets, Result, ensure};
+use crate::{AddressVector, Lid, Moderation, RawPackets, Result, ensure};
 
 /// What is known of a device before it is opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +35,8 @@ bitflags! {
         const BAD_QKEY_CNTR = 1 << 2;
         /// A modification may state the queue pair's current state.
         const CURR_QP_STATE_MOD = 1 << 7;
+        /// It raises an event when a port becomes active.
+        const PORT_ACTIVE_EVENT = 1 << 10;
         /// It reports a system image GUID.
         const SYS_IMAGE_GUID = 1 << 11;
         /// Its responder sends receiver-not-ready NAKs.
@@ -53,6 +55,8 @@ bitflags! {
         const RAW_IP_CSUM = 1 << 26;
         /// Flow rules.
         const MANAGED_FLOW_STEERING = 1 << 29;
+        /// Atomic writes.
+        const ATOMIC_WRITE = 1 << 40;
         // A device may report any other bit of the ABI.
         const _ = !0;
     }
@@ -72,6 +76,8 @@ bitflags! {
         const ATOMIC = 1 << 4;
         /// Receiving into it through a shared receive queue.
         const SRQ_RECV = 1 << 5;
+        /// Atomic writes.
+        const ATOMIC_WRITE = 1 << 7;
     }
 }
 
@@ -144,6 +150,8 @@ pub struct DeviceAttributes {
     pub raw_packets: Option<RawPackets>,
     /// Its support for rate limits.
     pub rate_limits: Option<RateLimits>,
+    /// The most that it can moderate a completion queue's events.
+    pub max_moderation: Moderation,
     /// The rate of the clock that stamps completions, in kHz.
     pub clock_khz: u64,
     /// The valid bits of a completion's timestamp.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bitflags::bitflags;
 
-use crate::{DeviceMemoryId, Key, PdId, RegionId, Result, WindowId, ensure};
+use crate::{DeviceMemoryId, Error, Key, PdId, RegionId, Result, WindowId, ensure};
 
 bitflags! {
     /// What a region, a window or a queue pair permits. Local reads are always permitted.
@@ -41,6 +41,8 @@ impl Access {
     pub const REMOTE_CHANGE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_ATOMIC);
     /// Bits that the ABI lets a device ignore, whether or not it knows them.
     const OPTIONAL: Self = Self::from_bits_retain(0x3ff << 20);
+    /// The rights to flush it, which no device here grants.
+    const FLUSH: Self = Self::from_bits_retain(0b11 << 8);
 }
 
 /// An open file that holds memory, such as an `OwnedFd`.
@@ -120,8 +122,11 @@ impl RegionSpec {
     /// Checks the rules that hold on every device.
     pub fn check(&self) -> Result<()> {
         let Self { access, length, .. } = *self;
-        let unknown = access.difference(Access::all() | Access::OPTIONAL);
+        let unknown = access.difference(Access::all() | Access::OPTIONAL | Access::FLUSH);
         ensure!(unknown.is_empty(), "the access flags {unknown} are unknown");
+        if access.intersects(Access::FLUSH) {
+            return Err(Error::unsupported("flushing regions"));
+        }
         let changing = access & Access::REMOTE_CHANGE;
         ensure!(
             changing.is_empty() || access.contains(Access::LOCAL_WRITE),

@@ -15,10 +15,10 @@ use std::sync::Arc;
 use crate::{
     AddressVector, AhId, AsyncEvent, Batch, ChannelId, Completion, CqId, CqSpec, DeviceAttributes,
     DeviceMemoryId, Error, EventsDelivered, Failure, FlowId, FlowRule, Gid, GidEntry, Identity,
-    Key, Lid, Notify, PdId, PortAttributes, PortCounters, PostError, QpAttributes, QpCapacities,
-    QpMask, QpNumber, QpSpec, RecvRequest, Region, RegionId, RegionSpec, Result, RssSpec,
-    SendRequest, Sge, SrqAttributes, SrqId, SrqNumber, SrqSpec, TableId, Token, Window, WindowId,
-    WindowType, XrcdId, XrcdSpec, seam,
+    Key, Lid, Moderation, Notify, PdId, PortAttributes, PortCounters, PostError, QpAttributes,
+    QpCapacities, QpMask, QpNumber, QpSpec, RecvRequest, Region, RegionId, RegionSpec, Result,
+    RssSpec, SendRequest, Sge, SrqAttributes, SrqId, SrqNumber, SrqSpec, TableId, Token, Window,
+    WindowId, WindowType, XrcdId, XrcdSpec, seam,
 };
 
 /// An RDMA device. Describing it costs little, and needs no open context.
@@ -244,6 +244,11 @@ pub trait CompletionQueue: Any + Send + Sync {
 
     /// Asks for one event when a matching completion is next added.
     fn arm(&self, notify: Notify) -> Result<()>;
+
+    /// Sets how its events are held back.
+    fn moderate(&self, _moderation: Moderation) -> Result<()> {
+        Err(Error::unsupported("CQ moderation"))
+    }
 
     /// Makes it hold at least `capacity` CQEs, keeping those that it has.
     fn resize(&self, _capacity: u32) -> Result<()> {

@@ -11,10 +11,15 @@ declare! {
     const IBV_CQ_INIT_ATTR_MASK_PD: u32 = 1 << 1;
     const IBV_CREATE_CQ_ATTR_SINGLE_THREADED: u32 = 1 << 0;
     const IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN: u32 = 1 << 1;
+    const IBV_CQ_ATTR_MODERATE: u32 = 1 << 0;
     const IBV_WC_STANDARD_FLAGS: u64 = 0x7f;
     const IBV_WC_EX_WITH_COMPLETION_TIMESTAMP: u64 = 1 << 7;
     const IBV_WC_EX_WITH_FLOW_TAG: u64 = 1 << 9;
     const IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK: u64 = 1 << 11;
+
+    struct ibv_moderate_cq { cq_count: u16, cq_period: u16 }
+
+    struct ibv_modify_cq_attr { attr_mask: u32, moderate: ibv_moderate_cq }
 
     struct ibv_wc {
         wr_id: u64,

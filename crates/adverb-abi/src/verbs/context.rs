@@ -76,7 +76,7 @@ declare! {
             slot!(*mut ibv_context, *mut ibv_parent_domain_init_attr => *mut ibv_pd),
         dealloc_td: slot!(*mut ibv_td => c_int),
         alloc_td: slot!(*mut ibv_context, *mut ibv_td_init_attr => *mut ibv_td),
-        modify_cq: Unused,
+        modify_cq: slot!(*mut ibv_cq, *mut ibv_modify_cq_attr => c_int),
         post_srq_ops: Unused,
         destroy_rwq_ind_table: slot!(*mut ibv_rwq_ind_table => c_int),
         create_rwq_ind_table:

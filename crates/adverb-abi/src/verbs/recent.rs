@@ -6,6 +6,7 @@ use std::ffi::{c_int, c_void};
 pub enum ibv_buf {}
 
 declare! {
+    const IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC: u32 = 1 << 2;
     const IBV_REG_MR_MASK_IOVA: u64 = 1 << 0;
     const IBV_REG_MR_MASK_ADDR: u64 = 1 << 1;
     const IBV_REG_MR_MASK_FD: u64 = 1 << 2;

@@ -7,7 +7,7 @@ use adverb_sys::lock::Lock;
 use adverb_uverbs::dma::Peek;
 use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::CompletionQueue;
-use adverb_verbs::{Completion, CqId, CqSpec, EventsDelivered, Notify, Result};
+use adverb_verbs::{Completion, CqId, CqSpec, EventsDelivered, Moderation, Notify, Result};
 
 use super::context::Cqs;
 use super::events::Listeners;
@@ -142,6 +142,12 @@ impl<D: Driver> CompletionQueue for DriverCq<D> {
     fn arm(&self, notify: Notify) -> Result<()> {
         let channel = self.object.channel()?;
         self.reader.lock().arm(channel, self.id(), notify)
+    }
+
+    fn moderate(&self, Moderation { count, period }: Moderation) -> Result<()> {
+        D::EXTRAS.check(Extras::MODERATION, true)?;
+        let (handle, mask) = (self.object.handle, abi::CQ_MODERATE);
+        self.object.channel()?.call(&abi::ModifyCq { handle, mask, count, period, reserved: 0 })
     }
 
     fn resize(&self, capacity: u32) -> Result<()> {

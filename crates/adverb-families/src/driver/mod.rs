@@ -62,6 +62,8 @@ bitflags! {
         const XRC = 1 << 4;
         /// Raw packet queue pairs, flow rules and RSS.
         const RAW_PACKETS = 1 << 5;
+        /// A completion queue can hold back its events.
+        const MODERATION = 1 << 6;
     }
 }
 

@@ -8,13 +8,16 @@ use adverb_sys::fork::Generation;
 use adverb_sys::lock::Lock;
 use adverb_sys::worker::Worker;
 use adverb_uverbs::abi::{self, Command};
-use adverb_uverbs::method::{self, DestroyRegion, Invocation, Method, RegisterDmaBuf};
+use adverb_uverbs::method::{
+    self, DestroyRegion, Invocation, Method, QueryGid, QueryGidTable, RegisterDmaBuf,
+};
 use adverb_uverbs::{Call, Channel, Queue, readiness};
 use adverb_verbs::provider::{CompletionChannel, Device};
 use adverb_verbs::{Error, RegionId, Result, Status, ensure};
 use slab::Slab;
 
 use super::commands::{Commands, answer};
+use super::gids;
 use super::interrupts::{self, EventFiles, Next, Waker};
 use super::machine::Machine;
 use super::regions::Regions;
@@ -131,6 +134,11 @@ impl<H: Hardware> Channel for Model<H> {
 
     unsafe fn invoke(&self, invocation: &mut Invocation<'_>) -> Result<()> {
         self.generation.check()?;
+        match invocation.numbers() {
+            QueryGid::NUMBERS => return invocation.answer(|it| gids::query(&self.device, it)),
+            QueryGidTable::NUMBERS => return invocation.answer(|it| gids::list(&self.device, it)),
+            _ => {}
+        }
         let mut machine = self.machine.lock();
         let is_own = H::Driver::NUMBER == Some(invocation.driver());
         let machine = machine.as_mut().filter(|_| is_own).ok_or_else(method::unknown)?;

@@ -7,9 +7,9 @@ use adverb_uverbs::abi::{self, Command, Extensible};
 use adverb_uverbs::steering::*;
 use adverb_uverbs::{Call, Queue, copy_prefix};
 use adverb_verbs::{
-    AddressVector, AhId, CqId, CqSpec, DeviceCapabilities, Error, FlowId, Gid, Lid, Operations,
-    PdId, QpAttributes, QpMask, QpSpec, QpState, QpType, RegionId, Result, RssSpec, SrqSpec,
-    TableId, Token, WindowId, WindowType, XrcdId, XrcdSpec, ensure,
+    AddressVector, AhId, CqId, CqSpec, DeviceCapabilities, Error, FlowId, Gid, Lid, Moderation,
+    Operations, PdId, QpAttributes, QpMask, QpSpec, QpState, QpType, RegionId, Result, RssSpec,
+    SrqSpec, TableId, Token, WindowId, WindowType, XrcdId, XrcdSpec, ensure,
 };
 use slab::Slab;
 use zerocopy::IntoBytes;
@@ -73,6 +73,7 @@ impl<H: Hardware> Commands<'_, H> {
             CreateCq(request, call) => self.create_cq(&request.extend(0), call),
             CreateCqEx(request, call) => self.create_cq(&request, call).map(|base| abi::CqCreatedEx { base, comp_mask: 0, length: CQ_CREATED }),
             ResizeCq(request, call) => self.resize_cq(&request, call),
+            ModifyCq(request, _) => self.modify_cq(&request),
             DestroyCq(request, _) => self.destroy_cq(request.handle),
             PollCq(request, _) => find(&mut self.0.cqs, request.handle, "CQ")?.ring.polled().map(|()| [0; 2]),
             CreateSrq(request, call) => self.create_srq(&request, None, call),
@@ -149,6 +150,7 @@ impl<H: Hardware> Commands<'_, H> {
             nic,
             armed: None,
             has_new_cqes: false,
+            is_moderated: false,
             events: QueueEvents::new(request.token, channel),
         });
         Ok(abi::CqCreated { handle: handle as u32, capacity })
@@ -165,6 +167,22 @@ impl<H: Hardware> Commands<'_, H> {
         // The ring has moved. If the NIC holds too much to shrink, it keeps its size.
         let _ = cq.nic.resize(backing);
         Ok(abi::CqResized { capacity: cq.ring.capacity(), reserved: 0 })
+    }
+
+    fn modify_cq(&mut self, request: &abi::ModifyCq) -> Result<()> {
+        let abi::ModifyCq { handle, mask, count, period, reserved } = *request;
+        ensure!(mask != 0 && reserved == 0, "a change to a CQ needs a mask, and no reserved bits");
+        if mask != abi::CQ_MODERATE {
+            return Err(Error::unsupported("this change to a CQ"));
+        }
+        let (cq, moderation) = (find(&mut self.0.cqs, handle, "CQ")?, Moderation { count, period });
+        H::Driver::EXTRAS.check(Extras::MODERATION, true)?;
+        cq.nic.moderate(moderation)?;
+        // An event that the NIC held is released under the old setting.
+        cq.is_moderated = true;
+        self.0.process_armed();
+        self.0.cqs[handle as usize].is_moderated = moderation.is_on();
+        Ok(())
     }
 
     fn destroy_cq(&mut self, handle: u32) -> Result<abi::CqDestroyed> {

@@ -7,8 +7,8 @@ use adverb_nic::{Config, SoftDevice};
 use adverb_uverbs::Channel;
 use adverb_verbs::provider::{Context, Device};
 use adverb_verbs::{
-    DeviceAttributes, Error, GidEntry, GidType, Identity, LinkLayer, PortAttributes, PortCounters,
-    Result, Transport, cm, ensure,
+    DeviceAttributes, Error, GidEntry, Identity, Moderation, PortAttributes, PortCounters, Result,
+    Transport, cm,
 };
 
 use super::channel::Model;
@@ -92,6 +92,9 @@ impl<H: Hardware> Device for ModelDevice<H> {
         if !H::Driver::EXTRAS.contains(Extras::TIMESTAMPS) {
             (nic.clock_khz, nic.timestamp_mask) = (0, 0);
         }
+        if !H::Driver::EXTRAS.contains(Extras::MODERATION) {
+            nic.max_moderation = Moderation::default();
+        }
         nic.raw_packets.take_if(|_| !H::Driver::EXTRAS.contains(Extras::RAW_PACKETS));
         Ok(DeviceAttributes {
             firmware: H::Driver::firmware(H::firmware()),
@@ -106,14 +109,7 @@ impl<H: Hardware> Device for ModelDevice<H> {
     }
 
     fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
-        let PortAttributes { gid_table_len, link_layer, .. } = self.port(port)?;
-        ensure!(index < gid_table_len, "there is no GID {index}; port {port} has {gid_table_len}");
-        let entry = self.nic.gid(port, index)?;
-        // Linux gives a type and an interface only to the GIDs of Ethernet ports.
-        Ok(match link_layer {
-            LinkLayer::Ethernet => entry,
-            _ => entry.map(|entry| GidEntry { kind: GidType::Ib, interface: 0, ..entry }),
-        })
+        self.nic.gid(port, index)
     }
 
     fn pkey(&self, port: u8, index: u16) -> Result<u16> {

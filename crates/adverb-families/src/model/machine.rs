@@ -75,6 +75,8 @@ pub(super) struct Cq<H: Hardware> {
     pub(super) armed: Option<Notify>,
     /// Whether a CQE has been written since its last event. Older ones raise no second event.
     pub(super) has_new_cqes: bool,
+    /// Whether the NIC decides when its event is due.
+    pub(super) is_moderated: bool,
     pub(super) events: QueueEvents,
 }
 
@@ -166,10 +168,13 @@ impl<H: Hardware> Machine<H> {
             match cq.armed {
                 // Only the NIC knows whether a completion was solicited.
                 Some(Notify::Solicited) => cq.announce(&mut self.event_files),
+                Some(Notify::Next) if cq.is_moderated && cq.has_new_cqes => {
+                    cq.announce(&mut self.event_files);
+                }
                 // That was the answer to an earlier arming.
                 Some(Notify::Next) => {
                     cq.arm(Notify::Next);
-                    self.report(handle as usize);
+                    self.report_cqes(handle as usize, true);
                 }
                 None => {}
             }
@@ -291,7 +296,14 @@ impl<H: Hardware> Machine<H> {
         }
     }
 
+    #[inline]
     pub(super) fn report(&mut self, handle: usize) {
+        self.report_cqes(handle, false);
+    }
+
+    /// The NIC raises no event for a completion that came before its arming. So where it
+    /// `is_newly_armed`, what is found raises one at once, even under moderation.
+    fn report_cqes(&mut self, handle: usize, mut is_newly_armed: bool) {
         if !self.unannounced.is_empty() {
             self.fetch_unannounced();
         }
@@ -300,7 +312,7 @@ impl<H: Hardware> Machine<H> {
         if let Some(arming) = cq.ring.take_arming() {
             // Arming comes first, so that no completion falls between the poll and it.
             cq.arm(arming.notify);
-            (due, self.was_armed) = (arming.due && cq.has_new_cqes, true);
+            (due, self.was_armed, is_newly_armed) = (arming.due && cq.has_new_cqes, true, true);
         }
         let room = cq.ring.room() as usize;
         // The NIC reports an overrun by an event, as hardware does.
@@ -313,7 +325,9 @@ impl<H: Hardware> Machine<H> {
         });
         let has_written = matches!(written, Ok(1..));
         cq.has_new_cqes |= has_written;
-        if due || has_written && cq.armed == Some(Notify::Next) {
+        if due
+            || has_written && cq.armed == Some(Notify::Next) && (is_newly_armed || !cq.is_moderated)
+        {
             cq.announce(&mut self.event_files);
         }
     }

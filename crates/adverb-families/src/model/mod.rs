@@ -7,6 +7,7 @@
 mod channel;
 mod commands;
 mod device;
+mod gids;
 mod interrupts;
 mod machine;
 mod memory;

@@ -8,8 +8,8 @@ use adverb_verbs::provider::{CompletionQueue, QueuePair, SharedReceiveQueue};
 use adverb_verbs::seam::{self, ShortMessageSink, Start, Work};
 use adverb_verbs::{
     AddressVector, Batch, Completion, CqId, Error, EventsDelivered, Failure, FlowId, FlowRule, Gid,
-    Lid, Notify, PostError, QpAttributes, QpCapacities, QpMask, QpNumber, QpState, RecvRequest,
-    Result, SendRequest, SrqAttributes, SrqId, SrqNumber, ensure,
+    Lid, Moderation, Notify, PostError, QpAttributes, QpCapacities, QpMask, QpNumber, QpState,
+    RecvRequest, Result, SendRequest, SrqAttributes, SrqId, SrqNumber, ensure,
 };
 
 use super::backlog::Backlog;
@@ -248,6 +248,10 @@ impl CompletionQueue for Cq {
     fn arm(&self, notify: Notify) -> Result<()> {
         self.session.plan.call(Verb::ReqNotifyCq)?;
         self.device.arm(notify)
+    }
+
+    fn moderate(&self, moderation: Moderation) -> Result<()> {
+        self.device.moderate(moderation)
     }
 
     fn resize(&self, capacity: u32) -> Result<()> {

@@ -25,14 +25,14 @@ pub struct PortAddress {
 impl PortAddress {
     /// That of a port of this host, when it serves `address`.
     pub fn local(nic_port: DevicePort, address: Address) -> Self {
-        let (DevicePort { id, link, interface }, host) = (nic_port, address.host());
+        let (DevicePort { id, link, interface, .. }, host) = (nic_port, address.host());
         let gid = match (link, interface, address) {
             (Link::Ib, ..) | (_, None, Address::Ib { .. }) => Gid::link_local(id.guid()),
+            _ if nic_port.has_gid(host) => host,
             (_, None, _) if host.to_ip().is_ipv6() && id == PortId::default() => {
                 IpAddr::from(Ipv6Addr::LOCALHOST).into()
             }
             (_, None, _) => IpAddr::from(id.loopback()).into(),
-            (_, Some(interface), _) if interface.has_gid(host) => host,
             (_, Some(interface), _) => interface.source_like(host).unwrap_or(interface.main_gid()),
         };
         Self { link, lid: nic_port.attributes().lid.0, gid }
@@ -125,7 +125,7 @@ fn global_route(
     destination: Gid,
     traffic_class: u8,
 ) -> GlobalRoute {
-    let source_index = nic_port.gids().position(|entry| entry.gid == source).unwrap_or(0) as u8;
+    let source_index = nic_port.gid_index(source).unwrap_or(0);
     GlobalRoute { destination, source_index, flow_label: 0, hop_limit: HOP_LIMIT, traffic_class }
 }
 

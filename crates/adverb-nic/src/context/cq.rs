@@ -7,13 +7,16 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use adverb_sys::clock::clock;
 use adverb_verbs::provider::{CompletionChannel, CompletionQueue, EventSource};
 use adverb_verbs::seam::{self, CompletionChannel as _};
-use adverb_verbs::{ChannelId, Completion, CqId, EventsDelivered, Notify, Result, Token};
+use adverb_verbs::{
+    ChannelId, Completion, CqId, EventsDelivered, Moderation, Notify, Result, Token,
+};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::thread::sched_yield;
 
 use super::Handle;
 use crate::device::{self, Member, ShardId};
 use crate::host::{Host, Pace, progress, progress_mode};
+use crate::objects::moderator::Moderator;
 use crate::shard::Locked;
 
 /// After this many looks at a ring in vain, what the program waits for may itself be waiting for a processor.
@@ -111,6 +114,15 @@ impl CompletionQueue for Queue {
         shard.objects.cqs.get_mut(self.handle.owner, self.handle.id)?.arm(notify);
         shard.each_host(progress_mode::expect_sleep);
         self.channel.as_ref().inspect(|channel| channel.note_armed(home));
+        Ok(())
+    }
+
+    fn moderate(&self, moderation: Moderation) -> Result<()> {
+        let mut shard = self.shard()?.1;
+        shard.objects.cqs.get(self.handle.owner, self.handle.id)?;
+        let activity = shard.first_host().mode.activity.clone();
+        let moderator = Moderator::new(moderation, Box::new(move |time| activity.wake_by(time)))?;
+        shard.objects.moderate(self.handle.id, moderator);
         Ok(())
     }
 

@@ -19,13 +19,13 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::io::ErrorKind;
 use std::num::NonZeroU32;
-use std::sync::Arc;
 use std::sync::atomic::{self, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use adverb_sys::fork::PrivateFd;
 use adverb_sys::own_files::OwnFiles;
 use adverb_sys::part::Part;
-use adverb_verbs::{Error, Result};
+use adverb_verbs::{Error, Gid, Result};
 use serde::{Deserialize, Serialize};
 
 use self::board::{Counters, SLOTS, Seat};
@@ -76,6 +76,8 @@ pub struct Fabric {
     /// The network namespace in which it joined.
     pub namespace: Namespace,
     pub listener: PrivateFd,
+    /// Those that [`Self::has_address`] has found, so that a datagram reads no file.
+    known_addresses: Mutex<BTreeSet<Gid>>,
     _own_files: Arc<OwnFiles>,
 }
 
@@ -103,7 +105,8 @@ impl Fabric {
         board.occupy(id)?;
         let listener = socket::listen(&directory, &socket::name(&board, id))
             .map_err(|error| Error::system(format_args!("listening in {directory}"), error))?;
-        Ok(Self { id, directory, board, claims, namespace, listener, _own_files })
+        let known_addresses = Mutex::default();
+        Ok(Self { id, directory, board, claims, namespace, listener, known_addresses, _own_files })
     }
 
     /// Takes consecutive slots, one for each of `ports`, from those below `end`.
@@ -146,6 +149,17 @@ impl Fabric {
         let ids = self.board.living().map(|seat| seat.namespace.load(Ordering::Acquire));
         let others = BTreeSet::from_iter(ids.filter(|id| ![0, self.namespace.id].contains(id)));
         others.into_iter().map(|id| Namespace::open(&self.directory, &self.board, id))
+    }
+
+    /// Whether any network namespace has published `address`.
+    #[cold]
+    pub fn has_address(&self, address: Gid) -> bool {
+        let mut known = self.known_addresses.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_in = |namespace: &Namespace| namespace.has_address(address) == Ok(true);
+        let is_published =
+            || is_in(&self.namespace) || self.other_namespaces().flatten().any(|it| is_in(&it));
+        known.contains(&address)
+            || address != Gid::default() && is_published() && known.insert(address)
     }
 
     /// No route is known while a port is down.

@@ -2,7 +2,7 @@
 
 use adverb_sys::clock::clock;
 use adverb_sys::span::Span;
-use adverb_verbs::{CompletionFlags, QKey, QpNumber, RouteHeader, SendFlags};
+use adverb_verbs::{CompletionFlags, GidType, QKey, QpNumber, RouteHeader, SendFlags};
 use adverb_wire::roce::service_level;
 
 use super::choice::Way;
@@ -120,16 +120,16 @@ impl Datagram {
         let (request, path) = (qp.sq.next(), qp.sq.path(qp.sq.sent()));
         request.check_length(port.mtu().bytes())?;
         let (total, (destination, qkey)) = (request.length as u32, request.recipient());
+        let source = path.global.and_then(|route| port.gid(route.source_index.into()));
+        // RoCE v1 has InfiniBand's own header, whatever the addresses.
+        let is_udp = port.link == Link::Roce && source.is_none_or(|it| it.kind != GidType::RoceV1);
         let header = path.global.map(|route| {
-            let source = port
-                .gids()
-                .nth(route.source_index.into())
-                .map(|entry| entry.gid)
-                .unwrap_or_default();
-            RouteHeader::new(source, &route).to_bytes(total as usize, port.link == Link::Roce)
+            let source = source.map(|entry| entry.gid).unwrap_or_default();
+            RouteHeader::new(source, &route).to_bytes(total as usize, is_udp)
         });
         let level = match (port.link, path.global) {
-            (Link::Roce, Some(route)) => service_level(route.destination),
+            (Link::Roce, Some(route)) if is_udp => service_level(route.destination),
+            (Link::Roce, Some(_)) => 0,
             _ => path.service_level,
         };
         let mut frame = Frame {

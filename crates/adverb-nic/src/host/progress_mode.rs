@@ -78,6 +78,14 @@ impl Activity {
         self.links.poller().wake();
     }
 
+    /// Has the service thread look by `deadline`, even while the program polls. The caller has the
+    /// shard's lock.
+    pub fn wake_by(&self, deadline: u64) {
+        if deadline < self.deadline.fetch_min(deadline, Ordering::Relaxed) {
+            self.links.poller().wake();
+        }
+    }
+
     pub fn deadline(&self) -> u64 {
         self.deadline.load(Ordering::Relaxed)
     }
@@ -157,6 +165,7 @@ pub fn serve(host: &mut Host<'_>) -> bool {
 pub fn expire(host: &mut Host<'_>, now: u64) {
     host.mode.activity.deadline.store(u64::MAX, Ordering::Relaxed);
     retry::expire(host, now);
+    host.objects.expire(now);
     network::run(host, |network, cx| network.expire(cx, now));
 }
 

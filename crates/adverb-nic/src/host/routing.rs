@@ -28,7 +28,8 @@ use crate::port::PortId;
 #[inline]
 pub fn destination(host: &Host<'_>, path: &AddressVector) -> Result<PortId, String> {
     let Setup { port, other_ports, fabric, .. } = host.setup;
-    port.destination(path, fabric.board.ports_present(port.link), other_ports)
+    let present = fabric.board.ports_present(port.link);
+    port.destination(path, present, other_ports, |gid| fabric.has_address(gid))
 }
 
 /// The peer that has a QP number on `port`, or `None` if no live process has the number.

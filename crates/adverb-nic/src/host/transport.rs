@@ -89,7 +89,7 @@ impl Setup {
             return 0;
         }
         let other = self.other_ports.iter().find(|other| other.id == from);
-        let first = other.and_then(|other| other.gids().next());
+        let first = other.and_then(|other| other.gid(0));
         net::host_number(first.map_or(Gid::link_local(from.guid()), |entry| entry.gid))
     }
 }

@@ -11,6 +11,7 @@ use adverb_verbs::{
 };
 
 use super::fifo::Fifo;
+use super::moderator::Moderator;
 use super::notifier::Notifier;
 use super::qp::QpIndex;
 use crate::events::{EventQueue, Publisher};
@@ -26,6 +27,7 @@ pub struct Cq {
     ignore_overrun: bool,
     overrun: bool,
     armed: Option<Notify>,
+    moderator: Option<Box<Moderator>>,
     channel: Option<Channel>,
     notifier: Notifier,
 }
@@ -94,6 +96,7 @@ impl Cq {
             ignore_overrun: spec.ignore_overrun,
             overrun: false,
             armed: None,
+            moderator: None,
             channel: spec.channel.zip(channel).map(|(id, queue)| Channel {
                 id,
                 events: Publisher::new(queue),
@@ -149,6 +152,22 @@ impl Cq {
         self.armed = self.armed.max(Some(notify));
     }
 
+    /// An event that was being held is raised now.
+    pub(super) fn moderate(&mut self, moderator: Option<Moderator>) {
+        let old = std::mem::replace(&mut self.moderator, moderator.map(Box::new));
+        if old.is_some_and(|old| old.holds_event()) {
+            self.announce();
+        }
+    }
+
+    /// Raises an event that has been held until `now`. Returns whether it is moderated.
+    pub(super) fn expire(&mut self, now: u64) -> bool {
+        if self.moderator.as_mut().is_some_and(|moderator| moderator.expire(now)) {
+            self.announce();
+        }
+        self.moderator.is_some()
+    }
+
     pub fn resize(&mut self, capacity: u32) -> Result<()> {
         let (granted, held) = (grant_capacity(capacity)?, self.len());
         ensure!(capacity as usize >= held, "the CQ holds {held} completions, more than {capacity}");
@@ -175,7 +194,7 @@ impl Cq {
         if let Some(notify) = self.armed
             && (notify == Notify::Next || solicited || entry.completion.status != Status::Success)
         {
-            self.announce();
+            self.count_towards_event();
         }
         true
     }
@@ -208,6 +227,13 @@ impl Cq {
     fn skip_purged(&mut self) {
         while self.entries.pop_if(|entry| entry.frees == Slots::PURGED).is_some() {
             self.purged -= 1;
+        }
+    }
+
+    #[inline(never)]
+    fn count_towards_event(&mut self) {
+        if self.moderator.as_mut().is_none_or(|moderator| moderator.count()) {
+            self.announce();
         }
     }
 

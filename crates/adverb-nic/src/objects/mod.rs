@@ -8,6 +8,7 @@ pub mod cq;
 pub mod fifo;
 pub mod grant;
 pub mod keys;
+pub mod moderator;
 pub mod notifier;
 pub mod numbers;
 pub mod place;
@@ -21,7 +22,7 @@ pub mod steering;
 pub mod table;
 pub mod xrc;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::atomic;
 
 use adverb_sys::clock::clock;
@@ -30,6 +31,7 @@ use adverb_verbs::{CqId, Failure, QpNumber, SrqId};
 use self::address_handles::AddressHandles;
 use self::cq::Cq;
 use self::keys::{KeyIndex, Keys};
+use self::moderator::Moderator;
 use self::qp::Qp;
 use self::receive_queue::ReceiveQueue;
 use self::revocation::Revocation;
@@ -45,6 +47,8 @@ pub struct Objects {
     pub keys: Keys,
     pub ahs: AddressHandles,
     pub cqs: Store<CqId, Cq>,
+    /// The handles of those that are moderated, and perhaps of some that were.
+    moderated: BTreeSet<u32>,
     /// Shared receive queues, and each queue pair's own.
     pub receive_queues: Store<SrqId, ReceiveQueue>,
     /// Only a device's first shard has any rules.
@@ -76,6 +80,7 @@ impl Objects {
             keys,
             ahs,
             cqs,
+            moderated: BTreeSet::new(),
             receive_queues,
             steering,
             overrun,
@@ -92,10 +97,21 @@ impl Objects {
         }
     }
 
+    pub fn moderate(&mut self, cq: CqId, moderator: Option<Moderator>) {
+        self.cqs[cq].moderate(moderator);
+        self.moderated.insert(cq.0);
+    }
+
+    /// Raises the completion events that have been held until `now`.
+    pub fn expire(&mut self, now: u64) {
+        self.moderated.retain(|&id| self.cqs.find_mut(CqId(id)).is_some_and(|cq| cq.expire(now)));
+    }
+
     /// Takes the queues of another shard, which is not the first.
     pub fn absorb(&mut self, other: &mut Self) {
         self.revocation.absorb(&mut other.revocation);
         self.cqs.absorb(&mut other.cqs);
+        self.moderated.append(&mut other.moderated);
         self.receive_queues.absorb(&mut other.receive_queues);
     }
 

@@ -3,13 +3,20 @@
 use adverb_sys::room::Room;
 use adverb_sys::span::Span;
 use adverb_verbs::{
-    AddressVector, Destination, Error, Failure, Operation, Operations, PdId, QKey, QpCapacities,
-    QpNumber, QpType, Refusal, Result, Segmentation, SendFlags, SendRequest, Sge, Status,
+    AddressVector, Destination, Error, Failure, Key, Operation, Operations, PdId, QKey,
+    QpCapacities, QpNumber, QpType, Refusal, RemoteAddress, Result, Segmentation, SendFlags,
+    SendRequest, Sge, Status,
 };
 use zerocopy::FromZeros;
 
 use super::grant::AccessError;
 use super::keys::Keys;
+
+/// UCX's fence after a put reads from this place, and ignores the bytes. UCX has a real key for that
+/// only through a ConnectX's firmware; elsewhere it sends its own mark for "no key", which names no
+/// region here either. The read goes as an empty one, which needs no key and orders as well.
+const UCX_FLUSH: RemoteAddress = RemoteAddress { address: 0, key: Key(0xff) };
+const UCX_FLUSH_LENGTH: u64 = 8;
 
 /// A ring of WQEs, and the rules for when the next may start.
 ///
@@ -205,6 +212,9 @@ impl SendQueue {
         stored.destination = request.destination;
         match request.operation {
             Operation::Send => stored.operation = Operation::Send,
+            Operation::Read(UCX_FLUSH) if length == UCX_FLUSH_LENGTH => {
+                (stored.operation, stored.length, stored.sge_count) = (request.operation, 0, 0);
+            }
             _ => {
                 stored.operation = request.operation;
                 if let Operation::Tso(cut) = &request.operation {

@@ -167,6 +167,9 @@ impl Core {
         for port in DevicePort::all(config)? {
             let watched = self.lock_interfaces().add(&device, port, self.links.poller());
             watched.map_err(|error| Error::system("watching the network's interfaces", error))?;
+            if port.has_host_addresses() {
+                self.publish_addresses();
+            }
         }
         devices.push(device.clone());
         Ok(device)

@@ -151,6 +151,7 @@ fn extended_table(context: ibv_context) -> verbs_context {
         alloc_parent_domain: Some(ibv_alloc_parent_domain),
         dealloc_td: Some(ibv_dealloc_td),
         alloc_td: Some(ibv_alloc_td),
+        modify_cq: Some(ibv_modify_cq),
         destroy_rwq_ind_table: Some(ibv_destroy_rwq_ind_table),
         create_rwq_ind_table: Some(ibv_create_rwq_ind_table),
         destroy_wq: Some(ibv_destroy_wq),

@@ -85,3 +85,21 @@ CASE(port_speed) {
     CHECK_EQ(speed, 1000);
     CHECK_EQ(query_speed(e->context, 256 + PORT, &speed), EINVAL);
 }
+
+CASE(recent_flags) {
+    enum { ALLOW_CC_UNPROTECTED_ALLOC = 1 << 2, FLUSH_GLOBAL = 1 << 8 };
+    struct end *e = opened();
+    struct ibv_parent_domain_init_attr init = {.pd = e->pd,
+                                               .comp_mask = ALLOW_CC_UNPROTECTED_ALLOC};
+    OK(ibv_dealloc_pd(MADE(ibv_alloc_parent_domain(e->context, &init))));
+    REFUSED(ibv_reg_mr(e->pd, e->buffer, LENGTH, FLUSH_GLOBAL), EOPNOTSUPP);
+}
+
+// Only the read that UCX makes is spared its key.
+PAIR_CASE(fence_of_ucx) {
+    struct end *e = connected();
+    ON(REQUESTER) {
+        perform(e, READ, .remote = 0, .rkey = 0xff, .length = 8);
+        expect_failure(e, IBV_WC_REM_ACCESS_ERR, READ, .remote = 0, .rkey = 0xff, .length = 9);
+    }
+}

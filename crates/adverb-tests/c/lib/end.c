@@ -5,12 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-// RoCE devices list a link-local GID first, but the one with an IPv4 address is the one to use.
+// RoCE devices list a link-local GID first, but the one to use is RoCE v2 with an IPv4 address.
 static void choose_gid(struct end *e) {
     for (int index = 0; is_roce(e) && index < e->port.gid_tbl_len; index++) {
-        struct in6_addr gid;
-        if (!ibv_query_gid(e->context, e->options.port, index, (union ibv_gid *)&gid) &&
-            IN6_IS_ADDR_V4MAPPED(&gid)) {
+        struct ibv_gid_entry entry;
+        if (!ibv_query_gid_ex(e->context, e->options.port, index, &entry, 0) &&
+            entry.gid_type != IBV_GID_TYPE_ROCE_V1 && IN6_IS_ADDR_V4MAPPED(entry.gid.raw)) {
             e->gid_index = index;
             break;
         }

@@ -41,7 +41,7 @@ CASE(addresses_come_and_go) {
     expect_event(e, IBV_EVENT_GID_CHANGE);
     CHECK_EQ(index_of(e, "::ffff:192.0.2.9"), -1);
     CHECK_EQ(ibv_query_gid_ex(e->context, PORT, 3, &(struct ibv_gid_entry){0}, 0), ENODATA);
-    REFUSED(ibv_create_ah(e->pd, &path), EINVAL);
+    REFUSED(ibv_create_ah(e->pd, &path), ENODATA);
 }
 
 CASE(the_mtu_leaves_96_bytes_for_headers) {

@@ -66,11 +66,11 @@ fn the_drivers_talk_to_each_other_and_to_other_devices(release: Release) {
     exchange(
         release,
         &[
-            ([RUST, STOCK], "ibv_rc_pingpong -g 1 -c -e"),
-            ([STOCK, RUST], "ibv_ud_pingpong -g 1 -c"),
-            ([RUST, STOCK], "ibv_srq_pingpong -g 1 -c"),
-            ([RUST, SOFT], "ibv_ud_pingpong -g 1 -c -e"),
-            ([SOFT, STOCK], "ibv_rc_pingpong -g 1 -c"),
+            ([RUST, STOCK], "ibv_rc_pingpong -g IPV4 -c -e"),
+            ([STOCK, RUST], "ibv_ud_pingpong -g IPV4 -c"),
+            ([RUST, STOCK], "ibv_srq_pingpong -g IPV4 -c"),
+            ([RUST, SOFT], "ibv_ud_pingpong -g IPV4 -c -e"),
+            ([SOFT, STOCK], "ibv_rc_pingpong -g IPV4 -c"),
             ([RUST, STOCK], "ib_write_lat -F -I 96 -s 96"),
             ([STOCK, RUST], "ib_read_bw -F"),
             ([STOCK, RUST], "ib_atomic_bw -F"),

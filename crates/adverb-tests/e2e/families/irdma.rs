@@ -47,14 +47,14 @@ fn the_drivers_talk_to_each_other_and_to_other_devices(release: Release) {
     exchange(
         release,
         &[
-            ([RUST, STOCK], "ibv_rc_pingpong -g 1 -c"),
-            ([STOCK, RUST], "ibv_ud_pingpong -g 1 -c -e"),
+            ([RUST, STOCK], "ibv_rc_pingpong -g IPV4 -c"),
+            ([STOCK, RUST], "ibv_ud_pingpong -g IPV4 -c -e"),
             ([RUST, STOCK], "ib_write_lat -F -I 101 -s 101"),
             ([STOCK, RUST], "ib_read_bw -F"),
-            ([RUST, "--link roce"], "ibv_rc_pingpong -g 1 -c -e"),
-            (["--link roce", STOCK], "ibv_ud_pingpong -g 1 -c"),
-            ([RUST, "--nic bnxt_re"], "ibv_ud_pingpong -g 1 -c"),
-            (["--nic qedr", RUST], "ibv_rc_pingpong -g 1 -c"),
+            ([RUST, "--link roce"], "ibv_rc_pingpong -g IPV4 -c -e"),
+            (["--link roce", STOCK], "ibv_ud_pingpong -g IPV4 -c"),
+            ([RUST, "--nic bnxt_re"], "ibv_ud_pingpong -g IPV4 -c"),
+            (["--nic qedr", RUST], "ibv_rc_pingpong -g IPV4 -c"),
         ],
     );
 }

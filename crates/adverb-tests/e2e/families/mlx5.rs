@@ -90,9 +90,9 @@ fn the_drivers_talk_to_each_other_and_to_other_devices(release: Release) {
             ([STOCK, RUST], "ib_send_bw -F -c XRC"),
             ([RUST, STOCK], "ib_send_lat -F -c XRC"),
             ([RUST, ""], "ibv_ud_pingpong -c"),
-            ([&rust_roce, "--nic irdma"], "ibv_ud_pingpong -g 1 -c"),
-            (["--nic bnxt_re", &stock_roce], "ibv_ud_pingpong -g 1 -c"),
-            ([&rust_roce, "--nic qedr"], "ibv_rc_pingpong -g 1 -c"),
+            ([&rust_roce, "--nic irdma"], "ibv_ud_pingpong -g IPV4 -c"),
+            (["--nic bnxt_re", &stock_roce], "ibv_ud_pingpong -g IPV4 -c"),
+            ([&rust_roce, "--nic qedr"], "ibv_rc_pingpong -g IPV4 -c"),
         ],
     );
 }

@@ -36,13 +36,13 @@ fn the_drivers_talk_to_each_other_and_to_other_devices(release: Release) {
     exchange(
         release,
         &[
-            ([RUST, STOCK], "ibv_rc_pingpong -g 1 -c -e"),
-            ([STOCK, RUST], "ibv_srq_pingpong -g 1 -c"),
+            ([RUST, STOCK], "ibv_rc_pingpong -g IPV4 -c -e"),
+            ([STOCK, RUST], "ibv_srq_pingpong -g IPV4 -c"),
             ([RUST, STOCK], "ib_write_lat -F -I 256 -s 256"),
             ([STOCK, RUST], "ib_read_bw -F"),
             ([RUST, STOCK], "ib_atomic_bw -F"),
-            ([RUST, "--link roce"], "ibv_rc_pingpong -g 1 -c"),
-            ([RUST, "--nic bnxt_re"], "ibv_srq_pingpong -g 1 -c"),
+            ([RUST, "--link roce"], "ibv_rc_pingpong -g IPV4 -c"),
+            ([RUST, "--nic bnxt_re"], "ibv_srq_pingpong -g IPV4 -c"),
         ],
     );
 }

@@ -17,9 +17,13 @@ impl Sandbox {
 
     /// Runs a pingpong or perftest between a server and a client that each have their own options.
     /// A stock driver is that of `release`.
+    ///
+    /// `IPV4` in the command stands for the index of each side's RoCE v2 GID of IPv4.
     pub fn exchange(&self, release: Release, sides: [&str; 2], command: &str) {
         let port = Port::free();
         let [server, client] = sides.map(|options| {
+            let has_v1 = ["mlx5", "bnxt_re", "qedr"].iter().any(|nic| options.contains(nic));
+            let command = command.replace("IPV4", if has_v1 { "3" } else { "1" });
             let job = self.run_with(options, &format!("{command} -n 200 -p {port}"));
             if options.contains("stock") {
                 job.env("LD_LIBRARY_PATH", release.libraries())
@@ -42,10 +46,7 @@ impl Sandbox {
 
     /// Runs `ucx_perftest`, held to these transports, and checks that UCX has no complaint.
     pub fn ucx_perftest(&self, transports: &str, options: &str) {
-        // UCX 1.22 needs this here and on Soft-RoCE, as `docs/recipes.md` explains. 1.13 lacks it.
-        let fence = "UCX_FENCE_MODE=weak UCX_WARN_UNUSED_ENV_VARS=n";
-        let outputs =
-            self.both_sides(&format!("env {fence} UCX_TLS={transports} ucx_perftest {options}"));
+        let outputs = self.both_sides(&format!("env UCX_TLS={transports} ucx_perftest {options}"));
         outputs[1].assert_prints("Final:");
         for output in outputs {
             assert!(!output.stdout.contains("UCX  "), "UCX logged a warning or an error");

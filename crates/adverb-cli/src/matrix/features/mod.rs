@@ -39,6 +39,7 @@ const FEATURES: &[Row<bool>] = &[
     ("SRQs", Probe::has_srqs),
     ("Resizing an SRQ", |it| it.device.capabilities.contains(DeviceCapabilities::SRQ_RESIZE)),
     ("Resizing a CQ", |it| it.context.create_cq(&CQ).unwrap().resize(1024).is_ok()),
+    ("CQ moderation", |it| it.context.create_cq(&CQ).unwrap().moderate(Default::default()).is_ok()),
     ("Timestamps", |it| it.context.create_cq(&CqSpec { timestamps: true, ..CQ }).is_ok()),
     ("Windows of type 1", |it| it.context.alloc_window(it.pd, WindowType::Type1).is_ok()),
     ("Windows of type 2", |it| it.context.alloc_window(it.pd, WindowType::Type2).is_ok()),

@@ -4,7 +4,7 @@ mod completions;
 mod pages;
 mod wqes;
 
-use adverb_nic::{Config, Link, setting};
+use adverb_nic::{Config, GidLayout, Link, setting};
 use adverb_uverbs::Call;
 use adverb_uverbs::dma::{Register, page_size};
 use adverb_uverbs::method::Invocation;
@@ -79,7 +79,7 @@ impl Hardware for BnxtReHardware {
 
     /// A doorbell has 20 bits for a QP's number, and stock drivers report 16 of a sender's.
     fn configure(config: Config) -> Config {
-        Config { link: Link::Roce, narrow_numbers: true, ..config }
+        Config { link: Link::Roce, gids: GidLayout::V1AndV2(256), narrow_numbers: true, ..config }
     }
 
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
@@ -91,6 +91,7 @@ impl Hardware for BnxtReHardware {
         DeviceAttributes {
             capabilities: DeviceCapabilities::CURR_QP_STATE_MOD
                 | DeviceCapabilities::RC_RNR_NAK_GEN
+                | DeviceCapabilities::PORT_ACTIVE_EVENT
                 | DeviceCapabilities::SYS_IMAGE_GUID
                 | DeviceCapabilities::MEM_MGT_EXTENSIONS,
             max_window: 0,

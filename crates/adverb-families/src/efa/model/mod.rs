@@ -4,7 +4,7 @@ mod completions;
 mod peers;
 mod wqes;
 
-use adverb_nic::{Config, Link};
+use adverb_nic::{Config, GidLayout, Link};
 use adverb_uverbs::dma::page_size;
 use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::{
@@ -62,7 +62,7 @@ impl Hardware for EfaHardware {
             link: Link::Roce,
             narrow_numbers: true,
             narrow_keys: true,
-            one_gid: true,
+            gids: GidLayout::Single,
             ..config
         }
     }
@@ -93,7 +93,6 @@ impl Hardware for EfaHardware {
             link_layer: LinkLayer::Unspecified,
             max_message_size: MAX_SEND,
             capabilities: 0,
-            gid_table_len: 1,
             ..nic
         }
     }

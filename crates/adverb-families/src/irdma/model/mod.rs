@@ -8,7 +8,7 @@ mod wqes;
 
 use std::sync::Arc;
 
-use adverb_nic::{Config, Link};
+use adverb_nic::{Config, GidLayout, Link};
 use adverb_uverbs::dma::{DmaBuffer, page_size};
 use adverb_uverbs::{Call, Layout};
 use adverb_verbs::{
@@ -109,7 +109,12 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
     fn configure(config: Config) -> Config {
         // A push doorbell has only 20 bits for the number of a queue pair.
         let narrow_numbers = Variant::from_env() == Ok(Variant::E810Push);
-        Config { link: if IWARP { Link::Iwarp } else { Link::Roce }, narrow_numbers, ..config }
+        Config {
+            link: if IWARP { Link::Iwarp } else { Link::Roce },
+            gids: GidLayout::V2(32),
+            narrow_numbers,
+            ..config
+        }
     }
 
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {

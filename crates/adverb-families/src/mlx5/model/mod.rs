@@ -15,7 +15,7 @@ mod sends;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use adverb_nic::{Config, Link};
+use adverb_nic::{Config, GidLayout, Link};
 use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::provider::Context;
 use adverb_verbs::{
@@ -69,7 +69,11 @@ impl Hardware for Mlx5Hardware {
     const QUIRKS: Quirks = Quirks { replaces_complete: true, ..Quirks::NONE };
 
     fn configure(config: Config) -> Config {
-        Config { link: if config.link == Link::Ib { Link::Ib } else { Link::Roce }, ..config }
+        Config {
+            link: if config.link == Link::Ib { Link::Ib } else { Link::Roce },
+            gids: GidLayout::V1AndV2(255),
+            ..config
+        }
     }
 
     fn part() -> u16 {

@@ -5,7 +5,7 @@ mod wqes;
 
 use std::sync::Arc;
 
-use adverb_nic::{Config, Link};
+use adverb_nic::{Config, GidLayout, Link};
 use adverb_uverbs::Call;
 use adverb_uverbs::dma::page_size;
 use adverb_verbs::seam::Work;
@@ -81,7 +81,12 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
 
     /// A receive has room for 26 bits of a key.
     fn configure(config: Config) -> Config {
-        Config { link: if IWARP { Link::Iwarp } else { Link::Roce }, narrow_keys: true, ..config }
+        Config {
+            link: if IWARP { Link::Iwarp } else { Link::Roce },
+            gids: GidLayout::V1AndV2(128),
+            narrow_keys: true,
+            ..config
+        }
     }
 
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {

@@ -10,7 +10,7 @@ use adverb_abi::efadv::efadv_cq;
 use adverb_abi::verbs::*;
 use adverb_families::driver::{Driver, DriverCq};
 use adverb_verbs::provider::CompletionQueue;
-use adverb_verbs::{Completion, CqSpec, Result, ensure};
+use adverb_verbs::{Completion, CqSpec, Moderation, Result, ensure};
 pub(crate) use channel::*;
 pub(crate) use poll::*;
 
@@ -75,6 +75,12 @@ entry! {
         // SAFETY: the program expects this call to change the field.
         unsafe { (*cq.c.as_ptr()).cqe = saturated(cq.inner.capacity()) };
         Ok(())
+    }
+
+    fn ibv_modify_cq(cq: Handle<Cq>, attr: &ibv_modify_cq_attr) -> Errno {
+        ensure!(attr.attr_mask == IBV_CQ_ATTR_MODERATE, "attr_mask must be IBV_CQ_ATTR_MODERATE");
+        let ibv_moderate_cq { cq_count: count, cq_period: period } = attr.moderate;
+        cq.inner.moderate(Moderation { count, period })
     }
 
     teardown fn ibv_destroy_cq(cq: Released<Cq>) -> Errno {

@@ -85,6 +85,7 @@ fn extended(device: &DeviceAttributes) -> ibv_device_attr_ex {
             .rate_limits
             .map_or([0; 3], |rates| [rates.least, rates.most, rates.types]),
         device_cap_flags_ex: device.capabilities.bits(),
+        cq_mod_caps: [device.max_moderation.count, device.max_moderation.period],
         max_dm_size: device.max_device_memory,
         phys_port_cnt_ex: device.ports.into(),
         ..device.raw_packets.map(raw_packets).unwrap_or_default()

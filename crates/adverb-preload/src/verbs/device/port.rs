@@ -154,6 +154,7 @@ fn port_attr(port: &PortAttributes) -> ibv_port_attr {
         max_vl_num: ONE_LANE,
         active_width: port.width,
         active_speed: port.speed,
+        active_speed_ex: port.speed.into(),
         phys_state: port.physical_state,
         link_layer: port.link_layer as u8,
         flags: if port.requires_global_route { IBV_QPF_GRH_REQUIRED } else { 0 },

@@ -70,12 +70,15 @@ entry! {
         Ok(Pd::create(context, context.inner.alloc_pd()?, None))
     }
 
-    /// Its allocators are for a driver's DMA buffers. No device here asks the program for any.
+    /// Its allocators, and its leave to use unprotected memory, are for a driver's DMA buffers. No
+    /// device here asks the program for any.
     fn ibv_alloc_parent_domain(
         context: Handle<Context>,
         attr: &ibv_parent_domain_init_attr,
     ) -> Handle<Pd> {
-        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
+            | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
+            | IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;
         ensure!(attr.comp_mask & !known == 0, "comp_mask cannot be {:#x}", attr.comp_mask);
         // SAFETY: the program passes its live objects.
         let (pd, td) = unsafe {

@@ -26,8 +26,9 @@ pub fn attributes(chip: &Chip, nic: DeviceAttributes) -> DeviceAttributes {
     // A send is taken to have 512 bytes at most, with a control segment and a remote address.
     let send_sges = chip::MAX_SEND_WQE.min(512) / SEGMENT as u32 - 2;
     DeviceAttributes {
-        capabilities: (nic.capabilities - DeviceCapabilities::SRQ_RESIZE)
-            | DeviceCapabilities::MEM_MGT_EXTENSIONS,
+        capabilities: nic.capabilities
+            - DeviceCapabilities::SRQ_RESIZE
+            - DeviceCapabilities::ATOMIC_WRITE,
         atomics: if chip.has_atomics { AtomicScope::Device } else { AtomicScope::None },
         on_demand: nic.on_demand.map(|_| chip.on_demand),
         timestamp_mask: u64::MAX >> 1,
