@@ -88,9 +88,9 @@ fn fail_srq<D: Driver>(nic: Nic) {
 
 #[test]
 fn a_cq_at_a_bad_address_is_refused() {
-    assert_eq!(misplace_cq::<Irdma>(Nic::Irdma), libc::ENODATA);
+    assert_eq!(misplace_cq::<Irdma>(Nic::Irdma), libc::EPROTO);
     assert_eq!(misplace_cq::<BnxtRe>(Nic::BnxtRe), libc::EFAULT);
-    assert_eq!(misplace_cq::<Qedr>(Nic::Qedr), libc::EFAULT);
+    assert_eq!(misplace_cq::<Qedr>(Nic::Qedr), libc::EINVAL);
 }
 
 /// Repeats the driver's command, whose own part starts with the ring's address.
@@ -100,7 +100,7 @@ fn misplace_cq<D: Driver>(nic: Nic) -> i32 {
     let _cq = context.create_cq(&CqSpec { capacity: 16, ..CqSpec::default() }).unwrap();
     let [_, rest] = tap.latest::<abi::CreateCq, [u64; 2]>();
     let request = abi::CreateCq { capacity: 16, channel: -1, ..Default::default() };
-    tap.model.call_with::<_, ()>(&request, &[4096, rest]).unwrap_err().errno()
+    tap.model.call_with::<_, [u64; 4]>(&request, &[4096, rest]).unwrap_err().errno()
 }
 
 /// Purging moves completions out of the ring, which is all that a poll without the lock can see.

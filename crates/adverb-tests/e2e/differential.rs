@@ -274,6 +274,7 @@ fn run(sandbox: &Sandbox, subject: &Subject, driver: &str, seed: u32) -> Output 
         ("DEEP", subject.deep.into()),
         ("FRAIL", subject.frail.into()),
         ("UNCHECKED", subject.unchecked.into()),
+        ("SINGLE_USE", (nic == "irdma").into()),
         ("SHARED", subject.shared.into()),
         ("SEED", seed),
         ("ADVERB_TRACE", 1),

@@ -51,7 +51,10 @@ fn irdma(release: Release) {
             iwarp,
             Row { variables: "ADVERB_IRDMA=e810-push", ..roce },
             Row { variables: "ADVERB_IRDMA=e810-cqe64", suits_44: false, ..roce },
+            Row { variables: "ADVERB_IRDMA=e810-linux6", ..roce },
             Row { variables: "ADVERB_IRDMA=x722", inline: 48, ..iwarp },
+            Row { variables: "ADVERB_IRDMA=x722-i40iw", inline: 48, ..iwarp },
+            Row { variables: "ADVERB_IRDMA=x722-abi4", inline: 48, ..iwarp },
         ],
     );
 }

@@ -30,6 +30,11 @@ pub trait Channel: AsFd + Send + Sync {
         Err(method::unknown())
     }
 
+    /// Whether its device's node type is that of iWARP. No command says so.
+    fn is_iwarp(&self) -> bool {
+        false
+    }
+
     /// Whether it must be told to [`process`](Self::process) doorbells. Hardware watches them
     /// itself.
     fn is_model(&self) -> bool {

@@ -100,7 +100,7 @@ impl KernelDevice {
 
     /// Opens its file.
     pub fn open(&self) -> Result<Arc<dyn Channel>> {
-        Ok(Arc::new(DeviceFile(open_device_file(&self.file_name)?)))
+        Ok(Arc::new(DeviceFile(open_device_file(&self.file_name)?, self.identity.transport)))
     }
 
     fn describe(sysfs: &Path, entry: &fs::DirEntry) -> Result<Self> {
@@ -129,7 +129,7 @@ impl KernelDevice {
     }
 }
 
-struct DeviceFile(File);
+struct DeviceFile(File, Transport);
 
 impl AsFd for DeviceFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -138,6 +138,10 @@ impl AsFd for DeviceFile {
 }
 
 impl Channel for DeviceFile {
+    fn is_iwarp(&self) -> bool {
+        self.1 == Transport::Iwarp
+    }
+
     unsafe fn execute(&self, call: &mut Call<'_>) -> Result<()> {
         call.framed(|frame| rustix::io::write(&self.0, frame).map(drop)).map_err(refused)
     }

@@ -172,6 +172,11 @@ pub trait Driver: Sized + Send + Sync + 'static {
         channel.call(request)
     }
 
+    /// Whether the device may give no flush CQEs when this queue pair is moved to ERR.
+    fn must_flush(queue: &Self::SendQueue) -> bool {
+        false
+    }
+
     /// Creates a shared receive queue.
     fn create_srq(&self, creation: &mut Creation<'_, abi::CreateSrq>) -> Result<Self::RecvQueue> {
         Err(Error::unsupported("shared receive queues"))
@@ -236,6 +241,11 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// Nanoseconds since the Unix epoch at a reading of that clock.
     fn wall_clock(&self, timestamp: u64) -> Result<u64> {
         Err(Error::unsupported("wall-clock timestamps"))
+    }
+
+    /// The `max_wr` and `max_sge` of a shared receive queue, if the kernel does not report them.
+    fn srq_size(queue: &Self::RecvQueue) -> Option<(u32, u32)> {
+        None
     }
 
     /// Changes a shared receive queue's size or limit.
@@ -376,6 +386,10 @@ pub trait Completions: Send + 'static {
     fn take_postponed(&mut self) -> Option<Notify> {
         None
     }
+
+    /// Flushes a queue pair's sends, or else its receives, without the device. The queue pair is in
+    /// ERR, and its CQEs have been decoded. See [`Driver::must_flush`].
+    fn flush(&mut self, qp: QpNumber, tracker: &Self::Tracker, sends: bool) {}
 
     /// Takes note that a queue pair has been reset or destroyed, and its CQEs decoded.
     fn forget(&mut self, qp: QpNumber) {}

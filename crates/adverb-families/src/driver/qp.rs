@@ -28,6 +28,7 @@ pub struct DriverQp<D: Driver> {
     number: QpNumber,
     capacities: QpCapacities,
     cqs: [Arc<Lock<Reader<D::Completions>>>; 2],
+    cq_ids: [CqId; 2],
     table: Arc<Cqs<D>>,
 }
 
@@ -69,6 +70,7 @@ impl<D: Driver> DriverQp<D> {
             number,
             capacities: created.capacities.into(),
             cqs,
+            cq_ids: [send_cq, recv_cq],
             table: context.cqs.clone(),
         })
     }
@@ -105,6 +107,15 @@ impl<D: Driver> DriverQp<D> {
         Ok(look(&self.send.lock()?.0))
     }
 
+    /// Flushes both queues without the device. A model first writes the CQEs that it holds.
+    fn flush(&self) {
+        for ((cq, id), sends) in self.cqs.iter().zip(self.cq_ids).zip([true, false]) {
+            let mut cq = cq.lock();
+            self.object.channel.process(Queue::Completion(id.0));
+            cq.flush(self.number, sends);
+        }
+    }
+
     /// Runs a command that may take it to another state, while nothing is posted.
     fn change<T>(
         &self,
@@ -119,6 +130,9 @@ impl<D: Driver> DriverQp<D> {
                 self.cqs.iter().for_each(|cq| cq.lock().purge(self.number));
                 send.0.reset();
                 recv.iter_mut().for_each(|recv| recv.0.reset());
+            }
+            if state == QpState::Error && D::must_flush(&send.0) {
+                self.flush();
             }
             send.1 = state;
             if let Some((queue, known)) = recv.as_deref_mut() {

@@ -41,6 +41,12 @@ impl<C: Completions> Reader<C> {
         self.ring.forget(qp);
     }
 
+    /// Flushes one queue of a QP in ERR, behind the completions that the device did give.
+    pub(super) fn flush(&mut self, qp: QpNumber, sends: bool) {
+        self.drain();
+        self.qps.get(qp).inspect(|tracker| self.ring.flush(qp, tracker, sends));
+    }
+
     fn drain(&mut self) {
         // It cannot see the backlog.
         self.ring.peek().suspend();

@@ -77,6 +77,7 @@ impl<D: Driver> SharedReceiveQueue for DriverSrq<D> {
     fn query(&self) -> Result<SrqAttributes> {
         let abi::Srq { max_wr, max_sge, limit, .. } =
             self.object.call(&abi::QuerySrq { handle: self.object.handle, reserved: 0 })?;
+        let (max_wr, max_sge) = D::srq_size(&self.queue.lock()?.0).unwrap_or((max_wr, max_sge));
         Ok(SrqAttributes { max_wr, max_sge, limit })
     }
 

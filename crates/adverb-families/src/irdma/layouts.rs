@@ -4,7 +4,7 @@
 
 use adverb_verbs::{Key, Sge, Status};
 
-use super::abi::{ContextOpened, feature};
+use super::abi::ContextOpened;
 
 const _: () = assert!(cfg!(target_endian = "little"));
 
@@ -134,11 +134,6 @@ pub fn from_status(status: Status) -> u32 {
 #[inline]
 pub fn validity(position: u32, size: u32) -> u64 {
     if position & size == 0 { VALID } else { 0 }
-}
-
-/// The bytes from one CQE to the next.
-pub fn cqe_stride(device: &ContextOpened) -> usize {
-    if device.features & feature::WIDE_CQES == 0 { QUANTUM } else { 2 * QUANTUM }
 }
 
 /// Where a WQE's fragment lies. The remote address and the header follow the first.

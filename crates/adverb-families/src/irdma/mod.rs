@@ -2,9 +2,10 @@
 
 mod abi;
 mod driver;
-mod geometry;
 mod layouts;
 mod model;
+#[cfg(test)]
+mod tests;
 
 pub use driver::Irdma;
 pub(crate) use model::{links, model};

@@ -13,7 +13,7 @@ use adverb_uverbs::method::{
 };
 use adverb_uverbs::{Call, Channel, Queue, readiness};
 use adverb_verbs::provider::{CompletionChannel, Device};
-use adverb_verbs::{Error, RegionId, Result, Status, ensure};
+use adverb_verbs::{Error, RegionId, Result, Status, Transport, ensure};
 use slab::Slab;
 
 use super::commands::{Commands, answer};
@@ -156,6 +156,10 @@ impl<H: Hardware> Channel for Model<H> {
             }
             _ => machine.hardware.invoke(&mut machine.memory, invocation),
         }
+    }
+
+    fn is_iwarp(&self) -> bool {
+        H::NAMEPLATE.transport == Transport::Iwarp
     }
 
     fn is_model(&self) -> bool {

@@ -89,8 +89,8 @@ impl<H: Hardware> Commands<'_, H> {
             QueryQp(request, _) => self.query_qp(&request),
             ModifyQp(request, call) => self.modify_qp(&request, 0, call),
             ModifyQpEx(request, call) => self.modify_qp(&request.base, request.rate_limit, call).map(|()| MODIFIED),
-            Attach(request, _) => self.member(request.handle)?.nic.attach(Gid(request.gid), Lid(request.lid)),
-            Detach(request, _) => self.member(request.handle)?.nic.detach(Gid(request.gid), Lid(request.lid)),
+            Attach(request, _) => self.attach(request.handle, Gid(request.gid), Lid(request.lid)),
+            Detach(request, _) => self.detach(request.handle, Gid(request.gid), Lid(request.lid)),
             DestroyQp(request, _) => self.destroy_qp(request.handle),
         }
     }
@@ -218,12 +218,18 @@ impl<H: Hardware> Commands<'_, H> {
         let (max_wr, limit) = ((mask & 1 != 0).then_some(max_wr), (mask & 2 != 0).then_some(limit));
         let resizes = self.0.limits.capabilities.contains(DeviceCapabilities::SRQ_RESIZE);
         ensure!(max_wr.is_none() || resizes, "{} cannot resize an SRQ", H::NAMEPLATE.driver);
-        find(&mut self.0.srqs, handle, "SRQ")?.nic.modify(max_wr, limit)
+        let srq = find(&mut self.0.srqs, handle, "SRQ")?;
+        limit.map_or(Ok(()), |limit| srq.ring.check_limit(limit))?;
+        srq.nic.modify(max_wr, limit)
     }
 
     fn query_srq(&mut self, handle: u32) -> Result<abi::Srq> {
-        let srq = find(&mut self.0.srqs, handle, "SRQ")?.nic.query()?;
-        Ok(abi::Srq { max_wr: srq.max_wr, max_sge: srq.max_sge, limit: srq.limit, reserved: 0 })
+        let Srq { ring, nic, .. } = find(&mut self.0.srqs, handle, "SRQ")?;
+        let srq = nic.query()?;
+        let mut answer =
+            abi::Srq { max_wr: srq.max_wr, max_sge: srq.max_sge, limit: srq.limit, reserved: 0 };
+        ring.describe(&mut answer);
+        Ok(answer)
     }
 
     fn destroy_srq(&mut self, handle: u32) -> Result<u32> {
@@ -338,6 +344,7 @@ impl<H: Hardware> Commands<'_, H> {
             rings,
             nic,
             failures: VecDeque::new(),
+            groups: Vec::new(),
             spec,
             send_cq,
             recv_cq,
@@ -364,7 +371,7 @@ impl<H: Hardware> Commands<'_, H> {
         };
         let kind = spec.map_or(QpType::XrcRecv, |spec| spec.kind);
         H::report_qp(kind, QpMask::from_bits_retain(request.mask), &mut attributes)?;
-        Ok(abi::Qp {
+        let mut answer = abi::Qp {
             path: (&attributes.path).into(),
             capacities: spec.map(|spec| spec.capacities).unwrap_or_default().into(),
             attributes: abi::Attributes {
@@ -372,7 +379,9 @@ impl<H: Hardware> Commands<'_, H> {
                 ..(&attributes).into()
             },
             ..Default::default()
-        })
+        };
+        self.0.qps.get(request.handle as usize).inspect(|qp| qp.rings.describe(&mut answer));
+        Ok(answer)
     }
 
     fn modify_qp(
@@ -404,7 +413,11 @@ impl<H: Hardware> Commands<'_, H> {
         self.settle_shared(handle);
         let qp = find(&mut self.0.qps, handle, "QP")?;
         self.0.hardware.check_change(qp.spec.kind, qp.state, call)?;
-        H::plan_change(qp.spec.kind, qp.nic.query()?.state, &mut attributes, &mut mask)?;
+        let from = qp.nic.query()?.state;
+        H::plan_change(qp.spec.kind, from, &mut attributes, &mut mask)?;
+        if mask.contains(QpMask::STATE) {
+            qp.rings.plan_move(from, attributes.state)?;
+        }
         // The model keeps a rate limit itself.
         if !(is_paced && mask.is_empty()) {
             qp.nic.modify(&QpAttributes { rate_limit: 0, ..attributes }, mask)?;
@@ -426,6 +439,22 @@ impl<H: Hardware> Commands<'_, H> {
         self.0.fetch_receives(handle as usize);
         self.0.fetch_sends(handle as usize);
         Ok(())
+    }
+
+    fn attach(&mut self, handle: u32, group: Gid, lid: Lid) -> Result<()> {
+        let most = self.0.limits.max_multicast_members as usize;
+        let members = self.0.qps.iter().filter(|(_, qp)| qp.groups.contains(&group)).count();
+        let qp = self.member(handle)?;
+        let is_new = !qp.groups.contains(&group);
+        if is_new && members >= most {
+            return Err(Error::exhausted(format!("a multicast group may have {most} QPs")));
+        }
+        qp.nic.attach(group, lid).map(|()| qp.groups.extend(is_new.then_some(group)))
+    }
+
+    fn detach(&mut self, handle: u32, group: Gid, lid: Lid) -> Result<()> {
+        let qp = self.member(handle)?;
+        qp.nic.detach(group, lid).map(|()| qp.groups.retain(|&joined| joined != group))
     }
 
     /// A queue pair that is to join or leave a multicast group.

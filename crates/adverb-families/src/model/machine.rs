@@ -10,7 +10,7 @@ use adverb_verbs::provider::SharedReceiveQueue;
 use adverb_verbs::provider::{CompletionChannel, CompletionQueue, Context, QueuePair};
 use adverb_verbs::seam::{INVALID_SGE, Internal, Start};
 use adverb_verbs::{
-    AsyncEvent, Batch, Completion, CompletionOpcode, DeviceAttributes, Error, Key, Notify,
+    AsyncEvent, Batch, Completion, CompletionOpcode, DeviceAttributes, Error, Gid, Key, Notify,
     Operation, PdId, QpAttributes, QpMask, QpSpec, QpState, RecvRequest, Sge, Status, Subject,
     Token,
 };
@@ -54,6 +54,8 @@ pub(super) struct Qp<H: Hardware> {
     pub(super) nic: Box<dyn QueuePair>,
     /// The statuses of the failures that its driver has announced, and that are yet to be fetched.
     pub(super) failures: VecDeque<Status>,
+    /// The multicast groups that it has joined.
+    pub(super) groups: Vec<Gid>,
     pub(super) spec: QpSpec,
     /// Its state after the latest modification. It may have failed since.
     pub(super) state: QpState,
@@ -281,9 +283,7 @@ impl<H: Hardware> Machine<H> {
         let number = self.qps[qp].nic.number();
         log::warn!("QP {number}: a request failed with {}: {reason}", completion.status);
         if H::ORDERED {
-            let failed = QpAttributes { state: QpState::Error, ..QpAttributes::default() };
-            // Every state leads to this one.
-            let _ = self.qps[qp].nic.modify(&failed, QpMask::STATE);
+            self.qps[qp].enter_error();
             self.report(cq);
         }
         let (qp, cq) = (&mut self.qps[qp], &mut self.cqs[cq]);
@@ -315,14 +315,21 @@ impl<H: Hardware> Machine<H> {
             (due, self.was_armed, is_newly_armed) = (arming.due && cq.has_new_cqes, true, true);
         }
         let room = cq.ring.room() as usize;
+        let mut failed = Vec::new();
         // The NIC reports an overrun by an event, as hardware does.
         let written = cq.nic.poll(room, &mut |completion| {
             self.watch.note_activity();
+            if H::QUIRKS.failed_send_ends_qp
+                && !matches!(completion.status, Status::Success | Status::Flushed)
+            {
+                failed.extend(self.numbers.get(completion.qp).copied());
+            }
             match self.numbers.get(completion.qp) {
                 Some(&qp) => cq.ring.write(&self.hardware, &mut self.qps[qp].rings, completion),
                 None => cq.ring.write_xrc(&self.hardware, completion),
             }
         });
+        failed.into_iter().for_each(|qp: usize| self.qps[qp].enter_error());
         let has_written = matches!(written, Ok(1..));
         cq.has_new_cqes |= has_written;
         if due
@@ -361,6 +368,13 @@ impl<H: Hardware> Machine<H> {
 }
 
 impl<H: Hardware> Qp<H> {
+    #[cold]
+    fn enter_error(&self) {
+        let failed = QpAttributes { state: QpState::Error, ..QpAttributes::default() };
+        // Every state that has requests leads to this one.
+        let _ = self.nic.modify(&failed, QpMask::STATE);
+    }
+
     /// Whether it has reached RTS. On iWARP a connection takes it there without the driver.
     #[inline]
     fn has_started(&mut self) -> bool {

@@ -14,6 +14,7 @@ mod memory;
 mod parts;
 mod regions;
 mod targets;
+pub(crate) mod udata;
 mod watch;
 
 use std::fmt::Display;
@@ -72,6 +73,8 @@ pub struct Quirks {
     /// The driver flushes a receive queue at its first failure, so a datagram that is too long must
     /// be dropped.
     pub failed_receive_flushes: bool,
+    /// There is no SQE state: a failed send takes any queue pair to ERR.
+    pub failed_send_ends_qp: bool,
 }
 
 impl Quirks {
@@ -81,6 +84,7 @@ impl Quirks {
         late_extended_qps: false,
         replaces_complete: false,
         failed_receive_flushes: false,
+        failed_send_ends_qp: false,
     };
 }
 
@@ -194,6 +198,16 @@ pub trait Hardware: Sized + Send + 'static {
     /// Takes note that a region has been re-registered.
     fn change_region(&mut self, region: &Region, spec: &RegionSpec) {}
 
+    /// Checks that a region may be re-registered, if the family [can](Self::REREGISTERS) do that.
+    fn check_reregistration(&self, region: RegionId) -> Result<()> {
+        Ok(())
+    }
+
+    /// Checks that a region may be deregistered.
+    fn check_deregistration(&self, region: RegionId) -> Result<()> {
+        Ok(())
+    }
+
     /// Forgets a region.
     fn remove_region(&mut self, region: RegionId) {}
 
@@ -304,6 +318,14 @@ pub trait WqeReader<H>: Send {
     /// Starts afresh, as the driver does after a reset.
     fn reset(&mut self);
 
+    /// Checks a modification that names a state, against what only this queue pair knows.
+    fn plan_move(&mut self, _from: QpState, _to: QpState) -> Result<()> {
+        Ok(())
+    }
+
+    /// Corrects the answer to a query, where the kernel reports other values than it was given.
+    fn describe(&self, _answer: &mut abi::Qp) {}
+
     /// Takes note of a modification that has left the queue pair in `state`, and answers the driver.
     fn changed(&mut self, _state: QpState, _call: &mut Call<'_>) {}
 
@@ -318,6 +340,14 @@ pub trait WqeReader<H>: Send {
 pub trait SrqReader: Send {
     /// Decodes the next receive that the driver has announced. A malformed one fails when it is used.
     fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>>;
+
+    /// Checks a limit that is about to be set.
+    fn check_limit(&self, _limit: u32) -> Result<()> {
+        Ok(())
+    }
+
+    /// Corrects the answer to a query, where the kernel reports other values than it was given.
+    fn describe(&self, _answer: &mut abi::Srq) {}
 
     /// Takes note that an event of the queue is about to be raised.
     fn announce(&mut self) {}

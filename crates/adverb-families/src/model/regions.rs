@@ -101,6 +101,7 @@ impl Regions {
             return Err(Error::unsupported("re-registration"));
         }
         let abi::ReregisterRegion { handle, changes, region: new } = *request;
+        hardware.check_reregistration(RegionId(handle))?;
         let known = abi::CHANGE_RANGE | abi::CHANGE_PD | abi::CHANGE_ACCESS;
         ensure!(changes != 0 && changes & !known == 0, "flags cannot be {changes:#x}");
         let old = *self.requests.get(&RegionId(handle)).ok_or_else(|| foreign("region"))?;
@@ -123,6 +124,7 @@ impl Regions {
         hardware: &mut impl Hardware,
         region: RegionId,
     ) -> Result<()> {
+        hardware.check_deregistration(region)?;
         self.nic.deregister(region)?;
         self.requests.remove(&region);
         hardware.remove_region(region);

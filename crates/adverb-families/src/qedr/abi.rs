@@ -24,7 +24,7 @@ layouts! {
 
     /// The device puts the handle in each of its CQEs.
     CreateQp[40] { handle_high: u32, handle_low: u32, send: RingMemory, recv: RingMemory }
-    /// Only iWARP has `recv_flags_doorbell`.
+    /// Only iWARP has `recv_flags_doorbell`. With an SRQ, every `recv_` field is zero.
     QpCreated[48] {
         number: u32, has_atomics: u32, send_doorbell: u32, send_id: u16, send_padding: u16,
         recv_doorbell: u32, recv_id: u16, recv_padding: u16, recv_flags_doorbell: u32,

@@ -1,5 +1,6 @@
 //! WQEs, CQEs and doorbells. All are little-endian.
 
+use adverb_uverbs::dma::Cursor;
 use adverb_uverbs::layouts;
 use adverb_verbs::{Immediate, Key, Notify, Operation, RemoteAddress, SendFlags, Sge, Status};
 
@@ -9,16 +10,14 @@ use crate::codes::{Bits, Codes, Receipts};
 pub const ELEMENT: usize = 16;
 /// The bytes in a CQE.
 pub const CQE_SIZE: usize = 32;
-pub const MAX_SGE: u32 = 4;
-pub const MAX_INLINE: u32 = 256;
-/// The elements of the largest send, and of the largest shared receive.
-pub const SEND_ELEMENTS: u32 = 2 + MAX_INLINE / ELEMENT as u32;
-pub const SRQ_ELEMENTS: u32 = 1 + MAX_SGE;
 /// The bits that a queue pair's own receive has for a key.
 pub const KEY_BITS: u32 = 26;
 
-/// A send's inline bytes. In the ring, those of each word are reversed.
-pub type InlineBytes = [[u64; 2]; MAX_INLINE as usize / ELEMENT];
+/// One side's place in a ring of any number of pages, whose elements have `SIZE` bytes.
+pub type Chain<const SIZE: usize> = Cursor<[u8; SIZE]>;
+
+/// Room for any send's inline bytes. In the ring, those of each word are reversed.
+pub type InlineBytes = [[u64; 2]; 16];
 
 layouts! {
     /// The first element of a send. `word` is an immediate or a key to invalidate, and `elements`
@@ -134,6 +133,11 @@ impl Header {
     #[inline]
     pub fn is_atomic(&self) -> bool {
         matches!(self.kind, kind::COMPARE_SWAP | kind::FETCH_ADD)
+    }
+
+    #[inline]
+    pub fn has_immediate(&self) -> bool {
+        matches!(self.kind, kind::SEND_IMMEDIATE | kind::WRITE_IMMEDIATE)
     }
 
     #[inline]

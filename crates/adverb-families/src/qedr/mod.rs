@@ -1,11 +1,9 @@
 //! QLogic's FastLinQ adapters: RC on RoCE or iWARP, with shared receive queues.
 
 mod abi;
-mod chain;
 mod driver;
 mod layouts;
 mod model;
-mod rules;
 
 pub use driver::Qedr;
 pub(crate) use model::model;

@@ -7,7 +7,7 @@
 // queues hold more than one list. FRAIL spares the stock bnxt_re driver of release 44 all that it
 // gets wrong, as docs/families/bnxt_re.md lists it. SHARED gives the queue pair an SRQ.
 // UNCHECKED says that the stock driver lets a receive queue overflow, and a send have too many
-// SGEs.
+// SGEs. SINGLE_USE says that a queue pair cannot be connected again after RESET.
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -233,6 +233,10 @@ static void start_over(struct end *e) {
         }
     }
     move(e, IBV_QPS_RESET);
+    if (setting("SINGLE_USE")) {
+        OK(ibv_destroy_qp(e->qp));
+        introduce(add_qp(e));
+    }
     advance(e, IBV_QPS_RTS);
 }
 

@@ -83,3 +83,52 @@ CASE(repeated_solicited_arming_waits_for_the_event) {
         received(e, 0);
     }
 }
+
+CASE(reset_queue_pair_is_never_used_again) {
+    struct end *ends[] = {connected(), introduced()};
+    for (size_t i = 0; i < COUNT(ends); i++) {
+        move(ends[i], IBV_QPS_RESET);
+        expect_state(ends[i], IBV_QPS_RESET);
+        CHECK_EQ(try_move(ends[i], IBV_QPS_INIT), EINVAL);
+    }
+}
+
+CASE(failed_datagram_ends_its_queue_pair) {
+    struct end *e = connected(.type = IBV_QPT_UD);
+    receive(e, .id = 1);
+    post(e, .id = 2, .lkey = 0);
+    expect(e->send_cq, 2, IBV_WC_LOC_PROT_ERR);
+    expect(e->recv_cq, 1, IBV_WC_WR_FLUSH_ERR);
+    expect_state(e, IBV_QPS_ERR);
+}
+
+CASE(only_the_region_can_refuse_a_peer) {
+    struct end *e = connected(.access = 0, .reads = 0);
+    perform(e, WRITE);
+    perform(e, READ);
+    struct ibv_qp_attr now = query(e);
+    int always = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+    CHECK_EQ(now.qp_access_flags, always);
+    CHECK_EQ(now.max_dest_rd_atomic, 127);
+}
+
+CASE(reads_in_flight_are_limited) {
+    struct end *e = introduced(.reads = 128);
+    advance(e, IBV_QPS_INIT);
+    CHECK_EQ(try_move(e, IBV_QPS_RTR), EINVAL);
+    e->options.reads = 127;
+    advance(e, IBV_QPS_RTS);
+    perform(e, READ);
+}
+
+CASE(group_has_eight_members) {
+    union ibv_gid group = {.raw = {[10] = 0xff, 0xff, 239, 1, 1, 7}};
+    struct end *e = opened();
+    struct ibv_qp *qps[9];
+    for (size_t i = 0; i < COUNT(qps); i++) {
+        qps[i] = sibling(e, .type = IBV_QPT_UD)->qp;
+        CHECK_EQ(ibv_attach_mcast(qps[i], &group, 0), i < 8 ? 0 : ENOMEM);
+    }
+    OK(ibv_detach_mcast(qps[0], &group, 0));
+    OK(ibv_attach_mcast(qps[8], &group, 0));
+}

@@ -30,3 +30,22 @@ CASE(wide_key_names_no_region) {
     post(e);
     expect(e->recv_cq, 0, IBV_WC_LOC_PROT_ERR);
 }
+
+CASE(refused_transition_keeps_the_state) {
+    struct end *e = connected();
+    CHECK_EQ(try_move(e, IBV_QPS_RESET), EINVAL);
+    expect_state(e, IBV_QPS_RTS);
+    perform(e, WRITE);
+}
+
+CASE(limits_that_the_kernel_skips_hold) {
+    struct end *e = opened();
+    REFUSED(try_qp(e, IBV_QPT_RC, (struct ibv_qp_cap){1, 32768, 1, 1, 0}), EINVAL);
+    REFUSED(ibv_create_srq(e->pd, &(struct ibv_srq_init_attr){.attr = {1, 5, 0}}), EINVAL);
+}
+
+CASE(srq_reports_its_own_size) {
+    struct ibv_srq_attr attr;
+    OK(ibv_query_srq(with_srq(opened(), 4)->options.srq, &attr));
+    CHECK_EQ(attr.max_wr, 4);
+}

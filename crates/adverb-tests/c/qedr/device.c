@@ -12,8 +12,10 @@ CASE(limits_are_real) {
     CHECK_EQ(device.max_sge, 4);
     uint32_t most = device.max_qp_wr;
     const struct ibv_qp_cap excesses[] = {
-        {most + 1, 1, 1, 1, 0}, {1, most + 1, 1, 1, 0},       {1, 1, 5, 1, 0},
-        {1, 1, 1, 5, 0},        {1, 1, 1, 1, MAX_INLINE + 1},
+        {most + 1, 1, 1, 1, 0},
+        {1, 1, 5, 1, 0},
+        {1, 1, 1, 5, 0},
+        {1, 1, 1, 1, MAX_INLINE + 1},
     };
     for (size_t i = 0; i < COUNT(excesses); i++)
         REFUSED(try_qp(e, IBV_QPT_RC, excesses[i]), EINVAL);
@@ -26,11 +28,18 @@ CASE(limits_are_real) {
     CHECK(ibv_query_pkey(e->context, PORT, e->port.pkey_tbl_len, &(__be16){0}) != 0);
 }
 
-CASE(refused_transition_keeps_the_state) {
-    struct end *e = connected();
-    CHECK_EQ(try_move(e, IBV_QPS_RESET), EINVAL);
-    expect_state(e, IBV_QPS_RTS);
-    perform(e, WRITE);
+// The kernel allows more than the 32 that it reports.
+CASE(reads_in_flight_are_limited) {
+    struct end *e = introduced(.reads = 65);
+    advance(e, IBV_QPS_INIT);
+    CHECK_EQ(try_move(e, IBV_QPS_RTR), EINVAL);
+    e->options.reads = 64;
+    move(e, IBV_QPS_RTR);
+    e->options.reads = 52;
+    CHECK_EQ(try_move(e, IBV_QPS_RTS), EINVAL);
+    e->options.reads = 51;
+    move(e, IBV_QPS_RTS);
+    perform(e, READ);
 }
 
 CASE(requests_wait_for_their_states) {
@@ -131,17 +140,18 @@ CASE(short_timeout_expires) {
 CASE(srq_has_its_size_and_limit) {
     struct end *e = connected_with_srq(4);
     struct ibv_srq *srq = e->options.srq;
-    struct ibv_srq_init_attr excess = {.attr = {.max_wr = 1, .max_sge = 5}};
+    struct ibv_srq_init_attr excess = {.attr = {.max_wr = 32768, .max_sge = 1}};
     REFUSED(ibv_create_srq(e->pd, &excess), EINVAL);
     for (uint64_t id = 0; id < 4; id++)
         receive(e, .id = id);
     CHECK_EQ(abs(try_receive(e)), ENOMEM);
     struct ibv_srq_attr attr = {.max_wr = 8, .srq_limit = 3};
     CHECK_EQ(ibv_modify_srq(srq, &attr, IBV_SRQ_MAX_WR), EINVAL);
+    CHECK_EQ(ibv_modify_srq(srq, &(struct ibv_srq_attr){.srq_limit = 4}, IBV_SRQ_LIMIT), EINVAL);
     OK(ibv_modify_srq(srq, &attr, IBV_SRQ_LIMIT));
     attr = (struct ibv_srq_attr){0};
     OK(ibv_query_srq(srq, &attr));
-    CHECK(attr.max_wr == 4 && attr.srq_limit == 3);
+    CHECK_EQ(attr.srq_limit, 3);
     perform(e);
     perform(e);
     expect_event(e, IBV_EVENT_SRQ_LIMIT_REACHED);

@@ -68,7 +68,8 @@ static uint32_t depth_up_to(uint32_t most) {
 static struct sizes choose(enum ibv_qp_type type, bool shared, bool largest) {
     uint32_t depth = MIN(setting("DEPTH"), (uint32_t)device.max_qp_wr), bytes = setting("INLINE");
     uint32_t sges = MIN(device.max_sge, MOST_SGES);
-    uint32_t recv_sges = shared ? MIN(device.max_srq_sge, MOST_SGES) : sges;
+    // Linux gives 0 as qedr's max_srq_sge.
+    uint32_t recv_sges = shared && device.max_srq_sge ? MIN(device.max_srq_sge, MOST_SGES) : sges;
     if (largest)
         return (struct sizes){type, {depth, depth, sges, recv_sges, bytes}, depth, depth, shared};
     struct sizes sizes = {.type = type, .shared = shared};

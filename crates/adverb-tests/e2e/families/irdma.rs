@@ -16,12 +16,20 @@ test_each_release!(
 fn the_cases_pass_in_each_mode() {
     let sandbox = Sandbox::new();
     sandbox.install(compile("irdma")).install(compile("ordered")).install(compile("conformance"));
+    let pass = |variant, command| {
+        sandbox.run_with(RUST, command).env("ADVERB_IRDMA", variant).succeeds();
+    };
     for variant in MODES {
-        for command in
-            ["irdma", "ordered", "conformance windows/* multicast/* retry/* regions/descriptor*"]
-        {
-            sandbox.run_with(RUST, command).env("ADVERB_IRDMA", variant).succeeds();
-        }
+        pass(variant, "irdma device/* beyond/*");
+        pass(variant, "ordered --skip windows/* flush/reset*");
+        pass(variant, "conformance multicast/* retry/* regions/descriptor*");
+    }
+    pass("e810", "irdma current/*");
+    for command in ["irdma device/* windows/*", "ordered windows/*", "conformance windows/*"] {
+        pass("e810-linux6", command);
+    }
+    for variant in ["x722", "x722-i40iw", "x722-abi4"] {
+        pass(variant, "irdma first/*");
     }
 }
 
@@ -34,6 +42,7 @@ fn the_cases_pass_under_stock_drivers(release: Release) {
             .run(&format!("env {} ADVERB_IRDMA={mode} irdma device/*", release.variable()))
             .succeeds();
     }
+    sandbox.run(&format!("env {} irdma current/*", release.variable())).succeeds();
 }
 
 #[test]
@@ -41,6 +50,7 @@ fn both_drivers_describe_the_same_device() {
     assert_described("--nic irdma --link roce", "", &["irdma0", "5522", "InfiniBand"]);
     assert_described("--nic irdma --link iwarp", "", &["irdma0", "5522", "iWARP"]);
     assert_described("--nic irdma --link iwarp", "ADVERB_IRDMA=x722", &["14288", "iWARP"]);
+    assert_described("--nic irdma --link iwarp", "ADVERB_IRDMA=x722-abi4", &["14288", "511"]);
 }
 
 fn the_drivers_talk_to_each_other_and_to_other_devices(release: Release) {
@@ -64,12 +74,15 @@ fn rping_validates_its_data_on_each_link() {
     rping("--nic irdma --link roce", "");
     rping("--nic irdma --link iwarp", "");
     rping("--nic irdma --link iwarp", "ADVERB_IRDMA=x722");
+    rping("--nic irdma --link iwarp", "ADVERB_IRDMA=x722-abi4");
 }
 
 #[test]
 fn rdma_cores_own_tests_pass() {
-    for options in [RUST, STOCK] {
-        assert_suite_passes(options, "irdma0", "test_(mr|cq|cq_events|addr)[.]", 12);
+    // The two that are left out reset a QP and use it again, which Linux refuses.
+    let pattern = "test_(mr|cq|cq_events|addr)[.](?!.*rereg_(addr|pd))";
+    for (options, least) in [(RUST, 13), (STOCK, 10)] {
+        assert_suite_passes(options, "irdma0", pattern, least);
     }
 }
 

@@ -14,15 +14,20 @@ test_each_release!(
 #[test]
 fn the_cases_pass() {
     let sandbox = Sandbox::with(RUST);
-    sandbox.install(compile("qedr")).run("qedr").succeeds();
+    sandbox.install(compile("qedr")).run("qedr device/* beyond/*").succeeds();
+    sandbox.run_with("--nic qedr --link iwarp", "qedr iwarp/both_* iwarp/rust_*").succeeds();
     sandbox.install(compile("ordered")).run("ordered flush/* objects/*").succeeds();
 }
 
 fn the_cases_pass_under_stock_drivers(release: Release) {
     let sandbox = Sandbox::with(STOCK);
+    let program = format!("env {} qedr", release.variable());
+    sandbox.install(compile("qedr")).run(&format!("{program} device/* stock/*")).succeeds();
     sandbox
-        .install(compile("qedr"))
-        .run(&format!("env {} qedr device/*", release.variable()))
+        .run_with(
+            &format!("{STOCK} --link iwarp"),
+            &format!("{program} iwarp/both_* iwarp/stock_*"),
+        )
         .succeeds();
 }
 

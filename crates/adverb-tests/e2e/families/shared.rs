@@ -20,7 +20,8 @@ fn one_familys_cases_hold_on_the_others_that_have_the_feature() {
         ("bnxt_re", "ordered flush/each* flush/reset* flush/flush* objects/* resize/*"),
         ("irdma bnxt_re mlx5", "qedr */immediates* */deregistered* */short_timeout* */wide_key*"),
         ("bnxt_re mlx5", "qedr */atomics* */srq_wraps"),
-        ("irdma qedr mlx5", "bnxt_re */receive_with_no* */one_entry* */requests_in_err* threads/*"),
+        ("irdma qedr mlx5", "bnxt_re */receive_with_no* */one_entry* threads/*"),
+        ("qedr mlx5", "bnxt_re */requests_in_err*"),
         ("irdma mlx5", "bnxt_re */cq_works* */datagram_with_no* */completions_keep*"),
         ("qedr mlx5", "bnxt_re */qp_with_an_srq* */srq_regains* */whole_batch* */failure_is*"),
     ] {

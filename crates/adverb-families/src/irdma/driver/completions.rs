@@ -12,9 +12,7 @@ use crate::driver::ledger::Flusher;
 use crate::driver::{Completions, Creation, Directory, EventCount, Step};
 use crate::irdma::FAMILY;
 use crate::irdma::abi::{self, feature};
-use crate::irdma::layouts::{
-    FLUSHED, Generation, HEADER, PAGE, QUANTUM, VALID, cqe, cqe_stride, shadow,
-};
+use crate::irdma::layouts::{FLUSHED, Generation, HEADER, PAGE, QUANTUM, VALID, cqe, shadow};
 
 /// A completion queue.
 pub struct IrdmaCompletions {
@@ -165,6 +163,10 @@ impl Completions for IrdmaCompletions {
         std::mem::take(&mut self.postponed).then_some(Notify::Solicited)
     }
 
+    fn flush(&mut self, qp: QpNumber, tracker: &Tracker, sends: bool) {
+        self.flusher.add(qp, if sends { &tracker.send } else { &tracker.recv });
+    }
+
     fn forget(&mut self, qp: QpNumber) {
         self.flusher.forget(qp);
     }
@@ -220,8 +222,8 @@ impl CqRing {
         capacity: u32,
         more: usize,
     ) -> Result<Self> {
-        let (most, stride) = (device.max_entries.saturating_sub(1), cqe_stride(device));
-        FAMILY.check_cqe(capacity, most)?;
+        FAMILY.check_cqe(capacity, device.max_entries.saturating_sub(1))?;
+        let stride = if device.features & feature::WIDE_CQES == 0 { QUANTUM } else { 2 * QUANTUM };
         // One CQE stays empty, and an immediate takes a second one if they are narrow.
         let doubled = stride == QUANTUM && Generation::of(device) == Generation::Second;
         let entries = ((capacity + 1) << u32::from(doubled)).next_multiple_of(2).max(4);

@@ -8,9 +8,9 @@ use adverb_uverbs::dma::{Area, DmaBuffer};
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{Access, QpMask, QpState, Result};
 
+use super::geometry::Geometry;
 use crate::irdma::abi;
 use crate::irdma::abi::{RegisterRegion, purpose};
-use crate::irdma::geometry::Geometry;
 use crate::irdma::layouts::{PAGE, shadow};
 
 /// Registers queues in a protection domain that no program sees.

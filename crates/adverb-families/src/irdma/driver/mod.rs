@@ -2,8 +2,10 @@
 //! before the command that creates them.
 
 mod completions;
+mod context;
 mod cqe;
 mod encoder;
+mod geometry;
 mod memory;
 mod recv;
 mod send;
@@ -18,13 +20,13 @@ use adverb_verbs::{
 };
 use completions::IrdmaCompletions;
 use cqe::Tracker;
+use geometry::Geometry;
 use memory::{QueueMemory, Registrar, Shared};
 use recv::RecvQueue;
 use send::SendQueue;
 
 use super::FAMILY;
-use super::abi::{self, capability};
-use super::geometry::Geometry;
+use super::abi::{self, capability, negotiated};
 use super::layouts::{CQ_DOORBELL, Generation, PAGE};
 use crate::driver::{Creation, Driver, EventCount, Grant, Keys, Queues};
 
@@ -64,6 +66,9 @@ impl Irdma {
         let request = abi::CreateQp { rings: memory.address(), cookie: 0 };
         // SAFETY: the tracker holds the memory until the queue pair is destroyed.
         let (common, created): (_, abi::QpCreated) = unsafe { creation.lend(&request) }?;
+        if (created.send_slots, created.recv_slots) != (geometry.send.slots, geometry.recv.slots) {
+            return Err(Error::new(libc::EPROTO, "the kernel gave the QP's rings other sizes"));
+        }
         let (max_send_wr, max_recv_wr) = geometry.depths();
         let capacities = QpCapacities { max_send_wr, max_recv_wr, ..spec.capacities };
         creation.amend(|created| created.capacities = capacities.into());
@@ -98,14 +103,7 @@ impl Driver for Irdma {
     const NUMBER: Option<u32> = Some(9);
 
     fn open(channel: &dyn Channel) -> Result<(Self, uverbs::ContextCreated)> {
-        let request = abi::OpenContext { version: abi::VERSION, ..Default::default() };
-        let (created, device): (_, abi::ContextOpened) =
-            channel.call_with(&uverbs::GetContext {}, &request)?;
-        if !matches!((device.generation, device.chunk), (1, 2) | (2, 8)) {
-            let reason =
-                format!("there is no driver for generation {} of irdma", device.generation);
-            return Err(Error::new(libc::EPROTO, reason));
-        }
+        let (created, device) = context::open(channel)?;
         let driver = Self {
             attributes: Self::claimed(&channel.call(&uverbs::QueryDeviceEx::default())?),
             device,
@@ -172,9 +170,11 @@ impl Driver for Irdma {
             return Err(Error::unsupported("the ibv_wr_* builder"));
         }
         let geometry = Geometry::holding(&self.device, &spec.capacities)?;
-        let (max_send_wr, max_recv_wr) = (geometry.send.slots, geometry.recv.slots);
-        creation.request.capacities =
-            QpCapacities { max_send_wr, max_recv_wr, ..spec.capacities }.into();
+        if self.device.comp_mask & negotiated::RAW_DEPTHS == 0 {
+            let (max_send_wr, max_recv_wr) = (geometry.send.slots, geometry.recv.slots);
+            creation.request.capacities =
+                QpCapacities { max_send_wr, max_recv_wr, ..spec.capacities }.into();
+        }
         let memory = self.registrar.qp(creation.channel, geometry)?;
         memory.unless_failing(creation.channel, || self.queues(creation, spec, geometry, &memory))
     }
@@ -185,5 +185,10 @@ impl Driver for Irdma {
         queue: &mut SendQueue,
     ) -> Result<()> {
         queue.modify(channel, request)
+    }
+
+    /// i40iw flushes only a queue pair that has a connection, and only once.
+    fn must_flush(queue: &SendQueue) -> bool {
+        queue.generation() == Generation::First
     }
 }

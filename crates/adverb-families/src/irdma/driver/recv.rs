@@ -7,11 +7,11 @@ use adverb_uverbs::dma::{Area, barrier};
 use adverb_verbs::{CompletionOpcode, QpState, RecvRequest, Result, check_sges};
 
 use super::encoder::Encoder;
+use super::geometry::{Geometry, Shape};
 use super::memory::Shared;
 use crate::driver::WorkQueue;
 use crate::driver::ledger::{Ledger, Recorder};
 use crate::irdma::abi;
-use crate::irdma::geometry::{Geometry, Shape};
 use crate::irdma::layouts::{Generation, HEADER, QUANTUM, validity};
 
 /// A receive queue. Each request takes a whole slot.
@@ -86,7 +86,6 @@ impl WorkQueue for RecvQueue {
         Ok(())
     }
 
-    /// The device goes on from where it was.
     fn reset(&mut self) {
         self.requests.restart(self.announced);
     }

@@ -12,11 +12,11 @@ use adverb_verbs::{
 
 use super::Irdma;
 use super::encoder::Encoder;
+use super::geometry::{SEND_GAP, Shape, connection_quanta};
 use super::memory::Shared;
 use crate::driver::ledger::{Ledger, Recorder};
 use crate::driver::{Grant, Keys, WorkQueue};
 use crate::irdma::abi::{self, QpModified, capability};
-use crate::irdma::geometry::{SEND_GAP, Shape, connection_quanta};
 use crate::irdma::layouts::{
     Generation, HEADER, PAGE, PUSH_CHUNK_SHIFT, QUANTUM, VALID, fragment_quanta, header, opcode,
     validity,
@@ -55,7 +55,10 @@ impl SendQueue {
         created: &abi::QpCreated,
     ) -> Result<Self> {
         let (device, quanta) = (&driver.device, shape.quanta());
-        let start = if created.starts_connection == 0 { 0 } else { connection_quanta(device) };
+        // The first generation has only iWARP, and i40iw does not say so.
+        let is_iwarp =
+            created.starts_connection != 0 || Generation::of(device) == Generation::First;
+        let start = if is_iwarp { connection_quanta(device) } else { 0 };
         let mut requests = Recorder::new(quanta, quanta - SEND_GAP);
         requests.restart(start);
         Ok(Self {
@@ -81,6 +84,10 @@ impl SendQueue {
         self.requests.ledger()
     }
 
+    pub(super) fn generation(&self) -> Generation {
+        self.generation
+    }
+
     /// Sets the queue pair's attributes. A change of state may bring it a push page.
     pub(super) fn modify(
         &mut self,
@@ -90,11 +97,15 @@ impl SendQueue {
         if request.mask & QpMask::STATE.bits() == 0 {
             return channel.call(request);
         }
-        let extended = uverbs::ModifyQpEx { base: *request, ..Default::default() };
-        let (_, offer): (_, abi::QpModified) =
-            channel.call_with(&extended, &abi::ModifyQp::default())?;
+        // Only the extended command has an answer, and i40iw does not take it.
+        let offer: abi::QpModified = if self.may_push {
+            let extended = uverbs::ModifyQpEx { base: *request, ..Default::default() };
+            channel.call_with(&extended, &abi::ModifyQp::default())?.1
+        } else {
+            channel.call(request).map(|()| Default::default())?
+        };
         self.shared.failed.store(request.attributes.state == QpState::Error as u8, Relaxed);
-        if self.may_push && offer.can_push != 0 && self.push.is_none() {
+        if offer.can_push != 0 && self.push.is_none() {
             // The state has changed, and the ring alone is enough.
             self.push = Push::map(channel, &offer).ok();
             self.implied |= if self.push.is_some() { header::PUSHED } else { 0 };
@@ -271,7 +282,7 @@ impl WorkQueue for SendQueue {
         Ok(())
     }
 
-    /// The device goes on from where it was.
+    /// This only drops its requests: the kernel lets no queue pair leave RESET a second time.
     fn reset(&mut self) {
         self.requests.restart(self.announced);
         self.shared.failed.store(false, Relaxed);

@@ -1,13 +1,15 @@
 //! Encoding completions.
 
-use adverb_uverbs::Call;
 use adverb_uverbs::dma::{Area, Register, barrier};
+use adverb_uverbs::{Call, Layout};
 use adverb_verbs::{Completion, CompletionOpcode, Error, Notify, Result, Status, ensure};
 
 use super::IrdmaHardware;
+use super::kernel::context::resized_cq_size;
 use super::rings::WorkRings;
-use crate::irdma::abi;
+use crate::irdma::abi::{self, feature, purpose};
 use crate::irdma::layouts::{HEADER, QUANTUM, VALID, cqe, from_status, opcode, shadow};
+use crate::model::udata::check_sizes;
 use crate::model::{Arming, CqeWriter, trace};
 
 /// What a request's CQE needs to know of its WQE. It travels as the request's id.
@@ -152,7 +154,7 @@ impl<const FIRST: bool, const IWARP: bool> CqeWriter<IrdmaHardware<FIRST, IWARP>
             false => (&mut qp.send, cqe::FROM_SEND_QUEUE),
         };
         if completion.status != Status::Success {
-            if !self.needs_cqe(&mut ring.flush, position, ring.fetched) {
+            if qp.history.is_silent || !self.needs_cqe(&mut ring.flush, position, ring.fetched) {
                 return;
             }
             header |= cqe::FAILED | u64::from(from_status(completion.status));
@@ -164,7 +166,7 @@ impl<const FIRST: bool, const IWARP: bool> CqeWriter<IrdmaHardware<FIRST, IWARP>
                 opcode::ROCE_WRITE_ONLY
             };
         }
-        header |= u64::from(position & (ring.shape.quanta() - 1)) << cqe::INDEX_SHIFT;
+        header |= u64::from(position & (ring.size.quanta - 1)) << cqe::INDEX_SHIFT;
         header |= u64::from(code) << cqe::OPCODE_SHIFT;
         let mut detail = if identity.is_datagram { completion.source_qp.0 } else { 0 };
         if let Some(key) = completion.invalidated() {
@@ -185,23 +187,30 @@ impl<const FIRST: bool, const IWARP: bool> CqeWriter<IrdmaHardware<FIRST, IWARP>
         self.publish(first, words, header);
     }
 
+    /// `irdma_resize_cq`.
     fn resize(
         &mut self,
         hardware: &mut IrdmaHardware<FIRST, IWARP>,
         entries: u32,
         call: &mut Call<'_>,
     ) -> Result<u32> {
-        if FIRST {
+        if !hardware.terms.chip.has(feature::RESIZE) {
             return Err(Error::unsupported("resizing a CQ"));
+        }
+        check_sizes(call, size_of::<abi::ResizeCq>(), 0)?;
+        let entries = resized_cq_size(entries)?;
+        // Linux takes this for no change, and keeps the old ring.
+        if entries == self.entries - 1 {
+            return Ok(self.entries);
         }
         let unread = self.unread();
         ensure!(
             unread < entries,
             "the CQ holds {unread} entries, too many for a ring of {entries}"
         );
-        let (memory, length) =
-            hardware.take_cq_ring(call.driver_request::<abi::ResizeCq>()?.ring, entries)?;
-        self.area = memory.area(0, length)?;
+        let address = abi::ResizeCq::from_prefix(call.driver_request).ring;
+        let region = hardware.regions.take(purpose::CQ, address, libc::ENOMEM)?;
+        self.area = region.cq_ring(entries as usize * self.stride)?;
         (self.entries, self.next, self.valid, self.resizes) = (entries, 0, VALID, self.resizes + 1);
         Ok(entries)
     }

@@ -1,51 +1,55 @@
 //! The model's control path.
 
-mod announced;
 mod completions;
+mod kernel;
 mod rings;
 mod variant;
 mod wqes;
 
+use std::mem::offset_of;
 use std::sync::Arc;
 
 use adverb_nic::{Config, GidLayout, Link};
-use adverb_uverbs::dma::{DmaBuffer, page_size};
+use adverb_uverbs::dma::page_size;
 use adverb_uverbs::{Call, Layout};
 use adverb_verbs::{
-    Access, AddressVector, AhId, CqSpec, DeviceAttributes, DeviceCapabilities, Error,
-    PortAttributes, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, Region,
-    RegionId, RegionSpec, Result, Transport, ensure,
+    Access, AddressVector, AhId, CqSpec, DeviceAttributes, Error, PortAttributes, QpAttributes,
+    QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, Region, RegionId, RegionSpec, Result,
+    Transport, ensure,
 };
-use announced::Announcements;
 use completions::CompletionRing;
+use kernel::context::{self, MAX_AH, Terms};
+use kernel::qp::{self, RESERVED_SEND_QUANTA, Sizes};
+use kernel::regions::QueueRegions;
+use kernel::states;
 use rings::WorkRings;
-use variant::MAX_ENTRIES;
+use variant::Kernel;
 pub use variant::Variant;
 
-use super::abi::{self, capability, feature, purpose};
-use super::geometry::{Geometry, SEND_GAP, connection_quanta};
-use super::layouts::{CQ_DOORBELL, Generation, PAGE, QUANTUM, cqe_stride, shadow};
+use super::abi::{self, feature, purpose};
+use super::layouts::{CQ_DOORBELL, Generation, PAGE, QUANTUM, shadow};
 use super::{Irdma, VENDOR};
+use crate::model::udata::check_sizes;
 use crate::model::{
     AhNumbers, Backend, Block, DeviceMemory, Hardware, ModelDevice, Modelled, Nameplate, Quirks,
 };
 
-const MAX_AH: u32 = u16::MAX as u32;
-const MAX_GROUP_MEMBERS: u32 = 8;
+/// The reads that the software NIC can have in flight.
+const MOST_READS: u8 = 128;
 
 /// The model of an irdma device of the first generation or the second, on iWARP or RoCE.
 pub struct IrdmaHardware<const FIRST: bool, const IWARP: bool> {
-    device: abi::ContextOpened,
+    terms: Terms,
     pushes: bool,
     doorbells: Block,
-    announced: Announcements,
+    regions: QueueRegions,
     ahs: AhNumbers,
 }
 
-/// The model of the [`Variant`] in the environment. Opening it reports a word that names none.
+/// The model of the [`Variant`] in the environment.
 pub(crate) fn model(config: Config) -> Arc<dyn Modelled> {
-    match (Variant::from_env(), config.link) {
-        (Ok(Variant::X722), _) => Arc::new(ModelDevice::<IrdmaHardware<true, true>>::new(config)),
+    match (Variant::chosen().chip().generation, config.link) {
+        (Generation::First, _) => Arc::new(ModelDevice::<IrdmaHardware<true, true>>::new(config)),
         (_, Link::Iwarp) => Arc::new(ModelDevice::<IrdmaHardware<false, true>>::new(config)),
         _ => Arc::new(ModelDevice::<IrdmaHardware<false, false>>::new(config)),
     }
@@ -53,38 +57,21 @@ pub(crate) fn model(config: Config) -> Arc<dyn Modelled> {
 
 /// The links that the [`Variant`] in the environment has.
 pub(crate) fn links() -> &'static [Link] {
-    match Variant::from_env() {
-        Ok(Variant::X722) => &[Link::Iwarp],
-        _ => &[Link::Roce, Link::Iwarp],
+    match Variant::chosen().chip().generation {
+        Generation::First => &[Link::Iwarp],
+        Generation::Second => &[Link::Roce, Link::Iwarp],
     }
 }
 
 impl<const FIRST: bool, const IWARP: bool> IrdmaHardware<FIRST, IWARP> {
-    fn take_cq_ring(&mut self, address: u64, entries: u32) -> Result<(Arc<DmaBuffer>, usize)> {
-        // The largest CQ may need two CQEs for each completion.
-        let doubled = !FIRST && cqe_stride(&self.device) == QUANTUM;
-        let most = (MAX_ENTRIES << u32::from(doubled)).next_multiple_of(2);
-        ensure!(
-            (4..=most).contains(&entries),
-            "the CQ needs {entries} entries, but irdma allows 4 to {most}"
-        );
-        let length = entries as usize * cqe_stride(&self.device);
-        Ok((self.announced.take(purpose::CQ, address, length)?, length))
-    }
-
-    fn capabilities(kind: QpType) -> u32 {
-        let roce = capability::ROCE | capability::SEND_WITH_IMMEDIATE;
-        match kind {
-            _ if FIRST => 0,
-            _ if IWARP => capability::PUSH | capability::WRITE_WITH_IMMEDIATE,
-            QpType::Ud => capability::PUSH | roce,
-            _ => capability::PUSH | roce | capability::WRITE_WITH_IMMEDIATE,
-        }
+    /// The bytes from one CQE to the next.
+    fn cqe_size(&self) -> usize {
+        if self.terms.chip.has(feature::WIDE_CQES) { 2 * QUANTUM } else { QUANTUM }
     }
 
     /// The rings of a queue pair that has passed `plan_qp`.
-    fn geometry(&self, spec: &QpSpec) -> Geometry {
-        Geometry::named(&self.device, &spec.capacities).expect("its capacities were checked")
+    fn sizes(&self, spec: &QpSpec) -> Sizes {
+        qp::sizes(&self.terms, &spec.capacities).expect("its capacities were checked")
     }
 }
 
@@ -96,14 +83,15 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
     const NAMEPLATE: Nameplate = Nameplate {
         prefix: "irdma",
         driver: "irdma",
-        driver_abi: 0,
+        driver_abi: abi::VERSION as u32,
         pci_id: (VENDOR, if FIRST { 0x37d0 } else { 0x1592 }),
         transport: if IWARP { Transport::Iwarp } else { Transport::Ib },
         stock_library: "libibverbs.so.1",
         stock_extended_cqs: true,
         stock_extended_qps: false,
     };
-    const QUIRKS: Quirks = Quirks { failed_receive_flushes: true, ..Quirks::NONE };
+    const QUIRKS: Quirks =
+        Quirks { failed_receive_flushes: true, failed_send_ends_qp: true, ..Quirks::NONE };
     const REREGISTERS: bool = true;
 
     fn configure(config: Config) -> Config {
@@ -118,27 +106,7 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
     }
 
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
-        let device = variant::device(FIRST);
-        let mut capabilities =
-            DeviceCapabilities::MEM_WINDOW | DeviceCapabilities::MEM_MGT_EXTENSIONS;
-        capabilities.set(DeviceCapabilities::RC_RNR_NAK_GEN, !IWARP);
-        let groups = if IWARP { 0 } else { nic.max_multicast_groups };
-        DeviceAttributes {
-            capabilities,
-            max_ah: MAX_AH,
-            max_cqe: MAX_ENTRIES - 1,
-            max_qp_wr: (device.max_send_quanta - SEND_GAP - 1) / u32::from(device.chunk),
-            max_sge: device.max_sge,
-            max_read_sge: device.max_read_sge,
-            max_multicast_groups: groups,
-            max_multicast_members: MAX_GROUP_MEMBERS,
-
-            atomics: Default::default(),
-            max_srq: 0,
-            max_srq_wr: 0,
-            max_srq_sge: 0,
-            ..nic
-        }
+        context::attributes(Variant::chosen(), IWARP, nic)
     }
 
     fn port(nic: PortAttributes) -> PortAttributes {
@@ -146,38 +114,49 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
     }
 
     fn open(_: Backend, memory: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self> {
-        // Its mask offers features, none of which is taken up.
-        let version = abi::OpenContext::from_prefix(call.driver_request).version;
-        ensure!(
-            version == abi::VERSION,
-            "the irdma driver has version {version}, not {}",
-            abi::VERSION
-        );
+        // Being the first, this takes the key zero, which is where i40iw has it.
         let (variant, doorbells) = (Variant::from_env()?, memory.allocate(PAGE)?);
-        let mut device =
-            abi::ContextOpened { doorbell_key: doorbells.key, ..variant::device(FIRST) };
-        device.features |= if variant == Variant::E810Wide { feature::WIDE_CQES } else { 0 };
-        call.answer_driver(&device);
-        let pushes = variant == Variant::E810Push;
         Ok(Self {
-            device,
-            pushes,
+            terms: context::open(variant, doorbells.key, call)?,
+            pushes: variant == Variant::E810Push,
             doorbells,
-            announced: Announcements::default(),
+            regions: QueueRegions::default(),
             ahs: AhNumbers::new(MAX_AH),
         })
     }
 
+    /// `irdma_reg_user_mr`.
+    fn check_region(&self, spec: &RegionSpec) -> Result<()> {
+        let (length, most) = (spec.length, context::max_region_size(self.terms.kernel));
+        ensure!(length <= most, "the region has {length} bytes, but irdma allows {most}");
+        if spec.access.contains(Access::ON_DEMAND) {
+            return Err(Error::unsupported("on-demand paging"));
+        }
+        Ok(())
+    }
+
     fn add_region(&mut self, region: &Region, spec: &RegionSpec, call: &Call<'_>) -> Result<()> {
-        let purpose = call.driver_request::<abi::RegisterRegion>()?.purpose;
-        self.announced.add(region.id, purpose, spec)
+        self.regions.add(&self.terms, region.id, spec, call)
+    }
+
+    fn check_reregistration(&self, region: RegionId) -> Result<()> {
+        self.regions.check_reregistration(&self.terms, region)
+    }
+
+    fn check_deregistration(&self, region: RegionId) -> Result<()> {
+        self.regions.check_removal(region)
     }
 
     fn remove_region(&mut self, region: RegionId) {
-        self.announced.remove(region);
+        self.regions.remove(region);
     }
 
+    /// `irdma_create_user_ah`, which only RoCE has.
     fn add_ah(&mut self, ah: AhId, _: &AddressVector, call: &mut Call<'_>) -> Result<()> {
+        if IWARP {
+            return Err(Error::unsupported("address handles on iWARP"));
+        }
+        check_sizes(call, 0, size_of::<abi::Numbered>())?;
         call.answer_driver(&abi::Numbered { number: self.ahs.add(ah)?, reserved: 0 });
         Ok(())
     }
@@ -186,55 +165,41 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
         self.ahs.remove(ah);
     }
 
+    /// `irdma_create_cq`. The driver asks for the CQEs of its ring, and not for completions.
     fn create_cq(
         &mut self,
         _: &mut DeviceMemory,
         spec: &mut CqSpec,
         call: &mut Call<'_>,
     ) -> Result<CompletionRing> {
-        let request = call.driver_request::<abi::CreateCq>()?;
-        let (memory, length) = self.take_cq_ring(request.ring, spec.capacity)?;
-        let shadow = match self.device.features & feature::RESIZE {
-            0 => memory.area(length.next_multiple_of(PAGE), shadow::SIZE),
-            _ => self
-                .announced
-                .take(purpose::CQ, request.shadow, shadow::SIZE)?
-                .area(0, shadow::SIZE),
+        check_sizes(call, offset_of!(abi::CreateCq, shadow), size_of::<abi::CqCreated>())?;
+        let request = abi::CreateCq::from_prefix(call.driver_request);
+        spec.capacity = context::cq_size(self.terms.kernel, spec.capacity)?;
+        let region = self.regions.take(purpose::CQ, request.ring, libc::EPROTO)?;
+        let shadow = if self.terms.chip.has(feature::RESIZE) {
+            self.regions.take(purpose::CQ, request.shadow, libc::EPROTO)?.cq_ring(shadow::SIZE)?
+        } else {
+            region.cq_shadow()?
         };
+        let ring = region.cq_ring(spec.capacity as usize * self.cqe_size())?;
         call.answer_driver(&abi::CqCreated { number: spec.token.0 as u32, entries: spec.capacity });
         let doorbell = self.doorbells.mapping.register(CQ_DOORBELL)?;
-        Ok(CompletionRing::new(
-            memory.area(0, length)?,
-            cqe_stride(&self.device),
-            shadow?,
-            doorbell,
-        ))
+        Ok(CompletionRing::new(ring, self.cqe_size(), shadow, doorbell))
     }
 
-    /// The depths in the command are the numbers of slots in the rings.
-    fn plan_qp(&self, spec: &mut QpSpec, _: &Call<'_>) -> Result<()> {
-        if spec.srq.is_some() || spec.kind != QpType::Rc && (IWARP || spec.kind != QpType::Ud) {
-            return Err(Error::unsupported("this kind of QP"));
-        }
-        let Geometry { send, recv } = Geometry::named(&self.device, &spec.capacities)?;
-        for (name, shape, least, most) in [
-            ("send", send, SEND_GAP + 1, self.device.max_send_quanta),
-            ("receive", recv, 2, self.device.max_recv_quanta),
-        ] {
-            let fits = shape.slots <= most >> shape.shift && shape.quanta() >= least;
-            ensure!(
-                fits && shape.slots.is_power_of_two(),
-                "a {name} ring cannot have {} slots",
-                shape.slots
-            );
-        }
-        Ok(())
+    /// `irdma_create_qp`, which leaves the capacities as they were asked for.
+    fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()> {
+        qp::validate(&self.terms, IWARP, spec)?;
+        check_sizes(call, size_of::<abi::CreateQp>(), offset_of!(abi::QpCreated, capabilities))?;
+        qp::sizes(&self.terms, &spec.capacities).map(drop)
     }
 
-    /// Small sends take less than a slot.
+    /// A small send takes one quantum, and drivers use the first of those reserved.
     fn backing(&self, spec: &QpSpec) -> QpCapacities {
+        let Sizes { send, recv, .. } = self.sizes(spec);
         QpCapacities {
-            max_send_wr: self.geometry(spec).send.quanta() - SEND_GAP,
+            max_send_wr: send.quanta - RESERVED_SEND_QUANTA + 1,
+            max_recv_wr: recv.slots(),
             ..spec.capacities
         }
     }
@@ -246,47 +211,45 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
         number: QpNumber,
         call: &mut Call<'_>,
     ) -> Result<WorkRings> {
-        let (request, geometry) = (call.driver_request::<abi::CreateQp>()?, self.geometry(spec));
-        let lent = self.announced.take(
-            purpose::QP,
-            request.rings,
-            geometry.shadow_offset() + shadow::SIZE,
-        )?;
-
+        let (request, sizes) = (abi::CreateQp::from_prefix(call.driver_request), self.sizes(spec));
+        let region = self.regions.take(purpose::QP, request.rings, libc::ENODATA)?;
+        let areas = region.work_rings(sizes.send.bytes(), sizes.recv.bytes())?;
         call.answer_driver(&abi::QpCreated {
             number: number.0,
-            send_slots: geometry.send.slots,
-            recv_slots: geometry.recv.slots,
-            starts_connection: IWARP.into(),
-            capabilities: Self::capabilities(spec.kind),
+            send_slots: sizes.send.slots(),
+            recv_slots: sizes.recv.slots(),
+            starts_connection: (IWARP && self.terms.kernel != Kernel::I40iw).into(),
+            capabilities: qp::capabilities(&self.terms, IWARP, spec.kind),
             ..Default::default()
         });
         let identity = rings::Identity {
             number,
             cookie: request.cookie,
-            generation: Generation::of(&self.device),
+            generation: self.terms.chip.generation,
             is_datagram: spec.kind.is_datagram(),
             is_iwarp: IWARP,
         };
-        let start = if IWARP { connection_quanta(&self.device) } else { 0 };
         let push = self.pushes.then(|| memory.allocate(2 * page_size())).transpose()?;
-        WorkRings::new(identity, &lent, geometry, start, self.doorbells.mapping.register(0)?, push)
+        WorkRings::new(
+            identity,
+            &self.terms,
+            sizes,
+            areas,
+            self.doorbells.mapping.register(0)?,
+            push,
+        )
+    }
+
+    fn check_change(&self, _: QpType, _: QpState, call: &Call<'_>) -> Result<()> {
+        states::check_command(self.terms.kernel, call)
     }
 
     fn plan_change(
         _: QpType,
-        from: QpState,
+        _: QpState,
         attributes: &mut QpAttributes,
         mask: &mut QpMask,
     ) -> Result<()> {
-        let leaves = mask.contains(QpMask::STATE)
-            && !matches!(attributes.state, QpState::Reset | QpState::Error);
-        ensure!(
-            from != QpState::Sqe || !leaves,
-            "irdma does not recover from a failed send; reset the QP"
-        );
-        // Linux takes the flag, though the device answers no atomics.
-        attributes.access -= Access::REMOTE_ATOMIC;
-        Ok(())
+        states::plan(&Variant::chosen().chip(), MOST_READS, attributes, *mask)
     }
 }

@@ -1,19 +1,19 @@
 //! Fetching sends and receives. A WQE is announced by its valid bit alone, since every queue pair
 //! of a context overwrites the same doorbell.
 
-use std::sync::Arc;
-
-use adverb_uverbs::dma::{Area, DmaBuffer, Register, barrier, page_size};
-use adverb_uverbs::{Call, Layout};
+use adverb_uverbs::dma::{Area, Register, barrier, page_size};
+use adverb_uverbs::{Call, Layout, abi as uverbs};
 use adverb_verbs::seam::Work;
-use adverb_verbs::{CompletionOpcode, QpNumber, QpState, RecvRequest, Result};
+use adverb_verbs::{Access, CompletionOpcode, QpNumber, QpState, RecvRequest, Result};
 use zerocopy::IntoBytes;
 
 use super::IrdmaHardware;
 use super::completions::{Flush, Origin};
+use super::kernel::context::Terms;
+use super::kernel::qp::{RingSize, Sizes, connection_quanta};
+use super::kernel::states::{ACCESS, History};
 use super::wqes::{Descriptor, MAX_QUANTA, code, fragments, send_quanta};
 use crate::irdma::abi;
-use crate::irdma::geometry::{Geometry, Shape};
 use crate::irdma::layouts::{
     Generation, HEADER, QUANTUM, VALID, fragment_quanta, header, opcode, validity,
 };
@@ -24,9 +24,12 @@ pub struct WorkRings {
     pub(super) identity: Identity,
     pub(super) send: WorkRing,
     pub(super) recv: WorkRing,
+    pub(super) history: History,
+    depths: [u32; 2],
     doorbell: Register,
     /// The push page and its doorbell. Whatever is pushed is in the ring too.
     push: Option<(Block, Register)>,
+    has_offered_push: bool,
     latest: Descriptor,
 }
 
@@ -42,20 +45,16 @@ pub(super) struct Identity {
 
 pub(super) struct WorkRing {
     area: Area,
-    pub(super) shape: Shape,
+    pub(super) size: RingSize,
     /// The quanta read so far.
     pub(super) fetched: u32,
     pub(super) flush: Option<Flush>,
 }
 
 impl WorkRing {
-    fn new(memory: &Arc<DmaBuffer>, offset: usize, shape: Shape, fetched: u32) -> Result<Self> {
-        Ok(Self { area: memory.area(offset, shape.bytes())?, shape, fetched, flush: None })
-    }
-
     #[inline]
     fn offset(&self, position: u32) -> usize {
-        (position & (self.shape.quanta() - 1)) as usize * QUANTUM
+        (position & (self.size.quanta - 1)) as usize * QUANTUM
     }
 
     /// The header of the next WQE, if it has been written.
@@ -63,7 +62,7 @@ impl WorkRing {
     fn header(&self) -> Option<u64> {
         let header = self.area.read::<u64>(self.offset(self.fetched) + HEADER);
         barrier::from_device();
-        (header & VALID == validity(self.fetched, self.shape.quanta())).then_some(header)
+        (header & VALID == validity(self.fetched, self.size.quanta)).then_some(header)
     }
 
     /// Copies out the `count` quanta of the WQE that has `header`, and moves on by `step`.
@@ -86,23 +85,26 @@ impl WorkRing {
 }
 
 impl WorkRings {
-    /// Sends start at the quantum `start`.
     pub(super) fn new(
         identity: Identity,
-        memory: &Arc<DmaBuffer>,
-        geometry: Geometry,
-        start: u32,
+        terms: &Terms,
+        sizes: Sizes,
+        [send, recv]: [Area; 2],
         doorbell: Register,
         push: Option<Block>,
     ) -> Result<Self> {
+        let start = if identity.is_iwarp { connection_quanta(terms) } else { 0 };
         let with_doorbell =
             |block: Block| block.mapping.register(page_size()).map(|doorbell| (block, doorbell));
         Ok(Self {
             identity,
-            send: WorkRing::new(memory, 0, geometry.send, start)?,
-            recv: WorkRing::new(memory, geometry.recv_offset(), geometry.recv, 0)?,
+            send: WorkRing { area: send, size: sizes.send, fetched: start, flush: None },
+            recv: WorkRing { area: recv, size: sizes.recv, fetched: 0, flush: None },
+            history: History::new(terms.kernel),
+            depths: sizes.depths,
             doorbell,
             push: push.map(with_doorbell).transpose()?,
+            has_offered_push: false,
             latest: Descriptor::EMPTY,
         })
     }
@@ -110,7 +112,7 @@ impl WorkRings {
     /// Copies out the next send that is not padding. A ring of nothing else is left after one lap.
     #[inline]
     fn fetch_send(&mut self) -> Option<Origin> {
-        for _ in 0..self.send.shape.quanta() {
+        for _ in 0..self.send.size.quanta {
             let (header, position) = (self.send.header()?, self.send.fetched);
             let count = send_quanta(self.identity.generation, header).min(MAX_QUANTA as u32);
             let bytes = self.send.fetch(header, count, count, &mut self.latest);
@@ -131,7 +133,7 @@ impl WorkRings {
     #[inline]
     fn fetch_recv(&mut self) -> Option<Origin> {
         let (header, position, slot) =
-            (self.recv.header()?, self.recv.fetched, 1 << self.recv.shape.shift);
+            (self.recv.header()?, self.recv.fetched, 1 << self.recv.size.shift);
         let count = fragment_quanta(fragments(header)).min(slot);
         trace("recv", 0, self.recv.fetch(header, count, slot, &mut self.latest));
         Some(Origin { position, code: opcode::RECEIVED })
@@ -153,7 +155,7 @@ impl<const FIRST: bool, const IWARP: bool> WqeReader<IrdmaHardware<FIRST, IWARP>
     fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>> {
         let id = self.fetch_recv()?.into();
         let header = self.latest.quanta[0][3] & !header::IMMEDIATE;
-        if fragment_quanta(fragments(header)) > 1 << self.recv.shape.shift {
+        if fragment_quanta(fragments(header)) > 1 << self.recv.size.shift {
             return Some(Err(Malformed::new(
                 id,
                 CompletionOpcode::Recv,
@@ -163,10 +165,19 @@ impl<const FIRST: bool, const IWARP: bool> WqeReader<IrdmaHardware<FIRST, IWARP>
         Some(Ok(RecvRequest { id, sges: self.latest.fragments(self.identity.generation, header) }))
     }
 
-    /// A driver goes on from where it was, so what it has posted is passed over.
+    /// It is never used again, so its rings stay as they are.
     fn reset(&mut self) {
-        while self.fetch_send().is_some() || self.fetch_recv().is_some() {}
-        (self.send.flush, self.recv.flush) = (None, None);
+        self.history.note_reset();
+    }
+
+    fn plan_move(&mut self, from: QpState, to: QpState) -> Result<()> {
+        self.history.plan_move(from, to)
+    }
+
+    /// `irdma_query_qp`.
+    fn describe(&self, answer: &mut uverbs::Qp) {
+        [answer.capacities.max_send_wr, answer.capacities.max_recv_wr] = self.depths;
+        answer.attributes.access = (ACCESS | Access::LOCAL_WRITE).bits();
     }
 
     fn changed(&mut self, state: QpState, call: &mut Call<'_>) {
@@ -178,7 +189,13 @@ impl<const FIRST: bool, const IWARP: bool> WqeReader<IrdmaHardware<FIRST, IWARP>
                 flush.was_read();
             }
         }
-        if let (QpState::Rts, Some((block, _))) = (state, &self.push) {
+        // `irdma_alloc_push_page`. The first answer after that has the page, and no later one.
+        let gets_page = if IWARP { QpState::Init } else { QpState::Rts };
+        if let Some((block, _)) = &self.push
+            && state == gets_page
+            && !call.driver_response.is_empty()
+            && !std::mem::replace(&mut self.has_offered_push, true)
+        {
             let (push_key, push_doorbell_key) = (block.key, block.key + page_size() as u64);
             call.answer_driver(&abi::QpModified {
                 push_key,

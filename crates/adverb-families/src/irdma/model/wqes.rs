@@ -117,6 +117,9 @@ impl Descriptor {
             _ if header & header::INLINE != 0 => {
                 return Err("it has inline data, but sends nothing");
             }
+            (opcode::READ, None) if generation == Generation::First && fragments(header) > 1 => {
+                return Err("it is a read of several SGEs");
+            }
             (opcode::READ, None) => Operation::Read(remote),
             (opcode::INVALIDATE, None) => {
                 Operation::LocalInvalidate(generation.sge([first, second]).key)

@@ -12,8 +12,9 @@ use super::doorbell::CqRegister;
 use crate::codes::received;
 use crate::driver::ledger::Ledger;
 use crate::driver::{Completions, Directory, EventCount, Handle, Handles, Step};
-use crate::qedr::chain::Chain;
-use crate::qedr::layouts::{Body, CQE_SIZE, CqDoorbell, RECEIPTS, RECV_CODES, SEND_CODES, Trailer};
+use crate::qedr::layouts::{
+    Body, CQE_SIZE, Chain, CqDoorbell, RECEIPTS, RECV_CODES, SEND_CODES, Trailer,
+};
 
 /// Where a CQE's count wraps.
 const MODULUS: u32 = 1 << u16::BITS;

@@ -4,6 +4,7 @@ mod completions;
 mod doorbell;
 mod receive;
 mod send;
+mod sizes;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -17,12 +18,10 @@ use completions::{QedrCompletions, Receives, Tracker};
 use doorbell::{Pages, WqDoorbell, map_record};
 use receive::{Kind, RecvQueue};
 use send::{SendQueue, StateRules};
+use sizes::{MAX_SGE, SRQ_ELEMENTS};
 
-use super::chain::{self, Chain};
-use super::layouts::{
-    ELEMENT, MAX_SGE, Producers, RECEIVES_POSTED, SEND_ELEMENTS, SRQ_ELEMENTS, work_doorbell,
-};
-use super::{FAMILY, abi, rules};
+use super::layouts::{Chain, ELEMENT, Producers, RECEIVES_POSTED, work_doorbell};
+use super::{FAMILY, abi};
 use crate::driver::grant::available;
 use crate::driver::ledger::Recorder;
 use crate::driver::{Creation, Driver, EventCount, Grant, Handles, Queues, SrqTable};
@@ -30,6 +29,7 @@ use crate::driver::{Creation, Driver, EventCount, Grant, Handles, Queues, SrqTab
 /// The qedr driver.
 pub struct Qedr {
     attributes: DeviceAttributes,
+    is_iwarp: bool,
     doorbells: Pages,
     handles: Handles,
     /// Each shared receive queue's count of completions.
@@ -48,10 +48,9 @@ impl Qedr {
         let record = map_record(channel, created.recv_record)?;
         let doorbell = || self.doorbells.work(created.recv_doorbell, created.recv_id, &record);
         let posted = work_doorbell(created.recv_id, RECEIVES_POSTED);
-        let iwarp = match created.recv_flags_doorbell {
-            0 => None,
-            offset => Some((self.doorbells.0.register(offset as usize)?, posted)),
-        };
+        let flags =
+            self.is_iwarp.then(|| self.doorbells.0.register(created.recv_flags_doorbell as usize));
+        let iwarp = flags.transpose()?.map(|register| (register, posted));
         Ok((
             RecvQueue { chain, kind: Kind::Own { recorder, doorbell: doorbell()?, iwarp } },
             doorbell()?,
@@ -85,6 +84,7 @@ impl Driver for Qedr {
             doorbells: Pages(channel.map(context.doorbell_key, size, Direction::Write)?),
             handles: Handles::new(attributes.max_qp)?,
             srqs: SrqTable::new(),
+            is_iwarp: channel.is_iwarp(),
             attributes,
         };
         Ok((driver, created))
@@ -113,10 +113,12 @@ impl Driver for Qedr {
         events: EventCount,
         (): (),
     ) -> Result<QedrCompletions> {
-        let (chain, ring) =
-            chain::allocate(rules::cq_entries(creation.request.capacity, &self.attributes)?)?;
+        FAMILY.check_cqe(creation.request.capacity, self.attributes.max_cqe)?;
+        // One CQE stays empty, though the kernel counts it.
+        let (chain, ring) = sizes::allocate(creation.request.capacity + 1)?;
         // SAFETY: the context keeps the ring until the queue is destroyed.
         let (_, abi::CqCreated { doorbell, id, record, .. }) = unsafe { creation.lend(&ring) }?;
+        creation.amend(|created| created.capacity = chain.entries() as u32 - 1);
         let doorbell = self.doorbells.cq(doorbell, &map_record(creation.channel, record)?)?;
         Ok(QedrCompletions::new(chain, doorbell, id, self.handles.clone(), events))
     }
@@ -127,15 +129,19 @@ impl Driver for Qedr {
         spec: &QpSpec,
         (): (),
     ) -> Result<Queues<Self>> {
-        let capacities = rules::grant(spec, &self.attributes)?;
-        let operations = available(Operations::CARRYING | Operations::FETCHING, &self.attributes);
+        let capacities = sizes::grant(spec, &self.attributes, self.is_iwarp)?;
+        let mut operations =
+            available(Operations::CARRYING | Operations::FETCHING, &self.attributes);
+        if self.is_iwarp {
+            operations -= Operations::SEND_WITH_IMM | Operations::RDMA_WRITE_WITH_IMM;
+        }
         let grant = Grant::new(spec, FAMILY.offer(operations, spec)?, capacities);
         let (handle, depth) = (self.handles.take()?, capacities.max_recv_wr);
-        let (chain, send) = chain::allocate(capacities.max_send_wr * SEND_ELEMENTS)?;
+        let (chain, send) = sizes::allocate(sizes::send_elements(&capacities))?;
         let (receives, own, recv) = match spec.srq {
             Some(srq) => (Receives::Shared(self.srqs.find(srq)?), None, abi::RingMemory::default()),
             None => {
-                let (chain, lent) = chain::allocate(depth * MAX_SGE)?;
+                let (chain, lent) = sizes::allocate(depth * MAX_SGE)?;
                 let recorder = Recorder::new(depth, depth);
                 (Receives::Own(recorder.ledger()), Some((chain, recorder)), lent)
             }
@@ -150,8 +156,7 @@ impl Driver for Qedr {
         let channel = creation.channel;
         let own = own.map(|(chain, recorder)| self.recv_queue(channel, chain, recorder, &created));
         let (recv, recv_doorbell) = own.transpose()?.unzip();
-        let is_iwarp = created.recv_flags_doorbell != 0;
-        let rules = if is_iwarp { StateRules::Iwarp } else { StateRules::Roce(recv_doorbell) };
+        let rules = if self.is_iwarp { StateRules::Iwarp } else { StateRules::Roce(recv_doorbell) };
         let record = map_record(channel, created.send_record)?;
         let doorbell = self.doorbells.work(created.send_doorbell, created.send_id, &record)?;
         let send = SendQueue::new(chain, doorbell, grant, rules);
@@ -167,10 +172,16 @@ impl Driver for Qedr {
         queue.modify(channel, request)
     }
 
+    /// The kernel gives the device's limits.
+    fn srq_size(queue: &RecvQueue) -> Option<(u32, u32)> {
+        let Kind::Shared { depth, .. } = queue.kind else { return None };
+        Some((depth, MAX_SGE))
+    }
+
     fn create_srq(&self, creation: &mut Creation<'_, uverbs::CreateSrq>) -> Result<RecvQueue> {
         let uverbs::CreateSrq { max_wr: depth, max_sge, .. } = creation.request;
-        rules::check_srq(depth, max_sge, &self.attributes)?;
-        let (chain, ring) = chain::allocate(depth * SRQ_ELEMENTS)?;
+        sizes::check_srq(depth, max_sge, &self.attributes)?;
+        let (chain, ring) = sizes::allocate(depth * SRQ_ELEMENTS)?;
         let page = DmaBuffer::private(page_size())?;
         let producers = page.area(0, size_of::<Producers>())?;
         // SAFETY: the queue keeps both until it is destroyed, and the device only reads them.

@@ -8,10 +8,10 @@ use adverb_uverbs::dma::{Area, Register, barrier};
 use adverb_verbs::{CompletionOpcode, QpState, RecvRequest, Refusal, Result, check_sges};
 
 use super::doorbell::WqDoorbell;
+use super::sizes::MAX_SGE;
 use crate::driver::WorkQueue;
 use crate::driver::ledger::Recorder;
-use crate::qedr::chain::Chain;
-use crate::qedr::layouts::{ELEMENT, KEY_BITS, MAX_SGE, Producers, RecvBuffer, SharedHeader};
+use crate::qedr::layouts::{Chain, ELEMENT, KEY_BITS, Producers, RecvBuffer, SharedHeader};
 
 /// A receive queue, shared or not. Its ring has room for the largest WQEs, so only requests are
 /// counted.

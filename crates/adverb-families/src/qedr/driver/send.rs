@@ -1,16 +1,16 @@
 //! Encoding sends.
 
 use adverb_uverbs::{Channel, abi as uverbs};
-use adverb_verbs::{QpAttributes, QpMask, QpState, QpType, Result, SendFlags, SendRequest, Sge};
+use adverb_verbs::{
+    QpAttributes, QpMask, QpState, QpType, Result, SendFlags, SendRequest, Sge, ensure,
+};
 use zerocopy::IntoBytes;
 
 use super::doorbell::WqDoorbell;
 use crate::driver::grant::{check_atomic_sges, check_ready, length_of};
 use crate::driver::ledger::{Ledger, Recorder};
 use crate::driver::{Grant, WorkQueue, inline_pieces};
-use crate::qedr::chain::Chain;
-use crate::qedr::layouts::{ELEMENT, InlineBytes, SendBuffer, SendHead};
-use crate::qedr::rules;
+use crate::qedr::layouts::{Chain, ELEMENT, InlineBytes, SendBuffer, SendHead};
 
 /// A send queue. Its ring has room for the largest WQEs, so only requests are counted.
 pub struct SendQueue {
@@ -55,7 +55,12 @@ impl SendQueue {
         if enters(QpState::Reset) {
             // It may have failed since it was last modified.
             let query = uverbs::QueryQp { handle: request.handle, mask: QpMask::STATE.bits() };
-            rules::check_reset(QpAttributes::from(&channel.call(&query)?).state)?;
+            let from = QpAttributes::from(&channel.call(&query)?).state;
+            // The kernel would allow it, but the stock driver then fails with the same errno.
+            ensure!(
+                matches!(from, QpState::Reset | QpState::Error),
+                "the QP is in {from}, but qedr on RoCE reaches RESET only through ERR"
+            );
         }
         channel.call(request)?;
         if enters(QpState::Rtr) {

@@ -6,12 +6,11 @@ use adverb_uverbs::dma::{Area, barrier};
 use adverb_verbs::{Completion, Notify, Result, Status};
 use zerocopy::IntoBytes;
 
-use super::{MAX_CQE, QedrHardware, WorkRings};
+use super::{QedrHardware, WorkRings};
 use crate::model::{Arming, Block, CqeWriter, trace};
-use crate::qedr::FAMILY;
-use crate::qedr::abi::RingMemory;
-use crate::qedr::chain::{self, Chain};
-use crate::qedr::layouts::{Body, CQE_SIZE, CqDoorbell, RECEIPTS, RECV_CODES, SEND_CODES, Trailer};
+use crate::qedr::layouts::{
+    Body, CQE_SIZE, Chain, CqDoorbell, RECEIPTS, RECV_CODES, SEND_CODES, Trailer,
+};
 
 type Cqe = (Body, Trailer);
 
@@ -59,6 +58,8 @@ impl Progress {
 /// A completion queue's ring.
 pub struct CompletionRing {
     chain: Chain<CQE_SIZE>,
+    id: u16,
+    /// One less than its CQEs.
     pub(super) capacity: u32,
     written: u32,
     consumed: u32,
@@ -69,13 +70,10 @@ pub struct CompletionRing {
 }
 
 impl CompletionRing {
-    pub(super) fn new(ring: RingMemory, entries: u32, page: Block) -> Result<Self> {
-        // SAFETY: the command that names the ring lends it until the queue is destroyed.
-        let chain = unsafe { chain::borrow(ring, entries) }?;
-        let capacity = u32::try_from(chain.entries() - 1).unwrap_or(u32::MAX);
-        FAMILY.at_most("the capacity of the CQ's ring", capacity, MAX_CQE)?;
+    pub(super) fn new(chain: Chain<CQE_SIZE>, id: u16, page: Block) -> Result<Self> {
+        let capacity = chain.entries() as u32 - 1;
         let (record, waiting) = (page.mapping.area(0, size_of::<CqDoorbell>())?, VecDeque::new());
-        Ok(Self { chain, capacity, written: 0, consumed: 0, waiting, record, _page: page })
+        Ok(Self { chain, id, capacity, written: 0, consumed: 0, waiting, record, _page: page })
     }
 
     #[inline]
@@ -121,8 +119,9 @@ impl CompletionRing {
 }
 
 impl<const IWARP: bool> CqeWriter<QedrHardware<IWARP>> for CompletionRing {
+    /// `qedr_create_cq` counts the CQE that stays empty.
     fn capacity(&self) -> u32 {
-        self.capacity
+        self.capacity + 1
     }
 
     #[inline]
@@ -149,6 +148,9 @@ impl<const IWARP: bool> CqeWriter<QedrHardware<IWARP>> for CompletionRing {
         let word = Some(self.record.take(0)).filter(|&word| word != 0)?;
         let doorbell: CqDoorbell = zerocopy::transmute!(word);
         trace("completion", doorbell.consumed, &doorbell.as_bytes()[..4]);
+        if doorbell.id != self.id {
+            return None;
+        }
         self.release(doorbell.consumed);
         let notify = doorbell.notify()?;
         Some(Arming { notify, due: notify == Notify::Next && self.unread() != 0 })

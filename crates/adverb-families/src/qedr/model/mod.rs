@@ -1,33 +1,30 @@
 //! The model's control path: a FastLinQ QL41000.
 
 mod completions;
+mod kernel;
 mod wqes;
 
 use std::sync::Arc;
 
 use adverb_nic::{Config, GidLayout, Link};
-use adverb_uverbs::Call;
 use adverb_uverbs::dma::page_size;
+use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::seam::Work;
 use adverb_verbs::{
-    AddressVector, AhId, AtomicScope, CqSpec, DeviceAttributes, DeviceCapabilities, Error, PdId,
-    QpAttributes, QpMask, QpNumber, QpSpec, QpState, QpType, RecvRequest, Region, RegionSpec,
-    Result, SrqSpec, Transport,
+    AddressVector, AhId, CqSpec, DeviceAttributes, Error, PdId, QpAttributes, QpCapacities, QpMask,
+    QpNumber, QpSpec, QpState, QpType, RecvRequest, Region, RegionSpec, Result, SrqSpec, Transport,
 };
 use completions::{CompletionRing, Progress};
-use wqes::{RecvRing, SendRing, SharedRing};
+use kernel::LinkLimits;
+use wqes::{Queue, RecvRing, SendRing, SharedRing};
 
-use super::layouts::{KEY_BITS, MAX_SGE, SEND_ELEMENTS, SRQ_ELEMENTS};
-use super::{DRIVER_ABI, FAMILY, Qedr, VENDOR, abi, rules};
+use super::layouts::KEY_BITS;
+use super::{DRIVER_ABI, Qedr, VENDOR, abi};
+use crate::model::udata::validated;
 use crate::model::{
     Backend, Block, DeviceMemory, Hardware, Malformed, ModelDevice, Modelled, Nameplate, SrqReader,
     WqeReader,
 };
-
-/// Doorbells and CQEs count requests in 16 bits.
-const MAX_WR: u32 = (1 << 15) - 1;
-const MAX_CQE: u32 = (1 << 22) - 1;
-const MAX_READS: u32 = 32;
 
 /// Where the registers lie in the doorbell page. All of a context's queues share them, so the
 /// model reads each queue's record instead.
@@ -41,7 +38,6 @@ mod register {
 
 /// The model of a qedr device, on iWARP or RoCE.
 pub struct QedrHardware<const IWARP: bool> {
-    limits: DeviceAttributes,
     _doorbells: Block,
 }
 
@@ -59,6 +55,10 @@ pub(crate) fn model(config: Config) -> Arc<dyn Modelled> {
         Link::Iwarp => Arc::new(ModelDevice::<QedrHardware<true>>::new(config)),
         _ => Arc::new(ModelDevice::<QedrHardware<false>>::new(config)),
     }
+}
+
+impl<const IWARP: bool> QedrHardware<IWARP> {
+    const LINK: &LinkLimits = if IWARP { &kernel::IWARP } else { &kernel::ROCE };
 }
 
 impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
@@ -90,49 +90,21 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
     }
 
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
-        DeviceAttributes {
-            capabilities: DeviceCapabilities::CURR_QP_STATE_MOD
-                | DeviceCapabilities::RC_RNR_NAK_GEN
-                | DeviceCapabilities::MEM_MGT_EXTENSIONS,
-            atomics: if IWARP { AtomicScope::None } else { AtomicScope::Global },
-            max_region: nic.max_region.min((1 << (KEY_BITS - 8)) - 1),
-            max_cqe: MAX_CQE,
-            max_qp_wr: MAX_WR,
-            max_sge: MAX_SGE,
-            max_read_sge: MAX_SGE,
-            max_initiator_depth: MAX_READS,
-            max_responder_resources: MAX_READS,
-            max_total_responder_resources: 0,
-            max_srq_wr: MAX_WR,
-            max_srq_sge: MAX_SGE,
-            max_window: 0,
-            max_ah: 0,
-            max_multicast_groups: 0,
-            max_multicast_members: 0,
-            ..nic
-        }
+        kernel::attributes(IWARP, nic)
     }
 
     /// It does not offer pushing, since a pushed send leaves no record.
     fn open(_: Backend, memory: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self> {
-        if call.driver_request::<abi::OpenContext>()?.understood & abi::KEEPS_RECORDS == 0 {
+        if validated::<abi::OpenContext>(call, size_of::<abi::OpenContext>())?.understood
+            & abi::KEEPS_RECORDS
+            == 0
+        {
             return Err(Error::unsupported("a qedr driver that keeps no doorbell records"));
         }
         // Being the first, this takes the key zero, which would mean that a queue has no record.
         let doorbells = memory.allocate(page_size())?;
-        call.answer_driver(&abi::ContextOpened {
-            doorbell_key: doorbells.key,
-            doorbell_size: page_size() as u32,
-            max_send_wr: MAX_WR,
-            max_recv_wr: MAX_WR,
-            max_srq_wr: MAX_WR,
-            send_elements: SEND_ELEMENTS,
-            recv_elements: MAX_SGE,
-            srq_elements: SRQ_ELEMENTS,
-            max_cqe: MAX_CQE,
-            ..Default::default()
-        });
-        Ok(Self { limits: Self::attributes(DeviceAttributes::default()), _doorbells: doorbells })
+        call.answer_driver(&kernel::context(doorbells.key));
+        Ok(Self { _doorbells: doorbells })
     }
 
     fn add_pd(&mut self, pd: PdId, call: &mut Call<'_>) {
@@ -146,6 +118,7 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
         Ok(())
     }
 
+    /// Only the kernel has them: there is no `create_user_ah`.
     fn add_ah(&mut self, _: AhId, _: &AddressVector, _: &mut Call<'_>) -> Result<()> {
         Err(Error::unsupported("address handles"))
     }
@@ -156,32 +129,43 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
         spec: &mut CqSpec,
         call: &mut Call<'_>,
     ) -> Result<CompletionRing> {
-        let entries = rules::cq_entries(spec.capacity, &self.limits)?;
+        let request = validated(call, size_of::<abi::RingMemory>())?;
+        // SAFETY: the command that names the ring lends it until the queue is destroyed.
+        let chain = unsafe { kernel::pin_cq(spec.capacity, request) }?;
         let page = memory.allocate(page_size())?;
         let (record, id) = (page.key, spec.token.0 as u16);
-        let ring = CompletionRing::new(call.driver_request()?, entries, page)?;
+        let ring = CompletionRing::new(chain, id, page)?;
         call.answer_driver(&abi::CqCreated { doorbell: register::CQ, id, reserved: 0, record });
         spec.capacity = ring.capacity;
         Ok(ring)
     }
 
+    /// `qedr_create_srq`, which reports any failure to pin as `EFAULT`.
     fn create_srq(
         &mut self,
         _: &mut DeviceMemory,
         spec: &mut SrqSpec,
         call: &mut Call<'_>,
     ) -> Result<Box<dyn SrqReader>> {
-        rules::check_srq(spec.max_wr, spec.max_sge, &self.limits)?;
-        let ring = SharedRing::new(&call.driver_request()?, spec.max_wr)?;
+        kernel::check_srq(spec.max_wr)?;
+        let request = validated(call, size_of::<abi::CreateSrq>())?;
+        let ring = SharedRing::new(&request, spec.max_wr)
+            .map_err(|error| Error::new(libc::EFAULT, error.to_string()))?;
         call.answer_driver(&abi::SrqCreated { id: spec.token.0 as u16, ..Default::default() });
-        spec.max_sge = MAX_SGE;
+        spec.max_sge = kernel::MAX_SGE;
         Ok(Box::new(ring))
     }
 
+    /// The kernel leaves the capacities as they were asked for.
     fn plan_qp(&self, spec: &mut QpSpec, _: &Call<'_>) -> Result<()> {
-        rules::grant(spec, &self.limits).map(|granted| spec.capacities = granted)
+        kernel::check_qp(Self::LINK, spec)
     }
 
+    fn backing(&self, spec: &QpSpec) -> QpCapacities {
+        kernel::device_capacities(Self::LINK, &spec.capacities)
+    }
+
+    /// `qedr_create_user_qp`, and `qedr_copy_qp_uresp`.
     fn create_qp(
         &mut self,
         memory: &mut DeviceMemory,
@@ -189,48 +173,57 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
         number: QpNumber,
         call: &mut Call<'_>,
     ) -> Result<WorkRings> {
-        let request: abi::CreateQp = call.driver_request()?;
-        let (records, granted) = (memory.allocate(2 * page_size())?, spec.capacities);
-        let send = SendRing::new(request.send, granted.max_send_wr, records.mapping.register(0)?)?;
-        let recv = spec.srq.is_none().then(|| {
-            RecvRing::new(request.recv, granted.max_recv_wr, records.mapping.register(page_size())?)
-        });
-        let id = spec.token.0 as u16;
-        call.answer_driver(&abi::QpCreated {
+        let request: abi::CreateQp = validated(call, size_of::<abi::CreateQp>())?;
+        let records = memory.allocate(2 * page_size())?;
+        // On RoCE each queue has an id of its own.
+        let recv_id = (spec.token.0 as u16) << u8::from(!IWARP);
+        let send_id = recv_id + u16::from(!IWARP);
+        let send = Queue::new(request.send, send_id, records.mapping.register(0)?)?;
+        kernel::check_pages("send", request.send, Self::LINK.max_send_pages)?;
+        let mut created = abi::QpCreated {
             number: number.0,
             has_atomics: (!IWARP).into(),
             send_doorbell: register::SEND,
-            send_id: id,
+            send_id,
             send_record: records.key,
-            recv_doorbell: if IWARP { register::IWARP_RECV } else { register::ROCE_RECV },
-            recv_id: id,
-            recv_record: records.key + page_size() as u64,
-            recv_flags_doorbell: if IWARP { register::IWARP_FLAGS } else { 0 },
             ..Default::default()
-        });
-        let progress =
-            Progress::new(u64::from(request.handle_high) << 32 | u64::from(request.handle_low));
-        Ok(WorkRings { send, recv: recv.transpose()?, progress, _records: records })
+        };
+        let mut recv = None;
+        // `qedr_qp_has_rq`.
+        if spec.srq.is_none() {
+            recv = Some(Queue::new(request.recv, recv_id, records.mapping.register(page_size())?)?);
+            kernel::check_pages("receive", request.recv, Self::LINK.max_recv_pages)?;
+            (created.recv_id, created.recv_record) = (recv_id, records.key + page_size() as u64);
+            (created.recv_doorbell, created.recv_flags_doorbell) = match IWARP {
+                true => (register::IWARP_RECV, register::IWARP_FLAGS),
+                false => (register::ROCE_RECV, 0),
+            };
+        }
+        call.answer_driver(&created);
+        let handle = u64::from(request.handle_high) << 32 | u64::from(request.handle_low);
+        Ok(WorkRings {
+            send: SendRing::new(send),
+            recv: recv.map(RecvRing::new),
+            progress: Progress::new(handle),
+            _records: records,
+        })
     }
 
+    /// Any state leads to RESET. `qedr_update_qp_state` is stricter, but is not for users' QPs.
     fn plan_change(
         _: QpType,
-        from: QpState,
+        _: QpState,
         attributes: &mut QpAttributes,
         mask: &mut QpMask,
     ) -> Result<()> {
-        FAMILY.check_reads(attributes, *mask, MAX_READS)?;
-        if !IWARP && mask.contains(QpMask::STATE) && attributes.state == QpState::Reset {
-            rules::check_reset(from)?;
-        }
-        Ok(())
+        kernel::check_change(Self::LINK, attributes, *mask)
     }
 }
 
-impl<H> WqeReader<H> for WorkRings {
+impl<const IWARP: bool> WqeReader<QedrHardware<IWARP>> for WorkRings {
     #[inline]
-    fn next_send(&mut self, _: &H) -> Option<Result<Work<'_>, Malformed>> {
-        Some(self.send.next()?.map(Work::from))
+    fn next_send(&mut self, _: &QedrHardware<IWARP>) -> Option<Result<Work<'_>, Malformed>> {
+        Some(self.send.next(IWARP)?.map(Work::from))
     }
 
     #[inline]
@@ -242,5 +235,13 @@ impl<H> WqeReader<H> for WorkRings {
         self.send.queue.reset();
         self.recv.iter_mut().for_each(|recv| recv.queue.reset());
         self.progress.reset();
+    }
+
+    /// `qedr_query_qp`.
+    fn describe(&self, answer: &mut uverbs::Qp) {
+        answer.capacities.max_inline_data = QedrHardware::<IWARP>::LINK.max_inline;
+        if self.recv.is_none() {
+            (answer.capacities.max_recv_wr, answer.capacities.max_recv_sge) = (0, 0);
+        }
     }
 }

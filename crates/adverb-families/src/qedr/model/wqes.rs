@@ -1,17 +1,18 @@
 //! Decoding WQEs.
 
+use adverb_uverbs::abi as uverbs;
 use adverb_uverbs::dma::{Area, DmaBuffer, Register, barrier};
 use adverb_verbs::{
     CompletionOpcode, Destination, RecvRequest, Result, SendFlags, SendRequest, Sge,
 };
 use zerocopy::IntoBytes;
 
+use super::kernel::{self, MAX_SGE, MAX_WR};
 use crate::model::{Fetched, Malformed, SrqReader, inline_sge, trace};
 use crate::qedr::abi::{CreateSrq, RingMemory};
-use crate::qedr::chain::{self, Chain};
 use crate::qedr::layouts::{
-    ELEMENT, Header, InlineBytes, KEY_BITS, MAX_SGE, Operands, Producers, RecvBuffer,
-    SEND_ELEMENTS, SRQ_ELEMENTS, SendBuffer, SendHead, SharedHeader,
+    Chain, ELEMENT, Header, InlineBytes, KEY_BITS, Operands, Producers, RecvBuffer, SendBuffer,
+    SendHead, SharedHeader,
 };
 
 pub(super) struct SendRing {
@@ -22,16 +23,15 @@ pub(super) struct SendRing {
 }
 
 impl SendRing {
-    pub(super) fn new(ring: RingMemory, depth: u32, record: Register) -> Result<Self> {
-        let queue = Queue::new(ring, depth * SEND_ELEMENTS, record)?;
-        Ok(Self { queue, payload: Default::default(), sges: Default::default() })
+    pub(super) fn new(queue: Queue) -> Self {
+        Self { queue, payload: Default::default(), sges: Default::default() }
     }
 
     #[inline]
-    pub(super) fn next(&mut self) -> Option<Result<SendRequest<'_>, Malformed>> {
+    pub(super) fn next(&mut self, is_iwarp: bool) -> Option<Result<SendRequest<'_>, Malformed>> {
         let (id, doorbell) = self.queue.claim()?;
         Some(
-            self.decode(id, doorbell)
+            self.decode(id, doorbell, is_iwarp)
                 .map_err(|fault| Malformed::new(id, CompletionOpcode::Send, fault)),
         )
     }
@@ -54,9 +54,18 @@ impl SendRing {
     }
 
     #[inline]
-    fn decode(&mut self, id: u64, doorbell: u32) -> Result<SendRequest<'_>, String> {
+    fn decode(
+        &mut self,
+        id: u64,
+        doorbell: u32,
+        is_iwarp: bool,
+    ) -> Result<SendRequest<'_>, String> {
         let (head, count) = self.fetch()?;
         let Header { kind, length, .. } = head.header;
+        // `__qedr_post_send` refuses these, and the stock driver does not.
+        if is_iwarp && head.header.has_immediate() {
+            return Err("it has an immediate, which qedr lacks on iWARP".into());
+        }
         let request = SendRequest {
             id,
             operation: head.operation().ok_or_else(|| format!("its type is {kind}"))?,
@@ -105,21 +114,24 @@ pub(super) struct Queue {
     pub(super) chain: Chain<ELEMENT>,
     record: Register,
     fetched: Fetched,
+    /// What its doorbells name it by.
+    id: u16,
     /// The ring could not hold more requests than this.
     elements: u32,
 }
 
 impl Queue {
-    pub(super) fn new(ring: RingMemory, elements: u32, record: Register) -> Result<Self> {
+    pub(super) fn new(ring: RingMemory, id: u16, record: Register) -> Result<Self> {
         // SAFETY: the command that names the ring lends it until the queue pair is destroyed.
-        let chain = unsafe { chain::borrow(ring, elements) }?;
-        Ok(Self { chain, record, fetched: Fetched::default(), elements })
+        let chain = unsafe { kernel::pin(ring) }?;
+        let elements = chain.entries() as u32;
+        Ok(Self { chain, record, fetched: Fetched::default(), id, elements })
     }
 
     /// If a request is waiting, counts it, and gives its id and the doorbell that announced it.
     #[inline]
     pub(super) fn claim(&mut self) -> Option<(u64, u32)> {
-        let doorbell = self.record.read();
+        let doorbell = Some(self.record.read()).filter(|&doorbell| doorbell as u16 == self.id)?;
         let before = self.fetched.claim((doorbell >> 16) as u16, self.elements)?;
         Some((before.wrapping_add(1).into(), doorbell))
     }
@@ -142,8 +154,8 @@ pub(super) struct RecvRing {
 }
 
 impl RecvRing {
-    pub(super) fn new(ring: RingMemory, depth: u32, record: Register) -> Result<Self> {
-        Ok(Self { queue: Queue::new(ring, depth * MAX_SGE, record)?, sges: Sges::default() })
+    pub(super) fn new(queue: Queue) -> Self {
+        Self { queue, sges: Sges::default() }
     }
 
     #[inline]
@@ -164,6 +176,7 @@ impl RecvRing {
 pub(super) struct SharedRing {
     chain: Chain<ELEMENT>,
     elements: usize,
+    depth: u32,
     producers: Area,
     fetched: u32,
     sges: Sges,
@@ -174,11 +187,11 @@ impl SharedRing {
         let size = size_of::<Producers>();
         // SAFETY: the command that names these lends them until the queue is destroyed.
         let (chain, producers) = unsafe {
-            let chain = chain::borrow(request.ring, depth * SRQ_ELEMENTS)?;
+            let chain = kernel::pin(request.ring)?;
             (chain, DmaBuffer::borrowed(request.producers, size)?)
         };
         let (elements, producers) = (chain.entries(), producers.area(0, size)?);
-        Ok(Self { chain, elements, producers, fetched: 0, sges: Sges::default() })
+        Ok(Self { chain, elements, depth, producers, fetched: 0, sges: Sges::default() })
     }
 }
 
@@ -194,6 +207,15 @@ impl SrqReader for SharedRing {
         self.fetched = self.fetched.wrapping_add(1);
         let SharedHeader { id, buffers } = self.chain.pull();
         Some(decode(&mut self.chain, &mut self.sges, id, (buffers as u8).into(), !0, announced))
+    }
+
+    fn check_limit(&self, limit: u32) -> Result<()> {
+        kernel::check_srq_limit(limit, self.depth)
+    }
+
+    /// `qedr_query_srq` gives the device's limits, and not the queue's size.
+    fn describe(&self, answer: &mut uverbs::Srq) {
+        (answer.max_wr, answer.max_sge) = (MAX_WR, MAX_SGE);
     }
 }
 

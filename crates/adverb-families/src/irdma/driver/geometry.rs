@@ -1,14 +1,13 @@
-//! The sizes of rings, which a driver and the kernel each work out from a queue pair's capacities.
+//! The sizes of rings, which follow from a queue pair's capacities.
 
 use adverb_verbs::{QpCapacities, Result, ensure};
 
-use super::FAMILY;
-use super::abi::{ContextOpened, feature};
-use super::layouts::{Generation, PAGE, QUANTUM};
+use crate::irdma::FAMILY;
+use crate::irdma::abi::{ContextOpened, OLD_VERSION, feature};
+use crate::irdma::layouts::{Generation, PAGE, QUANTUM};
 
 /// Quanta of a send ring that are never in use, so that the driver can clear ahead of itself.
 pub const SEND_GAP: u32 = 257;
-const MIN_SLOTS: u32 = 8;
 
 /// A ring of slots, each of which holds the largest WQE that its queue allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,40 +38,37 @@ impl Shape {
     }
 
     /// The least ring that holds `slots` requests and `spare` quanta.
-    fn holding(self, name: &str, spare: u32, max_quanta: u32) -> Result<Self> {
+    fn holding(self, name: &str, spare: u32, min_slots: u32, max_quanta: u32) -> Result<Self> {
         let (Self { slots, shift }, most) = (self, max_quanta.saturating_sub(spare) >> self.shift);
         ensure!(slots <= most, "{name} is {slots}, but irdma allows {most} requests of this size");
         let quanta = (self.quanta() + spare).next_power_of_two();
-        Ok(Self { slots: (quanta >> shift).max(MIN_SLOTS), shift })
+        Ok(Self { slots: (quanta >> shift).max(min_slots), shift })
     }
 }
 
 impl Geometry {
-    /// The rings whose numbers of slots are the depths in `capacities`, as a command gives them.
-    pub fn named(device: &ContextOpened, capacities: &QpCapacities) -> Result<Self> {
-        let QpCapacities { max_send_sge, max_recv_sge, max_inline_data, .. } = *capacities;
+    /// The least rings that hold what a program has asked for.
+    pub fn holding(device: &ContextOpened, asked: &QpCapacities) -> Result<Self> {
+        let QpCapacities { max_send_sge, max_recv_sge, max_inline_data, .. } = *asked;
         FAMILY.at_most("max_send_sge", max_send_sge, device.max_sge)?;
         FAMILY.at_most("max_recv_sge", max_recv_sge, device.max_sge)?;
         FAMILY.at_most("max_inline_data", max_inline_data, device.max_inline)?;
-        let (send_shift, recv_shift) = match Generation::of(device) {
-            Generation::First => (shift(Generation::First, max_send_sge, max_inline_data), 2),
-            // An immediate takes the place of a fragment.
-            second => {
-                (shift(second, max_send_sge + 1, max_inline_data), shift(second, max_recv_sge, 0))
-            }
+        let generation = Generation::of(device);
+        // An immediate takes the place of a fragment.
+        let fragments = max_send_sge + u32::from(generation == Generation::Second);
+        let recv_shift = match generation {
+            Generation::First if device.version > OLD_VERSION => 2,
+            _ => shift(generation, max_recv_sge, 0),
         };
+        let send = Shape {
+            slots: asked.max_send_wr,
+            shift: shift(generation, fragments, max_inline_data),
+        };
+        let (recv, least) =
+            (Shape { slots: asked.max_recv_wr, shift: recv_shift }, device.min_slots.into());
         Ok(Self {
-            send: Shape { slots: capacities.max_send_wr, shift: send_shift },
-            recv: Shape { slots: capacities.max_recv_wr, shift: recv_shift },
-        })
-    }
-
-    /// The least rings that hold what a program has asked for.
-    pub fn holding(device: &ContextOpened, asked: &QpCapacities) -> Result<Self> {
-        let Self { send, recv } = Self::named(device, asked)?;
-        Ok(Self {
-            send: send.holding("max_send_wr", SEND_GAP + 1, device.max_send_quanta)?,
-            recv: recv.holding("max_recv_wr", 1, device.max_recv_quanta)?,
+            send: send.holding("max_send_wr", SEND_GAP + 1, least, device.max_send_quanta)?,
+            recv: recv.holding("max_recv_wr", 1, least, device.max_recv_quanta)?,
         })
     }
 
@@ -124,7 +120,7 @@ mod tests {
     #[test]
     fn a_depth_that_would_overflow_is_refused() {
         let holding =
-            |slots| Shape { slots, shift: 3 }.holding("max_send_wr", SEND_GAP + 1, 1 << 15);
+            |slots| Shape { slots, shift: 3 }.holding("max_send_wr", SEND_GAP + 1, 8, 1 << 15);
         assert_eq!(holding(4063).unwrap().slots, 4096);
         assert!(holding(4064).is_err() && holding(1 << 29).is_err());
     }
