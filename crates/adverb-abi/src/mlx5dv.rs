@@ -7,13 +7,15 @@
 
 use std::ffi::c_void;
 
-use crate::verbs::{ibv_ah, ibv_cq, ibv_pd, ibv_qp, ibv_srq};
+use crate::verbs::{ibv_ah, ibv_cq, ibv_dm, ibv_pd, ibv_qp, ibv_srq};
 
 /// A flag that is newer than rdma-core 44.
 pub const MLX5DV_CONTEXT_FLAGS_BLUEFLAME: u64 = 1 << 8;
 
 declare! {
     const MLX5DV_CONTEXT_FLAGS_CQE_V1: u64 = 1 << 0;
+    const MLX5DV_CONTEXT_FLAGS_MPW_ALLOWED: u64 = 1 << 2;
+    const MLX5DV_CONTEXT_FLAGS_ENHANCED_MPW: u64 = 1 << 3;
     const MLX5DV_CONTEXT_MASK_CQE_COMPRESION: u64 = 1 << 0;
     const MLX5DV_CONTEXT_FLAGS_DEVX: u32 = 1 << 0;
     const MLX5DV_CQ_INIT_ATTR_MASK_COMPRESSED_CQE: u64 = 1 << 0;
@@ -31,6 +33,7 @@ declare! {
     const MLX5DV_OBJ_QP: u64 = 1 << 0;
     const MLX5DV_OBJ_CQ: u64 = 1 << 1;
     const MLX5DV_OBJ_SRQ: u64 = 1 << 2;
+    const MLX5DV_OBJ_DM: u64 = 1 << 4;
     const MLX5DV_OBJ_AH: u64 = 1 << 5;
     const MLX5DV_OBJ_PD: u64 = 1 << 6;
     const MLX5DV_SRQ_MASK_SRQN: u64 = 1 << 0;
@@ -53,6 +56,7 @@ declare! {
     struct mlx5dv_srq {
         buf: u64, dbrec: u64, stride: u32, head: u32, tail: u32, comp_mask: u64, srqn: u32,
     }
+    struct mlx5dv_dm { buf: u64, length: u64, comp_mask: u64 }
     struct mlx5dv_ah { av: u64, comp_mask: u64 }
     struct mlx5dv_pd { pdn: u32, comp_mask: u64 }
     struct mlx5dv_obj {
@@ -60,7 +64,7 @@ declare! {
         cq: Exposure<ibv_cq, mlx5dv_cq>,
         srq: Exposure<ibv_srq, mlx5dv_srq>,
         rwq: Exposure<c_void, c_void>,
-        dm: Exposure<c_void, c_void>,
+        dm: Exposure<ibv_dm, mlx5dv_dm>,
         ah: Exposure<ibv_ah, mlx5dv_ah>,
         pd: Exposure<ibv_pd, mlx5dv_pd>,
     }

@@ -82,8 +82,16 @@ pub struct End {
 
 impl End {
     pub fn new(device: &dyn Device, context: Arc<dyn Context>) -> Self {
+        Self::with_channel(device, context, None)
+    }
+
+    pub fn with_channel(
+        device: &dyn Device,
+        context: Arc<dyn Context>,
+        channel: Option<ChannelId>,
+    ) -> Self {
         let pd = context.alloc_pd().unwrap();
-        let cq = context.create_cq(&CqSpec { capacity: 16, ..CqSpec::default() }).unwrap();
+        let cq = context.create_cq(&CqSpec { capacity: 16, channel, ..CqSpec::default() }).unwrap();
         let capacities = QpCapacities { max_send_wr: 16, max_recv_wr: 8, ..Default::default() };
         let qp = context.create_qp(&QpSpec {
             pd: Some(pd),

@@ -86,6 +86,24 @@ fn fail_srq<D: Driver>(nic: Nic) {
     srq.destroy().unwrap();
 }
 
+/// The driver's doorbell leaves no trace, as when another thread's poll has overwritten it.
+#[test]
+fn an_arming_that_the_model_never_sees_still_raises_its_event() {
+    let fabric = TempDir::new().unwrap();
+    let device = Nic::Qedr.model(&config(&fabric)).unwrap();
+    let channel = device.open_channel().unwrap();
+    let context = device.drive(channel.clone()).unwrap();
+    let events = context.create_channel().unwrap();
+    let end = End::with_channel(&*device, context, Some(events.id()));
+    end.connect(&end);
+    channel.arm_by(end.cq.id().0, Notify::Next, &mut || true);
+    assert_eq!(events.try_next(), Ok(None));
+    end.receive(0);
+    end.send(0, Operation::Send);
+    end.next();
+    assert!(events.try_next().unwrap().is_some());
+}
+
 #[test]
 fn a_cq_at_a_bad_address_is_refused() {
     assert_eq!(misplace_cq::<Irdma>(Nic::Irdma), libc::EPROTO);

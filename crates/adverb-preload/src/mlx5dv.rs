@@ -66,6 +66,8 @@ entry! {
         let features = mlx5(&context)?.features();
         attrs_out.version = 0;
         attrs_out.flags = (MLX5DV_CONTEXT_FLAGS_CQE_V1 * u64::from(features.cqe_version == 1))
+            | (MLX5DV_CONTEXT_FLAGS_MPW_ALLOWED * u64::from(features.packs_equal_frames))
+            | (MLX5DV_CONTEXT_FLAGS_ENHANCED_MPW * u64::from(features.packs_frames))
             | (MLX5DV_CONTEXT_FLAGS_BLUEFLAME * u64::from(features.has_blue_flame));
         attrs_out.comp_mask &= MLX5DV_CONTEXT_MASK_CQE_COMPRESION;
         if attrs_out.comp_mask != 0 {
@@ -148,7 +150,7 @@ entry! {
     fn mlx5dv_init_obj(obj: *const mlx5dv_obj, obj_type: u64) -> Errno {
         ensure!(!obj.is_null(), "obj is NULL");
         let known = MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ | MLX5DV_OBJ_SRQ | MLX5DV_OBJ_AH | MLX5DV_OBJ_PD;
-        only(known, obj_type, "obj_type")?;
+        only(known | MLX5DV_OBJ_DM, obj_type, "obj_type")?;
         let wants = |kind| obj_type & kind != 0;
         // SAFETY: for each type that it names, the program passes a live object and room to
         // describe it.
@@ -156,6 +158,7 @@ entry! {
             wants(MLX5DV_OBJ_QP).then(|| describe(field!(obj.qp), describe_qp)).transpose()?;
             wants(MLX5DV_OBJ_CQ).then(|| describe(field!(obj.cq), describe_cq)).transpose()?;
             wants(MLX5DV_OBJ_SRQ).then(|| describe_srq(field!(obj.srq))).transpose()?;
+            wants(MLX5DV_OBJ_DM).then(|| describe(field!(obj.dm), describe_dm)).transpose()?;
             wants(MLX5DV_OBJ_AH).then(|| describe(field!(obj.ah), describe_ah)).transpose()?;
             wants(MLX5DV_OBJ_PD).then(|| describe(field!(obj.pd), describe_pd)).transpose()?;
         }
@@ -297,6 +300,11 @@ unsafe fn describe_srq(Exposure { object, out }: Exposure<ibv_srq, mlx5dv_srq>) 
         }
     }
     Ok(())
+}
+
+fn describe_dm(dm: &Dm) -> Result<mlx5dv_dm> {
+    let (buf, length) = mlx5(dm.context())?.device_memory(dm.inner.id())?;
+    Ok(mlx5dv_dm { buf, length, comp_mask: 0 })
 }
 
 fn describe_ah(ah: &Ah) -> Result<mlx5dv_ah> {

@@ -230,10 +230,14 @@ fn compare(subject: &Subject) {
     sandbox.install(compile("differential"));
     for seed in 1..=2 {
         let [ours, stock] = ["rust", "stock"]
-            .map(|driver| Run::new(&run(&sandbox, subject, driver, seed), subject));
+            .map(|driver| Run::new(&run(&sandbox, subject, driver, seed, true), subject));
         assert!(ours.outcomes.len() > 2000, "too little happened");
         assert_same("outcome", &ours.outcomes, &stock.outcomes, PartialEq::eq);
         compare_written(&ours, &stock, subject);
+        // A trace has the model run before every poll, which no other program does.
+        let driver = if seed == 1 { "rust" } else { "stock" };
+        let untraced = Run::new(&run(&sandbox, subject, driver, seed, false), subject);
+        assert_same("untraced outcome", &untraced.outcomes, &stock.outcomes, PartialEq::eq);
     }
 }
 
@@ -255,7 +259,7 @@ fn compare_written(ours: &Run, stock: &Run, subject: &Subject) {
     }
 }
 
-fn run(sandbox: &Sandbox, subject: &Subject, driver: &str, seed: u32) -> Output {
+fn run(sandbox: &Sandbox, subject: &Subject, driver: &str, seed: u32, is_traced: bool) -> Output {
     let Subject { nic, kind, operations, sges, inline, builder, resizes, ordered, mode, .. } =
         *subject;
     let job =
@@ -277,8 +281,8 @@ fn run(sandbox: &Sandbox, subject: &Subject, driver: &str, seed: u32) -> Output 
         ("SINGLE_USE", (nic == "irdma").into()),
         ("SHARED", subject.shared.into()),
         ("SEED", seed),
-        ("ADVERB_TRACE", 1),
     ];
+    let job = if is_traced { job.env("ADVERB_TRACE", "1") } else { job };
     settings.iter().fold(job, |job, (name, value)| job.env(name, value.to_string())).succeeds()
 }
 

@@ -61,7 +61,10 @@ fn irdma(release: Release) {
 
 fn mlx5(release: Release) {
     let links = ["--nic mlx5 --link ib", "--nic mlx5 --link roce"];
-    check(release, &links.map(|options| row(options, RC_UC_UD, 400)));
+    let [ib, roce] = links.map(|options| row(options, RC_UC_UD, 400));
+    let chips = ["ADVERB_MLX5=connectx-6-vf", "ADVERB_MLX5=connect-ib"];
+    let [guest, oldest] = chips.map(|variables| Row { variables, types: RC_UD, ..ib });
+    check(release, &[ib, roce, guest, oldest]);
 }
 
 fn qedr(release: Release) {

@@ -26,6 +26,8 @@ pub const CQ_IGNORES_OVERRUN: u32 = 1 << 1;
 pub const CQ_MODERATE: u32 = 1 << 0;
 /// Among the flags of a queue pair: it is spared its own multicast.
 pub const QP_BLOCKS_OWN_MULTICAST: u32 = 1 << 1;
+/// Among the flags of a raw packet queue pair: frames lose their VLAN tags.
+pub const QP_STRIPS_VLAN: u32 = 1 << 9;
 /// The type of an XRC shared receive queue.
 pub const SRQ_XRC: u32 = 1;
 
@@ -136,12 +138,16 @@ layouts! {
     }
     /// Asks for all the attributes, and the driver's.
     QueryDeviceEx[8] { comp_mask: u32, reserved: u32 }
-    /// The answer to [`QueryDeviceEx`], up to the last field in use here.
-    DeviceEx[288] {
-        base: Device, comp_mask: u32, length: u32, on_demand: [u64; 3], timestamp_mask: u64,
+    /// The answer to [`QueryDeviceEx`].
+    DeviceEx[304] {
+        base: Device, comp_mask: u32, length: u32, on_demand: OnDemand, timestamp_mask: u64,
         clock_khz: u64, capabilities: u64, steering: Steering, tag_matching: [u32; 6],
-        max_moderation_count: u16, max_moderation_period: u16, reserved: u32,
+        max_moderation_count: u16, max_moderation_period: u16, padding: u32,
+        max_device_memory: u64, xrc_on_demand: u32, reserved: u32,
     }
+    /// Whether a device pages on demand (bit 0 of `general`) and has implicit regions (bit 1), and
+    /// the operations of each transport that may touch such memory.
+    OnDemand[24] { general: u64, rc: u32, uc: u32, ud: u32, reserved: u32 }
 
     /// An entry of a GID table.
     GidEntry[32] { gid: [u8; 16], index: u32, port: u32, kind: u32, interface: u32 }
@@ -181,6 +187,8 @@ layouts! {
     ReregisterRegion[40] { handle: u32, changes: u32, region: RegisterRegion }
     /// Takes memory back from the device.
     DeregisterRegion[4] { handle: u32 }
+    /// Bytes of a region.
+    Sge[16] { address: u64, length: u32, key: u32 }
     /// Allocates a memory window.
     AllocWindow[8] { pd: u32, kind: u8, reserved: [u8; 3] }
     /// The answer to [`AllocWindow`].

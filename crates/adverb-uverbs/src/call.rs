@@ -5,7 +5,8 @@ use std::{ptr, slice};
 use adverb_verbs::{Error, Memory, Result, ensure};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::abi::{self, EXTENDED};
+use crate::abi::{self, Command, EXTENDED};
+use crate::method::CarryCommand;
 use crate::{Layout, copy_prefix};
 
 /// A command, with room for its answer. Each has a common part and a part for the driver.
@@ -104,6 +105,32 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
+    /// Hands `invoke` the method that carries it, and collects the answer.
+    pub(crate) fn as_method(
+        &mut self,
+        invoke: impl FnOnce(&mut CarryCommand) -> Result<()>,
+    ) -> Result<()> {
+        let present = |bytes: Vec<u8>| Some(bytes).filter(|bytes| !bytes.is_empty());
+        let has_link = self.number & EXTENDED == 0 && !self.response.is_empty();
+        let (common, own) = (self.response.len(), self.driver_response.len());
+        // The kernel puts the CQEs of a poll after the common part, however long that is.
+        let [common, own] =
+            if self.number == abi::PollCq::NUMBER { [common + own, 0] } else { [common, own] };
+        let mut method = CarryCommand {
+            number: self.number.into(),
+            request: present([&[0; 8][..8 * usize::from(has_link)], self.request].concat()),
+            driver_request: present(self.driver_request.into()),
+            response: present(vec![0; common]),
+            driver_response: present(vec![0; own]),
+        };
+        invoke(&mut method)?;
+        let answer =
+            [method.response, method.driver_response].map(Option::unwrap_or_default).concat();
+        copy_prefix(self.response, &answer);
+        copy_prefix(self.driver_response, &answer[self.response.len()..]);
+        Ok(())
+    }
+
     /// The bytes that ask for it to be answered at the address `response`.
     fn frame(&self, response: u64) -> Vec<u8> {
         let common = [self.request.len(), self.response.len()];
@@ -140,7 +167,7 @@ fn too_short() -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::abi::{Command, DeallocPd, QueryDeviceEx, QueryPort};
+    use crate::abi::{DeallocPd, QueryDeviceEx, QueryPort};
 
     fn round_trip<C: Command>(driver_room: usize) {
         let (request, mut response) = (vec![1; size_of::<C>()], vec![0; size_of::<C::Response>()]);
@@ -176,6 +203,24 @@ mod tests {
         round_trip::<QueryPort>(16);
         round_trip::<QueryDeviceEx>(24);
         round_trip::<DeallocPd>(0);
+    }
+
+    #[test]
+    fn a_method_carries_the_four_parts() {
+        for (number, link) in [(QueryPort::NUMBER, 8), (QueryDeviceEx::NUMBER, 0)] {
+            let (response, driver_response) = (&mut [0; 8], &mut [0; 4]);
+            let mut call =
+                Call { number, request: &[1; 8], response, driver_response, ..Call::default() };
+            let answer = |method: &mut CarryCommand| {
+                assert_eq!(method.request.as_ref().unwrap()[link..], [1; 8]);
+                assert_eq!((method.number, &method.driver_request), (number.into(), &None));
+                method.response.as_mut().unwrap().fill(3);
+                method.driver_response.as_mut().unwrap().fill(4);
+                Ok(())
+            };
+            call.as_method(answer).unwrap();
+            assert_eq!((*response, *driver_response), ([3; 8], [4; 4]));
+        }
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use adverb_verbs::{Error, Memory, Result, Status};
+use adverb_verbs::{Error, Memory, Notify, Result, Status};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::abi::{Command, EXTENDED, RegisterRegion, ReregisterRegion};
@@ -43,6 +43,13 @@ pub trait Channel: AsFd + Send + Sync {
 
     /// Has a model process a queue's doorbell: after each post, and before a poll.
     fn process(&self, _queue: Queue) {}
+
+    /// Runs `ring`, by which a stock driver arms the completion queue with this handle, and which
+    /// returns whether it has. A model looks only afterwards, when another thread's poll may have
+    /// overwritten the doorbell, and arms the queue even then.
+    fn arm_by(&self, _cq: u32, _notify: Notify, ring: &mut dyn FnMut() -> bool) {
+        ring();
+    }
 
     /// Lets a model use a thread that is about to sleep on a completion channel, for a moment or
     /// until there is an event. One that the thread itself raises is returned, and is not in the file.

@@ -2,8 +2,9 @@
 
 use adverb_verbs::{
     Access, AddressVector, AsyncEvent, AtomicScope, DeviceAttributes, DeviceCapabilities, Error,
-    EventKind, Gid, GlobalRoute, Lid, LinkLayer, Moderation, Mtu, PortAttributes, PortState, Psn,
-    QKey, QpAttributes, QpCapacities, QpMask, QpNumber, QpState, Result, Subject, Token,
+    EventKind, Gid, GlobalRoute, Key, Lid, LinkLayer, Moderation, Mtu, OnDemandOperations,
+    OnDemandPaging, PortAttributes, PortState, Psn, QKey, QpAttributes, QpCapacities, QpMask,
+    QpNumber, QpState, Result, Sge, Subject, Token,
 };
 
 use crate::abi;
@@ -32,6 +33,8 @@ impl From<&abi::DeviceEx> for DeviceAttributes {
             timestamp_mask: device.timestamp_mask,
             raw_packets: device.steering.decode(),
             max_moderation: Moderation { count: device.max_moderation_count, period: device.max_moderation_period },
+            on_demand: on_demand(device),
+            max_device_memory: device.max_device_memory,
             ..Self::default()
         }
     }
@@ -47,7 +50,12 @@ impl From<&DeviceAttributes> for abi::DeviceEx {
             max_total_multicast_members: device.max_multicast_groups.saturating_mul(device.max_multicast_members),
             ..Default::default()
         };
-        alike!(Self, device, [clock_khz timestamp_mask] base,
+        let OnDemandPaging { implicit, rc, uc, ud, xrc } = device.on_demand.unwrap_or_default();
+        let general = u64::from(device.on_demand.is_some()) | u64::from(implicit) << 1;
+        let [rc, uc, ud, xrc_on_demand] = [rc, uc, ud, xrc].map(|operations| operations.bits());
+        alike!(Self, device, [clock_khz timestamp_mask max_device_memory] base,
+            on_demand: abi::OnDemand { general, rc, uc, ud, reserved: 0 },
+            xrc_on_demand,
             length: size_of::<Self>() as u32,
             capabilities: device.capabilities.bits(),
             steering: device.raw_packets.map(Into::into).unwrap_or_default(),
@@ -56,6 +64,25 @@ impl From<&DeviceAttributes> for abi::DeviceEx {
             ..Self::default()
         )
     }
+}
+
+impl From<Sge> for abi::Sge {
+    fn from(Sge { address, length, key }: Sge) -> Self {
+        Self { address, length, key: key.0 }
+    }
+}
+
+impl From<abi::Sge> for Sge {
+    fn from(abi::Sge { address, length, key }: abi::Sge) -> Self {
+        Self { address, length, key: Key(key) }
+    }
+}
+
+fn on_demand(device: &abi::DeviceEx) -> Option<OnDemandPaging> {
+    let abi::OnDemand { general, rc, uc, ud, .. } = device.on_demand;
+    let [rc, uc, ud, xrc] =
+        [rc, uc, ud, device.xrc_on_demand].map(OnDemandOperations::from_bits_truncate);
+    (general & 1 != 0).then_some(OnDemandPaging { implicit: general & 2 != 0, rc, uc, ud, xrc })
 }
 
 const GLOBAL_ROUTE_REQUIRED: u8 = 1;

@@ -11,8 +11,10 @@ use adverb_verbs::{
     Error, Gid, GidEntry, GidType, Identity, PortCounters, Result, Transport, ensure,
 };
 
-use crate::method::Invocation;
-use crate::{Call, Channel, abi};
+use crate::abi::{self, Command};
+use crate::dma::DmaBuffer;
+use crate::method::{CarryCommand, Invocation};
+use crate::{Call, Channel, fork};
 
 /// An RDMA device that the kernel has.
 #[derive(Clone, Debug)]
@@ -98,9 +100,11 @@ impl KernelDevice {
         })
     }
 
-    /// Opens its file.
-    pub fn open(&self) -> Result<Arc<dyn Channel>> {
-        Ok(Arc::new(DeviceFile(open_device_file(&self.file_name)?, self.identity.transport)))
+    /// Opens its file, given the kernel's number for its `driver`.
+    pub fn open(&self, driver: u32) -> Result<Arc<dyn Channel>> {
+        let file = open_device_file(&self.file_name)?;
+        DmaBuffer::serve_kernel();
+        Ok(Arc::new(DeviceFile::new(file, self.identity.transport, driver)))
     }
 
     fn describe(sysfs: &Path, entry: &fs::DirEntry) -> Result<Self> {
@@ -129,21 +133,55 @@ impl KernelDevice {
     }
 }
 
-struct DeviceFile(File, Transport);
+struct DeviceFile {
+    file: File,
+    transport: Transport,
+    /// The number of its driver, if commands can go by `ioctl`. Linux refuses a `write` once the
+    /// process's credentials have changed, but before 5.0 it has no other way.
+    driver: Option<u32>,
+    regions: fork::Regions,
+}
+
+impl DeviceFile {
+    fn new(file: File, transport: Transport, driver: u32) -> Self {
+        let device = Self { file, transport, driver: None, regions: fork::Regions::default() };
+        // A kernel that has the method finds this command too short.
+        let mut empty =
+            CarryCommand { number: abi::QueryDevice::NUMBER.into(), ..Default::default() };
+        // SAFETY: it names no memory.
+        let outcome = unsafe { device.carry(driver, &mut empty) };
+        let has_method = outcome.is_err_and(|error| error.errno() == libc::ENOSPC);
+        Self { driver: has_method.then_some(driver), ..device }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Channel::execute`].
+    unsafe fn carry(&self, driver: u32, command: &mut CarryCommand) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Invocation::framed(command, driver, |invocation| unsafe { self.invoke(invocation) })
+    }
+}
 
 impl AsFd for DeviceFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.file.as_fd()
     }
 }
 
 impl Channel for DeviceFile {
     fn is_iwarp(&self) -> bool {
-        self.1 == Transport::Iwarp
+        self.transport == Transport::Iwarp
     }
 
     unsafe fn execute(&self, call: &mut Call<'_>) -> Result<()> {
-        call.framed(|frame| rustix::io::write(&self.0, frame).map(drop)).map_err(refused)
+        self.regions.follow(call, |call| match self.driver {
+            // SAFETY: the caller's promise.
+            Some(driver) => call.as_method(|command| unsafe { self.carry(driver, command) }),
+            None => {
+                call.framed(|frame| rustix::io::write(&self.file, frame).map(drop)).map_err(refused)
+            }
+        })
     }
 
     unsafe fn invoke(&self, invocation: &mut Invocation<'_>) -> Result<()> {

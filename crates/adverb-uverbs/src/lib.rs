@@ -14,8 +14,10 @@ mod cm;
 mod convert;
 pub mod dma;
 mod events;
+pub mod fork;
 mod kernel;
 pub mod method;
+mod netlink;
 pub mod steering;
 
 pub use call::*;
@@ -24,3 +26,4 @@ pub use cm::KernelCm;
 pub use events::*;
 pub use kernel::*;
 pub use layout::*;
+pub use netlink::driver_numbers;

@@ -135,6 +135,23 @@ macro_rules! methods {
 }
 
 methods! {
+    /// Carries a command. A request that is not extended starts with the address of its response,
+    /// if it has one, as it does in a `write`.
+    CarryCommand = (0, 0), 0, "carrying a command" {
+        Given request: Option<Vec<u8>>, Answer response: Option<Vec<u8>>, Given number: u64,
+        Given driver_request: Option<Vec<u8>> = DRIVERS_OWN, Answer driver_response: Option<Vec<u8>>,
+    }
+    /// Registers part of an allocation of device memory.
+    RegisterDeviceMemory = (7, 0), 0, "registering device memory" {
+        Made handle: u32, Given offset: u64, Given length: u64, Named pd: u32, Given access: u32,
+        Named memory: u32, Answer lkey: u32, Answer rkey: u32,
+    }
+    /// Brings in pages of on-demand regions. `sges` is a list of [`Sge`](crate::abi::Sge).
+    Advise = (7, 2), 0, "prefetching" {
+        Named pd: u32, Given advice: u64, Given flags: u32, Given sges: Vec<u8>,
+    }
+    /// Frees device memory.
+    FreeDeviceMemory = (14, 1), 0, "freeing device memory" { Named handle: u32 }
     /// What [`DeregisterRegion`](crate::abi::DeregisterRegion) does.
     DestroyRegion = (7, 1), 0, "deregistering memory" { Named handle: u32 }
     /// Lists the GIDs of every port, each as a [`GidEntry`](crate::abi::GidEntry) in `size` bytes.
@@ -150,6 +167,17 @@ methods! {
         Made handle: u32, Named pd: u32, Given offset: u64, Given length: u64, Given iova: u64,
         Given file: i32, Given access: u32, Answer lkey: u32, Answer rkey: u32,
     }
+}
+
+impl Advise {
+    /// The advice that the pages be readable.
+    pub const READ: u64 = 0;
+    /// That they be writable too.
+    pub const WRITE: u64 = 1;
+    /// That only those which exist be shown to the device.
+    pub const NO_FAULT: u64 = 2;
+    /// The flag that has the call wait, and report a missing page.
+    pub const WAITS: u32 = 1 << 0;
 }
 
 /// One method in flight. The addresses in it are readable, and those of answers are writable.

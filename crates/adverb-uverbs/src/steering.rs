@@ -11,7 +11,10 @@ use crate::Layout;
 /// In the mask of an extended request for a queue pair: it is for RSS, and names a table.
 pub const QP_HAS_TABLE: u32 = 1 << 0;
 const DONT_TRAP: u32 = 1 << 1;
-const CHECKSUMS: u32 = 1 << 2;
+/// Among the flags of a work queue: frames lose their VLAN tags.
+pub const WQ_STRIPS_VLAN: u32 = 1 << 0;
+/// A device strips VLAN tags, and fills in and checks checksums.
+const OFFLOADS: u32 = 1 << 0 | 1 << 2;
 
 layouts! {
     /// A device's limits. `rss_types` has a bit for each type of queue pair.
@@ -66,7 +69,7 @@ impl From<RawPackets> for Steering {
     fn from(limits: RawPackets) -> Self {
         alike!(Self, limits, [max_tables max_table_size max_wq]
             rss_types: 1 << QpType::Raw as u32,
-            offloads: CHECKSUMS,
+            offloads: OFFLOADS,
             reserved: 0,
         )
     }

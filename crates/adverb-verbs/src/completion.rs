@@ -114,7 +114,8 @@ pub struct Completion {
     pub timestamp: u64,
     /// Bytes transferred. For a datagram this counts the room for the route header.
     pub length: u32,
-    /// The immediate as it lies in memory, or the invalidated key, as `flags` say.
+    /// The immediate as it lies in memory, or the invalidated key, as `flags` say. A frame has the
+    /// tag of the flow rule that steered it here.
     pub extra: u32,
     /// The local queue pair.
     pub qp: QpNumber,
@@ -122,8 +123,10 @@ pub struct Completion {
     pub source_qp: QpNumber,
     /// The device's own code for a failure.
     pub vendor_error: u32,
-    /// The tag of the flow rule that steered a frame here.
-    pub flow_tag: u32,
+    /// The index of the datagram's P_Key, or the VLAN tag that was stripped from the frame.
+    pub partition: u16,
+    /// The low bits of the LID that the datagram was sent to.
+    pub path_bits: u8,
     /// The device's own number for the host that sent the datagram, or zero. It stands in for a
     /// GID, which would not fit here, and only that device can turn it into one.
     pub source_host: u16,
@@ -144,6 +147,13 @@ impl Completion {
     #[inline]
     pub fn immediate(&self) -> Option<Immediate> {
         self.flags.contains(CompletionFlags::WITH_IMM).then(|| Immediate(self.extra.to_ne_bytes()))
+    }
+
+    /// The tag of the flow rule that steered a frame here, or zero.
+    #[inline]
+    pub fn flow_tag(&self) -> u32 {
+        let is_other = self.flags.intersects(CompletionFlags::WITH_IMM | CompletionFlags::WITH_INV);
+        if is_other { 0 } else { self.extra }
     }
 
     /// The key that the message invalidated.

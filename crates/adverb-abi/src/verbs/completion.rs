@@ -14,6 +14,7 @@ declare! {
     const IBV_CQ_ATTR_MODERATE: u32 = 1 << 0;
     const IBV_WC_STANDARD_FLAGS: u64 = 0x7f;
     const IBV_WC_EX_WITH_COMPLETION_TIMESTAMP: u64 = 1 << 7;
+    const IBV_WC_EX_WITH_CVLAN: u64 = 1 << 8;
     const IBV_WC_EX_WITH_FLOW_TAG: u64 = 1 << 9;
     const IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK: u64 = 1 << 11;
 

@@ -18,6 +18,7 @@ declare! {
     const IBV_QP_INIT_ATTR_RX_HASH: u32 = 1 << 5;
     const IBV_QP_INIT_ATTR_SEND_OPS_FLAGS: u32 = 1 << 6;
     const IBV_QP_CREATE_BLOCK_SELF_MCAST_LB: u32 = 1 << 1;
+    const IBV_QP_CREATE_CVLAN_STRIPPING: u32 = 1 << 9;
     const IBV_QP_OPEN_ATTR_NUM: u32 = 1 << 0;
     const IBV_QP_OPEN_ATTR_XRCD: u32 = 1 << 1;
     const IBV_QP_OPEN_ATTR_CONTEXT: u32 = 1 << 2;

@@ -8,10 +8,12 @@ use super::{ibv_context, ibv_cq, ibv_pd, ibv_recv_wr};
 
 declare! {
     const IBV_FLOW_ATTR_FLAGS_DONT_TRAP: u32 = 1 << 1;
+    const IBV_RAW_PACKET_CAP_CVLAN_STRIPPING: u32 = 1 << 0;
     const IBV_RAW_PACKET_CAP_IP_CSUM: u32 = 1 << 2;
     const IBV_RX_HASH_FUNC_TOEPLITZ: u8 = 1 << 0;
     const IBV_WQT_RQ: u32 = 0;
     const IBV_WQ_INIT_ATTR_FLAGS: u32 = 1 << 0;
+    const IBV_WQ_FLAGS_CVLAN_STRIPPING: u32 = 1 << 0;
 
     struct ibv_flow { comp_mask: u32, context: *mut ibv_context, handle: u32 }
 

@@ -184,6 +184,7 @@ fn qp_spec(pd: PdId, sent: CqId, received: CqId) -> QpSpec {
         signal_all: false,
         required: Operations::empty(),
         block_own_multicast: false,
+        strip_vlan: false,
         drop_long_datagrams: false,
         dc_key: Default::default(),
         max_tso_header: 0,

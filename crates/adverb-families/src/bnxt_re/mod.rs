@@ -23,8 +23,8 @@ const PARTS: [u16; 32] = [
     0x1803, 0x1804, 0x1805, 0x1807, 0x1809, 0xd800, 0xd802, 0xd804,
 ];
 /// The version of its part of the ABI.
-const DRIVER_ABI: u32 = 1;
+pub(crate) const DRIVER_ABI: u32 = 1;
 
-pub(crate) fn serves((vendor, part): (u16, u16), abi: u32) -> bool {
-    vendor == VENDOR && PARTS.contains(&part) && abi == DRIVER_ABI
+pub(crate) fn serves((vendor, part): (u16, u16)) -> bool {
+    vendor == VENDOR && PARTS.contains(&part)
 }

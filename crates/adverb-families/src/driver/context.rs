@@ -3,20 +3,23 @@
 use std::collections::HashMap;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use adverb_sys::fork::Generation;
 use adverb_sys::lock::{Guard, Lock};
-use adverb_uverbs::method::RegisterDmaBuf;
+use adverb_uverbs::method::{Advise, RegisterDeviceMemory, RegisterDmaBuf};
 use adverb_uverbs::steering::{DestroyFlow, DestroyTable};
 use adverb_uverbs::{Channel, EventFile, Queue, abi};
 use adverb_verbs::provider::{
-    CompletionChannel, CompletionQueue, Context, EventSource, QueuePair, SharedReceiveQueue,
+    CompletionChannel, CompletionQueue, Context, DeviceMemory, EventSource, QueuePair,
+    SharedReceiveQueue,
 };
 use adverb_verbs::{
     AddressVector, AhId, AsyncEvent, CqId, CqSpec, DeviceAttributes, Error, FlowId, Key, Memory,
     PdId, PortAttributes, QpNumber, QpSpec, QpType, Region, RegionId, RegionSpec, Result, RssSpec,
-    SrqId, SrqSpec, TableId, Token, Window, WindowId, WindowType, XrcdId, XrcdSpec,
+    Sge, SrqId, SrqSpec, TableId, Token, Window, WindowId, WindowType, XrcdId, XrcdSpec,
 };
+use zerocopy::IntoBytes;
 
 use super::bare::BareQp;
 use super::cq::DriverCq;
@@ -27,6 +30,9 @@ use super::reader::Reader;
 use super::srq::DriverSrq;
 use super::steering::{self, DriverWq, Wqs};
 use super::{Creation, Driver, Extras, KnownRegion, KnownWindow};
+
+/// The kernel knows nothing of null regions. Their handles count from here, above any of its own.
+const FIRST_NULL_REGION: u32 = 1 << 31;
 
 /// An open device of the family `D`, whether real or modelled.
 pub struct DriverContext<D: Driver> {
@@ -39,6 +45,7 @@ pub struct DriverContext<D: Driver> {
     completion_vectors: u32,
     generation: Generation,
     ahs: Lock<Ahs>,
+    null_regions: AtomicU32,
 }
 
 pub(super) type Cqs<D> = Lock<Readers<D>>;
@@ -66,6 +73,7 @@ impl<D: Driver> DriverContext<D> {
             completion_vectors: created.completion_vectors,
             generation: Generation::current(),
             ahs: Lock::default(),
+            null_regions: AtomicU32::new(0),
         })
     }
 
@@ -81,9 +89,8 @@ impl<D: Driver> DriverContext<D> {
 
     /// The device's features and limits.
     pub fn attributes(&self) -> DeviceAttributes {
-        let all = self.driver.attributes();
-        let raw_packets = all.raw_packets.filter(|_| D::EXTRAS.contains(Extras::RAW_PACKETS));
-        DeviceAttributes { completion_vectors: self.completion_vectors, raw_packets, ..all }
+        let all = D::EXTRAS.limit(self.driver.attributes());
+        DeviceAttributes { completion_vectors: self.completion_vectors, ..all }
     }
 
     /// The state of a port.
@@ -130,6 +137,18 @@ impl<D: Driver> DriverContext<D> {
         region
     }
 
+    fn alloc_null_region(&self) -> Result<Region> {
+        let lkey = self.driver.keys().and_then(|keys| keys.null);
+        let lkey = lkey.ok_or_else(|| Error::unsupported("the null region"))?;
+        let id = RegionId(FIRST_NULL_REGION | self.null_regions.fetch_add(1, Ordering::Relaxed));
+        Ok(Region { id, lkey, rkey: Key(0) })
+    }
+
+    /// The number of the kernel's driver, for a method that belongs to `feature`.
+    fn number_for(feature: Extras) -> Result<u32> {
+        D::EXTRAS.check(feature, true).map(|()| D::NUMBER.unwrap_or_default())
+    }
+
     /// Refuses a forked child, which may find any lock held.
     pub(super) fn cqs(&self) -> Result<Guard<'_, Readers<D>>> {
         self.generation.check().map(|()| self.cqs.lock())
@@ -154,6 +173,20 @@ impl<D: Driver> Context for DriverContext<D> {
     }
 
     unsafe fn register(&self, spec: &RegionSpec) -> Result<Region> {
+        if matches!(spec.memory, Memory::Null) {
+            return self.alloc_null_region();
+        }
+        if let Memory::Device { id, offset } = spec.memory {
+            let (memory, pd, access) = (id.0, spec.pd.0, spec.access.bits());
+            let length = spec.length;
+            let method =
+                RegisterDeviceMemory { memory, offset, length, pd, access, ..Default::default() };
+            // SAFETY: it names none of the process's memory.
+            let made = unsafe {
+                self.channel().perform(Self::number_for(Extras::DEVICE_MEMORY)?, method)
+            }?;
+            return Ok(self.note_region(made.handle, [made.lkey, made.rkey], spec));
+        }
         if let (Memory::Descriptor { file, offset }, Some(driver)) = (&spec.memory, D::NUMBER) {
             spec.check()?;
             let method = RegisterDmaBuf {
@@ -186,6 +219,9 @@ impl<D: Driver> Context for DriverContext<D> {
 
     fn deregister(&self, region: RegionId) -> Result<()> {
         self.generation.check()?;
+        if region.0 >= FIRST_NULL_REGION {
+            return Ok(());
+        }
         // The handle may be given out again at once, so it leaves the table in the same step.
         let known = self.driver.keys().map(|keys| (keys.regions.lock(), keys));
         self.channel().call(&abi::DeregisterRegion { handle: region.0 })?;
@@ -195,6 +231,20 @@ impl<D: Driver> Context for DriverContext<D> {
             keys.extents.remove(old.region.lkey.0);
         }
         Ok(())
+    }
+
+    fn prefetch(&self, pd: PdId, sges: &[Sge], write: bool) -> Result<()> {
+        let advice = if write { Advise::WRITE } else { Advise::READ };
+        let sges = sges.iter().flat_map(|&sge| abi::Sge::from(sge).as_bytes().to_vec()).collect();
+        let method = Advise { pd: pd.0, advice, flags: Advise::WAITS, sges };
+        // SAFETY: it names only memory that is registered.
+        unsafe { self.channel().perform(Self::number_for(Extras::ON_DEMAND_PAGING)?, method) }
+            .map(drop)
+    }
+
+    fn alloc_device_memory(&self, length: u64) -> Result<Box<dyn DeviceMemory>> {
+        self.generation.check()?;
+        self.driver.alloc_device_memory(&self.channel, length)
     }
 
     fn alloc_window(&self, pd: PdId, kind: WindowType) -> Result<Window> {

@@ -15,6 +15,8 @@ pub struct Keys {
     pub(super) windows: Lock<HashMap<WindowId, KnownWindow>>,
     /// The regions by their local keys.
     pub(crate) extents: Extents,
+    /// The local key that stands for no memory, if the device has one.
+    pub(crate) null: Option<Key>,
 }
 
 /// A registered region.
@@ -40,6 +42,11 @@ pub struct KnownWindow {
 }
 
 impl Keys {
+    /// Those of a device that may have a `null` key.
+    pub fn with_null(null: Option<Key>) -> Self {
+        Self { null, ..Self::default() }
+    }
+
     /// The window of a bind, and its region if it names one.
     pub fn resolve(&self, bind: &Bind) -> Result<(KnownWindow, Option<KnownRegion>)> {
         let window = self.windows.lock().get(&bind.window).copied();

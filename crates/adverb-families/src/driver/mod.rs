@@ -23,10 +23,13 @@ mod srq;
 mod steering;
 pub(crate) mod tags;
 
+use std::sync::Arc;
+
 use adverb_uverbs::abi::Command;
 use adverb_uverbs::dma::Peek;
 use adverb_uverbs::steering::{CreateWq, ModifyWq};
 use adverb_uverbs::{Channel, abi};
+use adverb_verbs::provider::DeviceMemory;
 use adverb_verbs::{
     Completion, DeviceAttributes, Error, Memory, Notify, QpMask, QpNumber, QpSpec, QpState,
     RecvRequest, Result, RssSpec, SendRequest,
@@ -49,7 +52,7 @@ pub(crate) use srq::SrqTable;
 bitflags! {
     /// What a driver and its device can do beyond the usual.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Extras: u8 {
+    pub struct Extras: u16 {
         /// Completions can have timestamps.
         const TIMESTAMPS = 1 << 0;
         /// A completion queue can ignore overruns.
@@ -64,10 +67,25 @@ bitflags! {
         const RAW_PACKETS = 1 << 5;
         /// A completion queue can hold back its events.
         const MODERATION = 1 << 6;
+        /// Regions whose pages are brought in as they are touched.
+        const ON_DEMAND_PAGING = 1 << 7;
+        /// Memory on the device.
+        const DEVICE_MEMORY = 1 << 8;
     }
 }
 
 impl Extras {
+    /// A device's attributes, less the features that are not among these.
+    pub(crate) fn limit(self, all: DeviceAttributes) -> DeviceAttributes {
+        let has_memory = self.contains(Self::DEVICE_MEMORY);
+        DeviceAttributes {
+            raw_packets: all.raw_packets.filter(|_| self.contains(Self::RAW_PACKETS)),
+            on_demand: all.on_demand.filter(|_| self.contains(Self::ON_DEMAND_PAGING)),
+            max_device_memory: if has_memory { all.max_device_memory } else { 0 },
+            ..all
+        }
+    }
+
     /// Refuses a `feature` that is wanted, unless it is among these.
     pub(crate) fn check(self, feature: Self, is_wanted: bool) -> Result<()> {
         match (feature - self).iter_names().next().filter(|_| is_wanted) {
@@ -133,6 +151,15 @@ pub trait Driver: Sized + Send + Sync + 'static {
     ) -> Result<C::Response> {
         // SAFETY: the caller's promise.
         unsafe { channel.register(request, &(), memory) }
+    }
+
+    /// Allocates zeroed device memory.
+    fn alloc_device_memory(
+        &self,
+        channel: &Arc<dyn Channel>,
+        length: u64,
+    ) -> Result<Box<dyn DeviceMemory>> {
+        Err(Error::unsupported("device memory"))
     }
 
     /// Where to record regions and windows, if its send queues bind them.
@@ -378,6 +405,17 @@ pub trait Completions: Send + 'static {
     /// Shows its peek the next CQE.
     #[inline]
     fn publish(&self) {}
+
+    /// Whether it has some polls wait, and so needs the next two calls around each.
+    fn stalls(&self) -> bool {
+        false
+    }
+
+    /// Waits before a poll, if it should.
+    fn stall(&mut self) {}
+
+    /// Takes note that a poll for `limit` completions has found `count`.
+    fn note_poll(&mut self, count: usize, limit: usize) {}
 
     /// Asks for an event.
     fn arm(&mut self, channel: &dyn Channel, notify: Notify) -> Result<()>;

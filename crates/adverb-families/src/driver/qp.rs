@@ -40,6 +40,7 @@ impl<D: Driver> DriverQp<D> {
     ) -> Result<Self> {
         D::EXTRAS.check(Extras::XRC, spec.kind == QpType::XrcSend)?;
         D::EXTRAS.check(Extras::BLOCKING_OWN_MULTICAST, spec.block_own_multicast)?;
+        D::EXTRAS.check(Extras::RAW_PACKETS, spec.strip_vlan)?;
         let recv_cq = if spec.kind == QpType::XrcSend { spec.send_cq } else { spec.recv_cq };
         let (Some(pd), Some(send_cq), Some(recv_cq)) = (spec.pd, spec.send_cq, recv_cq) else {
             return Err(Error::invalid("a QP needs a PD, a send CQ and a receive CQ"));
@@ -52,7 +53,9 @@ impl<D: Driver> DriverQp<D> {
             context.channel(),
             request,
             |creation| {
-                creation.flags = abi::QP_BLOCKS_OWN_MULTICAST * u32::from(spec.block_own_multicast);
+                creation.flags = (abi::QP_BLOCKS_OWN_MULTICAST
+                    * u32::from(spec.block_own_multicast))
+                    | (abi::QP_STRIPS_VLAN * u32::from(spec.strip_vlan));
                 context.driver.create_qp(creation, spec, options)
             },
             |created| abi::DestroyQp { handle: created.handle, reserved: 0 },

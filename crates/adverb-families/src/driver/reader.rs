@@ -16,7 +16,7 @@ pub(super) struct Reader<C: Completions> {
     pub(super) qps: Directory<C::Tracker>,
     /// Whether the program reads the ring itself, so that nothing else may empty it.
     pub(super) is_exposed: bool,
-    /// Whether there may be a backlog, or a trace is being taken.
+    /// Whether there may be a backlog, polls are stalled, or a trace is being taken.
     is_slow: bool,
 }
 
@@ -103,12 +103,16 @@ impl<C: Completions> Reader<C> {
             .enumerate()
             .for_each(|(at, (_, completion))| sink(at, &completion));
         // Under a trace every poll first runs the model, so that no doorbell is overwritten unseen.
-        self.is_slow = !self.backlog.is_empty() || log::log_enabled!(log::Level::Trace);
+        self.is_slow =
+            !self.backlog.is_empty() || self.ring.stalls() || log::log_enabled!(log::Level::Trace);
         if !self.backlog.is_empty() {
             return count;
         }
+        self.ring.stall();
         cq.channel.process(Queue::Completion(cq.handle));
-        self.poll_on(count, limit, sink)
+        let count = self.poll_on(count, limit, sink);
+        self.ring.note_poll(count, limit);
+        count
     }
 
     #[inline(never)]

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use adverb_sys::lock::Lock;
-use adverb_uverbs::steering::{CreateTable, CreateWq, DestroyWq, ModifyWq, QP_HAS_TABLE};
+use adverb_uverbs::steering::{
+    CreateTable, CreateWq, DestroyWq, ModifyWq, QP_HAS_TABLE, WQ_STRIPS_VLAN,
+};
 use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::QueuePair;
 use adverb_verbs::{
@@ -82,6 +84,7 @@ impl<D: Driver> DriverWq<D> {
                 cq: id.0,
                 max_wr,
                 max_sge,
+                flags: WQ_STRIPS_VLAN * u32::from(spec.strip_vlan),
                 ..Default::default()
             },
             |creation| context.driver.create_wq(creation),

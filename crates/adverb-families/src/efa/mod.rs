@@ -19,8 +19,8 @@ const VENDOR: u16 = 0x1d0f;
 /// The PCI device ids that the driver serves.
 const PARTS: std::ops::RangeInclusive<u16> = 0xefa0..=0xefa4;
 /// The version of its part of the ABI.
-const DRIVER_ABI: u32 = 1;
+pub(crate) const DRIVER_ABI: u32 = 1;
 
-pub(crate) fn serves((vendor, part): (u16, u16), abi: u32) -> bool {
-    vendor == VENDOR && PARTS.contains(&part) && abi == DRIVER_ABI
+pub(crate) fn serves((vendor, part): (u16, u16)) -> bool {
+    vendor == VENDOR && PARTS.contains(&part)
 }

@@ -16,8 +16,7 @@ const FAMILY: Family = Family("irdma");
 /// The PCI vendor id of Intel.
 const VENDOR: u16 = 0x8086;
 
-/// The version of its ABI is agreed when the device is opened.
-pub(crate) fn serves((vendor, part): (u16, u16), _: u32) -> bool {
+pub(crate) fn serves((vendor, part): (u16, u16)) -> bool {
     vendor == VENDOR
         && matches!(
             part,

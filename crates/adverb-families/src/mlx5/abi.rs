@@ -4,7 +4,8 @@
 //! number of the driver's choice, which CQEs of version 1 carry.
 
 use adverb_uverbs::dma::page_size;
-use adverb_uverbs::layouts;
+use adverb_uverbs::method::DRIVERS_OWN;
+use adverb_uverbs::{layouts, methods};
 
 /// In [`OpenContext::flags`]: the program may send commands straight to the firmware.
 pub const DEVX: u32 = 1 << 0;
@@ -21,6 +22,10 @@ pub const NO_INLINE_HEADER: u8 = 1;
 pub const INLINE_ETHERNET_HEADER: u8 = 2;
 /// In [`DeviceDescribed::flags`]: a DCT may have [`SCATTERS`].
 pub const DCTS_SCATTER: u32 = 1 << 3;
+/// In [`DeviceDescribed::multi_packet`]: a WQE may hold several frames of one length.
+pub const PACKS_EQUAL_FRAMES: u32 = 1 << 1;
+/// A WQE may hold a frame in each data segment.
+pub const PACKS_FRAMES: u32 = 1 << 2;
 /// The one function of [`CreateRss`].
 pub const TOEPLITZ: u8 = 1 << 0;
 /// The index of every queue, where CQEs are of version 0.
@@ -55,12 +60,29 @@ pub enum Page {
     Uar = 0,
     Clock = 5,
     ClockInfo = 7,
+    /// The first page of device memory.
+    DeviceMemory = 8,
 }
 
 impl Page {
     /// Its offset in the file.
     pub fn offset(self) -> usize {
-        (self as usize) * 256 * page_size()
+        self.offset_of(0)
+    }
+
+    /// That of the page with this `index` among those of its kind.
+    pub fn offset_of(self, index: u16) -> usize {
+        let [low, high] = index.to_le_bytes().map(usize::from);
+        (high << 16 | (self as usize) << 8 | low) * page_size()
+    }
+}
+
+methods! {
+    /// Allocates device memory, which starts at `start` in the [page](Page::DeviceMemory) with the
+    /// index `page`. `alignment` is a logarithm, and any `kind` but zero is for steering.
+    AllocDeviceMemory = (14, 0), 0, "allocating device memory" {
+        Made handle: u32, Given length: u64, Given alignment: u32, Answer start: u64 = DRIVERS_OWN,
+        Answer page: u16, Given kind: Option<u64>,
     }
 }
 

@@ -19,10 +19,10 @@ const VENDOR: u16 = 0x15b3;
 /// What its devices report as their vendor: its IEEE identifier.
 pub const VENDOR_ID: u32 = 0x02c9;
 /// The version of its part of the ABI.
-const DRIVER_ABI: u32 = 1;
+pub(crate) const DRIVER_ABI: u32 = 1;
 
 /// The devices are Connect-IB, ConnectX-4 to 10, and the BlueFields.
-pub(crate) fn serves((vendor, part): (u16, u16), abi: u32) -> bool {
-    (vendor, abi) == (VENDOR, DRIVER_ABI)
-        && matches!(part, 0x1011..=0x101f | 0x1021 | 0x1023 | 0xa2d2 | 0xa2d3 | 0xa2d6 | 0xa2dc)
+pub(crate) fn serves((vendor, part): (u16, u16)) -> bool {
+    let is_adapter = matches!(part, 0x1011..=0x101f | 0x1021 | 0x1023 | 0x1025 | 0x1027 | 0x2101);
+    vendor == VENDOR && (is_adapter || matches!(part, 0xa2d2 | 0xa2d3 | 0xa2d6 | 0xa2dc | 0xa2df))
 }

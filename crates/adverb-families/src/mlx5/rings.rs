@@ -298,8 +298,9 @@ impl CqRing {
         self.put(count, offset_of!(Cqe, trailer), &trailer);
     }
 
+    /// Writes part of the CQE that follows `count` others.
     #[inline]
-    fn put(&self, count: u32, offset: usize, part: &impl Layout) {
+    pub fn put(&self, count: u32, offset: usize, part: &impl Layout) {
         self.halves.write_at(self.half(count), offset, part);
     }
 

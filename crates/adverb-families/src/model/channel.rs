@@ -9,11 +9,12 @@ use adverb_sys::lock::Lock;
 use adverb_sys::worker::Worker;
 use adverb_uverbs::abi::{self, Command};
 use adverb_uverbs::method::{
-    self, DestroyRegion, Invocation, Method, QueryGid, QueryGidTable, RegisterDmaBuf,
+    self, Advise, DestroyRegion, Invocation, Method, QueryGid, QueryGidTable, RegisterDeviceMemory,
+    RegisterDmaBuf,
 };
 use adverb_uverbs::{Call, Channel, Queue, readiness};
 use adverb_verbs::provider::{CompletionChannel, Device};
-use adverb_verbs::{Error, RegionId, Result, Status, Transport, ensure};
+use adverb_verbs::{Error, Notify, RegionId, Result, Status, Transport, ensure};
 use slab::Slab;
 
 use super::commands::{Commands, answer};
@@ -148,6 +149,12 @@ impl<H: Hardware> Channel for Model<H> {
                 machine.process(Queue::Any);
                 machine.regions.deregister(&mut machine.hardware, RegionId(method.handle))
             }),
+            RegisterDeviceMemory::NUMBERS => invocation.answer(|method| {
+                machine.regions.register_device_memory(&mut machine.hardware, method)
+            }),
+            Advise::NUMBERS if machine.limits.on_demand.is_some() => {
+                invocation.answer(|method| machine.regions.advise(method))
+            }
             RegisterDmaBuf::NUMBERS => {
                 // SAFETY: the caller's promise.
                 invocation.answer(|method| unsafe {
@@ -168,6 +175,16 @@ impl<H: Hardware> Channel for Model<H> {
 
     fn process(&self, queue: Queue) {
         self.with_machine(|machine| machine.process(queue));
+    }
+
+    fn arm_by(&self, cq: u32, notify: Notify, ring: &mut dyn FnMut() -> bool) {
+        let mut before = None;
+        self.with_machine(|machine| before = machine.cqs.get(cq as usize).map(|cq| cq.armings));
+        if ring()
+            && let Some(before) = before
+        {
+            self.with_machine(|machine| machine.confirm_arming(cq, notify, before));
+        }
     }
 
     /// That spares an event the waking of two threads, besides this one.

@@ -149,6 +149,7 @@ impl<H: Hardware> Commands<'_, H> {
             ring,
             nic,
             armed: None,
+            armings: 0,
             has_new_cqes: false,
             is_moderated: false,
             events: QueueEvents::new(request.token, channel),
@@ -272,7 +273,9 @@ impl<H: Hardware> Commands<'_, H> {
 
     /// What a command asks for, in the software NIC's terms.
     fn qp_spec(&mut self, request: &abi::CreateQp, kind: QpType, flags: u32) -> Result<QpSpec> {
-        H::Driver::EXTRAS.check(Extras::BLOCKING_OWN_MULTICAST, flags != 0)?;
+        let [block_own_multicast, strip_vlan] =
+            [abi::QP_BLOCKS_OWN_MULTICAST, abi::QP_STRIPS_VLAN].map(|flag| flags & flag != 0);
+        H::Driver::EXTRAS.check(Extras::BLOCKING_OWN_MULTICAST, block_own_multicast)?;
         let srq = (request.has_srq != 0).then(|| find(&mut self.0.srqs, request.srq, "SRQ"));
         let srq = srq.transpose()?.map(|srq| srq.nic.id());
         Ok(QpSpec {
@@ -286,7 +289,8 @@ impl<H: Hardware> Commands<'_, H> {
             capacities: request.capacities.into(),
             signal_all: request.signal_all != 0,
             required: Operations::empty(),
-            block_own_multicast: flags != 0,
+            block_own_multicast,
+            strip_vlan,
             drop_long_datagrams: H::QUIRKS.failed_receive_flushes,
             dc_key: Default::default(),
             max_tso_header: 0,
@@ -301,7 +305,8 @@ impl<H: Hardware> Commands<'_, H> {
         if (comp_mask, flags, request.kind) == (QP_HAS_TABLE, 0, QpType::Raw as u8) {
             return self.create_rss_qp(&request, table, call);
         }
-        let is_plain = comp_mask == 0 && flags & !abi::QP_BLOCKS_OWN_MULTICAST == 0;
+        let is_plain =
+            comp_mask == 0 && flags & !(abi::QP_BLOCKS_OWN_MULTICAST | abi::QP_STRIPS_VLAN) == 0;
         let kind = QpType::from_abi(request.kind.into()).filter(|_| is_plain);
         let kind = kind.ok_or_else(|| Error::unsupported("this type of QP, or its flags"))?;
         let kind = if kind == QpType::Srd { H::own_kind(call)? } else { kind };
@@ -537,14 +542,15 @@ impl<H: Hardware> Commands<'_, H> {
 
     fn create_wq(&mut self, request: &CreateWq, call: &mut Call<'_>) -> Result<WqCreated> {
         let CreateWq { token, pd, cq, max_wr: max_recv_wr, max_sge: max_recv_sge, .. } = *request;
-        if (request.kind, request.flags) != (0, 0) {
+        if (request.kind, request.flags & !WQ_STRIPS_VLAN) != (0, 0) {
             return Err(Error::unsupported("this type of work queue, or its flags"));
         }
+        let flags = if request.flags == 0 { 0 } else { abi::QP_STRIPS_VLAN };
         let capacities = abi::Capacities { max_recv_wr, max_recv_sge, ..Default::default() };
         let request =
             abi::CreateQp { token, pd, send_cq: cq, recv_cq: cq, capacities, ..Default::default() };
         let abi::QpCreated { handle, number, capacities, .. } =
-            self.add_qp(&request, QpType::Wq, 0, call)?;
+            self.add_qp(&request, QpType::Wq, flags, call)?;
         let (max_wr, max_sge) = (capacities.max_recv_wr, capacities.max_recv_sge);
         Ok(WqCreated {
             comp_mask: 0,

@@ -87,15 +87,13 @@ impl<H: Hardware> Device for ModelDevice<H> {
     }
 
     fn attributes(&self) -> Result<DeviceAttributes> {
-        let mut nic =
-            DeviceAttributes { on_demand: None, max_device_memory: 0, ..self.nic.attributes()? };
+        let mut nic = H::Driver::EXTRAS.limit(self.nic.attributes()?);
         if !H::Driver::EXTRAS.contains(Extras::TIMESTAMPS) {
             (nic.clock_khz, nic.timestamp_mask) = (0, 0);
         }
         if !H::Driver::EXTRAS.contains(Extras::MODERATION) {
             nic.max_moderation = Moderation::default();
         }
-        nic.raw_packets.take_if(|_| !H::Driver::EXTRAS.contains(Extras::RAW_PACKETS));
         Ok(DeviceAttributes {
             firmware: H::Driver::firmware(H::firmware()),
             vendor_id: H::VENDOR_ID,

@@ -75,6 +75,8 @@ pub(super) struct Cq<H: Hardware> {
     pub(super) ring: H::Cq,
     pub(super) nic: Box<dyn CompletionQueue>,
     pub(super) armed: Option<Notify>,
+    /// How many of its driver's armings have been seen.
+    pub(super) armings: u32,
     /// Whether a CQE has been written since its last event. Older ones raise no second event.
     pub(super) has_new_cqes: bool,
     /// Whether the NIC decides when its event is due.
@@ -289,6 +291,7 @@ impl<H: Hardware> Machine<H> {
         let (qp, cq) = (&mut self.qps[qp], &mut self.cqs[cq]);
         if cq.ring.room() != 0 {
             cq.ring.write(&self.hardware, &mut qp.rings, &Completion { qp: number, ..completion });
+            cq.ring.finish();
         }
         cq.has_new_cqes = true;
         if cq.armed.is_some() {
@@ -312,6 +315,7 @@ impl<H: Hardware> Machine<H> {
         if let Some(arming) = cq.ring.take_arming() {
             // Arming comes first, so that no completion falls between the poll and it.
             cq.arm(arming.notify);
+            cq.armings = cq.armings.wrapping_add(1);
             (due, self.was_armed, is_newly_armed) = (arming.due && cq.has_new_cqes, true, true);
         }
         let room = cq.ring.room() as usize;
@@ -329,6 +333,7 @@ impl<H: Hardware> Machine<H> {
                 None => cq.ring.write_xrc(&self.hardware, completion),
             }
         });
+        cq.ring.finish();
         failed.into_iter().for_each(|qp: usize| self.qps[qp].enter_error());
         let has_written = matches!(written, Ok(1..));
         cq.has_new_cqes |= has_written;
@@ -336,6 +341,19 @@ impl<H: Hardware> Machine<H> {
             || has_written && cq.armed == Some(Notify::Next) && (is_newly_armed || !cq.is_moderated)
         {
             cq.announce(&mut self.event_files);
+        }
+    }
+
+    /// Makes up for an arming that a poll has overwritten, if none has been seen since there were
+    /// `before`. The CQEs that the poll took were unread when it was made.
+    pub(super) fn confirm_arming(&mut self, handle: u32, notify: Notify, before: u32) {
+        self.process(Queue::Completion(handle));
+        if let Some(cq) = self.cqs.get_mut(handle as usize).filter(|cq| cq.armings == before) {
+            cq.arm(notify);
+            self.was_armed = true;
+            if notify == Notify::Next && cq.has_new_cqes {
+                cq.announce(&mut self.event_files);
+            }
         }
     }
 

@@ -26,10 +26,10 @@ use adverb_uverbs::{Call, abi};
 use adverb_verbs::provider::Context;
 use adverb_verbs::seam::{self, Work};
 use adverb_verbs::{
-    Access, AddressVector, AhId, Completion, CompletionOpcode, CqSpec, DeviceAttributes, Error,
-    FlowRule, Gid, HashFields, HashKey, Notify, PdId, PortAttributes, QpAttributes, QpCapacities,
-    QpMask, QpNumber, QpSpec, QpState, QpType, RecvRequest, Region, RegionId, RegionSpec, Result,
-    SrqSpec, Status, Transport,
+    Access, AddressVector, AhId, Completion, CompletionOpcode, CqSpec, DeviceAttributes,
+    DeviceMemoryId, Error, FlowRule, Gid, HashFields, HashKey, Memory, Notify, PdId,
+    PortAttributes, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType,
+    RecvRequest, Region, RegionId, RegionSpec, Result, SrqSpec, Status, Transport,
 };
 pub use device::{ModelDevice, Modelled};
 pub use memory::{Block, DeviceMemory};
@@ -75,6 +75,8 @@ pub struct Quirks {
     pub failed_receive_flushes: bool,
     /// There is no SQE state: a failed send takes any queue pair to ERR.
     pub failed_send_ends_qp: bool,
+    /// The driver may put an arming off until the next event has been taken.
+    pub postpones_arming: bool,
 }
 
 impl Quirks {
@@ -85,6 +87,7 @@ impl Quirks {
         replaces_complete: false,
         failed_receive_flushes: false,
         failed_send_ends_qp: false,
+        postpones_arming: false,
     };
 }
 
@@ -188,6 +191,11 @@ pub trait Hardware: Sized + Send + 'static {
             return Err(Error::unsupported("on-demand paging"));
         }
         Ok(())
+    }
+
+    /// Checks a region of device memory, and returns where that lies in this process.
+    fn locate(&self, memory: DeviceMemoryId, offset: u64, spec: &RegionSpec) -> Result<Memory> {
+        Err(Error::unsupported("device memory"))
     }
 
     /// Takes note of a region. If this fails, the region is deregistered.
@@ -390,6 +398,10 @@ pub trait CqeWriter<H: Hardware>: Send {
 
     /// Encodes a completion of an XRC queue, whose target has no rings.
     fn write_xrc(&mut self, _hardware: &H, _completion: &Completion) {}
+
+    /// Publishes any CQEs that it has held back to write together.
+    #[inline]
+    fn finish(&mut self) {}
 
     /// Takes note that the program will read and arm it with no call.
     fn watch(&mut self) {}

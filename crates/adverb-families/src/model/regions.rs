@@ -7,12 +7,12 @@ use std::sync::Arc;
 use adverb_nic::SoftDevice;
 use adverb_sys::descriptor::KeptFd;
 use adverb_uverbs::dma::page_size;
-use adverb_uverbs::method::RegisterDmaBuf;
-use adverb_uverbs::{Call, abi};
+use adverb_uverbs::method::{Advise, RegisterDeviceMemory, RegisterDmaBuf};
+use adverb_uverbs::{Call, Layout, abi};
 use adverb_verbs::provider::Context;
 use adverb_verbs::{
-    Access, Bind, Error, Key, Memory, Operation, PdId, Region, RegionId, RegionSpec, Result,
-    WindowId, ensure,
+    Access, Bind, DeviceMemoryId, Error, Key, Memory, Operation, PdId, Region, RegionId,
+    RegionSpec, Result, Sge, WindowId, ensure,
 };
 
 use super::Hardware;
@@ -86,6 +86,57 @@ impl Regions {
         let region = unsafe { self.add(hardware, &spec, &Call::default()) }?;
         (method.handle, method.lkey, method.rkey) = (region.id.0, region.lkey.0, region.rkey.0);
         Ok(())
+    }
+
+    /// Linux's `UVERBS_METHOD_DM_MR_REG`.
+    pub(super) fn register_device_memory(
+        &mut self,
+        hardware: &mut impl Hardware,
+        method: &mut RegisterDeviceMemory,
+    ) -> Result<()> {
+        let RegisterDeviceMemory { pd, offset, length, memory, access, .. } = *method;
+        let (id, access) = (DeviceMemoryId(memory), Access::from_bits_retain(access));
+        let is_zero_based = access.contains(Access::ZERO_BASED);
+        ensure!(is_zero_based, "a region of device memory needs IBV_ACCESS_ZERO_BASED");
+        let memory = Memory::Device { id, offset };
+        let spec = RegionSpec { pd: PdId(pd), memory, length, iova: 0, access };
+        spec.check()?;
+        let located = hardware.locate(id, offset, &spec)?;
+        let call = Call { memory: Some(&located), ..Call::default() };
+        // SAFETY: the model keeps device memory for as long as a region lies in it.
+        let region = unsafe { self.add(hardware, &spec, &call) }?;
+        (method.handle, method.lkey, method.rkey) = (region.id.0, region.lkey.0, region.rkey.0);
+        Ok(())
+    }
+
+    /// Linux's `UVERBS_METHOD_ADVISE_MR`, with the errors of mlx5's `get_prefetchable_mr`. A missing
+    /// page is an error only if the call is to bring it in, and waits for that.
+    pub(super) fn advise(&self, method: &mut Advise) -> Result<()> {
+        let Advise { pd, advice, flags, ref sges } = *method;
+        ensure!(flags & !Advise::WAITS == 0, "flags cannot be {flags:#x}");
+        if advice > Advise::NO_FAULT {
+            return Err(Error::unsupported("this advice"));
+        }
+        let sges = sges.chunks(size_of::<abi::Sge>()).map(abi::Sge::from_prefix);
+        let (sges, write) = (Vec::from_iter(sges.map(Sge::from)), advice == Advise::WRITE);
+        for &Sge { key, .. } in &sges {
+            let refuse = |errno, reason| Err(Error::new(errno, format!("lkey {key} {reason}")));
+            let region = self.requests.get(&RegionId(SoftDevice::handle_of(key)));
+            let has = |access: Access| region.is_some_and(|it| it.access & access.bits() != 0);
+            if !has(Access::ON_DEMAND) {
+                return refuse(libc::ENOENT, "is not that of an on-demand region");
+            }
+            if region.is_some_and(|it| it.pd != pd) || write && !has(Access::LOCAL_WRITE) {
+                return refuse(libc::EPERM, "is of another PD, or not for writing");
+            }
+        }
+        if advice == Advise::NO_FAULT {
+            return Ok(());
+        }
+        self.nic.prefetch(PdId(pd), &sges, write).or_else(|error| match flags {
+            Advise::WAITS => Err(error),
+            _ => Ok(()),
+        })
     }
 
     /// # Safety

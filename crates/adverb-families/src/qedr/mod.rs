@@ -18,8 +18,8 @@ const PARTS: [u16; 12] = [
     0x1629, 0x1634, 0x1636, 0x1644, 0x1654, 0x1656, 0x1664, 0x1666, 0x8070, 0x8090, 0x8170, 0x8190,
 ];
 /// The version of its part of the ABI.
-const DRIVER_ABI: u32 = 8;
+pub(crate) const DRIVER_ABI: u32 = 8;
 
-pub(crate) fn serves((vendor, part): (u16, u16), abi: u32) -> bool {
-    vendor == VENDOR && PARTS.contains(&part) && abi == DRIVER_ABI
+pub(crate) fn serves((vendor, part): (u16, u16)) -> bool {
+    vendor == VENDOR && PARTS.contains(&part)
 }

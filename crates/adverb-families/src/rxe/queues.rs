@@ -240,6 +240,8 @@ impl Completions for RxeCompletions {
             vendor_error: cqe.vendor_error,
             source_lid: Lid(cqe.source_lid),
             service_level: cqe.service_level,
+            partition: cqe.pkey_index,
+            path_bits: cqe.path_bits,
             status: Status::from_raw(cqe.status).unwrap_or(Status::General),
             opcode: CompletionOpcode::from_raw(cqe.opcode).unwrap_or_default(),
             flags: CompletionFlags::from_bits_truncate(cqe.flags as u8),

@@ -346,6 +346,7 @@ impl Device {
             capacities: Default::default(),
             signal_all: false,
             block_own_multicast: false,
+            strip_vlan: false,
             drop_long_datagrams: false,
             max_tso_header: 0,
             dc_key: Default::default(),
@@ -419,6 +420,9 @@ impl Device {
         let asked = if kind == QpType::Dct { Default::default() } else { spec.capacities };
         let capacities = grant_capacities(&asked, srq.is_none() && !only_sends)?;
         check_tso_header(kind, max_tso_header)?;
+        if spec.strip_vlan && !matches!(kind, QpType::Raw | QpType::Wq) {
+            return Err(Error::unsupported(&format!("VLAN stripping on {kind}")));
+        }
         Ok(Parts {
             owner,
             index: QpIndex::default(),
@@ -433,6 +437,7 @@ impl Device {
             capacities,
             signal_all,
             block_own_multicast,
+            strip_vlan: spec.strip_vlan,
             drop_long_datagrams: spec.drop_long_datagrams,
             max_tso_header,
             dc_key: spec.dc_key,

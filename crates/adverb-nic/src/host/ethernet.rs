@@ -71,24 +71,34 @@ pub(super) fn take(host: &mut Host<'_>, id: PeerId, frame: &Frame, payload: Span
         let sender =
             (host.peers[id].address.node == host.setup.fabric.id).then_some(Owner(frame.address));
         host.objects.steering.choose(&headers, sender, &mut recipients);
-        let mut request = Request { length: frame.len.into(), ..Request::default() };
+        let mut request = Request::default();
         if !recipients.is_empty() && headers.checksums_hold() {
             request.origin.flags = CompletionFlags::IP_CSUM_OK;
         }
         for &Recipient { queue, tag } in &recipients {
-            request.origin.flow_tag = tag;
-            if host.qps[queue].qp.state().receives() {
-                backlog::deliver(
-                    host,
-                    queue,
-                    (id, frame),
-                    &request,
-                    responder::Segment::only(payload),
-                );
+            let qp = &host.qps[queue].qp;
+            if !qp.state().receives() {
+                continue;
             }
+            let mut stripped = qp.parts.strip_vlan.then(|| strip_vlan(&bytes)).flatten();
+            let (vlan, payload) = match &mut stripped {
+                Some((vlan, rest)) => (*vlan, Span::from(&mut rest[..])),
+                None => (0, payload),
+            };
+            (request.origin.flow_tag, request.origin.vlan) = (tag, vlan);
+            request.length = payload.len() as u32;
+            backlog::deliver(host, queue, (id, frame), &request, responder::Segment::only(payload));
         }
     }
     *host.ethernet = Ethernet { bytes, recipients };
+}
+
+/// The customer VLAN tag of a frame that has one, and the frame without it.
+fn strip_vlan(frame: &[u8]) -> Option<(u16, Vec<u8>)> {
+    let (addresses, [0x81, 0, high, low, rest @ ..]) = frame.split_at_checked(12)? else {
+        return None;
+    };
+    Some((u16::from_be_bytes([*high, *low]), [addresses, rest].concat()))
 }
 
 /// Makes the next frame of the next WQE. If more frames follow, it returns how many of the WQE's

@@ -69,6 +69,7 @@ impl Rig {
             capacities: QpCapacities { max_send_wr: DEPTH, max_send_sge: 1, ..Default::default() },
             signal_all: true,
             block_own_multicast: false,
+            strip_vlan: false,
             drop_long_datagrams: false,
             dc_key: Default::default(),
             max_tso_header: 0,

@@ -41,6 +41,7 @@ pub struct Parts {
     pub capacities: QpCapacities,
     pub signal_all: bool,
     pub block_own_multicast: bool,
+    pub strip_vlan: bool,
     pub drop_long_datagrams: bool,
     pub max_tso_header: u16,
     pub dc_key: DcKey,

@@ -59,6 +59,8 @@ pub struct Origin {
     /// See [`Completion::source_host`].
     pub host: u16,
     pub flow_tag: u32,
+    /// The tag that was stripped from a frame.
+    pub vlan: u16,
 }
 
 /// Consecutive bytes of a message. A datagram's offsets count the room for its GRH.
@@ -177,7 +179,7 @@ impl Request {
     #[inline(always)]
     fn completion(&self, length: u32) -> Completion {
         let (flags, extra) = match self.rider {
-            Rider::None => (CompletionFlags::empty(), 0),
+            Rider::None => (CompletionFlags::empty(), self.origin.flow_tag),
             Rider::Immediate(data) => (CompletionFlags::WITH_IMM, u32::from_ne_bytes(data.0)),
             Rider::Invalidate(key) => (CompletionFlags::WITH_INV, key.0),
         };
@@ -188,7 +190,7 @@ impl Request {
             source_lid: self.origin.lid,
             service_level: self.origin.service_level,
             source_host: self.origin.host,
-            flow_tag: self.origin.flow_tag,
+            partition: self.origin.vlan,
             flags: flags | self.origin.flags,
             opcode: match self.opcode {
                 Opcode::Write => CompletionOpcode::RecvWriteImmediate,

@@ -227,6 +227,7 @@ pub fn qp_spec(
         signal_all: true,
         required: Operations::empty(),
         block_own_multicast: false,
+        strip_vlan: false,
         drop_long_datagrams: false,
         dc_key: Default::default(),
         max_tso_header: 0,

@@ -35,7 +35,8 @@ impl Next {
         let name = self.name.as_ptr();
         // SAFETY: the names are strings.
         let address = unsafe {
-            let newer = version.map(|version| libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr()));
+            let newer =
+                version.map(|version| libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr()));
             newer.filter(|it| !it.is_null()).unwrap_or_else(|| libc::dlsym(libc::RTLD_NEXT, name))
         };
         self.address.store(address, Relaxed);

@@ -17,7 +17,7 @@ use adverb_sys::lock::Lock;
 use adverb_uverbs::abi::{self, Command};
 use adverb_uverbs::steering::{CreateWq, ModifyWq, WqCreated};
 use adverb_uverbs::{Call, Layout, Queue};
-use adverb_verbs::{Error, QpType, Result};
+use adverb_verbs::{Error, Notify, QpType, Result};
 
 use super::Session;
 use crate::edge::{self, Count, Errno};
@@ -26,6 +26,7 @@ type StartPoll = unsafe extern "C" fn(*mut ibv_cq_ex, *mut ibv_poll_cq_attr) -> 
 type Start = unsafe extern "C" fn(*mut ibv_qp_ex);
 type ReadClock = unsafe extern "C" fn(*mut ibv_context, *mut ibv_values_ex) -> c_int;
 type PostWq = unsafe extern "C" fn(*mut ibv_wq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
+type Arm = unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int;
 type Complete = unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int;
 
 /// The driver's own functions.
@@ -62,6 +63,12 @@ impl Doorbells {
             qps: Lock::default(),
             wqs: Lock::default(),
         }
+    }
+
+    /// What arms a queue. Under a gate no poll can come between that and the model.
+    fn arming(&self) -> Option<Arm> {
+        let original = self.table.get()?.req_notify_cq?;
+        Some(if self.gate.is_some() || self.quirks.postpones_arming { original } else { arm })
     }
 
     /// Patches what a command that has succeeded makes usable.
@@ -299,7 +306,7 @@ wrappers! {
         before Completion, |own, _| own.table.get().and_then(|table| table.poll_cq),
         fails Count;
     req_notify_cq(cq: ibv_cq as ibv_cq, solicited_only: c_int):
-        after Completion, |own, _| own.table.get().and_then(|table| table.req_notify_cq),
+        after Completion, |own, _| own.arming(),
         fails Errno;
     start_poll(cq: ibv_cq_ex as ibv_cq, attr: *mut ibv_poll_cq_attr):
         before Completion, |own, handle| own.cqs.lock().get(&handle).and_then(|cq| cq.original),
@@ -320,6 +327,27 @@ unsafe fn own_session<'a>(context: *mut ibv_context) -> Result<&'a Session> {
     let session = unsafe { Session::find((*context).cmd_fd) };
     let session = session.ok_or_else(|| Error::new(libc::EBADF, "the device file is closed"))?;
     session.generation.check().map(|()| session)
+}
+
+/// Arms a queue by the driver's function, in a way that no other thread's poll can undo.
+unsafe extern "C" fn arm(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
+    let notify = if solicited_only == 0 { Notify::Next } else { Notify::Solicited };
+    let mut result = libc::EBADF;
+    // SAFETY: the program passes its live queue, and keeps the contract of the driver's function.
+    unsafe {
+        if let Some(Session { model, doorbells, .. }) = Session::find((*(*cq).context).cmd_fd)
+            && let Some(original) = doorbells.table.get().and_then(|table| table.req_notify_cq)
+        {
+            edge::fast::<(), _>("the device", || {
+                model.arm_by((*cq).handle, notify, &mut || {
+                    result = original(cq, solicited_only);
+                    result == 0
+                });
+                Ok(())
+            });
+        }
+    }
+    result
 }
 
 /// Starts a batch, and puts ours back in place of whichever function the driver now completes it by.

@@ -194,3 +194,21 @@ CASE(only_sends_can_be_posted) {
     CHECK_EQ(try_post(e, WRITE), EINVAL);
     transmit(e);
 }
+
+CASE(a_stripped_vlan_tag_is_in_the_completion) {
+    struct end *sender = station(NULL), *whole = station(NULL);
+    struct end *stripped = flagged_station(NULL, IBV_QP_CREATE_CVLAN_STRIPPING);
+    steer(whole->qp, RULE(.type = IBV_FLOW_ATTR_SNIFFER));
+    steer(stripped->qp, RULE(.type = IBV_FLOW_ATTR_SNIFFER));
+    transmit(sender, .vlan = 0x2005);
+    arrives(whole, .vlan = 0x2005);
+    arrives(stripped);
+    struct ibv_cq_ex *cq = (struct ibv_cq_ex *)stripped->recv_cq;
+    for (uint16_t vlan = 0; vlan <= 0x300; vlan += 0x300) {
+        transmit(sender, .vlan = vlan);
+        for (double end = now() + PATIENCE; ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0});)
+            CHECK(now() < end);
+        CHECK_EQ(ibv_wc_read_cvlan(cq), vlan);
+        ibv_end_poll(cq);
+    }
+}

@@ -60,11 +60,12 @@ size_t build(void *frame, struct packet p) {
     return start + length - (uint8_t *)frame;
 }
 
-struct end *early_station(const struct end *other) {
+static struct end *make_station(const struct end *other, uint32_t flags) {
     struct options options = OPTIONS(.type = IBV_QPT_RAW_PACKET);
     struct end *e = other ? copy_end(other, options) : open_end(options);
     struct ibv_cq_init_attr_ex tagged = {
-        .cqe = options.cq_size, .wc_flags = IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_FLOW_TAG};
+        .cqe = options.cq_size,
+        .wc_flags = IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_FLOW_TAG | IBV_WC_EX_WITH_CVLAN};
     e->recv_cq = ibv_cq_ex_to_cq(require_made(ibv_create_cq_ex(e->context, &tagged), "a CQ"));
     e->buffer = require_made(calloc(1, BUFFER_SIZE), "a buffer");
     e->mr =
@@ -75,9 +76,10 @@ struct end *early_station(const struct end *other) {
         .send_cq = e->send_cq,
         .recv_cq = e->recv_cq,
         .cap = {options.depth, options.depth, options.sges, options.sges, options.inline_size},
-        .comp_mask =
-            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_MAX_TSO_HEADER | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS |
+                     IBV_QP_INIT_ATTR_MAX_TSO_HEADER | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
         .pd = e->pd,
+        .create_flags = flags,
         .max_tso_header = MAX_HEADER,
         .send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_TSO,
     };
@@ -89,8 +91,16 @@ struct end *early_station(const struct end *other) {
     return e;
 }
 
+struct end *early_station(const struct end *other) {
+    return make_station(other, 0);
+}
+
 struct end *station(const struct end *other) {
-    struct end *e = early_station(other);
+    return flagged_station(other, 0);
+}
+
+struct end *flagged_station(const struct end *other, uint32_t flags) {
+    struct end *e = make_station(other, flags);
     enter(e, IBV_QPS_RTR);
     enter(e, IBV_QPS_RTS);
     return e;

@@ -41,6 +41,8 @@ size_t build(void *frame, struct packet packet);
 // A new raw packet queue pair in RTS, with its own completion queues and buffer, and with receives
 // in all its slots. It is in the context of `other`, unless that is NULL.
 struct end *station(const struct end *other);
+// The same, with these create_flags.
+struct end *flagged_station(const struct end *other, uint32_t flags);
 // The same, in INIT.
 struct end *early_station(const struct end *other);
 void enter(struct end *e, enum ibv_qp_state state);

@@ -79,3 +79,10 @@ CASE(request_that_outgrows_its_descriptor_is_refused) {
     CHECK_EQ(try_post(e, WRITE, .list = list, .entries = 3), EINVAL);
     perform(e, WRITE, .list = list, .entries = 2);
 }
+
+CASE(null_region_takes_a_short_message_from_an_srq) {
+    struct end *e = connected_with_srq(4);
+    receive(e, .address = 0, .lkey = MADE(ibv_alloc_null_mr(e->pd))->lkey);
+    perform(e, .length = 8);
+    CHECK_EQ(received(e, 0).byte_len, 8);
+}

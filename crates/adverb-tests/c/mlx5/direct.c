@@ -94,21 +94,60 @@ CASE(inline_bytes_and_a_buffer_make_one_message) {
     }
 }
 
-// A sniffer gets its own frame back. InfiniBand has no frames.
-CASE(frame_starts_in_its_descriptor) {
+// A raw packet queue pair that gets its own frames back. InfiniBand has none.
+static struct end *sniffer(void) {
     struct end *e = opened(.type = IBV_QPT_RAW_PACKET);
     struct ibv_qp_init_attr init = {.qp_type = IBV_QPT_RAW_PACKET,
                                     .send_cq = e->send_cq,
                                     .recv_cq = e->recv_cq,
-                                    .cap = {4, 4, 2, 2, 0}};
+                                    .cap = {4, 4, 2, 2, 128}};
     struct ibv_qp *qp = ibv_create_qp(e->pd, &init);
     CHECK_EQ(qp ? 0 : errno, is_roce(e) ? 0 : EOPNOTSUPP);
     if (!qp)
-        return;
+        return NULL;
     for (struct ibv_qp_attr to = {.port_num = PORT}; to.qp_state++ < IBV_QPS_RTS;)
         OK(ibv_modify_qp(qp, &to, IBV_QP_STATE | (to.qp_state == IBV_QPS_INIT ? IBV_QP_PORT : 0)));
     MADE(ibv_create_flow(qp, &(struct ibv_flow_attr){.type = IBV_FLOW_ATTR_SNIFFER, .port = PORT}));
-    struct direct d = take_over(adopt_qp(e, qp));
+    return adopt_qp(e, qp);
+}
+
+CASE(frames_share_a_descriptor) {
+    enum { ENHANCED_MULTI_PACKET_SEND = 0x29 };
+    struct end *e = sniffer();
+    if (!e)
+        return;
+    struct mlx5dv_context offered = {0};
+    OK(mlx5dv_query_device(e->context, &offered));
+    CHECK(offered.flags & MLX5DV_CONTEXT_FLAGS_ENHANCED_MPW);
+    struct direct d = take_over(e);
+    struct {
+        uint8_t offloads[SEGMENT];
+        struct mlx5_wqe_data_seg first;
+        __be32 length;
+        uint8_t second[76];
+        struct mlx5_wqe_data_seg third;
+    } data = {.length = htobe32(MLX5_INLINE_SEG | sizeof data.second)};
+    mlx5dv_set_data_seg(&data.first, 60, e->mr->lkey, e->self.buffer);
+    mlx5dv_set_data_seg(&data.third, LENGTH, e->mr->lkey, e->self.buffer);
+    const uint32_t lengths[] = {60, sizeof data.second, LENGTH};
+    for (uint16_t round = 0, place = 0; round < 10; round++) {
+        fill(e->buffer, LENGTH, round);
+        for (size_t i = 0; i < COUNT(lengths); i++)
+            write_receive(&d);
+        next_entry(&d.sent, MLX5_CQE_REQ,
+                   write_send(&d, ENHANCED_MULTI_PACKET_SEND, &data, sizeof data));
+        for (size_t i = 0; i < COUNT(lengths); i++)
+            CHECK_EQ(be32toh(next_entry(&d.received, MLX5_CQE_RESP_SEND, place++)->byte_cnt),
+                     lengths[i]);
+        expect_filled(e->buffer + HALF, LENGTH, round);
+    }
+}
+
+CASE(frame_starts_in_its_descriptor) {
+    struct end *e = sniffer();
+    if (!e)
+        return;
+    struct direct d = take_over(e);
     enum { HEADER = 18 };
     struct {
         struct mlx5_wqe_eth_seg start;
@@ -272,6 +311,70 @@ CASE(path_keeps_its_priority) {
     OK(mlx5dv_init_obj(&(struct mlx5dv_obj){.ah = {MADE(ibv_create_ah(e->pd, &path)), &described}},
                        MLX5DV_OBJ_AH));
     CHECK_EQ(described.av->stat_rate_sl, is_roce(e) ? 5 << 1 : 5);
+}
+
+CASE(paths_without_a_flow_label_get_their_own_udp_ports) {
+    struct end *e = introduced();
+    struct ibv_ah_attr path = path_to(e, &e->peer);
+    uint16_t ports[8];
+    for (size_t i = 0; i < COUNT(ports); i++) {
+        struct mlx5dv_ah described;
+        struct mlx5dv_obj object = {.ah = {MADE(ibv_create_ah(e->pd, &path)), &described}};
+        OK(mlx5dv_init_obj(&object, MLX5DV_OBJ_AH));
+        ports[i] = be16toh(described.av->rlid);
+        CHECK(is_roce(e) ? ports[i] >= 0xc000 : ports[i] == path.dlid);
+    }
+    CHECK_EQ(memcmp(ports, ports + 1, sizeof ports - sizeof *ports) != 0, is_roce(e));
+}
+
+// Reads the next run of receives as Linux's Ethernet driver does, and returns how many it has. The
+// message at each place is that much longer than LENGTH.
+static uint32_t decompress(struct completions *cq) {
+    uint32_t first = cq->consumed, mask = cq->ring.cqe_cnt - 1;
+    struct mlx5_cqe64 *ring = cq->ring.buf, *title = next_entry(cq, MLX5_CQE_RESP_SEND, first);
+    if (mlx5dv_get_cqe_format(title) != 3) {
+        CHECK_EQ(be32toh(title->byte_cnt), LENGTH + first);
+        return 1;
+    }
+    uint32_t count = be32toh(title->byte_cnt);
+    for (uint32_t i = 0; i < count; i++) {
+        __be32(*shorts)[2] = (void *)&ring[(first + (i < 8 ? 1 : i / 8 * 8)) & mask];
+        CHECK_EQ(be32toh(shorts[i % 8][1]), LENGTH + first + i);
+    }
+    for (uint32_t i = 0; i < count; i++)
+        ring[(first + i) & mask].op_own = MLX5_CQE_INVALID << 4;
+    set_count(cq->ring.dbrec, cq->consumed = first + count);
+    return count;
+}
+
+CASE(receives_that_complete_together_are_compressed) {
+    enum { BURST = 20, ROUNDS = 10 };
+    // The driver sees no receive complete, so it must have room for them all.
+    struct end *e = opened(.depth = BURST * ROUNDS);
+    struct mlx5dv_cq_init_attr compressed = {.comp_mask = MLX5DV_CQ_INIT_ATTR_MASK_COMPRESSED_CQE,
+                                             .cqe_comp_res_format = MLX5DV_CQE_RES_FORMAT_HASH};
+    e->recv_cq = ibv_cq_ex_to_cq(
+        MADE(mlx5dv_create_cq(e->context, &(struct ibv_cq_init_attr_ex){.cqe = 63}, &compressed)));
+    connect_end(add_qp(e));
+    struct completions cq = {0};
+    OK(mlx5dv_init_obj(&(struct mlx5dv_obj){.cq = {e->recv_cq, &cq.ring}}, MLX5DV_OBJ_CQ));
+    uint32_t longest = 0;
+    for (int round = 0; round < ROUNDS; round++) {
+        struct ibv_sge sges[BURST];
+        struct ibv_send_wr list[BURST], *refused;
+        for (int i = 0; i < BURST; i++) {
+            receive(e, AT(e, HALF), .length = HALF);
+            list[i] = work_request(e, REQUEST(e, .length = LENGTH + cq.consumed + i), &sges[i]);
+            list[i].next = i + 1 < BURST ? &list[i + 1] : NULL;
+        }
+        OK(ibv_post_send(e->qp, list, &refused));
+        for (int i = 0; i < BURST; i++)
+            sent(e, 0);
+        for (uint32_t count, left = BURST; left; left -= count)
+            if ((count = decompress(&cq)) > longest)
+                longest = count;
+    }
+    CHECK(longest > 8);
 }
 
 CASE(compression_is_accepted_and_devx_and_dc_are_refused) {

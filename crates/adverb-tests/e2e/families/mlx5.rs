@@ -6,14 +6,16 @@ use crate::harness::{Release, Sandbox, compile, test_each_release};
 const RUST: &str = "--nic mlx5";
 const STOCK: &str = "--nic mlx5 --driver stock";
 
-/// The variables that change the descriptors or the entries.
-const MODES: [&str; 3] = [
+/// The variables that change the WQEs, the CQEs or how those are polled.
+const MODES: [&str; 4] = [
+    "MLX5_STALL_CQ_POLL=1 MLX5_STALL_NUM_LOOP=-1",
     "MLX5_CQE_SIZE=128",
     "MLX5_SCATTER_TO_CQE=0",
     "ADVERB_MLX5_CQE_VERSION=0 MLX5_QP_SIGNATURE=1 MLX5_SRQ_SIGNATURE=1",
 ];
 /// The conformance cases of what only mlx5 has among the families.
-const CONFORMANCE: &str = "conformance transfer/* unreliable/* windows/* multicast/*";
+const CONFORMANCE: &str = "conformance transfer/* unreliable/* windows/* multicast/* \
+    regions/on_demand* regions/implicit* regions/device_memory regions/null*";
 
 fn cases(options: &str) -> Sandbox {
     let sandbox = Sandbox::with(options);
@@ -36,17 +38,18 @@ fn the_cases_pass() {
         sandbox.run(&format!("env {mode} mlx5 device/short*")).succeeds();
     }
     sandbox.run("env ADVERB_MLX5_CQE_VERSION=0 conformance xrc/*").succeeds();
-    sandbox.run_with("--link roce", "mlx5 direct/path* kernel/unknown*").succeeds();
+    sandbox.run_with("--link roce", "mlx5 direct/path* direct/frame* kernel/unknown*").succeeds();
 }
 
 fn the_cases_pass_under_stock_drivers(release: Release) {
     let (sandbox, release) = (cases(STOCK), release.variable());
-    for command in ["mlx5 device/* direct/* kernel/*", "ordered", CONFORMANCE] {
+    for command in ["mlx5 device/* direct/* kernel/* memory/*", "ordered", CONFORMANCE] {
         sandbox.run(&format!("env {release} {command}")).succeeds();
     }
     for mode in MODES {
         sandbox.run(&format!("env {release} {mode} mlx5 device/short*")).succeeds();
     }
+    sandbox.run_with("--link roce", &format!("env {release} mlx5 direct/frames_*")).succeeds();
 }
 
 #[test]

@@ -44,6 +44,16 @@ fn a_long_datagram_stops_no_qp() {
 }
 
 #[test]
+fn a_stock_drivers_arming_survives_another_threads_poll() {
+    let sandbox = Sandbox::new();
+    sandbox.install(compile("racing"));
+    for (nic, kind) in [("efa", "4"), ("qedr", "2")] {
+        let options = format!("--nic {nic} --driver stock");
+        sandbox.run_with(&options, "racing").env("TYPE", kind).succeeds();
+    }
+}
+
+#[test]
 fn perftest_runs_on_events() {
     for nic in ["efa", "irdma", "bnxt_re", "qedr", "mlx5"] {
         let service = if nic == "efa" { "-c UD -x 0" } else { "" };

@@ -3,12 +3,13 @@
 mod abi;
 
 use std::any::Any;
+use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{c_int, c_void};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use abi::{Ask, Header, command};
@@ -36,7 +37,13 @@ struct State {
     ids: HashMap<Id, (Token, bool)>,
     /// The kernel has no wait that takes nothing, so a waiting thread leaves its event here.
     fetched: VecDeque<abi::Event>,
-    waiters: u32,
+    /// Each waiting thread has a clone.
+    waiters: Arc<()>,
+}
+
+thread_local! {
+    /// That clone. It lies here so that it goes with a thread that is cancelled as it waits.
+    static WAITING: Cell<Option<Arc<()>>> = const { Cell::new(None) };
 }
 
 impl KernelCm {
@@ -78,6 +85,10 @@ impl KernelCm {
 }
 
 impl State {
+    fn has_waiters(&self) -> bool {
+        Arc::strong_count(&self.waiters) > 1
+    }
+
     fn decode(&mut self, record: &abi::Event) -> Option<Event> {
         let (kind, id, token) =
             (EventKind::from_raw(record.kind)?, Id(record.id), Token(record.token));
@@ -111,7 +122,7 @@ impl EventSource<Event> for KernelCm {
         loop {
             let record = match state.fetched.pop_front() {
                 Some(record) => record,
-                None if state.waiters != 0 || readiness(self.as_fd()).is_empty() => {
+                None if state.has_waiters() || readiness(self.as_fd()).is_empty() => {
                     return Ok(None);
                 }
                 None => self.call(command::GET_EVENT, |response| response)?,
@@ -134,14 +145,14 @@ impl EventSource<Event> for KernelCm {
         };
         let request =
             [u64::from_prefix(header.as_bytes()), (&raw mut record).expose_provenance() as u64];
-        self.state().waiters += 1;
+        WAITING.set(Some(self.state().waiters.clone()));
         // SAFETY: the buffer has that length, and names `record`, which outlives the call.
         let failure = (unsafe {
             write(self.file.as_raw_fd(), request.as_ptr().cast(), size_of_val(&request))
         } < 0)
             .then(io::Error::last_os_error);
         let mut state = self.state();
-        state.waiters -= 1;
+        WAITING.set(None);
         state.fetched.extend(failure.is_none().then_some(record));
         failure.map_or(Ok(()), Err)
     }
@@ -300,4 +311,48 @@ impl Channel for KernelCm {
 
 fn milliseconds(timeout: Duration) -> u32 {
     timeout.as_millis().min(i32::MAX as u128) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixStream;
+    use std::{ptr, thread};
+
+    use super::*;
+
+    #[allow(improper_ctypes, reason = "C only passes the channel on")]
+    unsafe extern "C" {
+        fn pthread_create(
+            thread: &mut libc::pthread_t,
+            attributes: *const c_void,
+            body: extern "C-unwind" fn(&KernelCm) -> usize,
+            argument: &KernelCm,
+        ) -> c_int;
+    }
+
+    /// A full socket stands for the kernel's file, whose `write` blocks until there is an event.
+    #[test]
+    fn a_cancelled_thread_no_longer_counts_as_waiting() {
+        extern "C-unwind" fn wait(channel: &KernelCm) -> usize {
+            channel.wait().is_ok().into()
+        }
+        let (mut full, _peer) = UnixStream::pair().unwrap();
+        full.set_nonblocking(true).unwrap();
+        while full.write_all(&[0; 4096]).is_ok() {}
+        full.set_nonblocking(false).unwrap();
+        let channel = KernelCm { file: OwnedFd::from(full).into(), state: Mutex::default() };
+        let mut waiter = 0;
+        // SAFETY: the thread is joined while the channel lives, and owns nothing as it sleeps.
+        unsafe {
+            assert_eq!(pthread_create(&mut waiter, ptr::null(), wait, &channel), 0);
+            while !channel.state().has_waiters() {
+                thread::yield_now();
+            }
+            assert_eq!(libc::pthread_cancel(waiter), 0);
+            assert_eq!(libc::pthread_join(waiter, ptr::null_mut()), 0);
+        }
+        assert!(!channel.state().has_waiters());
+    }
 }

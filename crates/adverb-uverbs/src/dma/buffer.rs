@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use adverb_sys::mapping::Mapping;
 use adverb_verbs::{Error, Result};
@@ -11,6 +12,8 @@ use rustix::mm::{MapFlags, ProtFlags};
 use super::pinning::{self, Allocation};
 use super::{Area, Cursor, Peek, Register, Ring};
 use crate::Layout;
+
+static SERVES_KERNEL: AtomicBool = AtomicBool::new(false);
 
 /// Who writes a mapping. A kernel may refuse wider access than a driver needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,8 +66,16 @@ impl DmaBuffer {
         Self::anonymous(length.next_multiple_of(2 << 20), flags)
     }
 
+    /// Leaves all later rings out of forked children, which could otherwise take their pages from
+    /// under a real device.
+    pub(crate) fn serve_kernel() {
+        SERVES_KERNEL.store(true, Ordering::Relaxed);
+    }
+
     fn anonymous(length: usize, flags: MapFlags) -> Result<Arc<Self>> {
-        let mapping = Mapping::anonymous(length, flags);
+        let map = || Mapping::anonymous(length, flags);
+        let mapping =
+            if SERVES_KERNEL.load(Ordering::Relaxed) { Mapping::uninherited(map) } else { map() };
         let mapping = mapping.map_err(|error| Error::system("allocating a queue", error))?;
         let allocation = Allocation::new(mapping.address()..mapping.address() + length);
         Ok(Self::owning(mapping, Some(allocation)))

@@ -167,6 +167,8 @@ pub struct QpSpec {
     pub required: Operations,
     /// Whether it is spared the multicast datagrams that it sent itself.
     pub block_own_multicast: bool,
+    /// Whether the frames that it receives lose their VLAN tag, which their completions then have.
+    pub strip_vlan: bool,
     /// Whether a datagram that is too long for its receive is dropped, and the receive kept.
     /// Otherwise the device decides. Only the software NIC heeds this.
     pub drop_long_datagrams: bool,
@@ -191,6 +193,7 @@ impl QpSpec {
             signal_all: false,
             required: Operations::empty(),
             block_own_multicast: false,
+            strip_vlan: false,
             drop_long_datagrams: false,
             max_tso_header: 0,
             dc_key: DcKey::default(),

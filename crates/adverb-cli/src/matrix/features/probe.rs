@@ -62,6 +62,7 @@ impl Probe {
             signal_all: false,
             required,
             block_own_multicast: false,
+            strip_vlan: false,
             drop_long_datagrams: false,
             dc_key: Default::default(),
             max_tso_header: if kind == QpType::Raw { 64 } else { 0 },

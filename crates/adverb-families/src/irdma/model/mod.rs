@@ -90,8 +90,12 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
         stock_extended_cqs: true,
         stock_extended_qps: false,
     };
-    const QUIRKS: Quirks =
-        Quirks { failed_receive_flushes: true, failed_send_ends_qp: true, ..Quirks::NONE };
+    const QUIRKS: Quirks = Quirks {
+        failed_receive_flushes: true,
+        failed_send_ends_qp: true,
+        postpones_arming: true,
+        ..Quirks::NONE
+    };
     const REREGISTERS: bool = true;
 
     fn configure(config: Config) -> Config {

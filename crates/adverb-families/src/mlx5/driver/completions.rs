@@ -13,6 +13,7 @@ use super::doorbell::ArmDoorbell;
 use super::frames::Receivers;
 use super::receive::{Receives, Shared};
 use super::send::Sends;
+use super::stall::Stall;
 use super::{geometry, settings};
 use crate::codes::received;
 use crate::driver::{Completions, Directory, EventCount, Keys, Step};
@@ -34,6 +35,7 @@ pub struct Mlx5Completions {
     /// The ring that follows the mark of a resize.
     successor: Option<CqRing>,
     latest_xrc_srq: Cell<QpNumber>,
+    stall: Option<Stall>,
     pub(super) handle: u32,
     pub(super) layout: CqLayout,
 }
@@ -95,6 +97,7 @@ impl Mlx5Completions {
             receivers,
             successor: None,
             latest_xrc_srq: Cell::default(),
+            stall: settings::stall(),
             handle: 0,
         })
     }
@@ -171,8 +174,10 @@ impl Mlx5Completions {
         };
         for buffer in buffers {
             let (piece, later) = rest.split_at(rest.len().min(buffer.length as usize));
+            let is_null = Some(buffer.key) == self.keys.null;
             // SAFETY: the request lent this buffer until its completion, which is this.
-            if !unsafe { self.keys.extents.write(buffer.key.0, buffer.address, piece) } {
+            if !is_null && !unsafe { self.keys.extents.write(buffer.key.0, buffer.address, piece) }
+            {
                 return Status::LocalProtection;
             }
             if later.is_empty() {
@@ -243,6 +248,18 @@ impl Completions for Mlx5Completions {
         // The device may reuse a CQE as soon as it sees this.
         barrier::from_device();
         self.record.set(self.consumed & LOW_24);
+    }
+
+    fn stalls(&self) -> bool {
+        self.stall.is_some()
+    }
+
+    fn stall(&mut self) {
+        self.stall.iter().for_each(Stall::wait);
+    }
+
+    fn note_poll(&mut self, count: usize, limit: usize) {
+        self.stall.iter_mut().for_each(|stall| stall.note_poll(count, limit));
     }
 
     fn arm(&mut self, _: &dyn Channel, notify: Notify) -> Result<()> {

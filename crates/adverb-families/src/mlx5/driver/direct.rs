@@ -1,10 +1,10 @@
 //! What a program needs in order to write WQEs and read CQEs itself.
 
-use adverb_verbs::{AhId, PdId, Result, SrqId, ensure};
+use adverb_verbs::{AhId, DeviceMemoryId, PdId, Result, SrqId, ensure};
 
 use super::Mlx5;
 use crate::driver::{DriverContext, DriverCq, DriverQp, foreign};
-use crate::mlx5::abi::ClockInfo;
+use crate::mlx5::abi::{ClockInfo, PACKS_EQUAL_FRAMES, PACKS_FRAMES};
 use crate::mlx5::layouts::{Control, SEGMENT};
 
 /// The most bytes that a control segment can count.
@@ -27,6 +27,10 @@ pub struct Features {
     pub max_compressed: u32,
     /// The formats that it compresses them in, one bit each.
     pub compression_formats: u32,
+    /// Whether a WQE may hold several frames of one length.
+    pub packs_equal_frames: bool,
+    /// Whether it may hold a frame in each data segment.
+    pub packs_frames: bool,
 }
 
 /// Where a ring lies.
@@ -88,6 +92,8 @@ impl DriverContext<Mlx5> {
             has_blue_flame: limits.register_size != 0,
             max_compressed: described.max_compressed,
             compression_formats: described.compression_formats,
+            packs_equal_frames: described.multi_packet & PACKS_EQUAL_FRAMES != 0,
+            packs_frames: described.multi_packet & PACKS_FRAMES != 0,
         }
     }
 
@@ -99,6 +105,11 @@ impl DriverContext<Mlx5> {
     /// The device's number for a protection domain.
     pub fn pd_number(&self, pd: PdId) -> Result<u32> {
         self.driver().domains.lock().get(&pd).copied().ok_or_else(|| foreign("PD"))
+    }
+
+    /// Where device memory is mapped, and its length.
+    pub fn device_memory(&self, id: DeviceMemoryId) -> Result<(u64, u64)> {
+        self.driver().device_memory.place(id)
     }
 
     /// Where an address handle's path lies, for as long as the handle lives.

@@ -3,6 +3,7 @@
 mod clock;
 mod completions;
 mod dc;
+mod device_memory;
 pub mod direct;
 mod doorbell;
 mod frames;
@@ -12,6 +13,7 @@ mod paths;
 mod receive;
 mod send;
 mod settings;
+mod stall;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,12 +22,14 @@ use adverb_sys::lock::Lock;
 use adverb_uverbs::dma::DmaBuffer;
 use adverb_uverbs::steering::{CreateWq, ModifyWq};
 use adverb_uverbs::{Channel, abi as uverbs};
+use adverb_verbs::provider::DeviceMemory;
 use adverb_verbs::{
-    DeviceAttributes, DeviceCapabilities, Error, Operations, PdId, QpNumber, QpSpec, QpType,
+    DeviceAttributes, DeviceCapabilities, Error, Key, Operations, PdId, QpNumber, QpSpec, QpType,
     RateLimits, RawPackets, Result, RssSpec, SrqId, ensure,
 };
 use clock::Clock;
 use completions::{Mlx5Completions, Tracker};
+use device_memory::Allocations;
 use doorbell::Uar;
 use frames::{Receivers, TsoLimits};
 use geometry::SendShape;
@@ -40,6 +44,9 @@ use super::{FAMILY, abi};
 use crate::driver::grant::available;
 use crate::driver::{Creation, Driver, EventCount, Extras, Grant, Handles, Keys, Queues, SrqTable};
 
+/// The kernel's number for its driver.
+const NUMBER: u32 = 1;
+
 /// The mlx5 driver.
 pub struct Mlx5 {
     attributes: DeviceAttributes,
@@ -49,6 +56,7 @@ pub struct Mlx5 {
     clock: Clock,
     paths: Paths,
     keys: Arc<Keys>,
+    device_memory: Allocations,
     srqs: SrqTable<Shared>,
     /// What CQEs of version 1 name XRC SRQs by.
     indices: Handles,
@@ -163,7 +171,7 @@ impl Driver for Mlx5 {
     type CqOptions = CqOptions;
     type QpOptions = QpOptions;
 
-    const NUMBER: Option<u32> = Some(1);
+    const NUMBER: Option<u32> = Some(NUMBER);
     const EXTRAS: Extras = Extras::all();
 
     fn open(channel: &dyn Channel) -> Result<(Self, uverbs::ContextCreated)> {
@@ -178,11 +186,13 @@ impl Driver for Mlx5 {
         let (device, described) = channel.call_with(&uverbs::QueryDeviceEx::default(), &())?;
         let mut attributes = attributes(&device, &described);
         attributes.raw_packets.take_if(|_| !frames::suits(&limits));
+        let null_key = (limits.present & abi::HAS_NULL_KEY != 0).then_some(Key(limits.null_key));
         let driver = Self {
             uar: Uar::map(channel, &limits)?,
             clock: Clock::map(channel, &limits)?,
             paths: Paths::new(channel, attributes.ports)?,
-            keys: Arc::default(),
+            keys: Arc::new(Keys::with_null(null_key)),
+            device_memory: Allocations::default(),
             srqs: SrqTable::new(),
             indices: Handles::new(attributes.max_srq.min(abi::NO_INDEX - 1))?,
             receivers: Receivers::new(attributes.max_qp)?,
@@ -207,6 +217,14 @@ impl Driver for Mlx5 {
         let (handle, abi::PdAllocated { number }) = channel.call_with(&uverbs::AllocPd {}, &())?;
         self.domains.lock().insert(PdId(handle), number);
         Ok(handle)
+    }
+
+    fn alloc_device_memory(
+        &self,
+        channel: &Arc<dyn Channel>,
+        length: u64,
+    ) -> Result<Box<dyn DeviceMemory>> {
+        self.device_memory.allocate(channel, length, self.attributes.max_device_memory)
     }
 
     fn keys(&self) -> Option<&Keys> {

@@ -7,6 +7,7 @@ use adverb_uverbs::dma::DmaBuffer;
 use adverb_verbs::{Error, QpType, Result};
 
 use super::Scatter;
+use super::stall::{Rule, Stall};
 
 fn value(name: &str) -> Option<String> {
     env::var_os(name).map(|value| value.to_string_lossy().trim().into())
@@ -26,6 +27,19 @@ pub fn scatter() -> Scatter {
     } else {
         Scatter::Usual
     }
+}
+
+/// The pauses of a completion queue, if it is to make any.
+pub fn stall() -> Option<Stall> {
+    value("MLX5_STALL_CQ_POLL").filter(|value| value != "0")?;
+    let number = |name| value(&format!("MLX5_STALL_{name}"))?.parse::<i32>().ok();
+    let [least, most, growth, decay] =
+        [("CQ_POLL_MIN", 60), ("CQ_POLL_MAX", 100_000), ("CQ_INC_STEP", 100), ("CQ_DEC_STEP", 10)]
+            .map(|(name, default)| number(name).unwrap_or(default).max(0).cast_unsigned());
+    Some(Stall::new(match u32::try_from(number("NUM_LOOP").unwrap_or(60)) {
+        Ok(readings) => Rule::Fixed { readings },
+        Err(_) => Rule::Adaptive { cycles: least, least, most, growth, decay },
+    }))
 }
 
 /// Whether the WQEs of a "QP", an "SRQ" or an "RWQ" are signed.

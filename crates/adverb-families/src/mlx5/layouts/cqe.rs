@@ -13,13 +13,19 @@ pub const ARMING_REGISTER: usize = 0x20;
 
 layouts! {
     /// From the top, `sender` says whether there is a GRH, the service level and the queue pair.
-    CqeSource[16] { padding: [u8; 6], lid: U16, sender: U32, packet: u32 }
+    /// `path_bits` are the low bits of the LID that a message was sent to. `packet` and `vlan` are a
+    /// frame's.
+    CqeSource[16] {
+        unused: u8, path_bits: u8, padding: [u8; 4], lid: U16, sender: U32, packet: u16, vlan: U16,
+    }
     /// `index` is the queue's own in version 1, and in version 0 the number of a shared queue.
-    /// `word` is an immediate or a key. A failure has its two codes at the end of `timestamp`.
+    /// `word` is an immediate, a key or a P_Key index. A failure has its two codes at the end of `timestamp`.
     Body[24] { index: U32, word: U32, matching: u32, length: U32, timestamp: U64 }
     /// The last word, which the device writes last. `opcode_qp` has a send's opcode on top.
     /// `counter` is where the request lies in its ring.
     Trailer[8] { opcode_qp: U32, counter: U16, signature: u8, state: u8 }
+    /// What is left of a compressed CQE. `check` is a hash of its packet, or a checksum.
+    ShortCqe[8] { check: U32, length: U32 }
     /// A CQE of 128 bytes has 64 more before these.
     Cqe[64] { unused: [u64; 2], source: CqeSource, body: Body, trailer: Trailer }
 }
@@ -45,6 +51,9 @@ impl Trailer {
     pub const HOLDS_32: u8 = 1 << 2;
     /// It lies in the 64 before those.
     pub const HOLDS_64: u8 = 1 << 3;
+
+    /// Both of those: it is the title of compressed CQEs.
+    pub const COMPRESSED: u8 = Self::HOLDS_32 | Self::HOLDS_64;
 
     pub fn of(kind: u8) -> Self {
         Self { state: kind << 4, ..Self::default() }
@@ -98,7 +107,7 @@ impl Cqe {
             }
             (Some(data), _) => (kind::RECEIVED_IMMEDIATE, data.value()),
             (_, Some(key)) => (kind::RECEIVED_INVALIDATE, key.0),
-            _ => (kind::RECEIVED, 0),
+            _ => (kind::RECEIVED, completion.partition.into()),
         };
         let last = if status == Status::Success { timestamp } else { codes(completion) };
         let has_route = u32::from(completion.flags.contains(CompletionFlags::GRH));
@@ -108,6 +117,7 @@ impl Cqe {
         Self {
             unused: [0; 2],
             source: CqeSource {
+                path_bits: completion.path_bits,
                 lid: completion.source_lid.0.into(),
                 sender: sender.into(),
                 ..CqeSource::default()
@@ -156,9 +166,11 @@ impl Body {
     #[inline(always)]
     pub fn decode_receipt(&self, kind: u8, completion: &mut Completion) {
         completion.length = self.length.get();
-        if kind == kind::RECEIVED_INVALIDATE {
+        if kind == kind::RECEIVED {
+            completion.partition = self.word.get() as u16;
+        } else if kind == kind::RECEIVED_INVALIDATE {
             (completion.flags, completion.extra) = (CompletionFlags::WITH_INV, self.word.get());
-        } else if kind != kind::RECEIVED {
+        } else {
             add_immediate(completion, self.word.get());
             if kind == kind::WRITE_IMMEDIATE {
                 completion.opcode = CompletionOpcode::RecvWriteImmediate;
@@ -172,7 +184,8 @@ impl CqeSource {
     #[inline(always)]
     pub fn decode(&self, completion: &mut Completion) {
         let sender = self.sender.get();
-        completion.source_lid = Lid(self.lid.get());
+        (completion.source_lid, completion.path_bits) =
+            (Lid(self.lid.get()), self.path_bits & 0x7f);
         completion.source_qp = QpNumber(sender & LOW_24);
         completion.service_level = (sender >> 24) as u8 & 0xf;
         if sender >> 28 & 3 != 0 {
@@ -200,5 +213,21 @@ impl ArmingWord {
 
     pub fn consumed(self) -> u32 {
         self.0 & LOW_24
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The model's fabric has one P_Key and one LID for each port, so it never gives these.
+    #[test]
+    fn a_receive_has_its_pkey_index_and_path_bits() {
+        let mut bytes = [0u8; 64];
+        (bytes[17], bytes[38], bytes[39]) = (0x85, 1, 2);
+        let (cqe, mut completion): (Cqe, _) = (zerocopy::transmute!(bytes), Completion::default());
+        cqe.body.decode_receipt(kind::RECEIVED, &mut completion);
+        cqe.source.decode(&mut completion);
+        assert_eq!((completion.partition, completion.path_bits), (0x102, 5));
     }
 }

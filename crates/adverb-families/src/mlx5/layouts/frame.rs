@@ -9,8 +9,10 @@ use super::{Cqe, CqeSource, LOW_24, SEGMENT, Trailer};
 /// In [`Offloads::checksums`]: that of IPv4, and that of TCP or UDP.
 const FILLED: u8 = 0b11 << 6;
 /// In [`CqeSource::packet`]: both checksums are right, and the packet is IPv4.
-const SOUND_IPV4: u32 = u32::from_ne_bytes([0b11 << 1, 2 << 2, 0, 0]);
-const SOUND_MASK: u32 = u32::from_ne_bytes([0b11 << 1, 3 << 2, 0, 0]);
+const SOUND_IPV4: u16 = u16::from_ne_bytes([0b11 << 1, 2 << 2]);
+const SOUND_MASK: u16 = u16::from_ne_bytes([0b11 << 1, 3 << 2]);
+/// A VLAN tag was stripped.
+const STRIPPED: u16 = u16::from_ne_bytes([0, 1]);
 
 layouts! {
     /// It follows the control segment. The frame's first `header_length` bytes start in `header`.
@@ -41,16 +43,18 @@ impl Offloads {
 
 /// Makes a CQE that of a frame, which has its rule's tag where others have their queue pair.
 pub fn encode_frame(cqe: &mut Cqe, completion: &Completion, is_tagged: bool) {
+    let is_sound = completion.flags.contains(CompletionFlags::IP_CSUM_OK);
     cqe.source.packet =
-        SOUND_IPV4 * u32::from(completion.flags.contains(CompletionFlags::IP_CSUM_OK));
+        (SOUND_IPV4 * u16::from(is_sound)) | (STRIPPED * u16::from(completion.partition != 0));
+    (cqe.source.vlan, cqe.body.word) = (completion.partition.into(), U32::ZERO);
     if is_tagged {
-        cqe.trailer.opcode_qp = U32::new(completion.flow_tag & LOW_24);
+        cqe.trailer.opcode_qp = U32::new(completion.flow_tag() & LOW_24);
     }
 }
 
 /// Fills in what [`encode_frame`] wrote.
 #[inline]
 pub fn decode_frame(source: &CqeSource, trailer: Trailer, completion: &mut Completion) {
-    completion.flow_tag = trailer.qp().0;
+    (completion.extra, completion.partition) = (trailer.qp().0, source.vlan.get());
     completion.flags.set(CompletionFlags::IP_CSUM_OK, source.packet & SOUND_MASK == SOUND_IPV4);
 }

@@ -1,5 +1,6 @@
 //! The address vector that each datagram, and each request of a DCI, carries in its WQE.
 
+use adverb_sys::random::random;
 use adverb_uverbs::layouts;
 use adverb_verbs::{AddressVector, DcKey, Gid, GlobalRoute, Lid, QKey, QpNumber};
 use zerocopy::big_endian::{U16, U32};
@@ -108,8 +109,10 @@ impl Path {
     }
 }
 
-/// Folds a flow label into a port, as Linux does.
+/// Folds a flow label into a port, as Linux does. Each path that has none gets a random port, so
+/// that switches spread them over their links.
 fn udp_port(flow: u32) -> u16 {
+    let flow = if flow == 0 { random() as u32 & FLOW_LABEL } else { flow };
     FIRST_UDP_PORT | (flow & 0x3fff ^ flow >> 14) as u16
 }
 

@@ -49,6 +49,8 @@ pub mod opcode {
     pub const FETCH_ADD: u8 = 0x12;
     /// A change of a key: user-mode memory registration.
     pub const UMR: u8 = 0x25;
+    /// A frame in each data segment: the enhanced multi-packet send.
+    pub const FRAMES: u8 = 0x29;
 }
 
 impl Control {

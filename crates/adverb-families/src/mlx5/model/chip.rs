@@ -65,6 +65,10 @@ pub struct Chip {
     pub needs_inline_header: bool,
     pub has_null_key: bool,
     pub compresses_cqes: bool,
+    /// Whether a WQE may hold a frame in each data segment.
+    pub packs_frames: bool,
+    /// The bytes of memory that it has for programs.
+    pub device_memory: u64,
     pub on_demand: OnDemandPaging,
 }
 
@@ -78,6 +82,8 @@ const CONNECTX_6: Chip = Chip {
     needs_inline_header: false,
     has_null_key: true,
     compresses_cqes: true,
+    packs_frames: true,
+    device_memory: 128 << 10,
     on_demand: OnDemandPaging {
         implicit: true,
         rc: OnDemandOperations::all(),
@@ -92,6 +98,8 @@ const CONNECTX_4: Chip = Chip {
     firmware: [12, 28, 2006],
     needs_inline_header: true,
     has_null_key: false,
+    packs_frames: false,
+    device_memory: 0,
     on_demand: OnDemandPaging {
         rc: CONNECTX_6.on_demand.rc.difference(OnDemandOperations::ATOMIC),
         xrc: CONNECTX_6.on_demand.xrc.difference(OnDemandOperations::ATOMIC),

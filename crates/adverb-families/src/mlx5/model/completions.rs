@@ -6,8 +6,9 @@ use adverb_uverbs::Call;
 use adverb_uverbs::dma::DmaBuffer;
 use adverb_verbs::{Completion, Notify, Result, Status, ensure};
 
+use super::compression::Run;
 use super::receives::queue_of;
-use super::sends::HAS_HELD_RESPONSE;
+use super::sends::{HAS_HELD_RESPONSE, IS_PARTIAL};
 use super::{Mlx5Hardware, WorkRings, kernel};
 use crate::mlx5::layouts::{ArmingWord, Cqe, LOW_24, Trailer, encode_frame, kind, record};
 use crate::mlx5::rings::{Count, CqRing, Message};
@@ -28,6 +29,8 @@ pub struct CompletionRing {
     ignores_overrun: bool,
     /// Whether the program arms it with no call, so that the model hears of that late.
     is_watched: bool,
+    /// It has one if it may compress CQEs.
+    run: Option<Run>,
 }
 
 impl CompletionRing {
@@ -47,7 +50,14 @@ impl CompletionRing {
             unrecorded: (0, 0),
             ignores_overrun,
             is_watched: false,
+            run: None,
         })
+    }
+
+    /// Has it compress the receives that complete together. A device does so only when it is busy,
+    /// and no driver's poll can read the result. So the model waits until the program takes the ring.
+    pub(super) fn compress(&mut self) {
+        self.run = Some(Run::default());
     }
 
     #[inline]
@@ -59,6 +69,15 @@ impl CompletionRing {
 
     #[inline]
     fn publish(&mut self, cqe: &Cqe, message: Option<Message>) {
+        if let Some(run) = self.run.as_mut().filter(|_| self.is_watched) {
+            let suits = message.is_none() && Run::suits(cqe);
+            if !(suits && run.takes(cqe)) {
+                self.written = self.written.wrapping_add(run.publish(&self.ring, self.written));
+            }
+            if suits {
+                return run.push(cqe);
+            }
+        }
         self.ring.publish(self.written, cqe, message.as_ref());
         self.written = self.written.wrapping_add(1);
     }
@@ -78,6 +97,11 @@ impl CompletionRing {
 
     #[inline]
     fn write_send(&mut self, qp: &WorkRings, completion: &Completion) {
+        if completion.id & IS_PARTIAL != 0
+            && matches!(completion.status, Status::Success | Status::Flushed)
+        {
+            return;
+        }
         let mut cqe = Self::cqe(completion, qp.index.unwrap_or(0));
         cqe.trailer.opcode_qp |= ((completion.id >> u16::BITS) as u32) << 24;
         let is_held =
@@ -140,6 +164,13 @@ impl CqeWriter<Mlx5Hardware> for CompletionRing {
         self.unrecorded = (consumed, (self.written.wrapping_sub(consumed) & LOW_24) - unread);
         self.ring = ring;
         Ok(self.capacity())
+    }
+
+    #[inline]
+    fn finish(&mut self) {
+        if let Some(run) = &mut self.run {
+            self.written = self.written.wrapping_add(run.publish(&self.ring, self.written));
+        }
     }
 
     fn watch(&mut self) {

@@ -2,6 +2,8 @@
 
 mod chip;
 mod completions;
+mod compression;
+mod device_memory;
 mod frames;
 mod kernel;
 mod null;
@@ -16,21 +18,24 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use adverb_nic::{Config, GidLayout, Link};
+use adverb_uverbs::method::{self, FreeDeviceMemory, Invocation, Method};
 use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::provider::Context;
 use adverb_verbs::{
-    AddressVector, AhId, CqSpec, DeviceAttributes, FlowRule, HashFields, HashKey, PdId,
-    QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, Region, RegionId,
-    RegionSpec, Result, SrqSpec, Transport, ensure, seam,
+    AddressVector, AhId, CqSpec, DeviceAttributes, DeviceMemoryId, FlowRule, HashFields, HashKey,
+    Memory, PdId, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, Region,
+    RegionId, RegionSpec, Result, SrqSpec, Transport, ensure, seam,
 };
 use chip::Chip;
 use completions::CompletionRing;
+use device_memory::OnDevice;
 use null::NullRegion;
 use pages::Pages;
 use pair::WorkRings;
 use receives::{SharedRing, SharedView};
 use scatter::PlainRegions;
 
+use super::layouts::BLOCK_SEGMENTS;
 use super::{DRIVER_ABI, Mlx5, VENDOR, VENDOR_ID, abi};
 use crate::model::{Backend, CqeWriter, DeviceMemory, Hardware, Nameplate, Quirks, SrqReader};
 
@@ -42,6 +47,7 @@ pub struct Mlx5Hardware {
     chip: Chip,
     context: kernel::context::Context,
     pages: Pages,
+    on_device: OnDevice,
     nic: Arc<dyn Context>,
     is_ethernet: bool,
     regions: PlainRegions,
@@ -91,10 +97,12 @@ impl Hardware for Mlx5Hardware {
     fn open(backend: Backend, memory: &mut DeviceMemory, call: &mut Call<'_>) -> Result<Self> {
         let (chip, is_ethernet) = (Chip::from_env()?, kernel::device::is_ethernet(&backend));
         ensure!(chip.has_ethernet || !is_ethernet, "Connect-IB has no Ethernet: use --link ib");
+        let pages = Pages::new(memory)?;
         Ok(Self {
             chip,
             context: kernel::context::Context::open(&chip, &backend, call)?,
-            pages: Pages::new(memory)?,
+            on_device: OnDevice::new(pages.device_memory.clone(), chip.device_memory),
+            pages,
             is_ethernet,
             nic: backend.nic,
             regions: PlainRegions::default(),
@@ -114,7 +122,28 @@ impl Hardware for Mlx5Hardware {
         call.answer_driver(&abi::PdAllocated { number: pd.0 + 1 });
     }
 
+    fn invoke(&mut self, _: &mut DeviceMemory, invocation: &mut Invocation<'_>) -> Result<()> {
+        match invocation.numbers() {
+            abi::AllocDeviceMemory::NUMBERS => {
+                invocation.answer(|method| self.on_device.allocate(method))
+            }
+            FreeDeviceMemory::NUMBERS => invocation.answer(|method: &mut FreeDeviceMemory| {
+                self.on_device.free(DeviceMemoryId(method.handle))
+            }),
+            _ => Err(method::unknown()),
+        }
+    }
+
+    fn check_region(&self, spec: &RegionSpec) -> Result<()> {
+        kernel::device::check_region(&self.chip, spec)
+    }
+
+    fn locate(&self, memory: DeviceMemoryId, offset: u64, spec: &RegionSpec) -> Result<Memory> {
+        self.on_device.locate(memory, offset, spec)
+    }
+
     fn add_region(&mut self, region: &Region, spec: &RegionSpec, _: &Call<'_>) -> Result<()> {
+        self.on_device.add_region(region.id, spec);
         self.change_region(region, spec);
         Ok(())
     }
@@ -124,6 +153,7 @@ impl Hardware for Mlx5Hardware {
     }
 
     fn remove_region(&mut self, region: RegionId) {
+        self.on_device.remove_region(region);
         self.regions.remove(region);
     }
 
@@ -184,7 +214,13 @@ impl Hardware for Mlx5Hardware {
     }
 
     fn backing(&self, spec: &QpSpec) -> QpCapacities {
-        QpCapacities { max_send_sge: sends::max_sges(&spec.capacities), ..spec.capacities }
+        // Each segment of a block may be a frame.
+        let per_block = if spec.kind == QpType::Raw { BLOCK_SEGMENTS } else { 1 };
+        QpCapacities {
+            max_send_wr: (spec.capacities.max_send_wr * per_block).min(chip::MAX_RING),
+            max_send_sge: sends::max_sges(&spec.capacities),
+            ..spec.capacities
+        }
     }
 
     fn create_qp(

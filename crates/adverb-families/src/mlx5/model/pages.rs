@@ -1,4 +1,4 @@
-//! The pages that a driver maps: doorbells, and the clock.
+//! The pages that a driver maps: doorbells, the clock and device memory.
 //!
 //! Each queue's record says all that its doorbell does, so the model never reads a doorbell.
 
@@ -6,12 +6,14 @@ use adverb_uverbs::dma::{Area, barrier, page_size};
 use adverb_verbs::Result;
 use adverb_verbs::provider::Context;
 
+use super::device_memory;
 use crate::mlx5::abi::{ClockInfo, Page};
 use crate::model::{Block, DeviceMemory};
 
 pub struct Pages {
     clock: Area,
     info: Area,
+    pub device_memory: Area,
     updates: u32,
     _block: Block,
 }
@@ -19,10 +21,12 @@ pub struct Pages {
 impl Pages {
     /// It must be the first to allocate, since drivers know these pages by their offsets.
     pub fn new(memory: &mut DeviceMemory) -> Result<Self> {
-        let block = memory.allocate(Page::ClockInfo.offset() + page_size())?;
+        let (start, length) = (Page::DeviceMemory.offset(), device_memory::PAGES * page_size());
+        let block = memory.allocate(start + length)?;
         Ok(Self {
             clock: block.mapping.area(Page::Clock.offset(), size_of::<u64>())?,
             info: block.mapping.area(Page::ClockInfo.offset(), size_of::<ClockInfo>())?,
+            device_memory: block.mapping.area(start, length)?,
             updates: 0,
             _block: block,
         })

@@ -1,5 +1,5 @@
 //! Decoding sends. A request's id is its opcode, above the 16-bit count of the blocks before it.
-//! Above both it may have [`HAS_HELD_RESPONSE`].
+//! Above both it may have [`HAS_HELD_RESPONSE`] and [`IS_PARTIAL`].
 
 use std::mem::offset_of;
 use std::time::{Duration, Instant};
@@ -26,6 +26,8 @@ use crate::model::{Malformed, trace};
 
 /// In an id: the response goes into the request's CQE.
 pub(super) const HAS_HELD_RESPONSE: u64 = 1 << 32;
+/// More frames of its WQE follow, and only the last has a CQE unless this one fails.
+pub(super) const IS_PARTIAL: u64 = 1 << 33;
 const MAX_SEGMENTS: u32 = MAX_SEND_WQE / SEGMENT as u32;
 
 /// How many SGEs the NIC must take in a request. The device does not hold a program that writes
@@ -41,6 +43,8 @@ pub(super) struct SendReader {
     record: Count,
     null: NullRegion,
     fetched: u16,
+    /// How many data segments of the next WQE have left already, as frames of their own.
+    sent_segments: u32,
     kind: QpType,
     number: QpNumber,
     signed: bool,
@@ -79,6 +83,7 @@ impl SendReader {
             record,
             null,
             fetched: 0,
+            sent_segments: 0,
             kind,
             number,
             signed,
@@ -92,7 +97,7 @@ impl SendReader {
     }
 
     pub(super) fn reset(&mut self) {
-        self.fetched = 0;
+        (self.fetched, self.sent_segments) = (0, 0);
     }
 
     #[inline]
@@ -122,6 +127,7 @@ impl SendReader {
                         .as_mut()
                         .is_some_and(|responses| responses.divert(hardware, block, &mut self.sges));
                 let id = if is_held { id | HAS_HELD_RESPONSE } else { id };
+                let id = if self.sent_segments == 0 { id } else { id | IS_PARTIAL };
                 let request = SendRequest { id, operation, flags, sges: &self.sges, destination };
                 Some(Ok(Work { request, path: self.path.as_ref() }))
             }
@@ -160,7 +166,7 @@ impl SendReader {
         hardware: &Mlx5Hardware,
     ) -> Result<(Operation, Destination, SendFlags), String> {
         let mut from = self.ring.wqe(control.block.get().into());
-        let end = from.at + control.segments();
+        let mut end = from.at + control.segments();
         from.skip(1);
         self.sges.clear();
         let (mut data, mut flags) = (Data::default(), control.send_flags());
@@ -175,6 +181,19 @@ impl SendReader {
                     _ => header.prefix(&mut data, &mut self.sges),
                 };
                 (operation, Destination::Connected)
+            }
+            opcode::FRAMES if self.kind == QpType::Raw && hardware.chip.packs_frames => {
+                flags |= Header::take(&self.ring, &mut from, end)?.offloads.send_flags();
+                from.skip(self.sent_segments);
+                let segments = data_segments(from.clone().take());
+                if from.at + segments < end {
+                    (end, self.fetched) = (from.at + segments, control.block.get());
+                    self.sent_segments += segments;
+                    flags.remove(SendFlags::SIGNALED);
+                } else {
+                    self.sent_segments = 0;
+                }
+                (Operation::Send, Destination::Connected)
             }
             opcode::NOP => {
                 (from.at, self.path) = (end, None);
@@ -239,6 +258,14 @@ impl SendReader {
             bytes[operands * SEGMENT..][offset_of!(Operands, compare)..SEGMENT].fill(0);
         }
         trace("send", self.record.get(), &bytes[..bytes.len() - padding]);
+    }
+}
+
+/// How many segments the data that starts with this one takes.
+fn data_segments(Buffer { length, .. }: Buffer) -> u32 {
+    match length.get() {
+        ..INLINE => 1,
+        inline => (INLINE_HEADER + (inline & !INLINE)).div_ceil(SEGMENT as u32),
     }
 }
 
@@ -331,7 +358,7 @@ impl Data {
                 continue;
             }
             let size = INLINE_HEADER as usize + length;
-            from.skip(size.div_ceil(SEGMENT) as u32 - 1);
+            from.skip(data_segments(buffer) - 1);
             self.padding = size.next_multiple_of(SEGMENT) - size;
             self.add_inline(ring, (at, INLINE_HEADER as usize), length, sges);
         }

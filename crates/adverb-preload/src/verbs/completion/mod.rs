@@ -114,9 +114,10 @@ pub(crate) unsafe fn create_cq_by(
     let has = |bit| attr.comp_mask & bit != 0;
     let known = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD;
     ensure!(!has(!known), "comp_mask cannot be {:#x}", attr.comp_mask);
-    only(IBV_WC_STANDARD_FLAGS | TIMESTAMPS | IBV_WC_EX_WITH_FLOW_TAG, attr.wc_flags, "wc_flags")?;
-    if attr.wc_flags & IBV_WC_EX_WITH_FLOW_TAG != 0 {
-        context.raw_packets("flow tags")?;
+    let tags = IBV_WC_EX_WITH_FLOW_TAG | IBV_WC_EX_WITH_CVLAN;
+    only(IBV_WC_STANDARD_FLAGS | TIMESTAMPS | tags, attr.wc_flags, "wc_flags")?;
+    if attr.wc_flags & tags != 0 {
+        context.raw_packets("flow tags and VLAN tags")?;
     }
     let flags = if has(IBV_CQ_INIT_ATTR_MASK_FLAGS) { attr.flags } else { 0 };
     only(IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN, flags, "flags")?;

@@ -63,8 +63,7 @@ macro_rules! readers {
                 next_poll: Some(ibv_next_poll),
                 end_poll: Some(ibv_end_poll),
                 $($slot: Some($function),)+
-                read_cvlan: Some(absent),
-                read_tm_info: Some(absent_struct),
+                read_tm_info: Some(absent),
                 ..Default::default()
             }
         }
@@ -81,20 +80,16 @@ readers! {
     read_slid: ibv_wc_read_slid(cq, c) -> u32 = to_c(c).slid.into();
     read_sl: ibv_wc_read_sl(cq, c) -> u8 = to_c(c).sl;
     read_dlid_path_bits: ibv_wc_read_dlid_path_bits(cq, c) -> u8 = to_c(c).dlid_path_bits;
-    read_flow_tag: ibv_wc_read_flow_tag(cq, c) -> u32 = c.flow_tag;
+    read_flow_tag: ibv_wc_read_flow_tag(cq, c) -> u32 = c.flow_tag();
+    read_cvlan: ibv_wc_read_cvlan(cq, c) -> u16 = c.partition;
     read_completion_ts: ibv_wc_read_completion_ts(cq, c) -> u64 = c.timestamp;
     read_completion_wallclock_ns: ibv_wc_read_completion_wallclock_ns(cq, c) -> u64 =
         cq.context.inner.wall_clock(c.timestamp)?;
 }
 
 /// Reads a field that no queue can be created with. The header calls it without a check.
-extern "C" fn absent<T: Default>(_: *mut ibv_cq_ex) -> T {
+extern "C" fn absent(_: *mut ibv_cq_ex, _: *mut c_void) {
     set_errno(libc::EOPNOTSUPP);
-    T::default()
-}
-
-extern "C" fn absent_struct(cq: *mut ibv_cq_ex, _: *mut c_void) {
-    absent::<()>(cq);
 }
 
 /// Makes the next completion the current one, if there is one.
@@ -127,9 +122,9 @@ pub(crate) fn to_c(completion: &Completion) -> ibv_wc {
         qp_num: completion.qp.0,
         src_qp: completion.source_qp.0,
         wc_flags: completion.flags.bits().into(),
-        pkey_index: 0,
+        pkey_index: completion.partition,
         slid: completion.source_lid.0,
         sl: completion.service_level,
-        dlid_path_bits: 0,
+        dlid_path_bits: completion.path_bits,
     }
 }

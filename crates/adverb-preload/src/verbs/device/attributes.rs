@@ -104,7 +104,7 @@ fn raw_packets(limits: RawPackets) -> ibv_device_attr_ex {
             rx_hash_function: IBV_RX_HASH_FUNC_TOEPLITZ,
         },
         max_wq_type_rq: limits.max_wq,
-        raw_packet_caps: IBV_RAW_PACKET_CAP_IP_CSUM,
+        raw_packet_caps: IBV_RAW_PACKET_CAP_CVLAN_STRIPPING | IBV_RAW_PACKET_CAP_IP_CSUM,
         ..Default::default()
     }
 }

@@ -281,7 +281,11 @@ impl Parts {
             | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         only(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | options, attr.comp_mask, "comp_mask")?;
         let flags = if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) { attr.create_flags } else { 0 };
-        only(IBV_QP_CREATE_BLOCK_SELF_MCAST_LB, flags, "create_flags")?;
+        only(
+            IBV_QP_CREATE_BLOCK_SELF_MCAST_LB | IBV_QP_CREATE_CVLAN_STRIPPING,
+            flags,
+            "create_flags",
+        )?;
         let required = if has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) { attr.send_ops_flags } else { 0 };
         only(Operations::STANDARD.bits(), required, "send_ops_flags")?;
         Ok(QpSpec {
@@ -295,7 +299,8 @@ impl Parts {
             capacities: capacities_from_c(attr.cap),
             signal_all: attr.sq_sig_all != 0,
             required: Operations::from_bits_retain(required as u32),
-            block_own_multicast: flags != 0,
+            block_own_multicast: flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB != 0,
+            strip_vlan: flags & IBV_QP_CREATE_CVLAN_STRIPPING != 0,
             drop_long_datagrams: false,
             dc_key: Default::default(),
             max_tso_header: if has(IBV_QP_INIT_ATTR_MAX_TSO_HEADER) {

@@ -20,7 +20,6 @@ child!(Wq: ibv_wq);
 entry! {
     fn ibv_create_wq(context: Handle<Context>, attr: &mut ibv_wq_init_attr) -> Handle<Wq> {
         only(IBV_WQ_INIT_ATTR_FLAGS, attr.comp_mask, "comp_mask")?;
-        only(0u32, if attr.comp_mask == 0 { 0 } else { attr.create_flags }, "create_flags")?;
         ensure!(attr.wq_type == IBV_WQT_RQ, "wq_type cannot be {}", attr.wq_type);
         Handle::with_token(|token| {
             // SAFETY: the program passes its live objects.
@@ -68,7 +67,10 @@ unsafe fn spec(context: &Context, token: Token, attr: &ibv_wq_init_attr) -> Resu
     let (pd, cq) =
         unsafe { (context.child::<Pd>(attr.pd, "pd")?, context.child::<Cq>(attr.cq, "cq")?) };
     let (max_recv_wr, max_recv_sge) = (attr.max_wr, attr.max_sge);
+    let flags = if attr.comp_mask == 0 { 0 } else { attr.create_flags };
+    only(IBV_WQ_FLAGS_CVLAN_STRIPPING, flags, "create_flags")?;
     Ok(QpSpec {
+        strip_vlan: flags != 0,
         token,
         pd: Some(pd.id),
         send_cq: Some(cq.inner.id()),

@@ -23,13 +23,15 @@ pub fn create(chip: &Chip, spec: &CqSpec, call: &Call<'_>) -> Result<CompletionR
     ensure!(flags & !known == 0 && request.reserved == [0; 3], "a CQ has flags unknown here");
     ensure!(matches!(cqe_size, 64 | 128), "a CQE has 64 or 128 bytes, not {cqe_size}");
     let (ring, record) = (pin(request.ring, entries, cqe_size)?, pin_record(request.record)?);
+    let mut queue = CompletionRing::new(ring, &record, spec.ignore_overrun)?;
     if request.compresses == 1 {
         check_compression(chip, &request)?;
+        queue.compress();
     }
     if flags & (abi::CQ_PADDED | abi::CQ_REAL_TIME) != 0 {
         return Err(Error::unsupported("padded CQEs, or times of day in them"));
     }
-    CompletionRing::new(ring, &record, spec.ignore_overrun)
+    Ok(queue)
 }
 
 /// `mlx5_ib_resize_cq` and `resize_user`. A size that rounds to the present one changes nothing.

@@ -1,9 +1,9 @@
-//! Describing the device, and resolving address handles.
+//! Describing the device, and checking regions and address handles.
 
 use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::{
-    AddressVector, AtomicScope, DeviceAttributes, DeviceCapabilities, LinkLayer, QpType,
-    RateLimits, Result, ensure,
+    Access, AddressVector, AtomicScope, DeviceAttributes, DeviceCapabilities, LinkLayer, QpType,
+    RateLimits, RegionSpec, Result, ensure,
 };
 
 use crate::mlx5::abi;
@@ -31,6 +31,7 @@ pub fn attributes(chip: &Chip, nic: DeviceAttributes) -> DeviceAttributes {
             - DeviceCapabilities::ATOMIC_WRITE,
         atomics: if chip.has_atomics { AtomicScope::Device } else { AtomicScope::None },
         on_demand: nic.on_demand.map(|_| chip.on_demand),
+        max_device_memory: chip.device_memory,
         timestamp_mask: u64::MAX >> 1,
         max_ah: 1 << u16::BITS,
         max_cqe: chip::MAX_CQ_RING - 1,
@@ -60,8 +61,20 @@ pub fn describe(chip: &Chip, device: &uverbs::DeviceEx, call: &mut Call<'_>) {
     if device.steering.decode().is_some() {
         let RateLimits { least, most, types } = RATE_LIMITS;
         (described.least_rate, described.most_rate, described.paced_types) = (least, most, types);
+        described.multi_packet = abi::PACKS_FRAMES * u32::from(chip.packs_frames);
     }
     call.answer_driver(&frames::describe(device, described));
+}
+
+/// `create_user_odp_mr`: an implicit region is addressed as the process is.
+pub fn check_region(chip: &Chip, spec: &RegionSpec) -> Result<()> {
+    if spec.access.contains(Access::ON_DEMAND)
+        && (spec.memory.address(), spec.length) == (0, u64::MAX)
+    {
+        ensure!(spec.iova == 0, "an implicit region cannot have an iova");
+        ensure!(chip.on_demand.implicit, "the device has no implicit regions");
+    }
+    Ok(())
 }
 
 /// `mlx5r_ib_rate`: it rounds a rate that the device lacks, but refuses one that verbs lack.
