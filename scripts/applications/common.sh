@@ -19,19 +19,25 @@ once() {
     touch "$1.done"
 }
 
-# Unpacks a source package of Debian testing, from this machine's mirror, as PACKAGE-VERSION.
-debian_source() {
-    local lists mirror
+# Runs `apt-get source` or `apt-get download` on Debian testing, from this machine's mirror.
+debian_testing() {
+    local lists mirror kind=deb
+    [[ $1 != source ]] || kind=deb-src
     lists=$(mktemp -d)
     mkdir "$lists/"{lists,parts}
     # shellcheck disable=SC2016
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
-    echo "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror testing main" >"$lists/list"
+    echo "$kind [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror testing main" >"$lists/list"
     local apt=(apt-get -qq -o Dir::Etc::sourcelist="$lists/list" -o Dir::Etc::sourceparts="$lists/parts"
         -o Dir::State::lists="$lists/lists" -o Dir::Cache="$lists" -o APT::Sandbox::User="$(id -un)")
     "${apt[@]}" update
-    "${apt[@]}" source "$1"
+    "${apt[@]}" "$@"
     rm -r "$lists"
+}
+
+# Unpacks a source package of Debian testing as PACKAGE-VERSION.
+debian_source() {
+    debian_testing source "$1"
 }
 
 # Installs packages of conda-forge: conda_forge DIRECTORY PACKAGE...
