@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use adverb_verbs::provider::Context;
 use adverb_verbs::{Error, Memory, Notify, Result, Status};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -39,6 +40,12 @@ pub trait Channel: AsFd + Send + Sync {
     /// itself.
     fn is_model(&self) -> bool {
         false
+    }
+
+    /// The verbs that Linux keeps for its own consumers, such as fast registration. A model lends
+    /// them, and they use the same handles as its commands. No real kernel does.
+    fn kernel_verbs(&self) -> Option<Arc<dyn Context>> {
+        None
     }
 
     /// Has a model process a queue's doorbell: after each post, and before a poll.

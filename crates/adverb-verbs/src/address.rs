@@ -21,6 +21,19 @@ impl Gid {
         self.to_ip().is_multicast()
     }
 
+    /// The VLAN in a GID of early RoCE, which put its id in place of the `ff:fe` of a link-local
+    /// address. Linux now takes the VLAN from the interface of the source GID instead.
+    ///
+    /// ```
+    /// # use adverb_verbs::Gid;
+    /// assert_eq!(Gid::link_local(0x020e_1e00_64aa_bbcc).vlan(), Some(100));
+    /// assert_eq!(Gid::link_local(0x020e_1eff_feaa_bbcc).vlan(), None);
+    /// ```
+    pub fn vlan(self) -> Option<u16> {
+        let id = u16::from_be_bytes([self.0[11], self.0[12]]);
+        (self.0[..8] == Self::link_local(0).0[..8] && (1..0xfff).contains(&id)).then_some(id)
+    }
+
     /// The IP address that it stands for on RoCE.
     pub fn to_ip(self) -> IpAddr {
         Ipv6Addr::from(self.0).to_canonical()

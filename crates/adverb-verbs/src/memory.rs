@@ -114,6 +114,12 @@ pub struct RegionSpec {
 }
 
 impl RegionSpec {
+    /// The implicit on-demand region, whose addresses are the process's own.
+    pub fn implicit(pd: PdId, access: Access) -> Self {
+        let (memory, access) = (Memory::Host { address: 0 }, access | Access::ON_DEMAND);
+        Self { pd, memory, length: u64::MAX, iova: 0, access }
+    }
+
     /// The address that requests use for its first byte.
     pub fn start(&self) -> u64 {
         if self.access.contains(Access::ZERO_BASED) { 0 } else { self.iova }

@@ -13,12 +13,12 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use crate::{
-    AddressVector, AhId, AsyncEvent, Batch, ChannelId, Completion, CqId, CqSpec, DeviceAttributes,
-    DeviceMemoryId, Error, EventsDelivered, Failure, FlowId, FlowRule, Gid, GidEntry, Identity,
-    Key, Lid, Moderation, Notify, PdId, PortAttributes, PortCounters, PostError, QpAttributes,
-    QpCapacities, QpMask, QpNumber, QpSpec, RecvRequest, Region, RegionId, RegionSpec, Result,
-    RssSpec, SendRequest, Sge, SrqAttributes, SrqId, SrqNumber, SrqSpec, TableId, Token, Window,
-    WindowId, WindowType, XrcdId, XrcdSpec, seam,
+    Access, AddressVector, AhId, AsyncEvent, Batch, ChannelId, Completion, CqId, CqSpec,
+    DeviceAttributes, DeviceMemoryId, Error, EventsDelivered, Failure, FlowId, FlowRule, Gid,
+    GidEntry, Identity, Key, Lid, Moderation, Notify, PdId, PortAttributes, PortCounters,
+    PostError, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, RecvRequest, Region, RegionId,
+    RegionSpec, Result, RssSpec, SendRequest, Sge, SrqAttributes, SrqId, SrqNumber, SrqSpec,
+    TableId, Token, Window, WindowId, WindowType, XrcdId, XrcdSpec, seam,
 };
 
 /// An RDMA device. Describing it costs little, and needs no open context.
@@ -90,6 +90,16 @@ pub trait Context: Any + Send + Sync {
     /// access allows, whenever a local or remote request names it. Host memory that is not
     /// on-demand must stay mapped for as long as such requests can come.
     unsafe fn register(&self, spec: &RegionSpec) -> Result<Region>;
+
+    /// Registers all of the process's memory, as `ib_get_dma_mr` does for the kernel's.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register), of every byte that a request can name.
+    unsafe fn register_dma(&self, pd: PdId, access: Access) -> Result<Region> {
+        // SAFETY: by this function's contract.
+        unsafe { self.register(&RegionSpec::implicit(pd, access)) }
+    }
 
     /// Replaces all that is known of a region. If this fails, the region is unchanged.
     ///

@@ -94,6 +94,8 @@ pub enum Operation {
     WriteWithImmediate(RemoteAddress, Immediate),
     /// Reads the peer's memory.
     Read(RemoteAddress),
+    /// Reads, then invalidates the fast region that its first SGE names. C has no such verb.
+    ReadWithInvalidate(RemoteAddress),
     /// Replaces a 64-bit word if it has the expected value, and returns what it held.
     CompareSwap {
         /// The word, which must be aligned.
@@ -157,6 +159,8 @@ bitflags! {
         const TSO = 1 << 10;
         /// [`Operation::AtomicWrite`].
         const ATOMIC_WRITE = 1 << 12;
+        /// [`Operation::ReadWithInvalidate`].
+        const RDMA_READ_WITH_INV = 1 << 29;
         #[doc(hidden)]
         const INTERNAL = 1 << 30;
         /// [`Operation::Descriptor`], which only a vendor's own verbs can ask for.
@@ -182,8 +186,9 @@ bitflags! {
 display_flags!(Operations, "IBV_WR_");
 
 impl Operations {
-    /// Those that are no vendor's own.
-    pub const STANDARD: Self = Self::all().difference(Self::DESCRIPTOR.union(Self::INTERNAL));
+    /// Those that C's verbs have, and that are no vendor's own.
+    pub const STANDARD: Self = Self::all()
+        .difference(Self::DESCRIPTOR.union(Self::INTERNAL).union(Self::RDMA_READ_WITH_INV));
     /// Those that concern no peer.
     pub const LOCAL: Self = Self::LOCAL_INV.union(Self::BIND_MW).union(Self::INTERNAL);
     /// The atomics that return a value.
@@ -217,6 +222,7 @@ impl Operation {
             Self::Write(_) => Operations::RDMA_WRITE,
             Self::WriteWithImmediate(..) => Operations::RDMA_WRITE_WITH_IMM,
             Self::Read(_) => Operations::RDMA_READ,
+            Self::ReadWithInvalidate(_) => Operations::RDMA_READ_WITH_INV,
             Self::CompareSwap { .. } => Operations::ATOMIC_CMP_AND_SWP,
             Self::FetchAdd { .. } => Operations::ATOMIC_FETCH_AND_ADD,
             Self::AtomicWrite { .. } => Operations::ATOMIC_WRITE,
@@ -237,7 +243,7 @@ impl Operation {
             | Self::SendWithInvalidate(_)
             | Self::Internal(_) => CompletionOpcode::Send,
             Self::Write(_) | Self::WriteWithImmediate(..) => CompletionOpcode::Write,
-            Self::Read(_) => CompletionOpcode::Read,
+            Self::Read(_) | Self::ReadWithInvalidate(_) => CompletionOpcode::Read,
             Self::CompareSwap { .. } => CompletionOpcode::CompareSwap,
             Self::FetchAdd { .. } => CompletionOpcode::FetchAdd,
             Self::AtomicWrite { .. } => CompletionOpcode::AtomicWrite,

@@ -74,6 +74,19 @@ impl Domain {
         unsafe { self.register(Memory::Null, usize::MAX, Access::LOCAL_WRITE) }
     }
 
+    /// A region of all of the process's memory, like the kernel's DMA region. Its
+    /// [parts](Region::part) go by address, and nothing is pinned. The model of qedr has it, and so
+    /// does any device with implicit on-demand paging.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register), of the bytes that its parts name. With any remote
+    /// `access`, that holds for every byte of the process.
+    pub unsafe fn dma_region(&self, access: Access) -> Result<Region> {
+        // SAFETY: by this function's contract.
+        unsafe { Region::dma(&self.pd, access) }
+    }
+
     /// Registers `len` bytes of memory that this crate did not allocate. `access` is taken as it
     /// is: without [`Access::LOCAL_WRITE`], nothing can be received or read into the region.
     ///

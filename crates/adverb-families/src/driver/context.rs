@@ -1,6 +1,7 @@
 //! A context, and the objects that have no data path.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -15,9 +16,9 @@ use adverb_verbs::provider::{
     SharedReceiveQueue,
 };
 use adverb_verbs::{
-    AddressVector, AhId, AsyncEvent, CqId, CqSpec, DeviceAttributes, Error, FlowId, Key, Memory,
-    PdId, PortAttributes, QpNumber, QpSpec, QpType, Region, RegionId, RegionSpec, Result, RssSpec,
-    Sge, SrqId, SrqSpec, TableId, Token, Window, WindowId, WindowType, XrcdId, XrcdSpec,
+    Access, AddressVector, AhId, AsyncEvent, CqId, CqSpec, DeviceAttributes, Error, FlowId, Key,
+    Memory, PdId, PortAttributes, QpNumber, QpSpec, QpType, Region, RegionId, RegionSpec, Result,
+    RssSpec, Sge, SrqId, SrqSpec, TableId, Token, Window, WindowId, WindowType, XrcdId, XrcdSpec,
 };
 use zerocopy::IntoBytes;
 
@@ -29,7 +30,7 @@ use super::qp::DriverQp;
 use super::reader::Reader;
 use super::srq::DriverSrq;
 use super::steering::{self, DriverWq, Wqs};
-use super::{Creation, Driver, Extras, KnownRegion, KnownWindow};
+use super::{Creation, Driver, Extras, FastRegions, KnownRegion, KnownWindow};
 
 /// The kernel knows nothing of null regions. Their handles count from here, above any of its own.
 const FIRST_NULL_REGION: u32 = 1 << 31;
@@ -149,6 +150,11 @@ impl<D: Driver> DriverContext<D> {
         D::EXTRAS.check(feature, true).map(|()| D::NUMBER.unwrap_or_default())
     }
 
+    /// What a model lends of the verbs that only the kernel has, if the driver can use them.
+    fn kernel_verbs(&self) -> Option<(Arc<dyn Context>, &FastRegions)> {
+        self.channel.kernel_verbs().zip(self.driver.fast_regions())
+    }
+
     /// Refuses a forked child, which may find any lock held.
     pub(super) fn cqs(&self) -> Result<Guard<'_, Readers<D>>> {
         self.generation.check().map(|()| self.cqs.lock())
@@ -208,6 +214,16 @@ impl<D: Driver> Context for DriverContext<D> {
         Ok(self.note_region(created.handle, [created.lkey, created.rkey], spec))
     }
 
+    unsafe fn register_dma(&self, pd: PdId, access: Access) -> Result<Region> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.kernel_verbs() {
+                Some((kernel, _)) => kernel.register_dma(pd, access),
+                None => self.register(&RegionSpec::implicit(pd, access)),
+            }
+        }
+    }
+
     unsafe fn reregister(&self, region: RegionId, spec: &RegionSpec) -> Result<Region> {
         let changes = abi::CHANGE_RANGE | abi::CHANGE_PD | abi::CHANGE_ACCESS;
         let request =
@@ -256,8 +272,22 @@ impl<D: Driver> Context for DriverContext<D> {
         Ok(Window { id, rkey: key })
     }
 
+    fn alloc_fast_region(&self, region: RegionId, max_pages: u32) -> Result<Window> {
+        let lent = self.kernel_verbs();
+        let (kernel, regions) = lent.ok_or_else(|| Error::unsupported("fast registration"))?;
+        kernel.alloc_fast_region(region, max_pages).inspect(|&window| regions.add(window))
+    }
+
+    fn stage_pages(&self, window: WindowId, key: Key, pieces: &[Range<u64>]) -> Result<()> {
+        let (kernel, _) = self.kernel_verbs().ok_or_else(|| foreign("fast region"))?;
+        kernel.stage_pages(window, key, pieces)
+    }
+
     fn dealloc_window(&self, window: WindowId) -> Result<()> {
         self.generation.check()?;
+        if self.driver.fast_regions().is_some_and(|regions| regions.remove(window)) {
+            return self.channel().call(&abi::DeallocWindow { handle: window.0 });
+        }
         let mut known = self.driver.keys().ok_or_else(|| foreign("window"))?.windows.lock();
         self.channel().call(&abi::DeallocWindow { handle: window.0 })?;
         known.remove(&window);

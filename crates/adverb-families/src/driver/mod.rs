@@ -10,6 +10,7 @@ mod creation;
 mod dct;
 mod directory;
 mod events;
+mod fast;
 pub(crate) mod grant;
 mod handles;
 mod inline;
@@ -41,6 +42,7 @@ pub use cq::DriverCq;
 pub use creation::Creation;
 pub use directory::Directory;
 pub use events::EventCount;
+pub use fast::FastRegions;
 pub(crate) use grant::Grant;
 pub(crate) use handles::{Handle, Handles};
 pub(crate) use inline::{inline_pieces, inline_words};
@@ -164,6 +166,12 @@ pub trait Driver: Sized + Send + Sync + 'static {
 
     /// Where to record regions and windows, if its send queues bind them.
     fn keys(&self) -> Option<&Keys> {
+        None
+    }
+
+    /// Where to record fast regions, if it can use a model's
+    /// [kernel verbs](Channel::kernel_verbs).
+    fn fast_regions(&self) -> Option<&FastRegions> {
         None
     }
 

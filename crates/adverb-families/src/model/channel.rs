@@ -13,7 +13,7 @@ use adverb_uverbs::method::{
     RegisterDmaBuf,
 };
 use adverb_uverbs::{Call, Channel, Queue, readiness};
-use adverb_verbs::provider::{CompletionChannel, Device};
+use adverb_verbs::provider::{CompletionChannel, Context, Device};
 use adverb_verbs::{Error, Notify, RegionId, Result, Status, Transport, ensure};
 use slab::Slab;
 
@@ -171,6 +171,11 @@ impl<H: Hardware> Channel for Model<H> {
 
     fn is_model(&self) -> bool {
         true
+    }
+
+    fn kernel_verbs(&self) -> Option<Arc<dyn Context>> {
+        self.generation.check().ok()?;
+        self.machine.lock().as_ref().map(|machine| machine.nic.clone())
     }
 
     fn process(&self, queue: Queue) {

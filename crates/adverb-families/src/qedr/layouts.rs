@@ -2,7 +2,9 @@
 
 use adverb_uverbs::dma::Cursor;
 use adverb_uverbs::layouts;
-use adverb_verbs::{Immediate, Key, Notify, Operation, RemoteAddress, SendFlags, Sge, Status};
+use adverb_verbs::{
+    Access, Immediate, Key, Notify, Operation, RemoteAddress, SendFlags, Sge, Status,
+};
 
 use crate::codes::{Bits, Codes, Receipts};
 
@@ -25,7 +27,14 @@ layouts! {
     Header[16] {
         word: u32, length: u32, xrc_srq: u32, kind: u8, flags: u8, elements: u8, previous: u8,
     }
-    /// The second, which a plain send leaves empty.
+    /// The same for a request that concerns no peer. It is all of a local invalidation.
+    LocalHeader[16] { address: u64, key: u32, kind: u8, flags: u8, elements: u8, previous: u8 }
+    /// The second element of a fast registration. `pages` is where the kernel keeps its list of
+    /// them, which a model finds by the key instead.
+    Registration[16] {
+        control: u8, access: u8, reserved: u8, length_high: u8, length_low: u32, pages: u64,
+    }
+    /// The second of any other, which a plain send leaves empty.
     Target[16] { address: u64, key: u32, reserved: u32 }
     /// The third, which only an atomic has.
     Operands[16] { compare: u64, swap_or_add: u64 }
@@ -110,7 +119,7 @@ impl From<RecvBuffer> for Sge {
 }
 
 /// The values of [`Header::kind`].
-mod kind {
+pub mod kind {
     pub const SEND: u8 = 0;
     pub const SEND_IMMEDIATE: u8 = 1;
     pub const SEND_INVALIDATE: u8 = 2;
@@ -119,9 +128,27 @@ mod kind {
     pub const READ: u8 = 5;
     pub const COMPARE_SWAP: u8 = 6;
     pub const FETCH_ADD: u8 = 7;
+    pub const INVALIDATE: u8 = 8;
+    pub const REGISTER: u8 = 9;
 }
 
-const FLAGS: Bits<SendFlags, 4> = Bits([
+/// Among the flags of a read: it invalidates the key of its first buffer.
+const READ_INVALIDATES: u8 = 1 << 6;
+
+impl Registration {
+    /// In `control`, whose low five bits are the logarithm of the size of a page, less 12.
+    pub const ZERO_BASED: u8 = 1 << 5;
+    /// In `access`, beside [`RIGHTS`](Self::RIGHTS).
+    pub const LOCAL_READ: u8 = 1 << 3;
+    pub const RIGHTS: Bits<Access, 4> = Bits([
+        (Access::REMOTE_READ, 1 << 0),
+        (Access::REMOTE_WRITE, 1 << 1),
+        (Access::REMOTE_ATOMIC, 1 << 2),
+        (Access::LOCAL_WRITE, 1 << 4),
+    ]);
+}
+
+pub const FLAGS: Bits<SendFlags, 4> = Bits([
     (SendFlags::SIGNALED, 1 << 0),
     (SendFlags::FENCE, 1 << 1),
     (SendFlags::SOLICITED, 1 << 3),
@@ -172,7 +199,9 @@ impl SendHead {
             Operation::WriteWithImmediate(remote, data) => {
                 (kind::WRITE_IMMEDIATE, data.value(), remote)
             }
-            Operation::Read(remote) => (kind::READ, 0, remote),
+            Operation::Read(remote) | Operation::ReadWithInvalidate(remote) => {
+                (kind::READ, 0, remote)
+            }
             Operation::CompareSwap { target, compare, swap } => {
                 operands = [compare, swap];
                 (kind::COMPARE_SWAP, 0, target)
@@ -183,7 +212,8 @@ impl SendHead {
             }
             _ => (kind::SEND, 0, nowhere),
         };
-        let flags = FLAGS.encode(flags);
+        let invalidates = matches!(operation, Operation::ReadWithInvalidate(_));
+        let flags = FLAGS.encode(flags) | if invalidates { READ_INVALIDATES } else { 0 };
         let mut header = Header { word, length, xrc_srq: 0, kind, flags, elements: 0, previous };
         header.elements = 2 + u8::from(header.is_atomic()) + payload;
         Self {
@@ -204,6 +234,9 @@ impl SendHead {
             kind::WRITE => Operation::Write(target),
             kind::WRITE_IMMEDIATE => {
                 Operation::WriteWithImmediate(target, Immediate::from_value(word))
+            }
+            kind::READ if self.header.flags & READ_INVALIDATES != 0 => {
+                Operation::ReadWithInvalidate(target)
             }
             kind::READ => Operation::Read(target),
             kind::COMPARE_SWAP => Operation::CompareSwap { target, compare, swap: swap_or_add },

@@ -176,6 +176,14 @@ impl provider::Context for Context {
         Ok(self.session.created(Kind::Region, region))
     }
 
+    unsafe fn register_dma(&self, pd: PdId, access: Access) -> Result<Region> {
+        self.session.plan.call(Verb::RegMr)?;
+        // SAFETY: by this function's contract.
+        let register = || unsafe { self.device.register_dma(pd, access) };
+        let region = self.admit_region(None, &RegionSpec::implicit(pd, access), register)?;
+        Ok(self.session.created(Kind::Region, region))
+    }
+
     unsafe fn reregister(&self, region: RegionId, spec: &RegionSpec) -> Result<Region> {
         // SAFETY: by this function's contract.
         self.admit_region(Some(region), spec, || unsafe { self.device.reregister(region, spec) })

@@ -118,7 +118,7 @@ impl Frame {
             Operation::SendWithInvalidate(key) => with(Self::default(), Flags::INVALIDATE, key.0),
             Operation::Write(at) => remote(Op::Write, at),
             Operation::WriteWithImmediate(at, data) => immediate(remote(Op::Write, at), data.0),
-            Operation::Read(at) => remote(Op::Read, at),
+            Operation::Read(at) | Operation::ReadWithInvalidate(at) => remote(Op::Read, at),
             Operation::CompareSwap { target, compare, swap } => {
                 return atomic(Op::CompareSwap, target, [swap, compare]);
             }

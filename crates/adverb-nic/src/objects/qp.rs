@@ -6,16 +6,16 @@ use adverb_verbs::seam::{Internal, Work};
 use adverb_verbs::{
     Access, AddressVector, Batch, Completion, CompletionOpcode, CqId, DcKey, Destination, Error,
     EventKind, Failure, Operation, Operations, PdId, PostError, QKey, QpAttributes, QpCapacities,
-    QpMask, QpNumber, QpState, QpType, RecvRequest, Refusal, Result, SendFlags, SendRequest, SrqId,
-    Status,
+    QpMask, QpNumber, QpState, QpType, RecvRequest, Refusal, Result, SendFlags, SendRequest, Sge,
+    SrqId, Status,
 };
 
 use super::Objects;
 use super::cq::{Entry, Slots};
-use super::keys::windows;
+use super::keys::{KeyIndex, fast, windows};
 use super::notifier::Notifier;
 use super::receive_queue::{Receive, Shortage};
-use super::send_queue::{Ordering, SendQueue};
+use super::send_queue::{Ordering, SendQueue, Wqe};
 use super::table::{Owner, handles};
 use crate::fabric::board::Counters;
 use crate::limits::SRD_READS;
@@ -201,7 +201,7 @@ impl Qp {
 
     /// Makes the checks of [`submit`](Self::submit), except that for room.
     pub fn validate(&self, objects: &mut Objects, work: &Work<'_>) -> Result<()> {
-        self.check_send(&work.request)?;
+        self.check_send(&as_carried(objects, &work.request)?)?;
         if let Operation::Tso(cut) = work.request.operation {
             cut.check(self.parts.max_tso_header)?;
         }
@@ -235,6 +235,10 @@ impl Qp {
         request: &SendRequest<'_>,
         path: Option<&AddressVector>,
     ) -> Result<()> {
+        if let Operation::ReadWithInvalidate(_) = request.operation {
+            // SAFETY: by the caller's contract.
+            return unsafe { self.push_invalidating(objects, request) };
+        }
         let Parts { signal_all, owner, .. } = &self.parts;
         let length = self.check_send(request)?;
         if self.sq.is_full() {
@@ -256,6 +260,18 @@ impl Qp {
         }
         // SAFETY: by the caller's contract.
         Ok(unsafe { self.sq.push(request, flags, length) }?)
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn push_invalidating(
+        &mut self,
+        objects: &mut Objects,
+        request: &SendRequest<'_>,
+    ) -> Result<()> {
+        let read = as_carried(objects, request)?;
+        // SAFETY: by the caller's contract.
+        unsafe { self.push(objects, &read, None) }
     }
 
     #[inline(always)]
@@ -283,6 +299,9 @@ impl Qp {
     #[inline(always)]
     pub fn complete_send(&mut self, objects: &mut Objects, status: Status) {
         let request = self.sq.oldest();
+        if request.flags.contains(Wqe::INVALIDATES) && status == Status::Success {
+            self.invalidate_sink(objects);
+        }
         if request.flags.contains(SendFlags::SIGNALED) || status != Status::Success {
             let completion = Completion {
                 id: request.id,
@@ -298,6 +317,16 @@ impl Qp {
         self.sq.mark_completed();
         if self.attributes.draining {
             self.check_drained();
+        }
+    }
+
+    /// Invalidates the fast region that the oldest WQE has read into, unless it is gone already.
+    #[cold]
+    fn invalidate_sink(&self, objects: &mut Objects) {
+        let Some(&Sge { key, .. }) = self.sq.sges(self.sq.completed()).first() else { return };
+        let (pd, number) = (self.parts.pd, self.parts.number);
+        if windows::invalidate(&mut objects.keys.registry(), pd, number, key).is_ok() {
+            objects.changed_keys.push(KeyIndex::of(key));
         }
     }
 
@@ -454,6 +483,14 @@ impl Qp {
             self.complete_receive(objects, failed_receive(Status::Flushed), false);
         }
     }
+}
+
+/// The request that transports see. A read that invalidates is a plain one to them.
+fn as_carried<'a>(objects: &Objects, request: &SendRequest<'a>) -> Result<SendRequest<'a>> {
+    let Operation::ReadWithInvalidate(origin) = request.operation else { return Ok(*request) };
+    fast::check_sink(&objects.keys.registry(), request.sges)?;
+    let (operation, flags) = (Operation::Read(origin), request.flags | Wqe::INVALIDATES);
+    Ok(SendRequest { operation, flags, ..*request })
 }
 
 fn failed_receive(status: Status) -> Completion {

@@ -66,6 +66,9 @@ pub struct Wqe {
 }
 
 impl Wqe {
+    /// Among the `flags` of a read: it invalidates the key of its first SGE when it succeeds.
+    pub(super) const INVALIDATES: SendFlags = SendFlags::from_bits_retain(1 << 7);
+
     /// Whether its SGEs receive the response.
     #[inline]
     pub fn fetches(&self) -> bool {

@@ -90,7 +90,9 @@ impl Packet {
             Operation::WriteWithImmediate(remote, data) => {
                 Self { op: Op::Write, remote, rider: Rider::Immediate(data), ..self }
             }
-            Operation::Read(remote) => Self { op: Op::Read, remote, ..self },
+            Operation::Read(remote) | Operation::ReadWithInvalidate(remote) => {
+                Self { op: Op::Read, remote, ..self }
+            }
             Operation::CompareSwap { target: remote, compare, swap: value } => {
                 Self { op: Op::CompareSwap, remote, compare, value, ..self }
             }

@@ -4,7 +4,7 @@ use std::ops::{Deref, Range};
 
 use adverb_verbs::{Access, Bind, Key};
 
-use super::{Region, Remote, Window};
+use super::{Part, Region, Remote, Window};
 use crate::Result;
 
 /// A key that [`Request::register`] points at scattered pages of a [`Region`], which a peer then
@@ -28,6 +28,12 @@ impl FastRegion {
     /// The key for the SGEs of a raw request, which address it as a peer does.
     pub fn local_key(&self) -> Key {
         self.0.remote.key
+    }
+
+    /// What it was last registered for, as its own key addresses that.
+    pub(crate) fn pages(&self) -> Part<'_> {
+        let Remote { address, len, .. } = self.0.remote;
+        Part { registration: &self.0.region().0, address, len: len as usize }
     }
 
     /// Takes a new key, and describes the request that will make it valid.

@@ -60,6 +60,16 @@ impl Region {
         Ok(Self(Arc::new(Registration { pd, region, start, len, owner })))
     }
 
+    /// # Safety
+    ///
+    /// As for [`Domain::dma_region`](crate::Domain::dma_region).
+    pub(crate) unsafe fn dma(pd: &Arc<Pd>, access: Access) -> Result<Self> {
+        // SAFETY: by this function's contract.
+        let region = unsafe { pd.device.context().register_dma(pd.id, access) }?;
+        let pd = Arc::clone(pd);
+        Ok(Self(Arc::new(Registration { pd, region, start: 0, len: usize::MAX, owner: None })))
+    }
+
     /// Its length in bytes.
     #[inline]
     pub fn len(&self) -> usize {
@@ -100,7 +110,8 @@ impl Region {
     }
 
     /// Allocates a key that a request can point at up to `max_pages` of this region's pages. Only
-    /// the software NIC has these, and only for shared memory, device memory and file descriptors.
+    /// the software NIC and the model of qedr have these, and only for shared memory, device memory
+    /// and file descriptors.
     pub fn fast_region(&self, max_pages: u32) -> Result<FastRegion> {
         FastRegion::new(self, max_pages)
     }

@@ -51,6 +51,8 @@ pub enum Local<'a> {
     /// The buffer that it comes with.
     Buffer,
     Part(Part<'a>),
+    /// The pages of a fast region, which has this key, within the part's region.
+    Fast(Part<'a>, Key),
     Inline(&'a [u8]),
     /// Only the `unsafe` constructors give it any SGEs.
     Raw(&'a [Sge]),
@@ -100,11 +102,12 @@ impl<'a> Local<'a> {
         };
         match self {
             Self::Buffer => Buffer::entries(held.buffer.as_ref(), extent).try_for_each(push),
-            Self::Part(part) => {
+            Self::Part(part) | Self::Fast(part, _) => {
                 // A part of a null region has any address, and its key might be a buffer's here.
                 device.owns("the region", &part.registration.pd.device)?;
                 held.region = Some(Arc::clone(part.registration));
-                push(part.entry()?)
+                let entry = part.entry()?;
+                push(if let Self::Fast(_, key) = self { Sge { key, ..entry } } else { entry })
             }
             Self::Inline(bytes) => push(Sge {
                 address: bytes.as_ptr().expose_provenance() as u64,

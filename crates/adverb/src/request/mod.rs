@@ -188,6 +188,13 @@ impl<'a, T: Reliable> Request<'a, T> {
         Self::new(Operation::Read(origin.start()), sink.into_local()).reaching(origin)
     }
 
+    /// Fills all that `sink` was last [registered](Self::register) for from the start of `origin`,
+    /// and then invalidates it. That registration needs [`Access::LOCAL_WRITE`].
+    pub fn read_and_invalidate(sink: &'a FastRegion, origin: Remote) -> Self {
+        let local = Local::Fast(sink.pages(), sink.local_key()).borrowed();
+        Self::new(Operation::ReadWithInvalidate(origin.start()), local).reaching(origin)
+    }
+
     /// Adds to the aligned word at `word`, and puts what it held in the 8 bytes of `sink`.
     #[inline]
     pub fn fetch_add(sink: impl Sink<'a>, word: Remote, add: u64) -> Self {

@@ -1,7 +1,7 @@
 //! Fast registration.
 
 use adverb::verbs::{Destination, Operation, SendFlags, SendRequest, Sge};
-use adverb::{Access, Memory, Rc, Receive, Request, Status};
+use adverb::{Access, Memory, Nic, Rc, Receive, Request, Status};
 use rustix::param::page_size;
 
 use crate::fixture::{Expect, Fixture, Outcome, assert_says};
@@ -9,9 +9,34 @@ use crate::memory::write;
 
 const ALL: Access = Access::REMOTE.union(Access::LOCAL_WRITE);
 
-#[test]
-fn scattered_pages_are_one_range_to_a_peer() -> Outcome {
-    let (on, page) = (Fixture::new(), page_size());
+/// Makes each function a test of both devices that have the kernel's verbs.
+macro_rules! test_each_nic {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn on_soft() -> super::Outcome {
+                super::$name(super::Fixture::new())
+            }
+
+            #[test]
+            fn on_qedr() -> super::Outcome {
+                super::$name(super::Fixture::of(adverb::Nic::Qedr))
+            }
+        }
+    )+};
+}
+
+test_each_nic!(
+    scattered_pages_are_one_range_to_a_peer,
+    it_is_revoked_by_either_side_and_by_dropping,
+    one_batch_registers_sends_from_and_invalidates_each_page_in_turn,
+    a_read_fills_it_and_invalidates_it,
+    the_dma_region_reaches_any_address,
+    mistakes_are_explained,
+);
+
+fn scattered_pages_are_one_range_to_a_peer(on: Fixture) -> Outcome {
+    let page = page_size();
     let (mut peer, mut owner) = on.pair();
     let memory = on.domain.shared_memory(64 * page, Access::empty())?;
     let mut fast = memory.fast_region(42)?;
@@ -34,9 +59,7 @@ fn scattered_pages_are_one_range_to_a_peer() -> Outcome {
     Ok(())
 }
 
-#[test]
-fn it_is_revoked_by_either_side_and_by_dropping() -> Outcome {
-    let on = Fixture::new();
+fn it_is_revoked_by_either_side_and_by_dropping(on: Fixture) -> Outcome {
     let memory = on.domain.shared_memory(2, Access::empty())?;
     for revocation in ["invalidate", "send", "drop"] {
         // It serves a queue pair other than the one that registered it.
@@ -64,9 +87,8 @@ fn it_is_revoked_by_either_side_and_by_dropping() -> Outcome {
     Ok(())
 }
 
-#[test]
-fn one_batch_registers_sends_from_and_invalidates_each_page_in_turn() -> Outcome {
-    let (on, page) = (Fixture::new(), page_size());
+fn one_batch_registers_sends_from_and_invalidates_each_page_in_turn(on: Fixture) -> Outcome {
+    let page = page_size();
     let (mut peer, mut owner) = on.pair();
     let memory = on.domain.shared_memory(3 * page, Access::empty())?;
     let mut fast = memory.fast_region(1)?;
@@ -92,9 +114,62 @@ fn one_batch_registers_sends_from_and_invalidates_each_page_in_turn() -> Outcome
     Ok(())
 }
 
+fn a_read_fills_it_and_invalidates_it(on: Fixture) -> Outcome {
+    let page = page_size();
+    let (mut peer, mut owner) = on.pair();
+    let origin = on.domain.shared_memory(4, Access::REMOTE_READ)?;
+    let memory = on.domain.shared_memory(2 * page, Access::empty())?;
+    let mut fast = memory.fast_region(2)?;
+    // A registration fails unless the read before it has invalidated the last one.
+    for round in 1..=40 {
+        origin.write(0, &[round, 2, 3, 4]);
+        owner.qp.post(Request::register(&mut fast, [2 * page - 1..2 * page, 0..3], ALL)?)?;
+        owner.qp.post(Request::read_and_invalidate(&fast, origin.remote()))?;
+        (0..2).for_each(|_| drop(owner.cq.success()));
+        let bytes = memory.to_vec();
+        assert_eq!((bytes[2 * page - 1], &bytes[..4]), (round, &[2, 3, 4, 0][..]));
+    }
+    let sges = &[Sge { address: memory.remote().address, length: 1, key: memory.local_key() }];
+    let (operation, flags, destination) = (
+        Operation::ReadWithInvalidate(Default::default()),
+        SendFlags::SIGNALED,
+        Destination::Connected,
+    );
+    // SAFETY: the memory outlives the queue pair's requests, and has no slice.
+    let plain = unsafe { Request::raw(SendRequest { id: 0, operation, flags, sges, destination }) };
+    assert!(owner.qp.post(plain).is_err());
+    assert_eq!(write(&mut peer, b"no", fast.remote()), Status::RemoteAccess);
+    Ok(())
+}
+
+fn the_dma_region_reaches_any_address(on: Fixture) -> Outcome {
+    let (mut sender, mut receiver) = on.pair();
+    let (source, mut sink) = (*b"anywhere", vec![0u8; 8]);
+    let (from, to) = (source.as_ptr().expose_provenance(), sink.as_mut_ptr().expose_provenance());
+    // SAFETY: both arrays outlive the requests, and are not touched until those have come back.
+    let all = unsafe { on.domain.dma_region(Access::LOCAL_WRITE) }?;
+    receiver.qp.receive(all.part(to..to + 8))?;
+    sender.qp.post(Request::send(all.part(from..from + 8)))?;
+    sender.cq.success();
+    receiver.cq.success();
+    assert_eq!(sink, source);
+    let target = adverb::Remote { len: 8, ..all.remote().at(to as u64) };
+    assert_eq!(write(&mut sender, b"no", target), Status::RemoteAccess);
+    Ok(())
+}
+
 #[test]
-fn mistakes_are_explained() -> Outcome {
-    let (on, page) = (Fixture::new(), page_size());
+fn other_models_have_neither() -> Outcome {
+    let on = Fixture::of(Nic::Irdma);
+    let memory = on.domain.shared_memory(1, Access::empty())?;
+    assert_says(&memory.fast_region(1).unwrap_err(), "fast registration");
+    // SAFETY: no request names it.
+    assert_says(&unsafe { on.domain.dma_region(Access::empty()) }.unwrap_err(), "on-demand");
+    Ok(())
+}
+
+fn mistakes_are_explained(on: Fixture) -> Outcome {
+    let page = page_size();
     let memory = on.domain.shared_memory(4 * page, Access::empty())?;
     assert_says(&memory.fast_region(0).unwrap_err(), "1 to 4096 pages, not 0");
     let mut own = [0u8; 8];
@@ -117,6 +192,11 @@ fn mistakes_are_explained() -> Outcome {
     owner.qp.post(Request::register(&mut fast, Some(0..1), ALL)?)?;
     owner.qp.post(Request::register(&mut fast, Some(0..1), ALL)?)?;
     owner.cq.success();
-    assert_says(&owner.cq.failure(), "the fast region is registered; invalidate key");
+    let failure = owner.cq.failure();
+    assert_says(&failure, "IBV_WC_MW_BIND_ERR");
+    // A CQE has no room for a reason.
+    if on.device.name() != "qedr0" {
+        assert_says(&failure, "the fast region is registered; invalidate key");
+    }
     Ok(())
 }

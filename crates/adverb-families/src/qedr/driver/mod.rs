@@ -24,7 +24,7 @@ use super::layouts::{Chain, ELEMENT, Producers, RECEIVES_POSTED, work_doorbell};
 use super::{FAMILY, abi};
 use crate::driver::grant::available;
 use crate::driver::ledger::Recorder;
-use crate::driver::{Creation, Driver, EventCount, Grant, Handles, Queues, SrqTable};
+use crate::driver::{Creation, Driver, EventCount, FastRegions, Grant, Handles, Queues, SrqTable};
 
 /// The qedr driver.
 pub struct Qedr {
@@ -32,6 +32,7 @@ pub struct Qedr {
     is_iwarp: bool,
     doorbells: Pages,
     handles: Handles,
+    fast_regions: Arc<FastRegions>,
     /// Each shared receive queue's count of completions.
     srqs: SrqTable<AtomicU32>,
 }
@@ -83,6 +84,7 @@ impl Driver for Qedr {
         let driver = Self {
             doorbells: Pages(channel.map(context.doorbell_key, size, Direction::Write)?),
             handles: Handles::new(attributes.max_qp)?,
+            fast_regions: Arc::default(),
             srqs: SrqTable::new(),
             is_iwarp: channel.is_iwarp(),
             attributes,
@@ -101,6 +103,10 @@ impl Driver for Qedr {
 
     fn alloc_pd(&self, channel: &dyn Channel) -> Result<u32> {
         Ok(channel.call_with::<_, abi::PdAllocated>(&uverbs::AllocPd {}, &())?.0)
+    }
+
+    fn fast_regions(&self) -> Option<&FastRegions> {
+        Some(&self.fast_regions)
     }
 
     fn create_ah(&self, _: &mut Creation<'_, uverbs::CreateAh>) -> Result<u16> {
@@ -159,7 +165,7 @@ impl Driver for Qedr {
         let rules = if self.is_iwarp { StateRules::Iwarp } else { StateRules::Roce(recv_doorbell) };
         let record = map_record(channel, created.send_record)?;
         let doorbell = self.doorbells.work(created.send_doorbell, created.send_id, &record)?;
-        let send = SendQueue::new(chain, doorbell, grant, rules);
+        let send = SendQueue::new(chain, doorbell, grant, rules, self.fast_regions.clone());
         let tracker = Tracker { sends: send.ledger(), receives, _handle: Arc::new(handle) };
         Ok(Queues { send, recv, tracker })
     }

@@ -1,16 +1,22 @@
 //! Encoding sends.
 
+use std::sync::Arc;
+
+use adverb_uverbs::dma::page_size;
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{
-    QpAttributes, QpMask, QpState, QpType, Result, SendFlags, SendRequest, Sge, ensure,
+    Access, Bind, Operation, QpAttributes, QpMask, QpState, QpType, Refusal, Result, SendFlags,
+    SendRequest, Sge, ensure,
 };
 use zerocopy::IntoBytes;
 
 use super::doorbell::WqDoorbell;
 use crate::driver::grant::{check_atomic_sges, check_ready, length_of};
 use crate::driver::ledger::{Ledger, Recorder};
-use crate::driver::{Grant, WorkQueue, inline_pieces};
-use crate::qedr::layouts::{Chain, ELEMENT, InlineBytes, SendBuffer, SendHead};
+use crate::driver::{FastRegions, Grant, WorkQueue, inline_pieces};
+use crate::qedr::layouts::{
+    Chain, ELEMENT, FLAGS, InlineBytes, LocalHeader, Registration, SendBuffer, SendHead, kind,
+};
 
 /// A send queue. Its ring has room for the largest WQEs, so only requests are counted.
 pub struct SendQueue {
@@ -21,6 +27,7 @@ pub struct SendQueue {
     previous: u8,
     grant: Grant,
     rules: StateRules,
+    fast_regions: Arc<FastRegions>,
 }
 
 /// What depends on the link.
@@ -37,9 +44,18 @@ impl SendQueue {
         doorbell: WqDoorbell,
         grant: Grant,
         rules: StateRules,
+        fast_regions: Arc<FastRegions>,
     ) -> Self {
         let depth = grant.capacities.max_send_wr;
-        Self { chain, doorbell, recorder: Recorder::new(depth, depth), previous: 0, grant, rules }
+        Self {
+            chain,
+            doorbell,
+            recorder: Recorder::new(depth, depth),
+            previous: 0,
+            grant,
+            rules,
+            fast_regions,
+        }
     }
 
     pub(super) fn ledger(&self) -> Ledger {
@@ -69,6 +85,44 @@ impl SendQueue {
         Ok(())
     }
 
+    /// Allows a request that met `refusal`, if it is one that only fast regions have.
+    #[cold]
+    fn check_fast(&self, request: SendRequest<'_>, refusal: Refusal) -> Result<()> {
+        if !self.fast_regions.is_subject_of(&request) {
+            return Err(refusal.into());
+        }
+        request.check(QpType::Rc, request.operation.kind(), &self.grant.capacities)?;
+        Ok(())
+    }
+
+    /// Writes a fast registration, or else a local invalidation.
+    #[cold]
+    fn write_local(&mut self, request: SendRequest<'_>) {
+        let flags = self.grant.flags(&request) & (SendFlags::SIGNALED | SendFlags::FENCE);
+        let common = LocalHeader {
+            flags: FLAGS.encode(flags),
+            previous: self.previous,
+            ..Default::default()
+        };
+        let header = match request.operation {
+            Operation::Bind(Bind { key, address, .. }) => {
+                LocalHeader { address, key: key.0, kind: kind::REGISTER, elements: 2, ..common }
+            }
+            Operation::LocalInvalidate(key) => {
+                LocalHeader { key: key.0, kind: kind::INVALIDATE, elements: 1, ..common }
+            }
+            _ => unreachable!("it is a local operation that passed the check"),
+        };
+        self.chain.push(&header);
+        if let Operation::Bind(bind) = request.operation {
+            self.chain.push(&registration(&bind));
+        }
+        self.previous = header.elements;
+        let (opcode, signaled) =
+            (request.operation.completion_opcode(), flags.contains(SendFlags::SIGNALED));
+        self.recorder.record_send(1, request.id, 0, opcode, signaled);
+    }
+
     /// # Safety
     ///
     /// The SGEs must be readable memory.
@@ -86,6 +140,17 @@ impl SendQueue {
     }
 }
 
+fn registration(&Bind { length, access, .. }: &Bind) -> Registration {
+    let zero_based = if access.contains(Access::ZERO_BASED) { Registration::ZERO_BASED } else { 0 };
+    Registration {
+        control: (page_size().ilog2() - 12) as u8 | zero_based,
+        access: Registration::RIGHTS.encode(access) | Registration::LOCAL_READ,
+        length_high: (length >> 32) as u8,
+        length_low: length as u32,
+        ..Default::default()
+    }
+}
+
 impl WorkQueue for SendQueue {
     type Request<'a> = SendRequest<'a>;
 
@@ -95,7 +160,11 @@ impl WorkQueue for SendQueue {
             StateRules::Roce(_) => Err(early),
             StateRules::Iwarp => Ok(()),
         })?;
-        request.check(QpType::Rc, self.grant.operations, &self.grant.capacities)?;
+        if let Err(refusal) =
+            request.check(QpType::Rc, self.grant.operations, &self.grant.capacities)
+        {
+            return self.check_fast(*request, refusal);
+        }
         check_atomic_sges(request)?;
         Ok(())
     }
@@ -108,6 +177,9 @@ impl WorkQueue for SendQueue {
     #[inline(always)]
     unsafe fn write(&mut self, request: &SendRequest<'_>) {
         let SendRequest { id, ref operation, sges, .. } = *request;
+        if operation.is_local() {
+            return self.write_local(*request);
+        }
         let length = length_of(sges);
         let (mut flags, is_inline) = (self.grant.flags(request), request.is_inline());
         flags.set(SendFlags::INLINE, is_inline && length != 0);

@@ -3,16 +3,17 @@
 use adverb_uverbs::abi as uverbs;
 use adverb_uverbs::dma::{Area, DmaBuffer, Register, barrier};
 use adverb_verbs::{
-    CompletionOpcode, Destination, RecvRequest, Result, SendFlags, SendRequest, Sge,
+    Access, CompletionOpcode, Destination, Key, Operation, RecvRequest, Result, SendFlags,
+    SendRequest, Sge,
 };
 use zerocopy::IntoBytes;
 
 use super::kernel::{self, MAX_SGE, MAX_WR};
-use crate::model::{Fetched, Malformed, SrqReader, inline_sge, trace};
+use crate::model::{Fetched, Malformed, SrqReader, bind, inline_sge, trace};
 use crate::qedr::abi::{CreateSrq, RingMemory};
 use crate::qedr::layouts::{
-    Chain, ELEMENT, Header, InlineBytes, KEY_BITS, Operands, Producers, RecvBuffer, SendBuffer,
-    SendHead, SharedHeader,
+    Chain, ELEMENT, FLAGS, Header, InlineBytes, KEY_BITS, LocalHeader, Operands, Producers,
+    RecvBuffer, Registration, SendBuffer, SendHead, SharedHeader, kind,
 };
 
 pub(super) struct SendRing {
@@ -60,6 +61,9 @@ impl SendRing {
         doorbell: u32,
         is_iwarp: bool,
     ) -> Result<SendRequest<'_>, String> {
+        if matches!(self.queue.chain.read_at::<Header>(0).kind, kind::INVALIDATE | kind::REGISTER) {
+            return self.decode_local(id, doorbell);
+        }
         let (head, count) = self.fetch()?;
         let Header { kind, length, .. } = head.header;
         // `__qedr_post_send` refuses these, and the stock driver does not.
@@ -95,6 +99,31 @@ impl SendRing {
             show(doorbell, &head.header, &request, count, &payload.as_bytes()[..bytes]);
         }
         Ok(SendRequest { sges, ..request })
+    }
+
+    /// Decodes a fast registration or a local invalidation. Either fails on any other key than
+    /// that of a fast region, which no command gives.
+    #[cold]
+    fn decode_local(&mut self, id: u64, doorbell: u32) -> Result<SendRequest<'static>, String> {
+        let chain = &mut self.queue.chain;
+        let header: LocalHeader = chain.pull();
+        let (operation, second) = match (header.kind, header.elements) {
+            (kind::INVALIDATE, 1) => (Operation::LocalInvalidate(Key(header.key)), None),
+            (kind::REGISTER, 2) => {
+                let second: Registration = chain.pull();
+                let mut access = Registration::RIGHTS.decode(second.access);
+                access.set(Access::ZERO_BASED, second.control & Registration::ZERO_BASED != 0);
+                let length = u64::from(second.length_high) << 32 | u64::from(second.length_low);
+                (bind(Key(header.key), Key(0), header.address, length, access), Some(second))
+            }
+            (_, elements) => {
+                (1..elements).for_each(|_| chain.advance());
+                return Err(format!("it has {elements} elements"));
+            }
+        };
+        trace("send", doorbell, &[header.as_bytes(), second.as_slice().as_bytes()].concat());
+        let (flags, destination) = (FLAGS.decode(header.flags), Destination::Connected);
+        Ok(SendRequest { id, operation, flags, sges: &[], destination })
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use adverb_sys::mapping::Mapping;
 use adverb_verbs::{
-    Access, Bind, Error, Key, Mappable, PdId, RegionId, Result, Window, WindowId, ensure,
+    Access, Bind, Error, Key, Mappable, PdId, RegionId, Result, Sge, Window, WindowId, ensure,
 };
 use rustix::param::page_size;
 
@@ -110,6 +110,16 @@ pub(super) fn register_staged(registry: &mut Registry, pd: PdId, bind: &Bind) ->
     entry.key = Key(key.0 & !0xff | u32::from(tag));
     let grant = Grant { access, start, length, host, backing, scope, segment: None, ..region };
     registry.table.publish(entry.key, grant);
+    Ok(())
+}
+
+/// Checks that a read into `sges` has a fast region to invalidate.
+pub fn check_sink(registry: &Registry, sges: &[Sge]) -> Result<()> {
+    let entry = sges.first().and_then(|sge| registry.entries.find(KeyIndex::of(sge.key)));
+    ensure!(
+        matches!(entry, Some(Entry { kind: Kind::Fast(_), .. })),
+        "a read that invalidates needs a fast region as its first SGE"
+    );
     Ok(())
 }
 
