@@ -117,6 +117,11 @@ pub fn is_flush(code: u32) -> bool {
     code >> 16 == FLUSHED >> 16
 }
 
+/// Whether the code of a datagram's send only remarks on it. The queue pair goes on.
+pub fn is_remark(code: u32) -> bool {
+    code >> 28 == 0xe
+}
+
 pub fn to_status(code: u32) -> Status {
     let otherwise = if is_flush(code) { Status::Fatal } else { Status::General };
     CAUSES.get(code.wrapping_sub(FLUSHED) as usize).copied().unwrap_or(otherwise)

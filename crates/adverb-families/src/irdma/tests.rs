@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use adverb_uverbs::abi as uverbs;
 use adverb_uverbs::dma::DmaBuffer;
-use adverb_verbs::{Access, Result};
+use adverb_verbs::*;
 use tempfile::TempDir;
 
 use super::abi::{CqCreated, CreateCq, OpenContext, RegisterRegion, negotiated, purpose};
-use super::layouts::PAGE;
+use super::layouts::{PAGE, QUANTUM, VALID, cqe};
 use crate::Nic;
 use crate::rig::{End, Tap, config};
 
@@ -52,4 +52,27 @@ fn a_queue_needs_its_pages_and_holds_them() {
     assert_eq!(tap.model.call(&deregister).unwrap_err().errno(), libc::EBUSY);
     tap.model.call(&uverbs::DestroyCq { handle, reserved: 0 }).unwrap();
     tap.model.call(&deregister).unwrap();
+}
+
+/// The model never gives such a CQE, so this writes it.
+#[test]
+fn a_remark_on_a_datagram_is_no_failure() {
+    let fabric = TempDir::new().unwrap();
+    let (end, tap) = tapped(&fabric);
+    let (pd, cq) = (Some(end.pd), Some(end.cq.id()));
+    let spec = QpSpec { pd, send_cq: cq, recv_cq: cq, ..QpSpec::new(QpType::Ud) };
+    let qp = end.context.create_qp(&spec).unwrap();
+    let destination = Destination::Datagram { ah: AhId(0), qp: qp.number(), qkey: QKey(0) };
+    let (operation, flags) = (Operation::Send, SendFlags::SIGNALED);
+    let request = SendRequest { id: 7, operation, flags, sges: &[], destination };
+    // SAFETY: it names no memory.
+    unsafe { qp.post_send(&[request], Batch::Whole) }.unwrap();
+
+    let CreateCq { ring, .. } = tap.latest::<uverbs::CreateCq, _>();
+    // SAFETY: the CQ keeps its ring for longer than this view is used.
+    let ring = unsafe { DmaBuffer::borrowed(ring, QUANTUM) }.unwrap().area(0, QUANTUM).unwrap();
+    let header = VALID | cqe::FROM_SEND_QUEUE | cqe::FAILED | 0xe000_0001;
+    ring.write(0, &[0, 0, u64::from(qp.number().0) << 32, header]);
+    let Completion { id, status, .. } = end.next();
+    assert_eq!((id, status), (7, Status::Success));
 }

@@ -9,7 +9,7 @@ use super::memory::Shared;
 use crate::codes::{add_immediate, received};
 use crate::driver::Step;
 use crate::driver::ledger::{Flusher, Ledger};
-use crate::irdma::layouts::{cqe, is_flush, opcode, to_status};
+use crate::irdma::layouts::{cqe, is_flush, is_remark, opcode, to_status};
 
 pub struct Cqe {
     pub words: [u64; 4],
@@ -83,6 +83,9 @@ impl Cqe {
 fn fail(qp: QpNumber, header: u64, tracker: &Tracker, flusher: &mut Flusher) -> Option<Completion> {
     let (code, is_send) = (header as u32, header & cqe::FROM_SEND_QUEUE != 0);
     let ledger = if is_send { &tracker.send } else { &tracker.recv };
+    if is_send && tracker.is_datagram && is_remark(code) {
+        return ledger.retire_at(index(header));
+    }
     if is_flush(code) {
         tracker.shared.failed.store(true, Relaxed);
         flusher.add(qp, ledger);

@@ -131,11 +131,11 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
 
     /// `irdma_reg_user_mr`.
     fn check_region(&self, spec: &RegionSpec) -> Result<()> {
-        let (length, most) = (spec.length, context::max_region_size(self.terms.kernel));
-        ensure!(length <= most, "the region has {length} bytes, but irdma allows {most}");
         if spec.access.contains(Access::ON_DEMAND) {
             return Err(Error::unsupported("on-demand paging"));
         }
+        let (length, most) = (spec.length, context::max_region_size(self.terms.kernel));
+        ensure!(length <= most, "the region has {length} bytes, but irdma allows {most}");
         Ok(())
     }
 
