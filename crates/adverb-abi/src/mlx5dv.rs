@@ -11,6 +11,10 @@ use crate::verbs::{ibv_ah, ibv_cq, ibv_dm, ibv_pd, ibv_qp, ibv_srq};
 
 /// A flag that is newer than rdma-core 44.
 pub const MLX5DV_CONTEXT_FLAGS_BLUEFLAME: u64 = 1 << 8;
+/// A bit of `mlx5dv_context.comp_mask` that is newer too, and the place of the two fields that it
+/// names: `max_dc_rd_atom` and `max_dc_init_rd_atom`.
+pub const MLX5DV_CONTEXT_MASK_MAX_DC_RD_ATOM: u64 = 1 << 14;
+pub const OFFSET_OF_MAX_DC_RD_ATOM: usize = 152;
 
 declare! {
     const MLX5DV_CONTEXT_FLAGS_CQE_V1: u64 = 1 << 0;

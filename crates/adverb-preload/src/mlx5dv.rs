@@ -62,7 +62,10 @@ entry! {
         open_device(device)
     }
 
-    fn mlx5dv_query_device(context: Handle<Context>, attrs_out: &mut mlx5dv_context) -> Errno {
+    fn mlx5dv_query_device(context: Handle<Context>, whole: *const mlx5dv_context) -> Errno {
+        // SAFETY: the program passes null, or a struct that has at least these fields.
+        let attrs_out = unsafe { <&mut mlx5dv_context>::from_c(whole.cast_mut(), "attrs_out") }?;
+        let asked = attrs_out.comp_mask;
         let features = mlx5(&context)?.features();
         attrs_out.version = 0;
         attrs_out.flags = (MLX5DV_CONTEXT_FLAGS_CQE_V1 * u64::from(features.cqe_version == 1))
@@ -72,6 +75,14 @@ entry! {
         attrs_out.comp_mask &= MLX5DV_CONTEXT_MASK_CQE_COMPRESION;
         if attrs_out.comp_mask != 0 {
             attrs_out.cqe_comp_caps = [features.max_compressed, features.compression_formats];
+        }
+        if asked & MLX5DV_CONTEXT_MASK_MAX_DC_RD_ATOM != 0 {
+            attrs_out.comp_mask |= MLX5DV_CONTEXT_MASK_MAX_DC_RD_ATOM;
+            // Linux reports no other limits for DC than those of any queue pair.
+            let device = mlx5(&context)?.attributes();
+            let limits = [device.max_responder_resources, device.max_initiator_depth].map(u64::from);
+            // SAFETY: a struct whose mask names those fields has them.
+            unsafe { whole.cast_mut().byte_add(OFFSET_OF_MAX_DC_RD_ATOM).cast::<[u64; 2]>().write(limits) };
         }
         Ok(())
     }
@@ -133,7 +144,9 @@ entry! {
         Ok(qp)
     }
 
-    fn mlx5dv_qp_ex_from_ibv_qp_ex(qp: Handle<Extended<Qp>>) -> *mut mlx5dv_qp_ex {
+    /// perftest asks this of a DCT too, which has no builder, and never uses the answer.
+    fn mlx5dv_qp_ex_from_ibv_qp_ex(qp: Option<Handle<Extended<Qp>>>) -> *mut mlx5dv_qp_ex {
+        let Some(qp) = qp else { return Ok(ptr::null_mut()) };
         mlx5(&qp.context)?;
         let builder = qp.direct_builder.get_or_init(|| DirectBuilder {
             c: mlx5dv_qp_ex {

@@ -274,7 +274,7 @@ pub trait SharedReceiveQueue: Send + Sync {
     /// Its handle.
     fn id(&self) -> SrqId;
 
-    /// The number that XRC requests name it by, if it is an XRC queue.
+    /// The number that XRC requests name it by, if it is an XRC queue. mlx5 numbers any.
     fn number(&self) -> Option<SrqNumber>;
 
     /// Its size and limit.

@@ -33,7 +33,7 @@ use adverb_uverbs::{Channel, abi};
 use adverb_verbs::provider::DeviceMemory;
 use adverb_verbs::{
     Completion, DeviceAttributes, Error, Memory, Notify, QpMask, QpNumber, QpSpec, QpState,
-    RecvRequest, Result, RssSpec, SendRequest,
+    RecvRequest, Result, RssSpec, SendRequest, SrqId, SrqNumber,
 };
 use bitflags::bitflags;
 pub use context::DriverContext;
@@ -224,6 +224,11 @@ pub trait Driver: Sized + Send + Sync + 'static {
         creation: &mut Creation<'_, abi::CreateXrcSrq>,
     ) -> Result<(Self::RecvQueue, QpNumber, <Self::Completions as Completions>::Tracker)> {
         Err(Error::unsupported("XRC"))
+    }
+
+    /// The device's number for a basic SRQ, if programs may ask for that.
+    fn srq_number(&self, srq: SrqId) -> Option<SrqNumber> {
+        None
     }
 
     /// Creates an XRC target, which has no queues.

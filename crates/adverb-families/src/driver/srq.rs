@@ -19,12 +19,12 @@ use super::{Creation, Driver, DriverContext, WorkQueue, foreign};
 pub(super) struct DriverSrq<D: Driver> {
     queue: Poster<D::RecvQueue>,
     object: Object,
+    number: Option<SrqNumber>,
     xrc: Option<Xrc<D>>,
 }
 
-/// An XRC queue's number, and where its completion queue lists it.
+/// Where an XRC queue's completion queue lists it.
 struct Xrc<D: Driver> {
-    number: SrqNumber,
     alias: QpNumber,
     reader: Arc<Lock<Reader<D::Completions>>>,
 }
@@ -39,7 +39,8 @@ impl<D: Driver> DriverSrq<D> {
             let request = abi::CreateSrq { token, pd, max_wr, max_sge, limit: 0 };
             let make = |creation: &mut Creation<'_, _>| context.driver.create_srq(creation);
             let (created, queue) = Creation::run(context.channel(), request, make, undo)?;
-            return Ok(Self::new(context, created.handle, queue, None));
+            let number = context.driver.srq_number(SrqId(created.handle));
+            return Ok(Self::new(context, created.handle, queue, number, None));
         };
         let reader = context.cqs()?.get(&cq).cloned().ok_or_else(|| foreign("CQ"))?;
         let (kind, cq) = (abi::SRQ_XRC, cq.0);
@@ -49,19 +50,20 @@ impl<D: Driver> DriverSrq<D> {
         let (created, (queue, alias, tracker)) =
             Creation::run(context.channel(), request, make, undo)?;
         reader.lock().qps.insert(alias, tracker);
-        let xrc = Xrc { number: SrqNumber(created.number), alias, reader };
-        Ok(Self::new(context, created.handle, queue, Some(xrc)))
+        let (number, xrc) = (SrqNumber(created.number), Xrc { alias, reader });
+        Ok(Self::new(context, created.handle, queue, Some(number), Some(xrc)))
     }
 
     fn new(
         context: &DriverContext<D>,
         handle: u32,
         queue: D::RecvQueue,
+        number: Option<SrqNumber>,
         xrc: Option<Xrc<D>>,
     ) -> Self {
         // It has no states, and takes requests as a ready queue pair's receive queue does.
         let queue = Poster::new(queue, QpState::Rts, &context.channel, Queue::SharedRecv(handle));
-        Self { queue, object: Object::new(&context.channel, "SRQ", handle), xrc }
+        Self { queue, object: Object::new(&context.channel, "SRQ", handle), number, xrc }
     }
 }
 
@@ -71,7 +73,7 @@ impl<D: Driver> SharedReceiveQueue for DriverSrq<D> {
     }
 
     fn number(&self) -> Option<SrqNumber> {
-        self.xrc.as_ref().map(|xrc| xrc.number)
+        self.number
     }
 
     fn query(&self) -> Result<SrqAttributes> {
@@ -100,7 +102,7 @@ impl<D: Driver> SharedReceiveQueue for DriverSrq<D> {
         let request = abi::DestroySrq { handle: self.object.handle, reserved: 0 };
         let asynchronous = self.object.destroy(&request)?;
         self.queue.lock()?.0.release(&*self.object.channel);
-        if let Some(Xrc { alias, reader, .. }) = &self.xrc {
+        if let Some(Xrc { alias, reader }) = &self.xrc {
             let mut reader = reader.lock();
             reader.purge(*alias);
             reader.qps.remove(*alias);

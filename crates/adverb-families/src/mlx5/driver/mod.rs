@@ -25,7 +25,7 @@ use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::provider::DeviceMemory;
 use adverb_verbs::{
     DeviceAttributes, DeviceCapabilities, Error, Key, Operations, PdId, QpNumber, QpSpec, QpType,
-    RateLimits, RawPackets, Result, RssSpec, SrqId, ensure,
+    RateLimits, RawPackets, Result, RssSpec, SrqId, SrqNumber, ensure,
 };
 use clock::Clock;
 use completions::{Mlx5Completions, Tracker};
@@ -343,6 +343,11 @@ impl Driver for Mlx5 {
         })?;
         let index = if self.limits.cqe_version == 0 { shared.number } else { shared.index() };
         Ok((queue, completions::alias(index), Tracker::of_xrc(shared)))
+    }
+
+    /// Programs that use DC ask for it.
+    fn srq_number(&self, srq: SrqId) -> Option<SrqNumber> {
+        self.srqs.find(srq).ok().map(|shared| SrqNumber(shared.number))
     }
 
     fn create_xrc_target(&self, creation: &mut Creation<'_, uverbs::CreateQp>) -> Result<()> {
