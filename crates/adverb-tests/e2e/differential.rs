@@ -29,6 +29,8 @@ struct Subject {
     unchecked: bool,
     /// Whether the queue pair takes its receives from an SRQ.
     shared: bool,
+    /// Whether it is a DCI, which sends to a DCT on that SRQ.
+    dynamic: bool,
     /// Where the stock driver comes from.
     release: Release,
     /// The variables that choose the model's mode.
@@ -54,6 +56,7 @@ test_each_release!(
     mlx5_rc,
     mlx5_uc_with_wide_entries,
     mlx5_ud,
+    mlx5_dc,
     mlx5_srq_with_old_entries
 );
 
@@ -70,6 +73,7 @@ const EFA: Subject = Subject {
     frail: false,
     unchecked: false,
     shared: false,
+    dynamic: false,
     release: Release::System,
     mode: &[],
     // Each driver picks its own tags.
@@ -210,6 +214,10 @@ fn mlx5_ud(release: Release) {
     compare(&Subject { release, kind: 4, operations: 0b1100, sges: 4, inline: 60, ..MLX5 });
 }
 
+fn mlx5_dc(release: Release) {
+    compare(&Subject { release, shared: true, dynamic: true, sges: 7, inline: 156, ..MLX5 });
+}
+
 fn mlx5_srq_with_old_entries(release: Release) {
     let mode = &[("ADVERB_MLX5_CQE_VERSION", "0")];
     compare(&Subject { release, shared: true, sges: 7, inline: 108, mode, ..MLX5 });
@@ -280,6 +288,7 @@ fn run(sandbox: &Sandbox, subject: &Subject, driver: &str, seed: u32, is_traced:
         ("UNCHECKED", subject.unchecked.into()),
         ("SINGLE_USE", (nic == "irdma").into()),
         ("SHARED", subject.shared.into()),
+        ("DYNAMIC", subject.dynamic.into()),
         ("SEED", seed),
     ];
     let job = if is_traced { job.env("ADVERB_TRACE", "1") } else { job };

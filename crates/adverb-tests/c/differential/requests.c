@@ -7,10 +7,12 @@
 // queues hold more than one list. FRAIL spares the stock bnxt_re driver of release 44 all that it
 // gets wrong, as docs/families/bnxt_re.md lists it. SHARED gives the queue pair an SRQ.
 // UNCHECKED says that the stock driver lets a receive queue overflow, and a send have too many
-// SGEs. SINGLE_USE says that a queue pair cannot be connected again after RESET.
+// SGEs. SINGLE_USE says that a queue pair cannot be connected again after RESET. DYNAMIC makes it a
+// DCI, which has only the builder, and whose peer is a DCT on the SRQ.
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "dc.h"
 #include "work.h"
 
 enum { ROUNDS = 200, MOST_REQUESTS = 40, MOST_ENTRIES = 16, PIECE = 256, DEPTH = 32 };
@@ -36,6 +38,7 @@ static bool ordered, resizes, deep, frail, unchecked;
 static int waiting;
 // Whether the latest send was signaled.
 static bool settled;
+static struct ibv_qp *dct;
 
 static uint32_t setting(const char *name) {
     return strtoul(MADE(getenv(name)), NULL, 0);
@@ -133,6 +136,8 @@ static void stage(const struct end *e, struct ibv_qp_ex *qp, const struct ibv_se
         ibv_wr_rdma_write_imm(qp, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, wr->imm_data);
     if (is_datagram(e->options.type))
         ibv_wr_set_ud_addr(qp, e->ah, e->self.qp_number, QKEY);
+    if (dct)
+        mlx5dv_wr_set_dc_addr(mlx5dv_qp_ex_from_ibv_qp_ex(qp), e->ah, dct->qp_num, DC_KEY);
     struct ibv_data_buf buffers[MOST_ENTRIES];
     for (int i = 0; i < wr->num_sge; i++)
         buffers[i] = (struct ibv_data_buf){(void *)wr->sg_list[i].addr, wr->sg_list[i].length};
@@ -200,7 +205,7 @@ static struct ibv_wc report(const struct end *e, struct ibv_cq *cq) {
     struct ibv_wc wc = next_completion(cq);
     // This shows the model the doorbell at once.
     OK(ibv_poll_cq(cq, 0, &wc));
-    CHECK_EQ(wc.qp_num, e->self.qp_number);
+    CHECK_EQ(wc.qp_num, dct && cq == e->recv_cq ? dct->qp_num : e->self.qp_number);
     waiting -= cq == e->recv_cq;
     printf("completion: id=%lu status=%d vendor=%u", wc.wr_id, wc.status,
            frail ? 0 : wc.vendor_err);
@@ -208,7 +213,8 @@ static struct ibv_wc report(const struct end *e, struct ibv_cq *cq) {
         printf(" opcode=%d flags=%u", wc.opcode, wc.wc_flags);
     if (!wc.status && wc.opcode & IBV_WC_RECV)
         printf(" length=%u immediate=%u slid=%u own=%d", wc.byte_len,
-               wc.wc_flags & IBV_WC_WITH_IMM ? wc.imm_data : 0, wc.slid, wc.src_qp == wc.qp_num);
+               wc.wc_flags & IBV_WC_WITH_IMM ? wc.imm_data : 0, wc.slid,
+               wc.src_qp == e->self.qp_number);
     puts("");
     return wc;
 }
@@ -227,17 +233,24 @@ static void start_over(struct end *e) {
         connect_end(add_qp(e));
         return;
     }
-    if (ordered) {
-        post(e, .id = next_id++, .address = IOVA);
-        while (report(e, e->send_cq).wr_id != next_id - 1) {
+    if (dct) {
+        struct ibv_send_wr late = {.wr_id = next_id++, .opcode = IBV_WR_SEND};
+        while (!post_sends(e, &late, 1, true)) {
         }
+    } else if (ordered) {
+        post(e, .id = next_id++, .address = IOVA);
+    }
+    while (ordered && report(e, e->send_cq).wr_id != next_id - 1) {
     }
     move(e, IBV_QPS_RESET);
     if (setting("SINGLE_USE")) {
         OK(ibv_destroy_qp(e->qp));
         introduce(add_qp(e));
     }
-    advance(e, IBV_QPS_RTS);
+    if (dct)
+        ready_dci(e, e->qp);
+    else
+        advance(e, IBV_QPS_RTS);
 }
 
 // Reports the sends up to the last that is signaled, or after a failure all. Returns whether none
@@ -258,7 +271,7 @@ static bool report_in_order(const struct end *e, const struct ibv_send_wr *wrs, 
 static void play_round(struct end *e) {
     struct ibv_sge lists[MOST_REQUESTS][MOST_ENTRIES];
     struct ibv_send_wr wrs[MOST_REQUESTS];
-    bool built = below(2) && e->options.builder, armed = below(4) == 0 && !frail;
+    bool built = (below(2) || dct) && e->options.builder, armed = below(4) == 0 && !frail;
     int count = list_length(), arrivals = 0;
     post_receives(e);
     // A request that meets a full queue has no other fault.
@@ -292,6 +305,13 @@ static void play_round(struct end *e) {
         report(e, e->recv_cq);
 }
 
+static void connect_dynamically(struct end *e) {
+    struct ibv_ah_attr path = path_to(e, &e->self);
+    e->ah = MADE(ibv_create_ah(e->pd, &path));
+    dct = ready_dct(e);
+    adopt_qp(e, ready_dci(e, MADE(try_dc_qp(e, MLX5DV_DCTYPE_DCI))));
+}
+
 CASE(random_requests) {
     int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
     operations = setting("OPERATIONS");
@@ -308,11 +328,15 @@ CASE(random_requests) {
     struct ibv_srq_init_attr shared = {.attr = {DEPTH, setting("SGES"), 0}};
     if (setting("SHARED"))
         e->options.srq = MADE(ibv_create_srq(e->pd, &shared));
-    connect_end(add_qp(e));
+    if (setting("DYNAMIC"))
+        connect_dynamically(e);
+    else
+        connect_end(add_qp(e));
     e->mr = MADE(ibv_reg_mr_iova(e->pd, e->buffer, BUFFER_SIZE, IOVA, access));
     fill(e->buffer, BUFFER_SIZE, 0);
     srandom(setting("SEED"));
-    printf("chosen by the device: %u %u\n", e->self.qp_number, e->mr->lkey);
+    printf("chosen by the device: %u %u %u\n", e->self.qp_number, e->mr->lkey,
+           dct ? dct->qp_num : 0);
     for (int life = 0; life < 2; life++) {
         for (int round = 0; round < ROUNDS; round++)
             play_round(e);

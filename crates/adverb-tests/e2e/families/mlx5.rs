@@ -31,7 +31,7 @@ test_each_release!(
 #[test]
 fn the_cases_pass() {
     let sandbox = cases(RUST);
-    for command in ["mlx5", "ordered", CONFORMANCE, "conformance xrc/*"] {
+    for command in ["mlx5 --skip dc/*", "ordered", CONFORMANCE, "conformance xrc/*"] {
         sandbox.run(command).succeeds();
     }
     for mode in MODES {
@@ -123,8 +123,8 @@ fn ucx_runs_its_own_transports_without_devx() {
 
 #[test]
 fn rdma_cores_own_tests_pass() {
-    let pattern = "test_(qpex|cqex|cq|mlx5_cq|mlx5_huge_page|mlx5_raw_wqe)[.]";
+    let pattern = "test_(qpex|cqex|cq|mlx5_cq|mlx5_dc|mlx5_huge_page|mlx5_raw_wqe)[.]";
     for options in [RUST, STOCK] {
-        assert_suite_passes(options, "mlx5_0", pattern, 25);
+        assert_suite_passes(options, "mlx5_0", pattern, 28);
     }
 }

@@ -3,6 +3,7 @@
 //! Each family's module gives the checks below its own settings, and adds what only it has.
 
 pub mod bnxt_re;
+mod dc;
 mod efa;
 mod irdma;
 mod mlx5;
