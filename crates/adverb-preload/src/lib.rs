@@ -17,6 +17,7 @@ mod mlx5dv;
 mod pinning;
 mod rdmacm;
 mod report;
+mod rsocket;
 mod scheduling;
 mod stock;
 mod sysfs;

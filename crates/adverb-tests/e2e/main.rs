@@ -35,6 +35,7 @@ mod pytest;
 mod pyverbs;
 mod rdmacm;
 mod recipes;
+mod rsockets;
 mod rust;
 mod shortages;
 mod sizes;

@@ -1,13 +1,15 @@
 //! The CM transport: carries a manager's messages over the fabric, or to other hosts.
 
 use std::collections::{HashMap, VecDeque};
-use std::net::{SocketAddr, UdpSocket};
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
 use adverb_sys::random::random;
 use adverb_verbs::Result;
 use adverb_verbs::cm::{Address, Id};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::message::{Message, Service};
 use super::network::{Input, Network};
@@ -143,7 +145,7 @@ impl Network for Transport {
 
     fn is_local(&self, mut address: SocketAddr) -> bool {
         address.set_port(0);
-        UdpSocket::bind(address).is_ok()
+        udp_socket(address).is_some_and(|socket| net::bind(socket, &address).is_ok())
     }
 
     fn is_neighbour(&self, address: SocketAddr) -> Result<bool> {
@@ -153,8 +155,9 @@ impl Network for Transport {
 
     fn source_for(&self, destination: SocketAddr) -> Option<SocketAddr> {
         // Connecting a UDP socket consults the routing table, and sends nothing.
-        let socket = UdpSocket::bind(Address::Ip(destination).wildcard().as_ip()?).ok()?;
-        socket.connect(destination).and_then(|()| socket.local_addr()).ok()
+        let socket = udp_socket(destination)?;
+        net::connect(&socket, &destination).ok()?;
+        net::getsockname(&socket).ok()?.try_into().ok()
     }
 
     fn random(&self) -> u64 {
@@ -164,4 +167,10 @@ impl Network for Transport {
     fn now(&self) -> Instant {
         Instant::now()
     }
+}
+
+/// It is made by a system call, since librspreload would turn the C library's into an rsocket.
+fn udp_socket(like: SocketAddr) -> Option<OwnedFd> {
+    let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None).ok()
 }

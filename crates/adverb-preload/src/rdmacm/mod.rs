@@ -29,6 +29,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::io;
 
+pub use address::to_c as address_to_c;
 use adverb_verbs::{Error, Result};
 
 /// # Safety
