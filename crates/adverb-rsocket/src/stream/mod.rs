@@ -144,7 +144,10 @@ impl Stream {
             Phase::Connected(it) => {
                 it.progress();
                 // Programs give up at these, so they wait until all has been read.
-                let end = it.end.filter(|_| !it.has_unread()).map_or(0, |errno| if errno == 0 { POLLHUP } else { POLLERR });
+                let end = it
+                    .end
+                    .filter(|_| !it.has_unread())
+                    .map_or(0, |errno| if errno == 0 { POLLHUP } else { POLLERR });
                 flag(it.can_receive(), POLLIN) | flag(it.can_send(), POLLOUT) | end
             }
             Phase::Failed => POLLIN | POLLOUT | POLLERR,
