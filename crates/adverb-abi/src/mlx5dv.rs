@@ -15,6 +15,8 @@ pub const MLX5DV_CONTEXT_FLAGS_BLUEFLAME: u64 = 1 << 8;
 /// names: `max_dc_rd_atom` and `max_dc_init_rd_atom`.
 pub const MLX5DV_CONTEXT_MASK_MAX_DC_RD_ATOM: u64 = 1 << 14;
 pub const OFFSET_OF_MAX_DC_RD_ATOM: usize = 152;
+/// A type of UAR that is newer too.
+pub const MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED: u32 = 1 << 31;
 
 declare! {
     const MLX5DV_CONTEXT_FLAGS_CQE_V1: u64 = 1 << 0;
@@ -41,6 +43,7 @@ declare! {
     const MLX5DV_OBJ_AH: u64 = 1 << 5;
     const MLX5DV_OBJ_PD: u64 = 1 << 6;
     const MLX5DV_SRQ_MASK_SRQN: u64 = 1 << 0;
+    const MLX5DV_UAR_ALLOC_TYPE_NC: u32 = 1;
 
     struct mlx5dv_context { version: u8, flags: u64, comp_mask: u64, cqe_comp_caps: [u32; 2] }
     struct mlx5dv_clock_info {
@@ -72,6 +75,14 @@ declare! {
         ah: Exposure<ibv_ah, mlx5dv_ah>,
         pd: Exposure<ibv_pd, mlx5dv_pd>,
     }
+
+    struct mlx5dv_devx_umem { umem_id: u32 }
+    struct mlx5dv_devx_umem_in {
+        addr: *mut c_void, size: usize, access: u32, pgsz_bitmap: u64, comp_mask: u64,
+    }
+    struct mlx5dv_devx_uar { reg_addr: u64, base_addr: u64, page_id: u32, mmap_off: u64, comp_mask: u64 }
+    struct mlx5dv_devx_event_channel { fd: i32 }
+    struct mlx5dv_devx_cmd_comp { fd: i32 }
 }
 
 /// The builder's functions for mlx5. Those for keys and copying are null.

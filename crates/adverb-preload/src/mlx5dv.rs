@@ -1,8 +1,7 @@
 //! The entry points of libmlx5.
-//!
-//! DEVX is refused as a device without it refuses, which makes programs do without.
 
 mod dc;
+mod devx;
 
 use std::ffi::c_void;
 use std::{ptr, slice};
@@ -55,11 +54,16 @@ entry! {
             return Err(foreign_device());
         }
         let mlx5dv_context_attr { flags, comp_mask } = attr.copied().unwrap_or_default();
-        if flags & MLX5DV_CONTEXT_FLAGS_DEVX != 0 {
+        let wants_devx = flags & MLX5DV_CONTEXT_FLAGS_DEVX != 0;
+        ensure!(flags & !MLX5DV_CONTEXT_FLAGS_DEVX == 0, "flags cannot be {flags:#x}");
+        ensure!(comp_mask == 0, "comp_mask must be 0");
+        let context = open_device(device)?;
+        if wants_devx && !context.driver::<Mlx5>().is_some_and(DriverContext::has_devx) {
+            // SAFETY: the program never sees it.
+            unsafe { context.free() };
             return Err(Error::unsupported("DEVX"));
         }
-        ensure!(flags == 0 && comp_mask == 0, "flags and comp_mask must be 0");
-        open_device(device)
+        Ok(context)
     }
 
     fn mlx5dv_query_device(context: Handle<Context>, whole: *const mlx5dv_context) -> Errno {

@@ -160,6 +160,11 @@ impl<D: Driver> DriverContext<D> {
         self.generation.check().map(|()| self.cqs.lock())
     }
 
+    /// The channel, for a family's own objects to keep.
+    pub(crate) fn shared_channel(&self) -> Arc<dyn Channel> {
+        self.channel.clone()
+    }
+
     pub(super) fn channel(&self) -> &dyn Channel {
         &*self.channel
     }

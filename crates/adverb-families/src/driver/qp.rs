@@ -119,6 +119,11 @@ impl<D: Driver> DriverQp<D> {
         }
     }
 
+    /// The kernel's handle for it.
+    pub(crate) fn handle(&self) -> u32 {
+        self.object.handle
+    }
+
     /// Runs a command that may take it to another state, while nothing is posted.
     fn change<T>(
         &self,

@@ -9,6 +9,8 @@ use adverb_uverbs::{layouts, methods};
 
 /// In [`OpenContext::flags`]: the program may send commands straight to the firmware.
 pub const DEVX: u32 = 1 << 0;
+/// In [`OpenContext::library_capabilities`]: it allocates its UARs by methods.
+pub const ALLOCATES_UARS: u64 = 1 << 1;
 /// In [`ContextOpened::present`]: the clock can be mapped.
 pub const HAS_CLOCK: u32 = 1 << 0;
 /// The device has a local key that stands for no memory.

@@ -3,10 +3,12 @@
 mod abi;
 mod driver;
 mod layouts;
+mod methods;
 mod model;
 mod rings;
 
 pub use abi::ClockInfo;
+pub use driver::devx::{Delivery, Devx, DevxObject, DevxUar, UarKind, Umem};
 pub use driver::direct::{CqLayout, Features, MAX_WQE, QpLayout, RingLayout, SrqLayout, wqe_size};
 pub use driver::{CqOptions, Mlx5, QpOptions, Scatter};
 pub(crate) use model::Mlx5Hardware;

@@ -24,7 +24,7 @@ use super::machine::Machine;
 use super::regions::Regions;
 use super::targets::Targets;
 use super::watch::Watch;
-use super::{Backend, DeviceMemory, Hardware, ModelDevice, memory};
+use super::{Backend, DeviceMemory, Hardware, ModelDevice, OwnQueues, memory};
 use crate::driver::{Directory, Driver};
 
 /// One open device file of the family `H`.
@@ -61,8 +61,13 @@ impl<H: Hardware> Model<H> {
         let mut memory = DeviceMemory::new(self.file.clone());
         let address = self.device.gid(1, 0)?.map(|entry| entry.gid).unwrap_or_default();
         let nic = self.device.nic().open()?;
-        let backend =
-            Backend { nic: nic.clone(), ports: limits.ports, port: self.device.port(1)?, address };
+        let backend = Backend {
+            nic: nic.clone(),
+            ports: limits.ports,
+            port: self.device.port(1)?,
+            address,
+            is_networked: self.device.is_networked,
+        };
         let mut hardware = H::open(backend, &mut memory, call)?;
         hardware.tick(&*nic);
         let (wake, waker) =
@@ -161,7 +166,7 @@ impl<H: Hardware> Channel for Model<H> {
                     machine.regions.register_dma_buf(&mut machine.hardware, method)
                 })
             }
-            _ => machine.hardware.invoke(&mut machine.memory, invocation),
+            _ => H::invoke(&mut OwnQueues { machine, device: &self.device }, invocation),
         }
     }
 

@@ -8,7 +8,7 @@ use adverb_uverbs::steering::*;
 use adverb_uverbs::{Call, Queue, copy_prefix};
 use adverb_verbs::{
     AddressVector, AhId, CqId, CqSpec, DeviceCapabilities, Error, FlowId, Gid, Lid, Moderation,
-    Operations, PdId, QpAttributes, QpMask, QpSpec, QpState, QpType, RegionId, Result, RssSpec,
+    PdId, QpAttributes, QpMask, QpNumber, QpSpec, QpState, QpType, RegionId, Result, RssSpec,
     SrqSpec, TableId, Token, WindowId, WindowType, XrcdId, XrcdSpec, ensure,
 };
 use slab::Slab;
@@ -17,7 +17,7 @@ use zerocopy::IntoBytes;
 use super::interrupts::QueueEvents;
 use super::machine::{Cq, Machine, Qp, Srq};
 use super::targets::Targets;
-use super::{CqeWriter, Hardware, WqeReader, trace};
+use super::{CqeWriter, Hardware, QpQueues, SrqReader, WqeReader, trace};
 use crate::driver::{Driver, Extras, foreign};
 
 const MODIFIED: abi::QpModified =
@@ -144,17 +144,27 @@ impl<H: Hardware> Commands<'_, H> {
             ignore_overrun,
         };
         let ring = self.0.hardware.create_cq(&mut self.0.memory, &mut spec, call)?;
-        let (nic, capacity) = (self.0.nic.create_cq(&spec)?, ring.capacity());
-        self.0.cqs.insert(Cq {
+        let (capacity, events) = (ring.capacity(), QueueEvents::new(request.token, channel));
+        Ok(abi::CqCreated { handle: self.add_cq(&spec, ring, events)?, capacity })
+    }
+
+    /// The spec's token must be the next handle, which this returns.
+    pub(super) fn add_cq(
+        &mut self,
+        spec: &CqSpec,
+        ring: H::Cq,
+        events: QueueEvents,
+    ) -> Result<u32> {
+        let nic = self.0.nic.create_cq(spec)?;
+        Ok(self.0.cqs.insert(Cq {
             ring,
             nic,
             armed: None,
             armings: 0,
             has_new_cqes: false,
             is_moderated: false,
-            events: QueueEvents::new(request.token, channel),
-        });
-        Ok(abi::CqCreated { handle: handle as u32, capacity })
+            events,
+        }) as u32)
     }
 
     fn resize_cq(
@@ -186,7 +196,7 @@ impl<H: Hardware> Commands<'_, H> {
         Ok(())
     }
 
-    fn destroy_cq(&mut self, handle: u32) -> Result<abi::CqDestroyed> {
+    pub(super) fn destroy_cq(&mut self, handle: u32) -> Result<abi::CqDestroyed> {
         find(&mut self.0.cqs, handle, "CQ")?.nic.destroy()?;
         self.0.watch.remove(Queue::Completion(handle));
         Ok(self.0.event_files.close(&self.0.cqs.remove(handle as usize).events))
@@ -202,10 +212,21 @@ impl<H: Hardware> Commands<'_, H> {
         let handle = self.0.srqs.vacant_key() as u32;
         let mut spec = SrqSpec { token: Token(handle.into()), pd: PdId(pd), max_wr, max_sge, xrc };
         let ring = self.0.hardware.create_srq(&mut self.0.memory, &mut spec, call)?;
-        let nic = self.0.nic.create_srq(&spec)?;
+        self.add_srq(&spec, ring, QueueEvents::new(token, None), call)
+    }
+
+    /// The spec's token must be the next handle.
+    pub(super) fn add_srq(
+        &mut self,
+        spec: &SrqSpec,
+        ring: Box<dyn SrqReader>,
+        events: QueueEvents,
+        call: &mut Call<'_>,
+    ) -> Result<abi::SrqCreated> {
+        let nic = self.0.nic.create_srq(spec)?;
         let number = nic.number().map(|number| number.0);
+        let handle = self.0.srqs.insert(Srq { ring, nic, pd: spec.pd, events }) as u32;
         self.0.hardware.number_srq(handle, number, call);
-        self.0.srqs.insert(Srq { ring, nic, pd: spec.pd, events: QueueEvents::new(token, None) });
         Ok(abi::SrqCreated {
             handle,
             max_wr: spec.max_wr,
@@ -233,7 +254,7 @@ impl<H: Hardware> Commands<'_, H> {
         Ok(answer)
     }
 
-    fn destroy_srq(&mut self, handle: u32) -> Result<u32> {
+    pub(super) fn destroy_srq(&mut self, handle: u32) -> Result<u32> {
         find(&mut self.0.srqs, handle, "SRQ")?.nic.destroy()?;
         self.0.watch.remove(Queue::SharedRecv(handle));
         Ok(self.0.event_files.close(&self.0.srqs.remove(handle as usize).events).async_events)
@@ -271,29 +292,15 @@ impl<H: Hardware> Commands<'_, H> {
         self.create_srq(&abi::CreateSrq { token, pd, max_wr, max_sge, limit }, xrc, call)
     }
 
-    /// What a command asks for, in the software NIC's terms.
-    fn qp_spec(&mut self, request: &abi::CreateQp, kind: QpType, flags: u32) -> Result<QpSpec> {
-        let [block_own_multicast, strip_vlan] =
-            [abi::QP_BLOCKS_OWN_MULTICAST, abi::QP_STRIPS_VLAN].map(|flag| flags & flag != 0);
-        H::Driver::EXTRAS.check(Extras::BLOCKING_OWN_MULTICAST, block_own_multicast)?;
-        let srq = (request.has_srq != 0).then(|| find(&mut self.0.srqs, request.srq, "SRQ"));
-        let srq = srq.transpose()?.map(|srq| srq.nic.id());
+    /// `spec`, with the next handle as its token and with the software NIC's names for `queues`.
+    pub(super) fn place_qp(&mut self, spec: QpSpec, queues: QpQueues) -> Result<QpSpec> {
+        let srq = queues.srq.map(|srq| find(&mut self.0.srqs, srq, "SRQ")).transpose()?;
         Ok(QpSpec {
+            srq: srq.map(|srq| srq.nic.id()),
             token: Token(self.0.qps.vacant_key() as u64),
-            kind,
-            pd: Some(PdId(request.pd)),
-            xrcd: None,
-            send_cq: Some(find(&mut self.0.cqs, request.send_cq, "CQ")?.nic.id()),
-            recv_cq: Some(find(&mut self.0.cqs, request.recv_cq, "CQ")?.nic.id()),
-            srq,
-            capacities: request.capacities.into(),
-            signal_all: request.signal_all != 0,
-            required: Operations::empty(),
-            block_own_multicast,
-            strip_vlan,
-            drop_long_datagrams: H::QUIRKS.failed_receive_flushes,
-            dc_key: Default::default(),
-            max_tso_header: 0,
+            send_cq: Some(find(&mut self.0.cqs, queues.send_cq, "CQ")?.nic.id()),
+            recv_cq: Some(find(&mut self.0.cqs, queues.recv_cq, "CQ")?.nic.id()),
+            ..spec
         })
     }
 
@@ -326,42 +333,63 @@ impl<H: Hardware> Commands<'_, H> {
         flags: u32,
         call: &mut Call<'_>,
     ) -> Result<abi::QpCreated> {
-        let (handle, mut spec) = (self.0.qps.vacant_key(), self.qp_spec(request, kind, flags)?);
+        let [block_own_multicast, strip_vlan] =
+            [abi::QP_BLOCKS_OWN_MULTICAST, abi::QP_STRIPS_VLAN].map(|flag| flags & flag != 0);
+        H::Driver::EXTRAS.check(Extras::BLOCKING_OWN_MULTICAST, block_own_multicast)?;
+        let abi::CreateQp { token, pd, send_cq, recv_cq, srq, has_srq, .. } = *request;
+        let queues = QpQueues { send_cq, recv_cq, srq: (has_srq != 0).then_some(srq) };
+        let asked = QpSpec {
+            pd: Some(PdId(pd)),
+            capacities: request.capacities.into(),
+            signal_all: request.signal_all != 0,
+            block_own_multicast,
+            strip_vlan,
+            drop_long_datagrams: H::QUIRKS.failed_receive_flushes,
+            ..QpSpec::new(kind)
+        };
+        let mut spec = self.place_qp(asked, queues)?;
         self.0.hardware.plan_qp(&mut spec, call)?;
+        let (handle, QpNumber(number)) =
+            self.insert_qp(spec, queues, QueueEvents::new(token, None), |machine, number| {
+                machine.hardware.create_qp(&mut machine.memory, &spec, number, call)
+            })?;
+        // Its driver learns a DCT's number only in RTR.
+        let number = if kind == QpType::Dct { 0 } else { number };
+        Ok(abi::QpCreated { handle, number, capacities: spec.capacities.into(), reserved: 0 })
+    }
+
+    /// Creates a queue pair whose spec has been [placed](Self::place_qp), and has its `rings` made.
+    pub(super) fn insert_qp(
+        &mut self,
+        spec: QpSpec,
+        queues: QpQueues,
+        events: QueueEvents,
+        rings: impl FnOnce(&mut Machine<H>, QpNumber) -> Result<H::Qp>,
+    ) -> Result<(u32, QpNumber)> {
         let nic =
             self.0.nic.create_qp(&QpSpec { capacities: self.0.hardware.backing(&spec), ..spec })?;
         let number = nic.number();
-        let mut rings = self
-            .0
-            .hardware
-            .create_qp(&mut self.0.memory, &spec, number, call)
-            .inspect_err(|_| drop(nic.destroy()))?;
-        let (send_cq, recv_cq) = (request.send_cq as usize, request.recv_cq as usize);
-        if let Some(nic) = nic.seam() {
-            let recv_pd =
-                spec.srq.map_or(PdId(request.pd), |_| self.0.srqs[request.srq as usize].pd);
+        let mut rings = rings(self.0, number).inspect_err(|_| drop(nic.destroy()))?;
+        let (send_cq, recv_cq) = (queues.send_cq as usize, queues.recv_cq as usize);
+        let recv_pd = queues.srq.map(|srq| self.0.srqs[srq as usize].pd).or(spec.pd);
+        if let Some((nic, recv_pd)) = nic.seam().zip(recv_pd) {
             let cqs = [send_cq, recv_cq].map(|cq| &self.0.cqs[cq].ring);
             self.0.hardware.attach_qp(&mut rings, nic, recv_pd, cqs);
         }
-        self.0.numbers.insert(number, handle);
-        self.0.qps.insert(Qp {
-            state: QpState::Reset,
+        let (state, failures, groups) = (QpState::Reset, VecDeque::new(), Vec::new());
+        let handle = self.0.qps.insert(Qp {
+            state,
             rings,
             nic,
-            failures: VecDeque::new(),
-            groups: Vec::new(),
+            failures,
+            groups,
             spec,
             send_cq,
             recv_cq,
-            events: QueueEvents::new(request.token, None),
+            events,
         });
-        Ok(abi::QpCreated {
-            handle: handle as u32,
-            // Its driver learns a DCT's number only in RTR.
-            number: if kind == QpType::Dct { 0 } else { number.0 },
-            capacities: spec.capacities.into(),
-            reserved: 0,
-        })
+        self.0.numbers.insert(number, handle);
+        Ok((handle as u32, number))
     }
 
     fn query_qp(&mut self, request: &abi::QueryQp) -> Result<abi::Qp> {
@@ -415,7 +443,6 @@ impl<H: Hardware> Commands<'_, H> {
     ) -> Result<()> {
         let is_paced = mask.contains(QpMask::RATE_LIMIT);
         H::Driver::EXTRAS.check(Extras::RATE_LIMITS, is_paced)?;
-        self.settle_shared(handle);
         let qp = find(&mut self.0.qps, handle, "QP")?;
         self.0.hardware.check_change(qp.spec.kind, qp.state, call)?;
         let from = qp.nic.query()?.state;
@@ -423,7 +450,20 @@ impl<H: Hardware> Commands<'_, H> {
         if mask.contains(QpMask::STATE) {
             qp.rings.plan_move(from, attributes.state)?;
         }
-        // The model keeps a rate limit itself.
+        self.apply_change(handle, attributes, mask, is_paced, call)
+    }
+
+    /// Makes a change that the kernel has passed. The model keeps a rate limit itself.
+    pub(super) fn apply_change(
+        &mut self,
+        handle: u32,
+        attributes: QpAttributes,
+        mask: QpMask,
+        is_paced: bool,
+        call: &mut Call<'_>,
+    ) -> Result<()> {
+        self.settle_shared(handle);
+        let qp = find(&mut self.0.qps, handle, "QP")?;
         if !(is_paced && mask.is_empty()) {
             qp.nic.modify(&QpAttributes { rate_limit: 0, ..attributes }, mask)?;
         }
@@ -470,7 +510,7 @@ impl<H: Hardware> Commands<'_, H> {
         find(&mut self.0.qps, handle, "QP")
     }
 
-    fn destroy_qp(&mut self, handle: u32) -> Result<u32> {
+    pub(super) fn destroy_qp(&mut self, handle: u32) -> Result<u32> {
         if Targets::owns(handle) {
             return self.0.targets.destroy(handle, &mut self.0.event_files);
         }

@@ -37,6 +37,7 @@ pub trait Modelled: Device {
 pub struct ModelDevice<H> {
     identity: Identity,
     nic: Arc<dyn Device>,
+    pub(super) is_networked: bool,
     family: PhantomData<fn() -> H>,
 }
 
@@ -45,10 +46,13 @@ impl<H: Hardware> ModelDevice<H> {
     pub fn new(config: Config) -> Self {
         let Nameplate { prefix, transport, .. } = H::NAMEPLATE;
         let name = config.name.clone().or_else(|| Some(format!("{prefix}{}", config.index)));
-        let nic = Arc::new(SoftDevice::new(H::configure(Config { name, ..config })));
+        let config = H::configure(Config { name, ..config });
+        let is_networked = config.net.is_some();
+        let nic = Arc::new(SoftDevice::new(config));
         Self {
             identity: Identity { transport, ..nic.identity().clone() },
             nic,
+            is_networked,
             family: PhantomData,
         }
     }

@@ -12,10 +12,12 @@ use adverb_sys::worker::{Worker, checkpoint};
 use adverb_uverbs::{Layout, abi, readiness};
 use adverb_verbs::provider::{CompletionChannel, Context};
 use adverb_verbs::seam::ChannelCounter;
-use adverb_verbs::{AsyncEvent, Error, Result, Token, ensure};
+use adverb_verbs::{AsyncEvent, Error, Result, Subject, Token, ensure};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+use super::OwnEvent;
 
 /// How often records that found a file descriptor full are tried again.
 pub(super) const RETRY: Duration = Duration::from_millis(1);
@@ -27,6 +29,8 @@ pub(super) struct EventFiles {
     channels: HashMap<RawFd, Pipe<u64>>,
     /// A channel whose next event goes straight to the thread that is at work, and that event.
     pub(super) claim: Option<(RawFd, Option<u64>)>,
+    /// The events that the family has yet to [raise](super::Hardware::raise) itself.
+    pub(super) own: Vec<OwnEvent>,
     waker: Arc<Waker>,
 }
 
@@ -34,13 +38,19 @@ pub(super) struct EventFiles {
 pub(super) struct QueueEvents {
     pub(super) token: Token,
     pub(super) channel: Option<RawFd>,
+    /// It has one if it is the family's [own](super::OwnQueues).
+    owner: Option<u32>,
     completions: u32,
     asynchronous: u32,
 }
 
 impl QueueEvents {
     pub(super) fn new(token: u64, channel: Option<RawFd>) -> Self {
-        Self { token: Token(token), channel, completions: 0, asynchronous: 0 }
+        Self { token: Token(token), channel, owner: None, completions: 0, asynchronous: 0 }
+    }
+
+    pub(super) fn owned(owner: u32) -> Self {
+        Self { owner: Some(owner), ..Self::new(0, None) }
     }
 }
 
@@ -48,7 +58,10 @@ impl EventFiles {
     /// Returns the driver's end of the asynchronous events too.
     pub(super) fn new(waker: Arc<Waker>) -> Result<(Self, OwnedFd)> {
         let (asynchronous, reader) = Pipe::new()?;
-        Ok((Self { asynchronous, channels: HashMap::new(), claim: None, waker }, reader))
+        Ok((
+            Self { asynchronous, channels: HashMap::new(), claim: None, own: Vec::new(), waker },
+            reader,
+        ))
     }
 
     pub(super) fn create_channel(&mut self) -> Result<OwnedFd> {
@@ -74,6 +87,10 @@ impl EventFiles {
     }
 
     pub(super) fn raise_completion(&mut self, events: &mut QueueEvents) {
+        if let Some(owner) = events.owner {
+            self.own.push(OwnEvent::Completion(owner));
+            return self.waker.ring();
+        }
         if let Some(pipe) = events.channel.and_then(|channel| self.channels.get_mut(&channel)) {
             events.completions = events.completions.wrapping_add(1);
             match &mut self.claim {
@@ -87,15 +104,20 @@ impl EventFiles {
     }
 
     pub(super) fn raise(&mut self, event: AsyncEvent, events: Option<&mut QueueEvents>) {
-        if let Some(events) = events {
-            events.asynchronous = events.asynchronous.wrapping_add(1);
+        match (events, event.subject) {
+            (Some(&mut QueueEvents { owner: Some(owner), .. }), _) => {
+                return self.own.push(OwnEvent::Queue(owner, event.kind));
+            }
+            (Some(events), _) => events.asynchronous = events.asynchronous.wrapping_add(1),
+            (None, Subject::Port(port)) => self.own.push(OwnEvent::Port(port, event.kind)),
+            (None, _) => {}
         }
         self.asynchronous.push(event.into());
     }
 
     /// Takes back a queue's unread events, and counts those that were read.
     pub(super) fn close(&mut self, events: &QueueEvents) -> abi::CqDestroyed {
-        let QueueEvents { token, channel, mut completions, mut asynchronous } = *events;
+        let QueueEvents { token, channel, mut completions, mut asynchronous, .. } = *events;
         if let Some(pipe) = channel.and_then(|channel| self.channels.get_mut(&channel)) {
             completions = completions.wrapping_sub(pipe.withdraw(|&record| record == token.0));
         }
@@ -176,7 +198,7 @@ pub(super) fn start(
 }
 
 /// A socket whose every packet is one record.
-pub(super) struct Pipe<T> {
+pub(crate) struct Pipe<T> {
     writer: Arc<KeptFd>,
     /// The driver's file descriptor, which it keeps open while any queue can raise events on it.
     reader: RawFd,
@@ -188,7 +210,7 @@ pub(super) struct Pipe<T> {
 
 impl<T: Layout> Pipe<T> {
     /// Returns the driver's end too.
-    pub(super) fn new() -> Result<(Self, OwnedFd)> {
+    pub(crate) fn new() -> Result<(Self, OwnedFd)> {
         let (reader, writer) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
                 .map_err(|error| Error::system("creating an event descriptor", error))?;
@@ -197,25 +219,30 @@ impl<T: Layout> Pipe<T> {
     }
 
     /// Queues a record, and returns whether all have reached the socket.
-    pub(super) fn push(&mut self, record: T) -> bool {
+    pub(crate) fn push(&mut self, record: T) -> bool {
         self.overflow.push_back(record);
         self.flush()
     }
 
     /// Returns whether every record has now reached the socket.
-    pub(super) fn flush(&mut self) -> bool {
-        // Any other failure means that nobody is left to read.
+    pub(crate) fn flush(&mut self) -> bool {
         while let Some(record) = self.overflow.front()
-            && net::send(&self.writer, record.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
-                != Err(Errno::AGAIN)
+            && self.offer(record.as_bytes())
         {
             self.overflow.pop_front();
         }
         self.overflow.is_empty()
     }
 
+    /// Sends a record of any length if the socket has room, and returns whether it had.
+    pub(crate) fn offer(&self, record: &[u8]) -> bool {
+        // Any other failure means that nobody is left to read.
+        net::send(&self.writer, record, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+            != Err(Errno::AGAIN)
+    }
+
     /// Takes back the unread records that `matches`, and returns how many.
-    pub(super) fn withdraw(&mut self, matches: impl Fn(&T) -> bool) -> u32 {
+    pub(crate) fn withdraw(&mut self, matches: impl Fn(&T) -> bool) -> u32 {
         // SAFETY: it is read only if it is still the driver's end.
         let reader = unsafe { BorrowedFd::borrow_raw(self.reader) };
         if self.is_abandoned() || inode(reader) != self.inode {
@@ -234,7 +261,7 @@ impl<T: Layout> Pipe<T> {
     }
 
     /// Whether the driver has closed its end, which no command reports.
-    pub(super) fn is_abandoned(&self) -> bool {
+    pub(crate) fn is_abandoned(&self) -> bool {
         is_abandoned(&self.writer)
     }
 }

@@ -153,7 +153,8 @@ impl<H: Hardware> Machine<H> {
         }
         self.process_armed();
         let delay = self.process_watched();
-        let retry = (!self.event_files.flush()).then_some(RETRY);
+        let has_raised = self.hardware.raise(self.event_files.own.drain(..));
+        let retry = (!(self.event_files.flush() && has_raised)).then_some(RETRY);
         delay.into_iter().chain(retry).min().map_or(Next::Sleep, Next::Return)
     }
 

@@ -11,6 +11,7 @@ mod gids;
 mod interrupts;
 mod machine;
 mod memory;
+mod own;
 mod parts;
 mod regions;
 mod targets;
@@ -32,7 +33,9 @@ use adverb_verbs::{
     RecvRequest, Region, RegionId, RegionSpec, Result, SrqSpec, Status, Transport,
 };
 pub use device::{ModelDevice, Modelled};
+pub(crate) use interrupts::Pipe;
 pub use memory::{Block, DeviceMemory};
+pub use own::{OwnEvent, OwnQp, OwnQueues, QpQueues};
 pub use parts::trace;
 pub(crate) use parts::{AhNumbers, Fetched, inline_sge};
 pub use regions::bind;
@@ -114,6 +117,8 @@ pub struct Backend {
     pub port: PortAttributes,
     /// That port's first GID.
     pub address: Gid,
+    /// Whether it reaches other hosts.
+    pub is_networked: bool,
 }
 
 /// A NIC together with its kernel driver, as one context sees them.
@@ -172,8 +177,14 @@ pub trait Hardware: Sized + Send + 'static {
     fn describe(device: &abi::DeviceEx, call: &mut Call<'_>) {}
 
     /// Answers a method of the driver's own.
-    fn invoke(&mut self, memory: &mut DeviceMemory, invocation: &mut Invocation<'_>) -> Result<()> {
+    fn invoke(context: &mut OwnQueues<'_, Self>, invocation: &mut Invocation<'_>) -> Result<()> {
         Err(method::unknown())
+    }
+
+    /// Passes on these `events` of its [own queues](OwnQueues) and of the ports, and returns whether
+    /// every one so far has reached the program.
+    fn raise(&mut self, events: impl Iterator<Item = OwnEvent>) -> bool {
+        true
     }
 
     /// Empties a register that queues share. Its value goes to the `note_doorbell` of the one

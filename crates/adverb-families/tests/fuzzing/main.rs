@@ -3,6 +3,7 @@
 //! `FUZZ_SEEDS` says how many seeds each test tries on each family.
 
 mod commands;
+mod devx;
 mod program;
 mod tap;
 mod wqes;

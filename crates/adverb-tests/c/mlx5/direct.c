@@ -377,7 +377,7 @@ CASE(receives_that_complete_together_are_compressed) {
     CHECK(longest > 8);
 }
 
-CASE(compression_is_accepted_and_devx_and_dc_are_refused) {
+CASE(compression_is_accepted) {
     struct end *e = opened();
     struct mlx5dv_context offered = {.comp_mask = MLX5DV_CONTEXT_MASK_CQE_COMPRESION};
     OK(mlx5dv_query_device(e->context, &offered));
@@ -393,7 +393,4 @@ CASE(compression_is_accepted_and_devx_and_dc_are_refused) {
     struct ibv_device *device = e->context->device;
     CHECK(mlx5dv_is_supported(device));
     MADE(mlx5dv_open_device(device, &(struct mlx5dv_context_attr){0}));
-    REFUSED(mlx5dv_open_device(device,
-                               &(struct mlx5dv_context_attr){.flags = MLX5DV_CONTEXT_FLAGS_DEVX}),
-            EOPNOTSUPP);
 }

@@ -108,7 +108,7 @@ fn rping_validates_its_data() {
 
 /// UCX writes descriptors and reads entries itself.
 #[test]
-fn ucx_runs_its_own_transports_without_devx() {
+fn ucx_runs_its_own_transports() {
     for (options, link, transports, test) in [
         (RUST, "ib", "rc_mlx5", "am_lat -d mlx5_0:1 -x rc_mlx5"),
         (RUST, "ib", "ud_mlx5", "am_lat -d mlx5_0:1 -x ud_mlx5"),

@@ -4,6 +4,7 @@
 
 pub mod bnxt_re;
 mod dc;
+mod devx;
 mod efa;
 mod irdma;
 mod mlx5;

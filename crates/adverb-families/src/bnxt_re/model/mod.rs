@@ -20,7 +20,8 @@ use super::geometry::{self, Format, STATIC_PAYLOAD, STATIC_SLOTS, SendGeometry, 
 use super::layouts::{Cqe, DbValue, HEAD_SLOTS, MAX_PAYLOAD_SLOTS, SLOT};
 use super::{BnxtRe, DRIVER_ABI, FAMILY, VENDOR, abi};
 use crate::model::{
-    AhNumbers, Backend, Block, DeviceMemory, DoorbellTarget, Hardware, Nameplate, Quirks, SrqReader,
+    AhNumbers, Backend, Block, DeviceMemory, DoorbellTarget, Hardware, Nameplate, OwnQueues,
+    Quirks, SrqReader,
 };
 
 const CHIP: u16 = 0x1750;
@@ -142,8 +143,9 @@ impl Hardware for BnxtReHardware {
         })
     }
 
-    fn invoke(&mut self, memory: &mut DeviceMemory, invocation: &mut Invocation<'_>) -> Result<()> {
-        self.pages.invoke(memory, invocation)
+    fn invoke(context: &mut OwnQueues<'_, Self>, invocation: &mut Invocation<'_>) -> Result<()> {
+        let (hardware, memory) = context.with_memory();
+        hardware.pages.invoke(memory, invocation)
     }
 
     #[inline]

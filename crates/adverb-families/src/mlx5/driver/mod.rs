@@ -4,6 +4,7 @@ mod clock;
 mod completions;
 mod dc;
 mod device_memory;
+pub mod devx;
 pub mod direct;
 mod doorbell;
 mod frames;
@@ -53,6 +54,8 @@ pub struct Mlx5 {
     limits: abi::ContextOpened,
     described: abi::DeviceDescribed,
     uar: Uar,
+    has_devx: bool,
+    devx_uars: devx::Uars,
     clock: Clock,
     paths: Paths,
     keys: Arc<Keys>,
@@ -181,14 +184,21 @@ impl Driver for Mlx5 {
             max_cqe_version: 1,
             ..Default::default()
         };
-        let (created, limits): (_, abi::ContextOpened) =
-            channel.call_with(&uverbs::GetContext {}, &request)?;
+        let open = |flags| {
+            channel.call_with(&uverbs::GetContext {}, &abi::OpenContext { flags, ..request })
+        };
+        // As with rdma-core, every context has DEVX if the kernel allows that.
+        let with_devx = open(abi::DEVX);
+        let has_devx = with_devx.is_ok();
+        let (created, limits): (_, abi::ContextOpened) = with_devx.or_else(|_| open(0))?;
         let (device, described) = channel.call_with(&uverbs::QueryDeviceEx::default(), &())?;
         let mut attributes = attributes(&device, &described);
         attributes.raw_packets.take_if(|_| !frames::suits(&limits));
         let null_key = (limits.present & abi::HAS_NULL_KEY != 0).then_some(Key(limits.null_key));
         let driver = Self {
             uar: Uar::map(channel, &limits)?,
+            has_devx,
+            devx_uars: devx::Uars::default(),
             clock: Clock::map(channel, &limits)?,
             paths: Paths::new(channel, attributes.ports)?,
             keys: Arc::new(Keys::with_null(null_key)),

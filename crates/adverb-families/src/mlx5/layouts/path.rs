@@ -60,7 +60,7 @@ impl Path {
     pub fn encode(path: &AddressVector, mac: Option<[u8; 6]>) -> Self {
         let route = path.global.unwrap_or_default();
         let flow = route.flow_label & FLOW_LABEL;
-        let rate = RATES.get(usize::from(path.static_rate)).copied().unwrap_or(0);
+        let rate = rate_code(path.static_rate);
         // Ethernet has eight priorities, and always a route.
         let (level, path_bits, lid, has_route) = match mac {
             Some(_) => ((path.service_level & 7) << 1, 0, udp_port(flow), false),
@@ -97,16 +97,26 @@ impl Path {
             hop_limit: global.hop_limit,
             traffic_class: global.traffic_class,
         };
-        let rate = RATES.iter().position(|&code| code == local.rate_level >> 4);
         AddressVector {
             port: 1,
             lid: Lid(if is_ethernet { 0 } else { local.lid.get() }),
             global: (is_ethernet || word & HAS_ROUTE != 0).then_some(route),
             service_level: (local.rate_level & 0xf) >> u8::from(is_ethernet),
             source_path_bits: local.path_bits & 0x7f,
-            static_rate: rate.unwrap_or(0) as u8,
+            static_rate: static_rate(local.rate_level >> 4),
         }
     }
+}
+
+/// The device's code for a static rate of the ABI.
+pub fn rate_code(static_rate: u8) -> u8 {
+    RATES.get(usize::from(static_rate)).copied().unwrap_or(0)
+}
+
+/// The static rate that a code stands for.
+#[inline]
+pub fn static_rate(code: u8) -> u8 {
+    RATES.iter().position(|&known| known == code).unwrap_or(0) as u8
 }
 
 /// Folds a flow label into a port, as Linux does. Each path that has none gets a random port, so

@@ -14,6 +14,8 @@ pub const MAX_CQ_RING: u32 = 1 << 22;
 pub const MAX_SEND_WQE: u32 = 1024;
 /// The bytes in the longest receive WQE: `max_wqe_sz_rq`.
 pub const MAX_RECV_WQE: u32 = 512;
+/// The bytes in both halves of a send doorbell: `log_bf_reg_size`.
+pub const REGISTER_SIZE: u32 = 512;
 /// The most SGEs in a read, whose WQE may have only 512 bytes.
 pub const MAX_READ_SGES: u32 = 30;
 /// The most reads and atomics in flight each way: `log_max_ra_req_qp` and `log_max_ra_res_qp`.
@@ -64,6 +66,7 @@ pub struct Chip {
     /// Whether a frame's Ethernet header must lie in its WQE.
     pub needs_inline_header: bool,
     pub has_null_key: bool,
+    pub has_devx: bool,
     pub compresses_cqes: bool,
     /// Whether a WQE may hold a frame in each data segment.
     pub packs_frames: bool,
@@ -81,6 +84,7 @@ const CONNECTX_6: Chip = Chip {
     has_atomics: true,
     needs_inline_header: false,
     has_null_key: true,
+    has_devx: true,
     compresses_cqes: true,
     packs_frames: true,
     device_memory: 128 << 10,
@@ -114,6 +118,7 @@ const CONNECT_IB: Chip = Chip {
     cqe_version: 0,
     has_ethernet: false,
     has_atomics: false,
+    has_devx: false,
     compresses_cqes: false,
     on_demand: OnDemandPaging {
         implicit: false,

@@ -4,6 +4,7 @@ mod chip;
 mod completions;
 mod compression;
 mod device_memory;
+mod devx;
 mod frames;
 mod kernel;
 mod null;
@@ -13,6 +14,7 @@ mod receives;
 mod scatter;
 mod scratch;
 mod sends;
+mod uars;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -29,15 +31,20 @@ use adverb_verbs::{
 use chip::Chip;
 use completions::CompletionRing;
 use device_memory::OnDevice;
+use devx::Devx;
 use null::NullRegion;
 use pages::Pages;
 use pair::WorkRings;
 use receives::{SharedRing, SharedView};
 use scatter::PlainRegions;
+use uars::Uars;
 
 use super::layouts::BLOCK_SEGMENTS;
+use super::methods::{AllocUar, FreeUar};
 use super::{DRIVER_ABI, Mlx5, VENDOR, VENDOR_ID, abi};
-use crate::model::{Backend, CqeWriter, DeviceMemory, Hardware, Nameplate, Quirks, SrqReader};
+use crate::model::{
+    Backend, CqeWriter, DeviceMemory, Hardware, Nameplate, OwnEvent, OwnQueues, Quirks, SrqReader,
+};
 
 /// Basic SRQs are numbered from here, above every queue pair and XRC SRQ.
 const FIRST_SRQ: u32 = 0xf8_0000;
@@ -48,11 +55,28 @@ pub struct Mlx5Hardware {
     context: kernel::context::Context,
     pages: Pages,
     on_device: OnDevice,
+    uars: Uars,
+    devx: Devx,
     nic: Arc<dyn Context>,
     is_ethernet: bool,
+    /// The software NIC has DC only on one host.
+    has_dc: bool,
     regions: PlainRegions,
     /// By their tokens. One stays until its token is used again.
     srqs: HashMap<u32, SharedView>,
+}
+
+/// The firmware's numbers for objects, by the model's handles.
+fn pd_number(pd: PdId) -> u32 {
+    pd.0 + 1
+}
+
+fn cq_number(handle: u32) -> u32 {
+    handle + 1
+}
+
+fn srq_number(handle: u32) -> u32 {
+    FIRST_SRQ + handle
 }
 
 impl Hardware for Mlx5Hardware {
@@ -103,7 +127,10 @@ impl Hardware for Mlx5Hardware {
             context: kernel::context::Context::open(&chip, &backend, call)?,
             on_device: OnDevice::new(pages.device_memory.clone(), chip.device_memory),
             pages,
+            uars: Uars::default(),
+            devx: Devx::default(),
             is_ethernet,
+            has_dc: !backend.is_networked,
             nic: backend.nic,
             regions: PlainRegions::default(),
             srqs: HashMap::new(),
@@ -118,20 +145,29 @@ impl Hardware for Mlx5Hardware {
         self.pages.tick(nic);
     }
 
-    fn add_pd(&mut self, pd: PdId, call: &mut Call<'_>) {
-        call.answer_driver(&abi::PdAllocated { number: pd.0 + 1 });
-    }
-
-    fn invoke(&mut self, _: &mut DeviceMemory, invocation: &mut Invocation<'_>) -> Result<()> {
+    fn invoke(context: &mut OwnQueues<'_, Self>, invocation: &mut Invocation<'_>) -> Result<()> {
+        let (Self { chip, uars, on_device, .. }, memory) = context.with_memory();
         match invocation.numbers() {
+            AllocUar::NUMBERS => invocation.answer(|method| uars.alloc(chip, memory, method)),
+            FreeUar::NUMBERS => invocation.answer(|method: &mut FreeUar| uars.free(method.handle)),
             abi::AllocDeviceMemory::NUMBERS => {
-                invocation.answer(|method| self.on_device.allocate(method))
+                invocation.answer(|method| on_device.allocate(method))
             }
             FreeDeviceMemory::NUMBERS => invocation.answer(|method: &mut FreeDeviceMemory| {
-                self.on_device.free(DeviceMemoryId(method.handle))
+                on_device.free(DeviceMemoryId(method.handle))
             }),
+            _ if chip.has_devx => devx::invoke(context, invocation),
             _ => Err(method::unknown()),
         }
+    }
+
+    fn raise(&mut self, events: impl Iterator<Item = OwnEvent>) -> bool {
+        events.for_each(|event| self.devx.raise(event));
+        self.devx.flush()
+    }
+
+    fn add_pd(&mut self, pd: PdId, call: &mut Call<'_>) {
+        call.answer_driver(&abi::PdAllocated { number: pd_number(pd) });
     }
 
     fn check_region(&self, spec: &RegionSpec) -> Result<()> {
@@ -172,7 +208,7 @@ impl Hardware for Mlx5Hardware {
         call: &mut Call<'_>,
     ) -> Result<CompletionRing> {
         let ring = kernel::cq::create(&self.chip, spec, call)?;
-        call.answer_driver(&abi::Numbered { number: spec.token.0 as u32 + 1, reserved: 0 });
+        call.answer_driver(&abi::Numbered { number: cq_number(spec.token.0 as u32), reserved: 0 });
         // The device stamps every CQE, so a stock driver does not ask it to.
         (spec.capacity, spec.timestamps) = (ring.capacity(), true);
         Ok(ring)
@@ -193,7 +229,7 @@ impl Hardware for Mlx5Hardware {
     }
 
     fn number_srq(&mut self, token: u32, number: Option<u32>, call: &mut Call<'_>) {
-        let number = number.unwrap_or(FIRST_SRQ + token);
+        let number = number.unwrap_or(srq_number(token));
         self.srqs.entry(token).and_modify(|view| view.number = number);
         call.answer_driver(&abi::Numbered { number, reserved: 0 });
     }

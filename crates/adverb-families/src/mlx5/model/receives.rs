@@ -103,6 +103,8 @@ pub(super) struct SharedRing {
     reader: Reader,
     head: u16,
     token: u32,
+    /// Whether they are taken in order instead, whatever each names.
+    pub(super) is_cyclic: bool,
 }
 
 /// What a shared queue's CQEs need of it.
@@ -119,15 +121,15 @@ impl SharedRing {
         token: u32,
     ) -> Result<(Self, SharedView)> {
         let reader = Reader::new(ring, Count::new(&record, record::RECEIVES)?, null);
-        Ok((Self { reader, head: 0, token }, SharedView { number: 0, index }))
+        Ok((Self { reader, head: 0, token, is_cyclic: false }, SharedView { number: 0, index }))
     }
 }
 
 impl SrqReader for SharedRing {
     #[inline]
     fn next_recv(&mut self) -> Option<Result<RecvRequest<'_>, Malformed>> {
-        self.reader.claim()?;
-        let (ring, index) = (&self.reader.ring, self.head);
+        let count = self.reader.claim()?;
+        let (ring, index) = (&self.reader.ring, if self.is_cyclic { count } else { self.head });
         let RecvHeader { next, .. } = ring.wqe(index.into()).take();
         self.head = next.get() & (ring.shape.entries - 1) as u16;
         self.reader.read(index);

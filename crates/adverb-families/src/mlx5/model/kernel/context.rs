@@ -23,6 +23,8 @@ pub type Lease = Arc<()>;
 /// What Linux keeps for a context.
 pub struct Context {
     pub cqe_version: u8,
+    /// Whether it was opened for DEVX.
+    pub has_devx: bool,
     /// The send doorbells. The first takes no whole WQEs, and those from `first_own` on are never
     /// shared.
     registers: Vec<Lease>,
@@ -30,19 +32,24 @@ pub struct Context {
 }
 
 impl Context {
-    /// `mlx5_ib_alloc_ucontext`. As before Linux 5.7, it allocates doorbells even for a library that
-    /// could do that by methods.
+    /// `mlx5_ib_alloc_ucontext`. It allocates no doorbells for a library that does so by methods.
     pub fn open(chip: &Chip, backend: &Backend, call: &mut Call<'_>) -> Result<Self> {
         let request: abi::OpenContext = super::request(call, 16)?;
         if request.flags & !abi::DEVX != 0 || request.comp_mask != 0 || request.reserved != [0; 7] {
             return Err(Error::unsupported("these flags of a context"));
         }
-        if request.flags & abi::DEVX != 0 {
-            return Err(Error::unsupported("DEVX"));
+        let has_devx = request.flags & abi::DEVX != 0;
+        // `mlx5_ib_devx_create`. Drivers always ask, and then do without.
+        if has_devx && !chip.has_devx {
+            return Err(Error::invalid("the device has no DEVX").routine());
         }
-        let (all, own) = (count_registers(&request)?, request.own_registers);
+        let (all, own) = match request.library_capabilities & abi::ALLOCATES_UARS {
+            0 => (count_registers(&request)?, request.own_registers),
+            _ => (0, 0),
+        };
         let context = Self {
             cqe_version: request.max_cqe_version.min(chip.cqe_version),
+            has_devx,
             registers: (0..all).map(|_| Lease::default()).collect(),
             first_own: (all - own) as usize,
         };
@@ -57,7 +64,7 @@ impl Context {
         let has_clock = page_size() <= 4096;
         abi::ContextOpened {
             max_qp: 1 << u16::BITS,
-            register_size: if chip.has_blue_flame { 512 } else { 0 },
+            register_size: if chip.has_blue_flame { chip::REGISTER_SIZE } else { 0 },
             registers: self.registers.len() as u32,
             cache_line: 64,
             send_size: chip::MAX_SEND_WQE as u16,
@@ -78,7 +85,7 @@ impl Context {
             clock_info_versions: 1,
             page_shift: page_size().ilog2(),
             doorbell_pages_per_page: 1,
-            dynamic_registers: DYNAMIC_REGISTERS,
+            dynamic_registers: self.dynamic_registers(),
             null_key: if chip.has_null_key { null::KEY.0 } else { 0 },
             ..Default::default()
         }
@@ -99,16 +106,23 @@ impl Context {
         request: &abi::CreateQp,
     ) -> Result<(RegisterIndex, Option<Lease>)> {
         match request.flags & (abi::NAMES_REGISTER | abi::NAMES_UAR) {
-            0 => {
+            0 if !self.registers.is_empty() => {
                 // `adjust_bfregn`: of the four doorbells in a page, the first two are in use.
                 let place = self.choose_register();
                 let index = RegisterIndex((place / 2 * 4 + place % 2) as u32);
                 Ok((index, Some(self.registers[place].clone())))
             }
-            abi::NAMES_REGISTER if request.register < DYNAMIC_REGISTERS => Ok((NO_REGISTER, None)),
+            abi::NAMES_REGISTER if request.register < self.dynamic_registers() => {
+                Ok((NO_REGISTER, None))
+            }
             abi::NAMES_UAR => Ok((NO_REGISTER, None)),
             _ => Err(Error::invalid("the QP names a doorbell that the context lacks")),
         }
+    }
+
+    /// Those that a library may map later, unless it allocates UARs by methods.
+    fn dynamic_registers(&self) -> u32 {
+        if self.registers.is_empty() { 0 } else { DYNAMIC_REGISTERS }
     }
 
     /// `alloc_bfreg`: a free one of those that are never shared, or else the least used of the others.
