@@ -11,13 +11,17 @@ pub struct Family(pub &'static str);
 impl Family {
     /// Refuses a `value` of the field called `name` that is above its `limit`.
     pub fn at_most(self, name: &str, value: u32, limit: u32) -> Result<()> {
-        ensure!(value <= limit, "{name} is {value}, but {} allows {limit}", self.0);
-        Ok(())
+        if value <= limit {
+            return Ok(());
+        }
+        let error = Error::invalid(format!("{name} is {value}, but {} allows {limit}", self.0));
+        // No query reports this limit, so programs such as libfabric search for it.
+        Err(if name == "max_inline_data" { error.routine() } else { error })
     }
 
-    /// The refusal of something that the family does not have.
+    /// The refusal of something that the family does not have. Programs probe for such things.
     pub fn lacks(self, feature: impl Display) -> Error {
-        Error::new(libc::EOPNOTSUPP, format!("{} has no {feature}", self.0))
+        Error::new(libc::EOPNOTSUPP, format!("{} has no {feature}", self.0)).routine()
     }
 
     /// Checks the size that is asked of a completion queue.
@@ -32,7 +36,8 @@ impl Family {
             return Ok(());
         }
         let offered = Vec::from_iter(offered.iter().map(QpType::to_string)).join(" and ");
-        Err(Error::new(libc::EOPNOTSUPP, format!("{} has {offered} QPs, but no {kind}", self.0)))
+        let reason = format!("{} has {offered} QPs, but no {kind}", self.0);
+        Err(Error::new(libc::EOPNOTSUPP, reason).routine())
     }
 
     /// Gives the operations `offered` to a queue pair, if it requires no others.

@@ -112,6 +112,9 @@ setting! {
     }
 }
 
+/// What a program is told when it treats an InfiniBand port as RoCE.
+pub const ROCE_ADVICE: &str = "if it needs RoCE, run it with --link roce";
+
 /// The most devices on a fabric.
 pub const MAX_DEVICES: u8 = 16;
 /// The most ports on a device.

@@ -118,18 +118,6 @@ impl Interface {
         })
     }
 
-    /// Checks that a path from `source` to another host ends at an address of the same family.
-    pub fn check_path(&self, path: &AddressVector, source: Gid) -> Result<()> {
-        let Some(route) = path.global else { return Ok(()) };
-        let (to, index) = (route.destination, route.source_index);
-        let unicast = !self.is_own(to) && !to.is_multicast() && !to.to_ip().is_unspecified();
-        ensure!(
-            !unicast || self.flow(path).is_some(),
-            "grh.dgid is {to}, but GID {index} is {source}: one is IPv4 and the other IPv6"
-        );
-        Ok(())
-    }
-
     /// The most payload for which an iWARP frame fits one TCP segment.
     pub fn frame_payload(&self) -> usize {
         const IPV6_AND_TCP: usize = 40 + 32;

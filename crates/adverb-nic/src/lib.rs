@@ -35,7 +35,7 @@ mod shard;
 mod soft;
 mod sys;
 
-pub use config::{Config, Direct, Link, MAX_DEVICES, MAX_PORTS, PortCount, variable};
+pub use config::{Config, Direct, Link, MAX_DEVICES, MAX_PORTS, PortCount, ROCE_ADVICE, variable};
 #[doc(hidden)]
 pub use fabric::{descent, private_path, tally};
 pub use gid_table::GidLayout;

@@ -18,7 +18,8 @@ pub const MAX_SRD_SEND: u32 = 9 << 10;
 pub const MAX_QP: u32 = 1 << 16;
 pub const MAX_WR: u32 = 1 << 15;
 pub const MAX_SRQ_WR: u32 = 1 << 18;
-pub const MAX_RECEIVE_QUEUES: u32 = 2 * MAX_QP;
+pub const MAX_SRQ: u32 = 1 << 16;
+pub const MAX_RECEIVE_QUEUES: u32 = MAX_QP + MAX_SRQ;
 pub const MAX_SGE: u32 = 32;
 pub const MAX_INLINE: u32 = 1024;
 /// NICs grant this much to a queue pair that asks for less, and some programs rely on it.
@@ -50,6 +51,10 @@ const RAW_PACKETS: RawPackets = RawPackets {
 pub const SRD_READS: u8 = 64;
 /// SRD's wait after finding no receive: 0.64 ms.
 pub const SRD_RNR_TIMER: u8 = 12;
+
+/// On iWARP a send that finds no receive ends the connection. But a program that has been posting
+/// receives may only be waiting for a processor, so it first gets this many nanoseconds.
+pub const IWARP_RECEIVE_WAIT: u64 = 500_000_000;
 
 static HAS_TIMEOUT_FLOOR: AtomicBool = AtomicBool::new(true);
 
@@ -133,7 +138,7 @@ fn common_attributes(guid: u64, ports: u8) -> DeviceAttributes {
         max_initiator_depth: 128,
         max_responder_resources: 128,
         max_total_responder_resources: 128 * MAX_QP,
-        max_srq: MAX_QP,
+        max_srq: MAX_SRQ,
         max_srq_wr: MAX_SRQ_WR,
         max_srq_sge: MAX_SGE,
         max_multicast_groups: MAX_GROUPS,
@@ -182,13 +187,12 @@ pub fn grant_capacities(asked: &QpCapacities, receives: bool) -> Result<QpCapaci
         within(name, value, MAX_WR)
             .map(|value| if value == 0 { 0 } else { value.next_power_of_two() })
     };
-    // No query reports this limit, so libfabric searches for it with queues of one request.
-    let inline = within("max_inline_data", asked.max_inline_data, MAX_INLINE)
-        .map_err(|error| if asked.max_send_wr <= 1 { error.routine() } else { error });
+    // No query reports this limit, so programs such as libfabric search for it.
+    let inline = within("max_inline_data", asked.max_inline_data, MAX_INLINE);
     Ok(QpCapacities {
         max_send_wr: depth("max_send_wr", asked.max_send_wr)?,
         max_send_sge: within("max_send_sge", asked.max_send_sge, MAX_SGE)?.max(1),
-        max_inline_data: inline?.max(LEAST_INLINE),
+        max_inline_data: inline.map_err(Error::routine)?.max(LEAST_INLINE),
         max_recv_wr: if receives { depth("max_recv_wr", asked.max_recv_wr)? } else { 0 },
         max_recv_sge: if receives {
             within("max_recv_sge", asked.max_recv_sge, MAX_SGE)?.max(1)
@@ -201,7 +205,10 @@ pub fn grant_capacities(asked: &QpCapacities, receives: bool) -> Result<QpCapaci
 /// What that kind of queue pair can do on this kind of port.
 pub fn operations(link: Link, kind: QpType) -> Operations {
     match link {
-        Link::Iwarp => kind.operations() - Operations::FETCHING_ATOMICS - Operations::ATOMIC_WRITE,
+        Link::Iwarp => {
+            let atomics = Operations::FETCHING_ATOMICS | Operations::ATOMIC_WRITE;
+            kind.operations() - atomics - Operations::SEND_WITH_IMM
+        }
         Link::Ib | Link::Roce => kind.operations(),
     }
 }

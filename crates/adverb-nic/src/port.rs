@@ -9,7 +9,7 @@ use adverb_verbs::{
 
 use crate::gid_table::{self, Address, GidLayout};
 use crate::interface::Interface;
-use crate::{Config, Link, MAX_DEVICES, MAX_PORTS};
+use crate::{Config, Link, MAX_DEVICES, MAX_PORTS, ROCE_ADVICE};
 
 /// The GUID of the first device, and of its first port: a locally administered EUI-64.
 pub const GUID: u64 = 0x0261_64ff_fe76_6201;
@@ -233,21 +233,30 @@ impl DevicePort {
 
     /// Checks that an address vector is one that this port can send along.
     pub fn check_path(self, path: &AddressVector) -> Result<()> {
-        self.attributes().check_path(path)?;
-        let Some(index) = path.global.map(|route| route.source_index) else { return Ok(()) };
-        let source = self.gid(index.into()).ok_or_else(|| {
-            let reason = format!(
-                "grh.sgid_index is {index}, but that entry of port {}'s GID table is empty; \
-                 `ibv_devinfo -v` lists the others",
-                path.port
-            );
-            Error::new(libc::ENODATA, reason)
-        })?;
-        self.interface.map_or(Ok(()), |interface| interface.check_path(path, source.gid))
+        self.attributes().check_path(path).map_err(|error| self.advise_roce(error))?;
+        match path.global.map(|route| route.source_index) {
+            Some(index) if self.gid(index.into()).is_none() => {
+                let reason = format!(
+                    "grh.sgid_index is {index}, but that entry of port {}'s GID table is empty; \
+                     `ibv_devinfo -v` lists the others",
+                    path.port
+                );
+                Err(Error::new(libc::ENODATA, reason))
+            }
+            _ => Ok(()),
+        }
     }
 
-    /// The port on this host that `path` leads to, out of those whose bits are `present`. As on a
-    /// real network, a path that leads nowhere is accepted, and what is sent along it is lost.
+    /// Adds to an error about a GID index. On InfiniBand, only a program for RoCE asks past the first.
+    #[cold]
+    pub fn advise_roce(self, error: Error) -> Error {
+        match self.link {
+            Link::Ib => Error::new(error.errno(), format!("{error}; {ROCE_ADVICE}")),
+            Link::Roce | Link::Iwarp => error,
+        }
+    }
+
+    /// The port on this host that `path` leads to, out of those whose bits are `present`.
     ///
     /// The `others` are those of [`others_on_network`](Self::others_on_network). `is_on_host` tells
     /// the addresses of each network namespace on the fabric.
@@ -263,7 +272,10 @@ impl DevicePort {
         if self.link == Link::Ib {
             let (lid, own) = (path.lid.0, self.id.lid().0);
             let id = lid.checked_sub(1).filter(|&id| usize::from(id) < PortId::COUNT);
-            let missing = || format!("no port has LID {lid}; the peer's is {own}");
+            let missing = || match (lid, path.global) {
+                (0, Some(_)) => format!("the path has a GID, but no LID; {ROCE_ADVICE}"),
+                _ => format!("no port has LID {lid}; the peer's is {own}"),
+            };
             return id.map(|id| PortId(id as u8)).filter(is_present).ok_or_else(missing);
         }
         let gid = path.global.map(|route| route.destination).unwrap_or_default();

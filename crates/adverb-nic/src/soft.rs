@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use adverb_sys::tally::Count;
 use adverb_verbs::{
-    DeviceAttributes, GidEntry, Identity, PortAttributes, PortCounters, PortState, Result,
+    DeviceAttributes, Error, GidEntry, Identity, PortAttributes, PortCounters, PortState, Result,
     Transport, cm, ensure, provider,
 };
 
@@ -99,7 +99,10 @@ impl provider::Device for SoftDevice {
     fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
         let profile = DevicePort::new(&self.config, port)?;
         let (index, entries) = (index as usize, profile.gid_table_len());
-        ensure!(index < entries, "there is no GID index {index}; the port has {entries} GIDs");
+        if index >= entries {
+            let reason = format!("there is no GID index {index}; the port has {entries} GIDs");
+            return Err(profile.advise_roce(Error::invalid(reason)));
+        }
         Ok(profile.gid(index))
     }
 

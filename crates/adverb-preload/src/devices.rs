@@ -35,10 +35,15 @@ pub fn count_listing() {
     }
 }
 
+/// Whether those devices are adverb's, and not the kernel's.
+pub fn are_simulated() -> bool {
+    Nics::from_env().is_ok_and(|nics| !nics.is_host())
+}
+
 /// Whether those devices gain by memory that their peers can map. Under `--strict` they do not:
 /// freed blocks keep their pages, which would hide traffic to them.
 pub fn map_peers() -> bool {
-    Nics::from_env().is_ok_and(|nics| !nics.is_host())
+    are_simulated()
         && Direct::from_env().is_ok_and(|direct| direct != Direct::Off)
         && Settings::from_env().is_ok_and(|settings| !settings.strict)
 }

@@ -1,5 +1,5 @@
 //! Stands in for the C library's functions that end or replace the program without running its
-//! destructors, so that the NIC can tell its peers on other hosts.
+//! destructors, so that the NIC can tell its peers on other hosts, and a failure is explained.
 //!
 //! Each hook is as safe as the function behind it: in a signal handler, and after `vfork`.
 
@@ -11,6 +11,7 @@ use std::ptr::{self, NonNull};
 use adverb_nic::{before_exit, may_exit};
 
 use crate::edge::{Convention, Count, Next};
+use crate::last_refusal;
 
 type Text = *const c_char;
 type List = *const Text;
@@ -42,12 +43,12 @@ macro_rules! hooks {
 
 // Those that never return are given a result all the same.
 hooks! {
-    _exit(status: c_int) -> c_int = exiting;
-    _Exit(status: c_int) -> c_int = exiting;
+    _exit(status: c_int) -> c_int = |next| exiting(status, next);
+    _Exit(status: c_int) -> c_int = |next| exiting(status, next);
 
     // A handler of SIGABRT may jump back into the program.
-    abort() -> c_int = may_exit;
-    __assert_fail(condition: Text, file: Text, line: c_uint, function: Text) -> c_int = may_exit;
+    abort() -> c_int = aborting;
+    __assert_fail(condition: Text, file: Text, line: c_uint, function: Text) -> c_int = aborting;
     raise(signal: c_int) -> c_int = |next| raising(signal, next);
 
     execv(path: Text, arguments: List) -> c_int = may_exit;
@@ -62,9 +63,17 @@ hooks! {
 #[unsafe(link_section = ".init_array")]
 static LOOK_UP_ALL: extern "C" fn() = look_up_all;
 
-fn exiting(next: impl FnOnce() -> c_int) -> c_int {
+fn exiting(status: c_int, next: impl FnOnce() -> c_int) -> c_int {
+    if status != 0 {
+        last_refusal::show();
+    }
     before_exit();
     next()
+}
+
+fn aborting(next: impl FnOnce() -> c_int) -> c_int {
+    last_refusal::show();
+    may_exit(next)
 }
 
 /// A handler of a fatal signal often ends by restoring the default action and raising it again.

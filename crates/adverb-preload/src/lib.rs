@@ -12,6 +12,7 @@ mod devices;
 mod efadv;
 mod exit;
 mod heap;
+mod last_refusal;
 mod loaded;
 mod mlx5dv;
 mod pinning;

@@ -1,6 +1,7 @@
 //! Explanations on stderr: each printed once, and never a flood.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -33,10 +34,16 @@ pub fn absence(message: fmt::Arguments<'_>) {
     }
 }
 
+/// Whether the user has asked for no explanations.
+pub fn is_quiet() -> bool {
+    env::var(QUIET_VARIABLE).is_ok_and(|value| is_on(&value))
+}
+
 /// Writes a message to the log, or else to stderr. Returns the line, unless it was a repeat.
 fn deliver(message: fmt::Arguments<'_>) -> Option<String> {
     static HISTORY: Mutex<History> = Mutex::new(History(BTreeMap::new()));
-    let is_quiet = env::var(QUIET_VARIABLE).is_ok_and(|value| is_on(&value));
+    crate::last_refusal::supersede();
+    let is_quiet = is_quiet();
     if is_quiet && !tally::is_attached() {
         return None;
     }
@@ -72,9 +79,10 @@ fn is_empty_file(log: &OwnedFd) -> bool {
     fstat(log).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file() && it.st_size == 0)
 }
 
-fn print(line: impl fmt::Display) {
-    // One raw write: lines do not interleave, and it is not a cancellation point.
-    let _ = rustix::io::write(rustix::stdio::stderr(), format!("adverb: {line}\n").as_bytes());
+/// Prints in one raw write: lines do not interleave, and it neither allocates nor can be cancelled.
+pub fn print(line: &str) {
+    let parts = ["adverb: ", line, "\n"].map(|part| IoSlice::new(part.as_bytes()));
+    let _ = rustix::io::writev(rustix::stdio::stderr(), &parts);
 }
 
 /// Sends the devices' warnings through [`once`], and prints their traces if the user asked.
@@ -95,7 +103,7 @@ impl Log for Logger {
     fn log(&self, record: &Record<'_>) {
         match record.level() {
             Level::Error | Level::Warn => once(*record.args()),
-            Level::Trace => print(record.args()),
+            Level::Trace => print(&record.args().to_string()),
             Level::Info | Level::Debug => {}
         }
     }

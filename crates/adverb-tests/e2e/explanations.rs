@@ -59,6 +59,73 @@ fn refusals_name_the_limit_or_the_rule() {
 }
 
 #[test]
+fn a_path_that_linux_could_not_resolve_is_refused() {
+    let sandbox = sandbox("--link roce");
+    let advice = "grh.dgid must be what ibv_query_gid gives the peer";
+    let family = "grh.dgid is ::1, but GID 1 is ::ffff:127.0.0.1: one is IPv4 and the other IPv6; \
+                  give both ends the same kind of GID";
+    let nobody =
+        format!("no port has GID ::ffff:198.51.100.7: {advice}, and other hosts need --net");
+    let zeros = format!("the GID is zero: {advice}");
+    for (case, reason) in [("another_family", family), ("nobody", &nobody), ("zeros", &zeros)] {
+        let lines = [format!("ibv_modify_qp: QP *: {reason}"), format!("ibv_create_ah: {reason}")];
+        assert_says(&sandbox, &format!("mistakes/gid_of_{case}"), &[&lines[0], &lines[1]]);
+    }
+}
+
+#[test]
+fn unequal_mtus_and_a_reached_limit_are_named() {
+    let sandbox = sandbox("");
+    let reason = "the message has 2000 bytes, and path_mtu is 4096 at the requester but 1024 at the \
+                  responder: both ends need the same";
+    let responder = format!("QP *: IBV_EVENT_QP_REQ_ERR: {reason}");
+    let requester = format!(
+        "QP *: IBV_WR_RDMA_WRITE failed with IBV_WC_REM_INV_REQ_ERR: the peer's QP * refused it: \
+         {reason}"
+    );
+    assert_says(&sandbox, "mistakes/unequal_mtus", &[&responder, &requester]);
+    let line = "ibv_create_srq: a process may have 65536 SRQs";
+    assert_says(&sandbox, "mistakes/too_many_srqs", &[line]);
+}
+
+#[test]
+fn a_program_that_wants_roce_is_told_of_the_link() {
+    let (sandbox, advice) = (sandbox(""), "if it needs RoCE, run it with --link roce");
+    let output = sandbox.run("insight mistakes/roce_on_infiniband").succeeds();
+    let is_advised = Vec::from_iter(output.reasons().iter().map(|line| line.ends_with(advice)));
+    assert_eq!(is_advised, [true; 3]);
+
+    let line =
+        format!("adverb: the program failed after finding that port 1 is InfiniBand; {advice}");
+    assert_eq!(sandbox.run("insight probes/link_is_not_liked").finish().reasons(), [line]);
+    sandbox.run("insight probes/server_is_not_up").finish().assert_unremarked();
+    sandbox
+        .run_with("--link roce", "insight probes/link_is_not_liked")
+        .finish()
+        .assert_unremarked();
+}
+
+#[test]
+fn a_probe_is_shown_only_if_its_refusal_ends_the_program() {
+    let sandbox = sandbox("");
+    let run = |options, case| sandbox.run_with(options, &format!("insight probes/{case}")).finish();
+    let line = "adverb: the program failed after ibv_create_qp: this device does not support \
+                RAW_PACKET without --link roce";
+    for case in ["then_exit", "then__exit", "then_abort"] {
+        assert_eq!(run("", case).reasons(), [line], "{case}");
+    }
+    let stock = sandbox.run_with("--nic qedr --driver stock", "ibv_ud_pingpong").finish();
+    assert!(
+        stock.stderr.contains("the program failed after the device: qedr has RC QPs, but no UD")
+    );
+    run("", "then_progress").assert_unremarked();
+    run("--quiet", "then_exit").assert_unremarked();
+    for nic in ["--nic soft", "--nic efa", "--nic qedr"] {
+        sandbox.run_with(nic, "insight probes/survived").succeeds().assert_unremarked();
+    }
+}
+
+#[test]
 fn silence_from_a_peer_is_traced_to_its_cause() {
     let sandbox = sandbox("");
     for (case, cause) in [

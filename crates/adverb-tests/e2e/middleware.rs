@@ -1,4 +1,4 @@
-//! UCX and libfabric, each held to its verbs transports.
+//! UCX, libfabric and MPICH, each held to its verbs transports.
 
 use crate::harness::{LINKS, Port, Sandbox};
 
@@ -61,4 +61,34 @@ fn libfabric_rdm() {
 #[test]
 fn libfabric_dgram() {
     fi_pingpong("dgram", &[64, 2048]);
+}
+
+/// It tries features and sizes that a device refuses, and goes on without them.
+#[test]
+fn libfabric_probes_in_silence() {
+    let sandbox = Sandbox::new();
+    for nic in ["soft", "soft --link iwarp", "mlx5", "irdma", "bnxt_re", "qedr"] {
+        let options = format!("--nic {nic}");
+        let listed = sandbox.run_with(&options, "fi_info -p verbs").succeeds();
+        listed.assert_prints("provider: verbs").assert_unremarked();
+    }
+}
+
+#[test]
+fn ucx_probes_in_silence() {
+    let sandbox = Sandbox::new();
+    for (nic, name) in [("soft", "adverb0"), ("mlx5", "mlx5_0"), ("bnxt_re", "bnxt_re0")] {
+        let listed = sandbox.run_with(&format!("--nic {nic}"), "ucx_info -d").succeeds();
+        listed.assert_prints(name).assert_unremarked();
+    }
+}
+
+#[test]
+fn mpich_prints_nothing() {
+    let sandbox = Sandbox::with("--link roce");
+    sandbox.install("crates/adverb-tests/c/mpi/ranks.c");
+    sandbox.plain("mpicc.mpich -O2 -o ranks ranks.c").succeeds();
+    let job = sandbox.run("mpirun.mpich -np 2 ./ranks").env("MPIR_CVAR_NOLOCAL", "1");
+    job.env("UCX_TLS", "ib,self").succeeds().assert_prints("2 ranks agree").assert_unremarked();
+    sandbox.assert_carried(2 * (2 << 20));
 }

@@ -24,7 +24,8 @@ fn iwarp_ties_each_connection_to_a_queue_pair() {
 #[test]
 fn refusals_are_explained() {
     let sandbox = Sandbox::new();
-    let cases = "rdmacm connect/too_much_private_data_is_refused ids/options_are_checked";
+    let cases = "rdmacm connect/too_much_private_data_is_refused ids/options_are_checked \
+                 connect/read_depths_of_zero*";
     let output = sandbox.install(compile("rdmacm")).run(cases).succeeds();
     for reason in [
         "adverb: rdma_connect: 57 bytes of private data, but a connection request holds 56",
@@ -32,6 +33,37 @@ fn refusals_are_explained() {
         "adverb: rdma_set_option: optlen is 4, but this option takes 1",
     ] {
         assert!(output.reasons().contains(&reason), "{reason:?} is missing");
+    }
+    assert!(output.stderr.contains("set responder_resources and initiator_depth in both ends'"));
+}
+
+#[test]
+fn a_client_and_a_server_that_miss_each_other_are_told_why() {
+    let sandbox = Sandbox::with("--nic soft,soft");
+    let rejected = |at| {
+        format!(
+            "adverb: a request to connect was rejected: nothing listens at {at} in RDMA_PS_TCP; \
+             check the address and the port, and start the server first"
+        )
+    };
+    let early = sandbox.run("rping -c -a 127.0.0.1").finish();
+    assert_eq!(early.reasons(), [rejected("127.0.0.1:7174")]);
+
+    let mut server = sandbox.run("stdbuf -oL rping -s -d -a 127.0.0.1").spawn();
+    server.wait_for_output("rdma_listen");
+    let astray = sandbox.run("rping -c -a 127.1.0.1").finish();
+    assert_eq!(astray.reasons(), [rejected("127.1.0.1:7174")]);
+    server.wait_for_output(
+        "a client asked for 127.1.0.1:7174, but the listener is bound to 127.0.0.1",
+    );
+
+    for (address, reason) in [
+        ("127.0.0.1", "another process has port 7174 in RDMA_PS_TCP"),
+        ("198.51.100.7", "198.51.100.7 is not an address of this host"),
+    ] {
+        let second = sandbox.run(&format!("rping -s -a {address}")).finish();
+        let line = format!("adverb: the program failed after rdma_bind_addr: {reason}");
+        assert_eq!(second.reasons(), [line]);
     }
 }
 

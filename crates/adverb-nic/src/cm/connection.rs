@@ -191,6 +191,16 @@ impl Connection {
         self.qp
     }
 
+    /// That queue pair, and the peer's.
+    pub fn qps(&self) -> [QpNumber; 2] {
+        [self.qp, self.peer]
+    }
+
+    /// Whether this end may send, and neither has begun to disconnect.
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, State::RepSent { closing: false } | State::Established)
+    }
+
     /// What the peer may do to this end's queue pair.
     pub fn access(&self) -> Access {
         if self.limits.responder_resources == 0 { Access::REMOTE_WRITE } else { Access::REMOTE }

@@ -11,6 +11,7 @@ use super::connection::Connection;
 use super::message::{Body, Service};
 use super::path::{self, PortAddress};
 use super::resolver::Resolution;
+use crate::Link;
 use crate::port::DevicePort;
 
 pub struct Endpoint<Peer> {
@@ -114,6 +115,14 @@ impl<Peer> Endpoint<Peer> {
         Peer: Copy,
     {
         self.session.as_ref()?.peer
+    }
+
+    /// Its connection, if that is iWARP on this host. With no TCP stream between its QPs, the
+    /// manager must end them together.
+    pub fn local_iwarp(&self) -> Option<&Connection> {
+        let (nic_port, destination) = self.nic_port.zip(self.destination)?;
+        let is_one = nic_port.link == Link::Iwarp && !path::is_remote(nic_port, destination);
+        self.session.as_ref().filter(|_| is_one).map(|session| &session.connection)
     }
 
     pub fn expect(&self, phases: &[Phase], action: &str) -> Result<()> {

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use adverb_verbs::cm::{
     Address, Destination, Event, EventKind, Id, Parameters, PortSpace, RejectReason, Route,
 };
-use adverb_verbs::{Error, Psn, QpAttributes, QpMask, QpState, QpType, Result, Token, ensure};
+use adverb_verbs::{
+    Error, Psn, QpAttributes, QpMask, QpNumber, QpState, QpType, Result, Token, ensure,
+};
 
 use super::connection::{Connection, Report, Step, rejection};
 use super::endpoint::{Endpoint, Phase, Request, Session};
@@ -110,6 +112,17 @@ impl<N: Network> Manager<N> {
         }
     }
 
+    /// Ends the iWARP connection between these QPs, of which the first is this process's.
+    pub fn disconnect_qp(&mut self, qps: [QpNumber; 2]) {
+        let found = self.endpoints.iter().find(|(_, endpoint)| {
+            endpoint.local_iwarp().is_some_and(|it| it.is_open() && it.qps() == qps)
+        });
+        if let Some((&id, _)) = found {
+            // It has a connection, so this cannot fail.
+            _ = self.act(id, |connection| Ok(connection.disconnect()));
+        }
+    }
+
     pub fn endpoint(&mut self, id: Id) -> Result<&mut Endpoint<N::Peer>> {
         self.endpoints.get_mut(&id).ok_or_else(|| unknown(id))
     }
@@ -170,7 +183,10 @@ impl<N: Network> Manager<N> {
                 Err(Taken { on_any_address }) => {
                     let is_any = on_any_address || address.is_any();
                     let errno = if is_any { libc::EADDRNOTAVAIL } else { libc::EADDRINUSE };
-                    return Err(in_use(errno, format!("another process has port {port}")));
+                    return Err(in_use(
+                        errno,
+                        format!("another process has port {port} in {space}"),
+                    ));
                 }
             },
         };
@@ -289,8 +305,7 @@ impl<N: Network> Manager<N> {
         let affected = self.endpoints.iter().filter(|(_, endpoint)| endpoint.peer() == Some(peer));
         for id in BTreeSet::from_iter(affected.map(|(&id, _)| id)) {
             match input {
-                // It has a connection, so this cannot fail.
-                Input::TimedOut => _ = self.act(id, |connection| Ok(connection.time_out())),
+                Input::TimedOut => self.time_out(id),
                 _ => self.lose_peer(id, RejectReason::CONSUMER),
             }
         }
@@ -332,10 +347,12 @@ impl<N: Network> Manager<N> {
     }
 
     fn listener(&self, service: &Service, is_remote: bool) -> Option<(Id, &Endpoint<N::Peer>)> {
-        let found =
-            self.bound_to((service.space, service.server.port())).find(|(_, own, other)| {
-                other.phase == Phase::Listening && other.answers(*own, service.server, is_remote)
-            });
+        let (port, asked) = ((service.space, service.server.port()), service.server);
+        let listeners = || self.bound_to(port).filter(|(.., it)| it.phase == Phase::Listening);
+        let found = listeners().find(|(_, own, it)| it.answers(*own, asked, is_remote));
+        if let (None, Some((_, own, _))) = (found, listeners().next()) {
+            log::warn!("a client asked for {asked}, but the listener is bound to {own}");
+        }
         found.map(|(id, _, endpoint)| (id, endpoint))
     }
 
@@ -445,6 +462,8 @@ impl<N: Network> Manager<N> {
 
     /// Sends the DREQ or REJ of an identifier that is going away.
     fn close_connection(&mut self, id: Id) {
+        let iwarp = self.endpoints.get(&id).and_then(Endpoint::local_iwarp);
+        iwarp.filter(|it| it.is_open()).inspect(|it| self.network.flush_qp(it.qps()));
         let Some(Endpoint { session: Some(session), .. }) = self.endpoints.get_mut(&id) else {
             return;
         };
@@ -479,15 +498,35 @@ impl<N: Network> Manager<N> {
         }
     }
 
+    /// Another host has not answered.
+    fn time_out(&mut self, id: Id) {
+        let Some(session) = self.session(id) else { return };
+        if let Some(request) = session.request.take() {
+            log::warn!(
+                "a request to connect to {} got no answer: check the address and any firewall, \
+                 and that a program there has the device open",
+                request.service.server
+            );
+        }
+        let step = session.connection.time_out();
+        self.apply(id, step);
+    }
+
     /// Tries again later, or gives up once [`GRACE`] is over.
     fn on_no_listener(&mut self, id: Id) {
         let now = self.network.now();
         let Some(session) = self.session(id) else { return };
         session.peer = None;
-        match session.request.as_ref().and_then(|it| next_pause(now - it.first_sent, GRACE)) {
-            Some(pause) => self.set_timer(id, now + pause, Timer::RetryRequest),
-            None => self.lose_peer(id, RejectReason::NO_LISTENER),
+        let Some(Request { service, first_sent, .. }) = session.request.as_deref() else { return };
+        if let Some(pause) = next_pause(now - *first_sent, GRACE) {
+            return self.set_timer(id, now + pause, Timer::RetryRequest);
         }
+        let Service { server, space, .. } = service;
+        log::warn!(
+            "a request to connect was rejected: nothing listens at {server} in {space}; check the \
+             address and the port, and start the server first"
+        );
+        self.lose_peer(id, RejectReason::NO_LISTENER);
     }
 
     fn on_request(&mut self, from: Sender<N>, client: Id, service: &Service, offer: Offer) {
@@ -557,6 +596,9 @@ impl<N: Network> Manager<N> {
             return true;
         };
         if let Some(Report { kind, status, parameters }) = step.report {
+            if let (EventKind::Disconnected, Some(connection)) = (kind, endpoint.local_iwarp()) {
+                self.network.flush_qp(connection.qps());
+            }
             let found = endpoint.kind == QpType::Ud && kind == EventKind::Established;
             let destination = endpoint.datagram_destination(parameters.qp).filter(|_| found);
             let event =

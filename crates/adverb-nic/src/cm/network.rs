@@ -4,8 +4,8 @@ use std::hash::Hash;
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use adverb_verbs::Result;
 use adverb_verbs::cm::Id;
+use adverb_verbs::{QpNumber, Result};
 
 use super::message::{Message, Service};
 use crate::fabric::namespace::{Port, Taken};
@@ -28,6 +28,9 @@ pub trait Network {
     fn claim(&self, port: Port, on_any_address: bool) -> Result<Result<(), Taken>>;
 
     fn release(&self, port: Port);
+
+    /// Flushes the first of these QPs, if it is still connected to the second.
+    fn flush_qp(&self, _qps: [QpNumber; 2]) {}
 
     /// Lets in other hosts' requests for connections, where a port alone does not.
     fn listen(&self, _on: PortId, _address: SocketAddr, _ipv6_only: bool) -> Result<()> {

@@ -85,8 +85,11 @@ pub fn vector(
 ) -> AddressVector {
     let own = PortAddress::local(nic_port, source);
     let PortAddress { lid, gid, .. } = peer.unwrap_or(own);
-    let global =
-        (nic_port.link != Link::Ib).then(|| global_route(nic_port, own.gid, gid, traffic_class));
+    // Only the first port has `::1`, so the two ends may have chosen GIDs of different families.
+    let is_like_peers = |own: &Gid| own.to_ip().is_ipv4() == gid.to_ip().is_ipv4();
+    let from = [own.gid].into_iter().chain(nic_port.id.inner_gids()).find(is_like_peers);
+    let global = (nic_port.link != Link::Ib)
+        .then(|| global_route(nic_port, from.unwrap_or(own.gid), gid, traffic_class));
     AddressVector { port: nic_port.id.number(), lid: Lid(lid), global, ..AddressVector::default() }
 }
 

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Instant;
 
 use adverb_sys::worker::{Paused, Worker, checkpoint};
-use adverb_verbs::Result;
+use adverb_verbs::{QpNumber, Result};
 
 use super::events::Events;
 use super::manager::Manager;
@@ -104,6 +104,10 @@ impl Recipient for SharedManager {
                 .with(|state| state.manager.receive(Peer::Process(from), Input::Message(message))),
             None => log::warn!("a process on the fabric sent a malformed connection message"),
         }
+    }
+
+    fn qp_stopped(&self, qps: [QpNumber; 2]) {
+        self.with(|state| state.manager.disconnect_qp(qps));
     }
 
     fn departed(&self, node: NodeId) {

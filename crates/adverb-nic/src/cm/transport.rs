@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use adverb_sys::random::random;
-use adverb_verbs::Result;
 use adverb_verbs::cm::{Address, Id};
+use adverb_verbs::{QpNumber, Result};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::message::{Message, Service};
@@ -18,6 +18,7 @@ use super::remote::{Remote, RemotePort};
 use crate::device::Device;
 use crate::fabric::NodeId;
 use crate::fabric::namespace::{Port, Taken};
+use crate::host::endpoint;
 use crate::links::Links;
 use crate::net::Notice;
 use crate::port::{DevicePort, PortId};
@@ -25,6 +26,8 @@ use crate::port::{DevicePort, PortId};
 pub struct Transport {
     pub links: Arc<Links>,
     nic_ports: HashMap<PortId, RemotePort>,
+    /// A Rust program may open several models under one index, and so with the same ports.
+    devices: Vec<Arc<Device>>,
     /// What the manager has yet to be told.
     pub inputs: VecDeque<(Peer, Input)>,
 }
@@ -39,12 +42,15 @@ pub enum Peer {
 
 impl Transport {
     pub fn new(links: Arc<Links>) -> Self {
-        Self { links, nic_ports: HashMap::new(), inputs: VecDeque::new() }
+        Self { links, nic_ports: HashMap::new(), devices: Vec::new(), inputs: VecDeque::new() }
     }
 
     pub fn add(&mut self, device: &Arc<Device>, nic_port: DevicePort) {
         let new = || RemotePort::new(device.clone(), nic_port);
         self.nic_ports.entry(nic_port.id).or_insert_with(new);
+        if !self.devices.iter().any(|known| Arc::ptr_eq(known, device)) {
+            self.devices.push(device.clone());
+        }
     }
 
     /// The device that has a port which was added.
@@ -108,6 +114,12 @@ impl Network for Transport {
 
     fn release(&self, port: Port) {
         self.links.fabric.namespace.release(port);
+    }
+
+    fn flush_qp(&self, qps: [QpNumber; 2]) {
+        for device in &self.devices {
+            device.each_transport(|host| endpoint::disconnect(host, qps));
+        }
     }
 
     fn listen(&self, on: PortId, address: SocketAddr, ipv6_only: bool) -> Result<()> {

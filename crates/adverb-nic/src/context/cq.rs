@@ -111,7 +111,11 @@ impl CompletionQueue for Queue {
 
     fn arm(&self, notify: Notify) -> Result<()> {
         let (home, mut shard) = self.shard()?;
-        shard.objects.cqs.get_mut(self.handle.owner, self.handle.id)?.arm(notify);
+        let cq = shard.objects.cqs.get_mut(self.handle.owner, self.handle.id)?;
+        cq.arm(notify);
+        if !self.handle.device.get()?.config.strict {
+            cq.announce_unpolled();
+        }
         shard.each_host(progress_mode::expect_sleep);
         self.channel.as_ref().inspect(|channel| channel.note_armed(home));
         Ok(())

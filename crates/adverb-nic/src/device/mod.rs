@@ -19,9 +19,10 @@ pub use self::registry::Channel;
 use self::registry::{FIRST, Registry};
 pub use self::shards::{Member, ShardId, Shards};
 use crate::host::{
-    Activity, DataPath, Equipment, Exports, Host, Pace, access, backlog, endpoint, steering,
+    Activity, DataPath, Equipment, Exports, Host, Pace, access, backlog, endpoint, neighbour,
+    steering,
 };
-use crate::limits::{self, MAX_SGE, MAX_SRQ_WR, check_tso_header, grant_capacities};
+use crate::limits::{self, MAX_SGE, MAX_SRQ, MAX_SRQ_WR, check_tso_header, grant_capacities};
 use crate::links::Links;
 use crate::net::LaneClaim;
 use crate::objects::Objects;
@@ -190,6 +191,7 @@ impl Device {
     pub fn create_ah(&self, owner: Owner, pd: PdId, path: &AddressVector) -> Result<AhId> {
         self.in_pd(owner, pd, || {
             DevicePort::new(&self.config, path.port)?.check_path(path)?;
+            neighbour::resolve(&self.first_shard().host_at_port(path.port), path)?;
             self.ahs.insert(owner, pd, *path)
         })
     }
@@ -287,6 +289,9 @@ impl Device {
         ensure!(max_sge <= MAX_SGE, "max_sge is {max_sge}, but the device allows {MAX_SGE}");
         let registry = &mut *self.registry();
         registry.pds.get(owner, pd)?;
+        if registry.srqs == MAX_SRQ {
+            return Err(Error::exhausted(format!("a process may have {MAX_SRQ} SRQs")));
+        }
         let id = registry.receive_queues.vacancy()?;
         let exposed = spec.xrc.map(|(xrcd, cq)| self.expose_srq(registry, owner, id, pd, xrcd, cq));
         let (home, xrc) =
@@ -296,6 +301,7 @@ impl Device {
         self.shards.set_home(Member::ReceiveQueue(registry.receive_queues.take()?), home);
         self.shards.lock(home).objects.receive_queues.put(id, owner, queue);
         registry.pds.hold(pd);
+        registry.srqs += 1;
         Ok((id, xrc.map(|xrc| xrc.number)))
     }
 
@@ -312,6 +318,7 @@ impl Device {
         shard.each_host(|host| backlog::release(host, id));
         registry.receive_queues.give_back(id);
         registry.pds.release(queue.pd);
+        registry.srqs -= 1;
         Ok(queue.shared.expect("it is shared").notifier.close())
     }
 
@@ -471,7 +478,7 @@ impl Device {
         // On iWARP, SQD stands for closing the connection.
         let closes = self.config.link == Link::Iwarp && new.state == QpState::Sqd;
         let new = &QpAttributes { state: if closes { QpState::Error } else { new.state }, ..*new };
-        match self.check_modification(kind, &old, new, mask)? {
+        match self.check_modification(&mut shard, kind, &old, new, mask)? {
             QpState::Reset => endpoint::reset(&mut shard.host_of(owner, index)?, index),
             QpState::Error => endpoint::enter_error(&mut shard.host_of(owner, index)?, index),
             _ => {
@@ -512,7 +519,9 @@ impl Device {
     ) -> Result<()> {
         let record = self.xrc.target(owner, holder)?;
         let mut attributes = record.attributes();
-        match self.check_modification(QpType::XrcRecv, &attributes, new, mask)? {
+        let kind = QpType::XrcRecv;
+        let to = self.check_modification(&mut self.first_shard(), kind, &attributes, new, mask)?;
+        match to {
             QpState::Reset => attributes = QpAttributes::default(),
             _ => attributes.update(new, mask),
         }
@@ -526,6 +535,7 @@ impl Device {
     /// Returns the state that it leads to.
     fn check_modification(
         &self,
+        shard: &mut Shard,
         kind: QpType,
         old: &QpAttributes,
         new: &QpAttributes,
@@ -549,6 +559,10 @@ impl Device {
         if mask.contains(QpMask::AV) {
             let port = DevicePort::new(&self.config, new.path.port)?;
             port.check_path(&new.path)?;
+            // On DC the path says only how packets leave.
+            if !kind.is_dynamic() {
+                neighbour::resolve(&shard.host_at_port(new.path.port), &new.path)?;
+            }
             let remote = port.interface.filter(|interface| interface.flow(&new.path).is_some());
             if let Some(interface) = remote.filter(|_| port.link == Link::Roce)
                 && mask.contains(QpMask::PATH_MTU)

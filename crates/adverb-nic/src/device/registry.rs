@@ -27,6 +27,8 @@ pub struct Registry {
     pub channels: Table<ChannelId, Channel>,
     pub cqs: Handles<CqId>,
     pub receive_queues: Handles<SrqId>,
+    /// How many of those are shared.
+    pub srqs: u32,
     /// Those of every transport that the device has had.
     pub activities: Vec<Arc<Activity>>,
     config: Config,
@@ -91,6 +93,7 @@ impl Registry {
             channels: Table::new("completion channel", MAX_OBJECTS),
             cqs: Handles::new("CQ", MAX_OBJECTS),
             receive_queues: Handles::new("SRQ", MAX_RECEIVE_QUEUES),
+            srqs: 0,
             activities: Vec::new(),
             numbers: Numbers::new(config.narrow_numbers),
             loads: [None; MAX_SHARDS],

@@ -6,7 +6,7 @@
 use adverb_sys::clock::clock;
 use adverb_sys::span::Span;
 use adverb_sys::words::WORD;
-use adverb_verbs::{Access, QKey};
+use adverb_verbs::{Access, QKey, QpAttributes};
 
 use super::choice::Way;
 use super::exports::{Initiator, Subject, Tables};
@@ -132,8 +132,9 @@ impl DirectRequest<'_> {
     fn admit(&self, tables: &Tables) -> Option<Option<PeerAddress>> {
         let (Self { qp, frame, .. }, request) = (self, self.frame.request(Operands::default));
         let exported = tables.qp(frame.destination)?;
-        let (psn, qkey) = (qp.attributes.send_psn, QKey(frame.target.0));
-        if exported.initiator != Initiator::new(qp.parts.kind, frame.source, psn, qkey)?
+        let (QpAttributes { send_psn, path_mtu, .. }, qkey) = (qp.attributes, QKey(frame.target.0));
+        if exported.initiator
+            != Initiator::new(qp.parts.kind, frame.source, send_psn, path_mtu, qkey)?
             || !exported.access.contains(request.need())
         {
             return None;

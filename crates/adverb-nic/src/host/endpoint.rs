@@ -8,9 +8,10 @@ use adverb_verbs::{
 
 use super::requester::Wait;
 use super::{
-    Host, Requester, Responder, access, backlog, dynamic, multicast, network, replies, requester,
-    routing,
+    Host, Pace, Requester, Responder, access, backlog, dynamic, multicast, network, progress,
+    replies, requester, routing,
 };
+use crate::Link;
 use crate::objects::numbers::{Places, Vacancy};
 use crate::objects::qp::{Qp, QpIndex};
 use crate::objects::responder::ResponderError;
@@ -33,6 +34,8 @@ pub struct Endpoint {
 pub struct Qps {
     store: Store<QpIndex, Endpoint>,
     places: Places,
+    /// The iWARP QPs that have stopped, each with its peer, until the connection manager is told.
+    pub stopped: Vec<[QpNumber; 2]>,
 }
 
 impl Endpoint {
@@ -82,7 +85,7 @@ impl Endpoint {
 
 impl Qps {
     pub fn new(places: Places) -> Self {
-        Self { store: Store::new("QP"), places }
+        Self { store: Store::new("QP"), places, stopped: Vec::new() }
     }
 
     /// The queue pair at `index`, if it has not started over since `epoch`.
@@ -167,7 +170,21 @@ pub fn force_error(host: &mut Host<'_>, index: QpIndex, reason: &str) {
     enter_error(host, index);
 }
 
+/// Flushes the QP `number` if this transport has it, and it is still connected to `peer`. What has
+/// been sent to it arrives first.
+pub fn disconnect(host: &mut Host<'_>, [number, peer]: [QpNumber; 2]) {
+    let Some(index) = host.qps.index_of(number) else { return };
+    progress::make(host, Pace::Thorough);
+    let qp = &host.qps[index].qp;
+    if qp.state().receives() && qp.attributes.peer == peer {
+        enter_error(host, index);
+    }
+}
+
 pub fn reset(host: &mut Host<'_>, index: QpIndex) {
+    if host.qps[index].qp.state().receives() {
+        note_stop(host, index);
+    }
     if host.qps[index].qp.is_remote {
         network::run(host, |network, cx| network.disconnect(cx, index));
     }
@@ -246,9 +263,20 @@ pub fn halt(host: &mut Host<'_>, index: QpIndex) {
     if host.qps[index].qp.is_remote {
         network::on_iwarp(host, |iwarp, cx| iwarp.disconnect(cx, index));
     }
+    note_stop(host, index);
     host.qps[index].requester.abandon();
     host.objects.note_failure(&host.qps[index].qp);
     access::export_qp(host, index);
+}
+
+/// An iWARP connection ends with either of its QPs.
+fn note_stop(host: &mut Host<'_>, index: QpIndex) {
+    let qp = &host.qps[index].qp;
+    if host.setup.port.link == Link::Iwarp {
+        let ends = [qp.parts.number, qp.attributes.peer];
+        host.qps.stopped.push(ends);
+        host.mode.activity.wake();
+    }
 }
 
 /// Fails the queue pairs whose CQs have overrun.

@@ -11,7 +11,9 @@ use adverb_sys::kernel_copy::{Beacon, MemoryFile};
 use adverb_sys::mapping::{Overlay, Shared};
 use adverb_sys::own_files::OwnFiles;
 use adverb_sys::random::random;
-use adverb_verbs::{Access, Error, Key, PdId, Psn, QKey, QpNumber, QpState, QpType, Result};
+use adverb_verbs::{
+    Access, Error, Key, Mtu, PdId, Psn, QKey, QpAttributes, QpNumber, QpState, QpType, Result,
+};
 
 use super::message::{Message, Offer};
 use super::realm::Realm;
@@ -57,6 +59,7 @@ pub struct ExportedQp {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Initiator {
     kind: u8,
+    mtu: u8,
     number: QpNumber,
     psn_or_qkey: u32,
 }
@@ -113,7 +116,8 @@ impl Exports {
         let (Parts { index, kind, number, pd, .. }, attributes) = (qp.parts, &qp.attributes);
         let (row, access) = (&self.tables.qps[index.0 as usize], qp.remote_access());
         let is_open = qp.state().receives() && !access.is_empty() && is_reachable;
-        let initiator = Initiator::new(kind, attributes.peer, attributes.recv_psn, attributes.qkey);
+        let QpAttributes { peer, recv_psn, path_mtu, qkey, .. } = *attributes;
+        let initiator = Initiator::new(kind, peer, recv_psn, path_mtu, qkey);
         // The first request to a connection in RTR raises an event, so it comes by the ring.
         let is_ready = kind == QpType::Srd || qp.established || qp.state() != QpState::Rtr;
         match initiator {
@@ -145,8 +149,8 @@ impl Tables {
 
 impl ExportedQp {
     fn encode(self) -> [u64; 2] {
-        let Initiator { kind, number, psn_or_qkey } = self.initiator;
-        let rights = u64::from(self.access.bits()) << 2 | u64::from(kind);
+        let Initiator { kind, mtu, number, psn_or_qkey } = self.initiator;
+        let rights = u64::from(self.access.bits()) << 5 | u64::from(mtu) << 2 | u64::from(kind);
         [
             rights << 48 | u64::from(number.0) << 24 | u64::from(self.number.0),
             u64::from(psn_or_qkey) << 32 | u64::from(self.pd.0),
@@ -157,26 +161,28 @@ impl ExportedQp {
     fn decode([first, second]: [u64; 2]) -> Self {
         let number = |bits: u64| QpNumber(bits as u32 & 0xff_ffff);
         let (kind, psn_or_qkey) = ((first >> 48) as u8 & 3, (second >> 32) as u32);
+        let mtu = (first >> 50) as u8 & 7;
         Self {
             number: number(first),
-            initiator: Initiator { kind, number: number(first >> 24), psn_or_qkey },
+            initiator: Initiator { kind, mtu, number: number(first >> 24), psn_or_qkey },
             pd: PdId(second as u32),
-            access: Access::from_bits_retain((first >> 50) as u32),
+            access: Access::from_bits_retain((first >> 53) as u32),
         }
     }
 }
 
 impl Initiator {
-    /// The queue pair `number`, if it has this type, and on RC this first PSN or on SRD this Q_Key.
+    /// The queue pair `number`, if it has this type; on a connection, this MTU; and on RC this first
+    /// PSN, or on SRD this Q_Key.
     #[inline(always)]
-    pub fn new(kind: QpType, number: QpNumber, psn: Psn, qkey: QKey) -> Option<Self> {
-        let (kind, number, psn_or_qkey) = match kind {
-            QpType::Rc => (0, number, psn.0),
-            QpType::Uc => (1, number, 0),
-            QpType::Srd => (2, QpNumber(0), qkey.0),
+    pub fn new(kind: QpType, number: QpNumber, psn: Psn, mtu: Mtu, qkey: QKey) -> Option<Self> {
+        let (kind, mtu, number, psn_or_qkey) = match kind {
+            QpType::Rc => (0, mtu as u8, number, psn.0),
+            QpType::Uc => (1, mtu as u8, number, 0),
+            QpType::Srd => (2, 0, QpNumber(0), qkey.0),
             _ => return None,
         };
-        Some(Self { kind, number, psn_or_qkey })
+        Some(Self { kind, mtu, number, psn_or_qkey })
     }
 }
 

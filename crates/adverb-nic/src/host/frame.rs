@@ -24,6 +24,8 @@ pub struct Frame {
     pub source: QpNumber,
     /// Each message takes one, whatever its length.
     pub psn: Psn,
+    /// The `path_mtu` of a connected requester, as `enum ibv_mtu`.
+    pub mtu: u8,
     /// The bytes in the whole message.
     pub total: u32,
     /// The immediate, or the key to invalidate.
@@ -233,7 +235,7 @@ impl Frame {
         let pair = |low: u32, high: u32| u64::from(high) << 32 | u64::from(low);
         let words = [
             pair(u32::from(self.epoch) << 16 | u32::from(self.len), self.destination.0),
-            pair(self.source.0, self.psn.0),
+            pair(self.source.0, u32::from(self.mtu) << 24 | self.psn.0),
             pair(self.total, self.extra),
             pair(self.key, self.target.0),
             self.address,
@@ -252,7 +254,8 @@ impl Frame {
             epoch: (low(0) >> 16) as u16,
             destination: QpNumber(high(0)),
             source: QpNumber(low(1)),
-            psn: Psn(high(1)),
+            psn: Psn::new(high(1)),
+            mtu: (high(1) >> 24) as u8,
             total: low(2),
             extra: high(2),
             key: low(3),

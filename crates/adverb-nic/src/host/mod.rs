@@ -19,6 +19,7 @@ mod exports;
 mod frame;
 mod message;
 pub mod multicast;
+pub mod neighbour;
 pub mod network;
 mod overflow;
 mod peer;

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering;
 use adverb_sys::kernel_copy::{Direction, LONGEST_CALL};
 use adverb_sys::span::Span;
 use adverb_sys::words::{End, WORD};
-use adverb_verbs::{Access, Key, QpType};
+use adverb_verbs::{Access, Key, QpType, Sge};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::endpoint::Qps;
@@ -123,7 +123,8 @@ impl<'a> Buffer<'a> {
         let (key, place) = match (frame.op, qp.receive.sges()) {
             (Op::Send, [first, ..]) if qp.receive.id.is_some() && first.length >= frame.total => {
                 let pd = objects.receive_queues[qp.parts.receive_queue].pd;
-                (first.key, objects.keys.local(pd, first, Access::LOCAL_WRITE))
+                let touched = Sge { length: frame.total, ..*first };
+                (first.key, objects.keys.local(pd, &touched, Access::LOCAL_WRITE))
             }
             (Op::Write | Op::Read, _) => {
                 let asked =

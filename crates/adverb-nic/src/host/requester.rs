@@ -268,6 +268,7 @@ pub(super) fn describe(endpoint: &Endpoint) -> Result<(Frame, Operands), Stop> {
             epoch: endpoint.requester.epoch,
             source: qp.parts.number,
             psn: endpoint.psn(),
+            mtu: qp.attributes.path_mtu as u8,
             ..frame
         },
         operands,

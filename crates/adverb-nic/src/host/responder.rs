@@ -2,7 +2,7 @@
 
 use adverb_sys::clock::clock;
 use adverb_sys::span::Span;
-use adverb_verbs::{Psn, QpNumber, QpState, QpType};
+use adverb_verbs::{Mtu, Psn, QpNumber, QpState, QpType, Status};
 
 use super::frame::{Flags, Frame, Op};
 use super::peer::PeerId;
@@ -10,12 +10,15 @@ use super::rejection::Rejection;
 use super::replies::Content;
 use super::{Endpoint, Host, access, backlog, endpoint};
 use crate::Link;
+use crate::limits::IWARP_RECEIVE_WAIT;
 use crate::objects::qp::QpIndex;
 use crate::objects::receive_queue::Shortage;
 use crate::objects::responder::{Refusal, Request, ResponderError, Response, Segment};
 
 /// How long a reliable message may hold up its ring for a receive, in nanoseconds.
 const STALL: u64 = 100_000;
+/// How soon a send on iWARP that waits for a receive is looked at again, as an RNR timer: 10 ms.
+const IWARP_RNR_TIMER: u8 = 20;
 
 /// A queue pair's progress as a responder.
 #[derive(Default)]
@@ -26,6 +29,8 @@ pub struct Responder {
     pub arriving: Option<(QpNumber, u32)>,
     /// After an RNR NAK, the frame to send when it has a receive.
     pub(super) resume: Option<(PeerId, Frame)>,
+    /// On iWARP, the latest send that found no receive, and when it first did.
+    unreceived: Option<(Psn, u64)>,
 }
 
 /// Why a frame was not carried out.
@@ -76,6 +81,9 @@ pub(super) fn respond(
     payload: Span<'_>,
 ) -> Result<(), Refused> {
     let offset = check_sequence(&mut host.qps[index], frame)?;
+    if frame.mtu != host.qps[index].qp.attributes.path_mtu as u8 {
+        check_packets(host, index, *frame)?;
+    }
     let len = match (frame.op, frame.has(Flags::RELIABLE), offset) {
         (Op::Send, false, 1..) => continue_unreliable(host, index, id, frame, offset, payload),
         _ => execute(host, index, id, frame, offset, payload),
@@ -189,19 +197,34 @@ fn lack_receive(
     frame: Frame,
     shortage: Shortage,
 ) -> Refused {
-    let (now, qp) = (clock(), &host.qps[index].qp);
+    let (now, queue) = (clock(), host.qps[index].qp.parts.receive_queue);
     let deadline = *host.peers[id].stall.get_or_insert(now + STALL);
     if shortage == Shortage::Behind && now < deadline && !host.setup.strict {
         host.mode.stalled = true;
         host.mode.alarm(deadline);
         return Refused::Stalled;
     }
-    host.objects.receive_queues[qp.parts.receive_queue].mark_starved();
-    let timer = qp.attributes.min_rnr_timer;
+    let link = host.setup.port.link;
+    let timer = match link {
+        Link::Iwarp if may_wait_on_iwarp(host, index, frame.psn, shortage) => IWARP_RNR_TIMER,
+        Link::Iwarp => return refuse(host, index, ResponderError::no_receive()),
+        Link::Ib | Link::Roce => {
+            host.objects.receive_queues[queue].mark_starved();
+            host.qps[index].qp.attributes.min_rnr_timer
+        }
+    };
     if host.qps[index].responder.resume.replace((id, frame.reply(Op::Resume))).is_none() {
         backlog::await_receive(host, index);
     }
     Rejection::NotReady(timer).into()
+}
+
+/// Whether the send that has `psn` may go on waiting for a receive. See [`IWARP_RECEIVE_WAIT`].
+fn may_wait_on_iwarp(host: &mut Host<'_>, index: QpIndex, psn: Psn, shortage: Shortage) -> bool {
+    let (now, unreceived) = (clock(), &mut host.qps[index].responder.unreceived);
+    unreceived.take_if(|(earlier, _)| *earlier != psn);
+    let (_, since) = *unreceived.get_or_insert((psn, now));
+    shortage != Shortage::Starved && !host.setup.strict && now < since + IWARP_RECEIVE_WAIT
 }
 
 /// A UC message has found no receive. A write lands all the same, so that no later one can
@@ -281,6 +304,26 @@ fn reject(host: &mut Host<'_>, id: PeerId, frame: Frame, rejection: Rejection) {
         let source = if frame.target.0 == 0 { frame.destination } else { frame.target };
         host.peers[id].reply(Frame { source, ..frame.reply(Op::Nak) }, Content::Nak(rejection));
     }
+}
+
+/// A ring has no packets, but ends that differ in `path_mtu` would agree only on the packets of a
+/// message that fits the smaller (InfiniBand volume 1, C9-92).
+#[cold]
+fn check_packets(host: &mut Host<'_>, index: QpIndex, frame: Frame) -> Result<(), Refused> {
+    let (own, length) = (host.qps[index].qp.attributes.path_mtu, frame.total);
+    let theirs = Mtu::from_raw(frame.mtu.into()).unwrap_or(own);
+    if own == theirs || length <= own.min(theirs).bytes() {
+        return Ok(());
+    }
+    let reason = format!(
+        "the message has {length} bytes, and path_mtu is {theirs} at the requester but {own} at \
+         the responder: both ends need the same"
+    );
+    Err(match frame.op {
+        // It is the requester that finds fault, with the packets of the response.
+        Op::Read => Rejection::fatal(Status::BadResponse, reason).into(),
+        _ => refuse(host, index, ResponderError::invalid(reason)),
+    })
 }
 
 /// Checks that `frame` is next on this connection, and returns its offset in its message.

@@ -18,6 +18,7 @@ use super::peer::PeerId;
 use super::rejection::Rejection;
 use super::requester::Wait;
 use super::{Endpoint, Host, backlog, endpoint, requester};
+use crate::Link;
 use crate::limits::retry_limit;
 use crate::objects::qp::QpIndex;
 
@@ -70,8 +71,9 @@ pub(super) fn take_nak(host: &mut Host<'_>, nak: &Frame, payload: Span<'_>) {
         Rejection::NotReady(timer) => {
             let (tries, delay) =
                 (endpoint.qp.attributes.rnr_retry, rnr_delay(*timer).as_nanos() as u64);
-            let limit =
-                if tries == RNR_RETRY_FOREVER { u64::MAX } else { u64::from(tries) * delay };
+            // iWARP has no `rnr_retry`. There it is the responder that gives up.
+            let is_endless = tries == RNR_RETRY_FOREVER || host.setup.port.link == Link::Iwarp;
+            let limit = if is_endless { u64::MAX } else { u64::from(tries) * delay };
             count_try(
                 host,
                 index,

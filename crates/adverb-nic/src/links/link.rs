@@ -16,7 +16,7 @@ use crate::fabric::socket::{self, Received};
 use crate::poller::{Wakeup, wake};
 
 /// It changes whenever the messages, the rings or the exported tables do.
-const VERSION: u8 = 9;
+const VERSION: u8 = 10;
 
 /// The wait before trying again to pass descriptors, in nanoseconds.
 const RETRY: u64 = 2_000_000;

@@ -23,18 +23,18 @@ use super::stream::{Stage, Stream, StreamId};
 use super::{Context, Look, Notice};
 use crate::fabric::Fabric;
 use crate::interface::Interface;
+use crate::limits::IWARP_RECEIVE_WAIT;
 use crate::objects::qp::QpIndex;
 use crate::port::PortId;
 use crate::sys::tcp::Tcp;
 
 /// How long a client may take to send its MPA request, or a peer to close. In nanoseconds, like the
-/// next three.
+/// next two.
 const PATIENCE: u64 = 10_000_000_000;
 /// How long either end waits for a silent peer: see [`Connection::break_silence`]. siw overlooks the
 /// FPDUs that come just after an MPA reply, until more do.
 const SILENCE: u64 = 1_000_000_000;
-/// How long a send waits for a receive. The program may only be waiting for a processor.
-const STALL: u64 = 500_000_000;
+/// How often a send that waits for a receive looks for one.
 const STALL_CHECK: u64 = 1_000_000;
 /// The most batches that one stream sends at a time.
 const BURST: usize = 8;
@@ -390,7 +390,7 @@ impl IwarpTransport {
 
     fn take_fpdus(&mut self, cx: &mut Context<'_>, id: StreamId) {
         let since = self.streams[&id].stalled_since;
-        let may_stall = since.is_none_or(|since| clock() < since + STALL);
+        let may_stall = since.is_none_or(|since| clock() < since + IWARP_RECEIVE_WAIT);
         let taken =
             self.run(cx, id, |connection, cx, input| connection.consume(cx, input, may_stall));
         let stream = self.streams.get_mut(&id).filter(|stream| stream.stage == Stage::Open);

@@ -1,7 +1,7 @@
 //! Completion queues.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use adverb_sys::clock::clock;
@@ -27,6 +27,9 @@ pub struct Cq {
     ignore_overrun: bool,
     overrun: bool,
     armed: Option<Notify>,
+    /// The position after the last CQE that an event has covered, and after the last solicited one.
+    announced_end: usize,
+    solicited_end: usize,
     moderator: Option<Box<Moderator>>,
     channel: Option<Channel>,
     notifier: Notifier,
@@ -96,6 +99,8 @@ impl Cq {
             ignore_overrun: spec.ignore_overrun,
             overrun: false,
             armed: None,
+            announced_end: 0,
+            solicited_end: 0,
             moderator: None,
             channel: spec.channel.zip(channel).map(|(id, queue)| Channel {
                 id,
@@ -168,6 +173,18 @@ impl Cq {
         self.moderator.is_some()
     }
 
+    /// Raises the event that it is armed for, if an unpolled CQE since its last event would have.
+    ///
+    /// A ConnectX does that. No NIC finishes a request as soon as this one, so a program may also
+    /// arm just after it posts.
+    pub fn announce_unpolled(&mut self) {
+        let live = self.entries.positions();
+        let end = if self.armed == Some(Notify::Next) { live.end } else { self.solicited_end };
+        if end > self.announced_end.max(live.start) && self.len() != 0 {
+            self.count_towards_event();
+        }
+    }
+
     pub fn resize(&mut self, capacity: u32) -> Result<()> {
         let (granted, held) = (grant_capacity(capacity)?, self.len());
         ensure!(capacity as usize >= held, "the CQ holds {held} completions, more than {capacity}");
@@ -191,9 +208,11 @@ impl Cq {
         let timestamp = if self.timestamps { clock() } else { 0 };
         self.entries
             .push(Entry { completion: Completion { timestamp, ..entry.completion }, ..entry });
-        if let Some(notify) = self.armed
-            && (notify == Notify::Next || solicited || entry.completion.status != Status::Success)
-        {
+        let is_solicited = solicited || entry.completion.status != Status::Success;
+        if is_solicited {
+            self.solicited_end = self.entries.positions().end;
+        }
+        if self.armed.is_some_and(|notify| notify == Notify::Next || is_solicited) {
             self.count_towards_event();
         }
         true
@@ -217,10 +236,22 @@ impl Cq {
         }
         let count = (self.purged - before) as u32;
         if self.purged > self.len() {
-            self.entries.retain(|entry| entry.frees != Slots::PURGED);
-            (self.purged, self.index) = Default::default();
+            self.compact();
         }
         count
+    }
+
+    /// Removes the purged CQEs, which gives the others new positions.
+    fn compact(&mut self) {
+        let Range { start, end } = self.entries.positions();
+        for mark in [&mut self.announced_end, &mut self.solicited_end] {
+            let is_kept = |&at: &usize| {
+                self.entries.get_mut(at).is_some_and(|entry| entry.frees != Slots::PURGED)
+            };
+            *mark = end + (start..*mark).filter(is_kept).count();
+        }
+        self.entries.retain(|entry| entry.frees != Slots::PURGED);
+        (self.purged, self.index) = Default::default();
     }
 
     #[cold]
@@ -238,7 +269,7 @@ impl Cq {
     }
 
     fn announce(&mut self) {
-        self.armed = None;
+        (self.armed, self.announced_end) = (None, self.entries.positions().end);
         if let Some(channel) = &mut self.channel {
             channel.events.publish(channel.token);
         }

@@ -250,6 +250,13 @@ impl ResponderError {
         Self::new(Report::Event(EventKind::QpRequestError), Status::RemoteInvalidRequest, reason)
     }
 
+    /// A send on iWARP has found no receive (RFC 5041, section 7.2).
+    #[cold]
+    pub fn no_receive() -> Self {
+        let reason = "a send found no receive posted, and iWARP does not try again";
+        Self::new(Report::Event(EventKind::QpRequestError), Status::RemoteOperation, reason)
+    }
+
     /// Tells the program of `qp`, and returns what to tell the requester. Whether the QP moves
     /// to ERR depends on its service (InfiniBand volume 1, section 9.9.3).
     #[cold]
@@ -274,7 +281,7 @@ impl ResponderError {
             (Report::Event(_), QpType::Srd | QpType::Dct) => {}
             (Report::Event(event), kind) if kind.is_reliable() => qp.fail(objects, event, reason),
             (Report::Event(_), _) => {
-                log::warn!("QP {number}: a peer's write was dropped: {reason}");
+                log::warn!("QP {number}: a peer's message was dropped: {reason}");
             }
         }
         failure
@@ -308,8 +315,11 @@ fn forbid(qp: &Qp, need: Access, does_nothing: bool) -> Result<(), ResponderErro
     if does_nothing && qp.parts.kind == QpType::Uc {
         return Ok(());
     }
-    Err(ResponderError::invalid(match qp.attributes.access.contains(need) {
-        true => "its max_dest_rd_atomic is 0, so it serves no reads or atomics".into(),
+    let has_no_resources = need != Access::REMOTE_WRITE && qp.attributes.responder_resources == 0;
+    Err(ResponderError::invalid(match has_no_resources {
+        true => "its max_dest_rd_atomic is 0, so it serves no reads or atomics; with librdmacm, \
+                 set responder_resources and initiator_depth in both ends' rdma_conn_param"
+            .into(),
         false => format!("its qp_access_flags lack {need}"),
     }))
 }
@@ -359,7 +369,7 @@ fn access_memory(
     let Some(asked) = request.key_use(qp.parts.pd, qp.parts.number) else {
         return Ok(Response::Empty);
     };
-    let place = objects.keys.resolve(asked)?;
+    let place = objects.keys.resolve(asked).map_err(|error| deny(qp, *request, error))?;
     match request.opcode {
         Opcode::Read => Ok(Response::Memory(asked)),
         Opcode::Atomic(_) if !request.is_aligned() => Err(misaligned(asked.address)),
@@ -373,6 +383,20 @@ fn access_memory(
             place.part(offset as usize, payload.len()).write(payload).map_err(AccessError::from)?;
             Ok(Response::Empty)
         }
+    }
+}
+
+/// An rkey does not allow `request`. If the packet at fault has an immediate, a connection reports
+/// that through the receive which it took. Only a write's last packet has one.
+#[cold]
+fn deny(qp: &Qp, request: Request, error: AccessError) -> ResponderError {
+    let is_one_packet = request.length <= qp.attributes.path_mtu.bytes();
+    let is_connection = matches!(qp.parts.kind, QpType::Rc | QpType::XrcRecv);
+    match request.takes_receive() && is_one_packet && is_connection {
+        true => {
+            ResponderError::new(Report::Receive(Status::LocalAccess), Status::RemoteAccess, error)
+        }
+        false => error.into(),
     }
 }
 

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use adverb_sys::fork::{Generation, without_forks};
 use adverb_sys::worker::Worker;
-use adverb_verbs::{Error, Result};
+use adverb_verbs::{Error, QpNumber, Result};
 
 use self::interfaces::InterfaceWatcher;
 use crate::Config;
@@ -47,6 +47,9 @@ pub trait Recipient: Any + Send + Sync {
 
     /// Something has come to a port from another host.
     fn receive_remote(&self, port: PortId, notice: Notice);
+
+    /// The first of these iWARP QPs, which was connected to the second, has failed or been reset.
+    fn qp_stopped(&self, qps: [QpNumber; 2]);
 
     /// A process that it had a link to has gone. That process's messages have been delivered.
     fn departed(&self, node: NodeId);

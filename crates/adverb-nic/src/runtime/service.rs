@@ -197,14 +197,17 @@ impl Watched {
 
     /// Does all that there is to do. Returns whether more is likely to follow.
     fn look(&mut self, core: &Core, now: u64) -> Option<bool> {
-        let (is_streaming, port, notices) = self.with(|host| {
+        let (is_streaming, port, notices, stopped) = self.with(|host| {
             if now >= self.activity.deadline() {
                 progress_mode::expire(host, now);
             }
-            (progress_mode::serve(host), host.setup.port.id, network::take_notices(host))
+            let is_streaming = progress_mode::serve(host);
+            let stopped = std::mem::take(&mut host.qps.stopped);
+            (is_streaming, host.setup.port.id, network::take_notices(host), stopped)
         })?;
         if let Some(recipient) = core.recipient.get() {
             notices.into_iter().for_each(|notice| recipient.receive_remote(port, notice));
+            stopped.into_iter().for_each(|qps| recipient.qp_stopped(qps));
         }
         Some(is_streaming)
     }

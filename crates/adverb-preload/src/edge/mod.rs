@@ -30,7 +30,7 @@ pub use next::Next;
 pub use section::Section;
 pub use sized::{read_sized, write_sized};
 
-use crate::report;
+use crate::{last_refusal, report};
 
 /// Defines C entry points, each exported as `adverb_NAME`.
 ///
@@ -116,7 +116,7 @@ pub fn control<R: Convention, F>(name: &'static str, body: F) -> R::C
 where
     F: FnOnce() -> Result<R::Value>,
 {
-    uncancelled(move || fast::<R, _>(name, || with_stack(body)))
+    uncancelled(move || fast::<R, _>(name, || with_stack(|| last_refusal::watch(name, body))))
 }
 
 /// Runs the body of a `teardown fn`.
@@ -124,7 +124,8 @@ pub fn teardown<R: Convention<Value = ()>, F>(name: &'static str, body: F) -> R:
 where
     F: FnOnce() -> Result<()> + 'static,
 {
-    control::<R, _>(name, move || tear_down(name, body))
+    let body = move || last_refusal::cleaning_up(|| tear_down(name, body));
+    uncancelled(move || fast::<R, _>(name, || with_stack(body)))
 }
 
 /// Runs the body of a `blocking fn`.

@@ -119,6 +119,26 @@ PAIR_CASE(region_forbids_atomics) {
     is_forbidden(e, REQUEST(e, FETCH_ADD, .operand = 1, .rkey = rkey));
 }
 
+// Only the last packet has the immediate, so a longer write fails before it takes a receive.
+PAIR_CASE(immediate_reports_a_bad_rkey_to_its_receive) {
+    struct end *e = connected();
+    struct request request =
+        REQUEST(e, .opcode = IBV_WR_RDMA_WRITE_WITH_IMM, .rkey = swap(stale_key(e)));
+    ON(RESPONDER) {
+        receive(e, .id = 1);
+        receive(e, .id = 2);
+    }
+    ON(REQUESTER)
+        HERE(await_failure(e, IBV_WC_REM_ACCESS_ERR, request));
+    ON(RESPONDER) {
+        expect(e->recv_cq, 1, IBV_WC_LOC_ACCESS_ERR);
+        expect(e->recv_cq, 2, IBV_WC_WR_FLUSH_ERR);
+        expect_unreadable(e->context->async_fd);
+    }
+    request.length = BUFFER_SIZE;
+    is_forbidden(connect_end(sibling(e)), request);
+}
+
 PAIR_CASE(qp_forbids_writes) {
     struct end *e = connected(.access = IBV_ACCESS_REMOTE_READ);
     fails_remotely(e, IBV_WC_REM_INV_REQ_ERR, REQUEST(e, WRITE));
@@ -172,6 +192,25 @@ PAIR_CASE(receive_into_a_read_only_region) {
     struct end *e = connected();
     struct request bad = REQUEST(e, .lkey = region_without(e, FULL_ACCESS)->lkey);
     receive_fails(e, bad, IBV_WC_LOC_PROT_ERR, IBV_WC_REM_OP_ERR);
+}
+
+PAIR_CASE(receive_fails_only_once_a_message_passes_its_region) {
+    struct end *e = connected();
+    struct request long_receive = REQUEST(e, AT(e, BUFFER_SIZE - LENGTH), .length = BUFFER_SIZE);
+    ON(RESPONDER) {
+        OK(post_receive(e, long_receive));
+        OK(post_receive(e, long_receive));
+    }
+    ON(REQUESTER) {
+        fill(e->buffer, LENGTH, 1);
+        perform(e);
+        expect_failure(e, IBV_WC_REM_OP_ERR, .length = LENGTH + 1);
+    }
+    ON(RESPONDER) {
+        received(e, 0);
+        expect_filled(e->buffer + BUFFER_SIZE - LENGTH, LENGTH, 1);
+        expect(e->recv_cq, 0, IBV_WC_LOC_PROT_ERR);
+    }
 }
 
 // The region is never touched, so it need not exist.

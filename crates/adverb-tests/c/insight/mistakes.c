@@ -1,4 +1,6 @@
 // The usual mistakes, each of which adverb explains.
+#include <arpa/inet.h>
+
 #include "work.h"
 
 CASE(queue_of_unsignaled_requests) {
@@ -44,6 +46,46 @@ CASE(no_grh) {
     CHECK_EQ(ibv_modify_qp(e->qp, &attr, mask), EINVAL);
 }
 
+static void path_is_refused(const char *gid, int error) {
+    struct end *e = introduced();
+    CHECK(inet_pton(AF_INET6, gid, &e->peer.gid));
+    advance(e, IBV_QPS_INIT);
+    CHECK_EQ(try_move(e, IBV_QPS_RTR), error);
+    struct ibv_ah_attr path = path_to(e, &e->peer);
+    REFUSED(ibv_create_ah(e->pd, &path), error);
+}
+
+CASE(gid_of_another_family) {
+    path_is_refused("::1", EINVAL);
+}
+
+CASE(gid_of_nobody) {
+    path_is_refused("::ffff:198.51.100.7", ETIMEDOUT);
+}
+
+CASE(gid_of_zeros) {
+    path_is_refused("::ffff:0.0.0.0", ENETUNREACH);
+}
+
+PAIR_CASE(unequal_mtus) {
+    struct end *e = connected(.mtu = side == REQUESTER ? IBV_MTU_4096 : IBV_MTU_1024);
+    ON(REQUESTER)
+        expect_failure(e, IBV_WC_REM_INV_REQ_ERR, WRITE, .length = 2000);
+}
+
+CASE(too_many_srqs) {
+    struct end *e = opened();
+    struct ibv_device_attr device;
+    struct ibv_srq_init_attr init = {.attr = {.max_wr = 1, .max_sge = 1}};
+    struct ibv_srq *last = NULL;
+    OK(ibv_query_device(e->context, &device));
+    for (int i = 0; i < device.max_srq; i++)
+        last = MADE(ibv_create_srq(e->pd, &init));
+    REFUSED(ibv_create_srq(e->pd, &init), ENOMEM);
+    OK(ibv_destroy_srq(last));
+    MADE(ibv_create_srq(e->pd, &init));
+}
+
 static void goes_unanswered(struct end *e) {
     advance(e, IBV_QPS_RTS);
     expect_failure(e, IBV_WC_RETRY_EXC_ERR, WRITE);
@@ -52,6 +94,19 @@ static void goes_unanswered(struct end *e) {
 CASE(wrong_qp_number) {
     struct end *e = introduced(.timeout = SHORT_TIMEOUT);
     e->peer.qp_number += 100;
+    goes_unanswered(e);
+}
+
+CASE(roce_on_infiniband) {
+    struct end *e = introduced(.timeout = SHORT_TIMEOUT);
+    CHECK_EQ(ibv_query_gid(e->context, PORT, 3, &(union ibv_gid){0}), -1);
+    advance(e, IBV_QPS_INIT);
+    struct ibv_qp_attr attr = attributes(e, IBV_QPS_RTR);
+    int mask = required_mask(IBV_QPT_RC, IBV_QPS_INIT, IBV_QPS_RTR);
+    attr.ah_attr.is_global = 1, attr.ah_attr.dlid = 0, attr.ah_attr.grh.sgid_index = 3;
+    CHECK_EQ(ibv_modify_qp(e->qp, &attr, mask), EINVAL);
+    attr.ah_attr.grh.sgid_index = 0;
+    OK(ibv_modify_qp(e->qp, &attr, mask));
     goes_unanswered(e);
 }
 

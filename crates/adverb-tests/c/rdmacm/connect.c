@@ -274,3 +274,9 @@ PAIR_CASE(requests_to_a_stopped_server_are_not_lost) {
             hear(l->channel, CONNECT_REQUEST, 0);
     }
 }
+
+PAIR_CASE(read_depths_of_zero_allow_no_read) {
+    struct link *l = established(TERMS(), TERMS());
+    ON(CLIENT)
+        expect_failure(l->e, IBV_WC_REM_INV_REQ_ERR, READ);
+}

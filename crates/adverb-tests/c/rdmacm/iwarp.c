@@ -41,3 +41,87 @@ PAIR_CASE(the_device_starts_a_queue_pair_of_the_programs_own) {
         expect_filled(l->e->buffer, LENGTH, 5);
     }
 }
+
+PAIR_CASE(send_takes_no_immediate) {
+    struct link *l = established(TERMS(), TERMS());
+    ON(SERVER)
+        receive(l->e);
+    // Some drivers leave it to their device.
+    ON(CLIENT)
+        if (!try_post(l->e, .opcode = IBV_WR_SEND_WITH_IMM))
+            CHECK(next_completion(l->e->send_cq).status != IBV_WC_SUCCESS);
+}
+
+// Both ends are told, and each has its receive flushed by then.
+static void ends_everywhere(struct link *l, int flushed_side) {
+    hear(l->channel, DISCONNECTED, 0);
+    expect_state(l->e, IBV_QPS_ERR);
+    if (side == flushed_side)
+        expect(l->e->recv_cq, 7, IBV_WC_WR_FLUSH_ERR);
+    meet();
+}
+
+static void send_ends_the_connection(int receives) {
+    struct link *l = established(TERMS(), TERMS());
+    ON(SERVER)
+        for (int i = 0; i < receives; i++)
+            receive(l->e);
+    ON(CLIENT) {
+        receive(l->e, .id = 7);
+        for (int i = 0; i <= receives; i++)
+            post(l->e);
+    }
+    ends_everywhere(l, CLIENT);
+}
+
+PAIR_CASE(send_before_any_receive_ends_the_connection) {
+    send_ends_the_connection(0);
+}
+
+PAIR_CASE(send_beyond_the_receives_ends_the_connection) {
+    send_ends_the_connection(1);
+}
+
+PAIR_CASE(receiver_that_is_a_moment_behind_is_waited_for) {
+    struct link *l = established(TERMS(.rnr_retry_count = 0), TERMS(.rnr_retry_count = 0));
+    ON(SERVER)
+        receive(l->e, .id = 1);
+    ON(CLIENT) {
+        post(l->e, .id = 1);
+        post(l->e, .id = 2);
+    }
+    ON(SERVER) {
+        received(l->e, 1);
+        receive(l->e, .id = 2);
+        received(l->e, 2);
+    }
+}
+
+PAIR_CASE(disconnecting_flushes_the_peer) {
+    struct link *l = established(TERMS(), TERMS());
+    ON(SERVER)
+        receive(l->e, .id = 7);
+    ON(CLIENT)
+        DONE(rdma_disconnect(l->id));
+    ends_everywhere(l, SERVER);
+}
+
+PAIR_CASE(failed_qp_ends_the_connection) {
+    struct link *l = established(TERMS(), TERMS());
+    ON(SERVER)
+        receive(l->e, .id = 7);
+    ON(CLIENT)
+        expect_failure(l->e, IBV_WC_LOC_PROT_ERR, WRITE, .lkey = ~l->e->mr->lkey);
+    ends_everywhere(l, SERVER);
+}
+
+PAIR_CASE(destroyed_qp_ends_the_connection) {
+    struct link *l = established(TERMS(), TERMS());
+    ON(SERVER)
+        receive(l->e, .id = 7);
+    ON(CLIENT)
+        rdma_destroy_qp(l->id);
+    hear(l->channel, DISCONNECTED, 0);
+    ON(SERVER)
+        expect(l->e->recv_cq, 7, IBV_WC_WR_FLUSH_ERR);
+}

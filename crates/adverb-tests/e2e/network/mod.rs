@@ -174,7 +174,8 @@ fn only_the_interface_is_listened_on_and_mistakes_are_explained() {
 #[test]
 fn iwarp_crosses() {
     let sandbox = Sandbox::new();
-    let hosts = Hosts::new(&sandbox, "iwarp", 1500);
+    let hosts = Hosts::new(sandbox.install(compile("rdmacm")), "iwarp", 1500);
+    hosts.cases("rdmacm iwarp/send_* iwarp/*flushes* iwarp/*_qp_ends*");
     hosts.rping("0.0.0.0", ADDRESS);
     hosts.rping("::", "2001:db8::2");
     // With -e a sender sleeps until TCP has acknowledged its message.

@@ -1,5 +1,7 @@
 //! Where the two ends of a connection are.
 
+use std::fmt;
+
 use super::Address;
 use crate::{AddressVector, Gid, Lid, Mtu, QKey, QpNumber, QpType};
 
@@ -15,6 +17,17 @@ pub enum PortSpace {
     Udp = 0x0111,
     /// Any type of queue pair.
     Ib = 0x013f,
+}
+
+impl fmt::Display for PortSpace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ipoib => "RDMA_PS_IPOIB",
+            Self::Tcp => "RDMA_PS_TCP",
+            Self::Udp => "RDMA_PS_UDP",
+            Self::Ib => "RDMA_PS_IB",
+        })
+    }
 }
 
 impl PortSpace {

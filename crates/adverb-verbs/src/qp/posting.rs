@@ -67,6 +67,9 @@ impl fmt::Display for Refusal {
                 write!(f, "the QP is in {state}, where this queue takes no requests")
             }
             Self::Full => f.write_str(FULL),
+            Self::Operation(operation @ Operations::SEND_WITH_IMM) => {
+                write!(f, "this QP does not support {operation}, which iWARP and raw packets lack")
+            }
             Self::Operation(operation) => write!(f, "this QP does not support {operation}"),
             Self::Destination(QpType::Ud | QpType::Srd) => {
                 f.write_str("a datagram needs an address handle")

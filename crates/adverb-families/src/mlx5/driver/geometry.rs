@@ -35,10 +35,8 @@ impl SendShape {
             + u32::from(tso_header).next_multiple_of(SEGMENT_BYTES);
         let spare = u32::from(limits.send_size).saturating_sub(head);
         FAMILY.at_most("max_send_sge", asked.max_send_sge, spare / SEGMENT_BYTES)?;
-        // No query reports this limit, so libfabric searches for it with queues of one request.
-        FAMILY
-            .at_most("max_inline_data", asked.max_inline_data, spare.saturating_sub(INLINE_HEADER))
-            .map_err(|error| if asked.max_send_wr == 1 { error.routine() } else { error })?;
+        let most_inline = spare.saturating_sub(INLINE_HEADER);
+        FAMILY.at_most("max_inline_data", asked.max_inline_data, most_inline)?;
         let inline =
             if asked.max_inline_data == 0 { 0 } else { INLINE_HEADER + asked.max_inline_data };
         let size = head + inline.max(SEGMENT_BYTES * asked.max_send_sge);

@@ -17,6 +17,7 @@ use crate::net::payload::{gather, place, read};
 use crate::objects::grant::{AccessError, Use};
 use crate::objects::place::Place;
 use crate::objects::qp::Qp;
+use crate::objects::receive_queue::Shortage;
 use crate::objects::responder::{self, Opcode, Request, ResponderError, Response};
 use crate::objects::send_queue::Wqe;
 use crate::port::MAX_MESSAGE;
@@ -67,7 +68,7 @@ pub struct Taken {
 }
 
 enum Refusal {
-    NoReceive,
+    NoReceive(Shortage),
     Error(Cause, ResponderError),
 }
 
@@ -142,20 +143,19 @@ impl Connection {
     }
 
     /// Takes the whole FPDUs at the start of `bytes`. A send that finds no receive is left there
-    /// if it `may_stall`, and otherwise ends the connection.
+    /// if it `may_stall` and the queue has had some, and otherwise ends the connection.
     pub fn consume(&mut self, cx: &mut QpContext<'_>, bytes: &mut [u8], may_stall: bool) -> Taken {
         let mut taken = Taken::default();
         while cx.qp.state().receives() {
             let (cause, error) = match self.take_frame(cx, bytes, &mut taken) {
                 Ok(true) => continue,
                 Ok(false) => break,
-                Err(Refusal::NoReceive) if may_stall || taken.len != 0 => {
+                Err(Refusal::NoReceive(shortage))
+                    if shortage != Shortage::Starved && (may_stall || taken.len != 0) =>
+                {
                     return Taken { stalled: true, ..taken };
                 }
-                Err(Refusal::NoReceive) => {
-                    let reason = "a send found no receive posted, and iWARP does not try again";
-                    (Cause::NO_RECEIVE, ResponderError::invalid(reason))
-                }
+                Err(Refusal::NoReceive(_)) => (Cause::NO_RECEIVE, ResponderError::no_receive()),
                 Err(Refusal::Error(cause, error)) => (cause, error),
             };
             error.report(cx.qp, cx.objects);
@@ -439,7 +439,7 @@ fn respond(
     request.origin.qp = cx.qp.attributes.peer;
     let cause = if request.opcode == Opcode::Send { Cause::OPERATION } else { Cause::ACCESS };
     request.execute(cx.qp, cx.objects, segment).map_err(|refusal| match refusal {
-        responder::Refusal::NoReceive(_) => Refusal::NoReceive,
+        responder::Refusal::NoReceive(shortage) => Refusal::NoReceive(shortage),
         responder::Refusal::Error(error) => Refusal::Error(cause, error),
     })
 }

@@ -540,8 +540,8 @@ fn explain(status: Status) -> &'static str {
     match status {
         Status::RemoteAccess => "refused it: the rkey does not allow that access to that range",
         Status::RemoteInvalidRequest => {
-            "refused it: check its qp_access_flags, its path_mtu, the length of its receive and \
-             the alignment of an atomic"
+            "refused it: check its qp_access_flags, its path_mtu, its max_dest_rd_atomic or \
+             responder_resources, the length of its receive and the alignment of an atomic"
         }
         Status::RemoteInvalidRdRequest => {
             "refused it: it does not exist, is not an SRD QP that is ready, or has another Q_Key"

@@ -121,14 +121,16 @@ impl Keys {
         {
             return self.gather_short(pd, sges, offset, into);
         }
-        self.walk(
-            pd,
+        walk(
             sges,
-            Access::empty(),
             offset,
             into.span,
             #[inline(always)]
-            |place, span| Ok(place.read(Room { span, ..into })?),
+            |sge, offset, span| {
+                // All of an SGE will be sent, so none of it is unless its key allows all.
+                let place = self.local(pd, sge, Access::empty())?.part(offset, span.len());
+                Ok(place.read(Room { span, ..into })?)
+            },
         )
     }
 
@@ -151,7 +153,8 @@ impl Keys {
         Ok(())
     }
 
-    /// Stores `from` in a list, from `offset` on.
+    /// Stores `from` in a list, from `offset` on. As on a NIC, the keys must allow only the bytes
+    /// that it touches, so a receive may reach past its region.
     #[inline(always)]
     pub fn scatter(
         &self,
@@ -160,42 +163,43 @@ impl Keys {
         offset: usize,
         from: Span<'_>,
     ) -> Result<(), AccessError> {
-        self.walk(
-            pd,
+        walk(
             sges,
-            Access::LOCAL_WRITE,
             offset,
             from,
             #[inline(always)]
-            |place, span| Ok(place.write(span)?),
+            |sge, offset, span| {
+                let address = sge.address.wrapping_add(offset as u64);
+                let touched = Sge { address, length: span.len() as u32, ..*sge };
+                Ok(self.local(pd, &touched, Access::LOCAL_WRITE)?.write(span)?)
+            },
         )
     }
+}
 
-    /// Pairs `bytes` with the list, which is long enough. Keys are checked on every call, so a
-    /// region that goes in the middle of a message is not touched again.
-    #[inline(always)]
-    fn walk(
-        &self,
-        pd: PdId,
-        sges: &[Sge],
-        need: Access,
-        mut offset: usize,
-        mut bytes: Span<'_>,
-        copy: impl Fn(Place<'_>, Span<'_>) -> Result<(), AccessError>,
-    ) -> Result<(), AccessError> {
-        if let ([only], 1..) = (sges, bytes.len()) {
-            return copy(self.local(pd, only, need)?.part(offset, bytes.len()), bytes);
-        }
-        for sge in sges {
-            let len = (sge.length as usize).saturating_sub(offset).min(bytes.len());
-            if len != 0 {
-                let (now, later) = bytes.split_at(len);
-                copy(self.local(pd, sge, need)?.part(offset, len), now)?;
-                bytes = later;
-            }
-            offset = offset.saturating_sub(sge.length as usize);
-        }
-        debug_assert_eq!(bytes.len(), 0);
-        Ok(())
+/// Pairs `bytes` with a list that is long enough: `copy` gets an SGE, an offset in that, and the
+/// bytes for there. It checks the key each time, so a region that goes in the middle of a message
+/// is not touched again.
+#[inline(always)]
+fn walk(
+    sges: &[Sge],
+    mut offset: usize,
+    mut bytes: Span<'_>,
+    copy: impl Fn(&Sge, usize, Span<'_>) -> Result<(), AccessError>,
+) -> Result<(), AccessError> {
+    if let ([only], 1..) = (sges, bytes.len()) {
+        assert!(offset + bytes.len() <= only.length as usize);
+        return copy(only, offset, bytes);
     }
+    for sge in sges {
+        let len = (sge.length as usize).saturating_sub(offset).min(bytes.len());
+        if len != 0 {
+            let (now, later) = bytes.split_at(len);
+            copy(sge, offset, now)?;
+            bytes = later;
+        }
+        offset = offset.saturating_sub(sge.length as usize);
+    }
+    debug_assert_eq!(bytes.len(), 0);
+    Ok(())
 }

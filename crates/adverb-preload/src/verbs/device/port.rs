@@ -5,11 +5,12 @@ use std::mem::offset_of;
 
 use adverb_abi::verbs::*;
 use adverb_verbs::provider::Device;
-use adverb_verbs::{Error, GidEntry, GidType, PortAttributes, Result, ensure};
+use adverb_verbs::{Error, GidEntry, GidType, LinkLayer, PortAttributes, Result, ensure};
 
 use super::saturated;
 use crate::edge::{Count, Errno, Handle, MinusOne, NegatedErrno, Out, write_sized};
 use crate::verbs::Context;
+use crate::{devices, last_refusal};
 
 /// The size of `struct ibv_port_attr` before the header began to pass it.
 const FIRST_PORT_ATTR_SIZE: usize = offset_of!(ibv_port_attr, port_cap_flags2);
@@ -18,7 +19,7 @@ const ONE_LANE: u8 = 1;
 
 entry! {
     fn ibv_query_port(context: Handle<Context>, port: u8, attr: *mut ibv_port_attr) -> Errno {
-        let attributes = port_attr(&context.device.port(port)?);
+        let attributes = query(&context, port)?;
         // SAFETY: every version of the struct is at least this large.
         unsafe { write_sized(attr, FIRST_PORT_ATTR_SIZE, &attributes) }
     }
@@ -30,7 +31,7 @@ entry! {
         size: usize,
     ) -> Errno {
         // SAFETY: the header passes the size of the program's struct.
-        unsafe { write_sized(attr, size, &port_attr(&context.device.port(port)?)) }
+        unsafe { write_sized(attr, size, &query(&context, port)?) }
     }
 
     fn ibv_query_gid(
@@ -137,6 +138,15 @@ fn gid_entry(port: u8, index: u32, entry: GidEntry) -> ibv_gid_entry {
         gid_type: entry.kind as u32,
         ndev_ifindex: entry.interface,
     }
+}
+
+/// A program that needs RoCE often gives up as soon as it has seen this.
+fn query(context: &Context, port: u8) -> Result<ibv_port_attr> {
+    let attributes = context.device.port(port)?;
+    if attributes.link_layer == LinkLayer::InfiniBand && devices::are_simulated() {
+        last_refusal::note_infiniband(port);
+    }
+    Ok(port_attr(&attributes))
 }
 
 fn port_attr(port: &PortAttributes) -> ibv_port_attr {
