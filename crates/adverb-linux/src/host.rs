@@ -53,15 +53,18 @@ impl Adapter {
         (0..entries).map(|index| self.device.gid(port, index)).collect()
     }
 
-    /// The indexes of a port's network interfaces, the first GID's first.
+    /// The indexes of a port's network interfaces. Loopback comes last, because programs bind the
+    /// first one's address, and only a real address gives a librdmacm id its device.
     pub fn interfaces(&self, port: u8) -> Result<Vec<u32>> {
         const LOOPBACK: u32 = 1;
-        // InfiniBand's GIDs name no interface, but its connections are made through loopback.
+        // InfiniBand's GIDs name no interface. The host's first stands in for IPoIB.
         if self.device.port(port)?.link_layer == LinkLayer::InfiniBand {
-            return Ok(vec![LOOPBACK]);
+            let first = adverb_nic::host_addresses().first().map(|&(_, interface)| interface);
+            return Ok(vec![first.filter(|_| (self.index, port) == (0, 1)).unwrap_or(LOOPBACK)]);
         }
         let named = self.gids(port)?.into_iter().flatten().map(|entry| entry.interface);
         let mut interfaces = Vec::from_iter(named.filter(|&index| index != 0));
+        interfaces.sort_by_key(|&index| index == LOOPBACK);
         interfaces.dedup();
         Ok(interfaces)
     }

@@ -38,7 +38,7 @@ mod sys;
 pub use config::{Config, Direct, Link, MAX_DEVICES, MAX_PORTS, PortCount, ROCE_ADVICE, variable};
 #[doc(hidden)]
 pub use fabric::{descent, private_path, tally};
-pub use gid_table::GidLayout;
+pub use gid_table::{GidLayout, host_addresses};
 pub use net::{Source, before_exit, may_exit};
 pub use runtime::heed_privileges;
 pub use soft::{Probe, SoftDevice, check_network, probe};
