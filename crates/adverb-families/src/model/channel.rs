@@ -85,6 +85,7 @@ impl<H: Hardware> Model<H> {
             cqs: Slab::new(),
             srqs: Slab::new(),
             targets: Targets::default(),
+            table_sizes: Default::default(),
             unannounced: Vec::new(),
             numbers: Directory::new(),
             watch: Watch::default(),

@@ -559,7 +559,8 @@ impl<H: Hardware> Commands<'_, H> {
         table: u32,
         call: &Call<'_>,
     ) -> Result<abi::QpCreated> {
-        let (fields, key) = H::plan_rss(call)?;
+        let (fields, key) =
+            H::plan_rss(self.0.table_sizes.get(&table).map_or(0, |&size| size), call)?;
         let nic = self.0.nic.create_rss_qp(&RssSpec {
             pd: PdId(request.pd),
             table: TableId(table),
@@ -605,7 +606,9 @@ impl<H: Hardware> Commands<'_, H> {
     fn create_table(&mut self, request: &CreateTable, call: &Call<'_>) -> Result<TableCreated> {
         let queues = request.queues(rest::<CreateTable>(call))?.into_iter();
         let queues = queues.map(|wq| Ok(find(&mut self.0.qps, wq, "work queue")?.nic.number()));
-        let TableId(handle) = self.0.nic.create_table(&queues.collect::<Result<Vec<_>>>()?)?;
+        let queues = queues.collect::<Result<Vec<_>>>()?;
+        let TableId(handle) = self.0.nic.create_table(&queues)?;
+        self.0.table_sizes.insert(handle, queues.len());
         Ok(TableCreated {
             comp_mask: 0,
             length: size_of::<TableCreated>() as u32,

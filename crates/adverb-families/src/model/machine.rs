@@ -1,6 +1,6 @@
 //! A model's data path: from WQEs to requests, and from completions to CQEs.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +33,8 @@ pub(super) struct Machine<H: Hardware> {
     pub(super) cqs: Slab<Cq<H>>,
     pub(super) srqs: Slab<Srq>,
     pub(super) targets: Targets,
+    /// The entries of each indirection table. One stays until its handle is used again.
+    pub(super) table_sizes: HashMap<u32, usize>,
     /// The raw packet queue pairs in RTR. See [`Machine::fetch_unannounced`].
     pub(super) unannounced: Vec<usize>,
     pub(super) watch: Watch,

@@ -296,7 +296,7 @@ pub trait Hardware: Sized + Send + 'static {
     }
 
     /// Reads the hash of an RSS queue pair from the driver's request.
-    fn plan_rss(call: &Call<'_>) -> Result<(HashFields, HashKey)> {
+    fn plan_rss(table_size: usize, call: &Call<'_>) -> Result<(HashFields, HashKey)> {
         Err(Error::unsupported("RSS"))
     }
 

@@ -1,4 +1,6 @@
 // Work queues, and the hash that spreads frames over them.
+#include <string.h>
+
 #include "station.h"
 
 enum { QUEUES = 16, LOG_TABLE = 11 };
@@ -138,4 +140,9 @@ CASE(bad_hashes_are_refused) {
     struct ibv_rwq_ind_table *table = MADE(create_table(e, (struct ibv_wq *[]){create_wq(e)}, 0));
     REFUSED(create_rss(e, table, IBV_RX_HASH_SRC_IPV4, sizeof key - 1), EINVAL);
     REFUSED(create_rss(e, table, IBV_RX_HASH_IPSEC_SPI, sizeof key), EOPNOTSUPP);
+    // Linux's mlx5 driver wants a hash to choose among several entries.
+    struct ibv_wq *wq = create_wq(e);
+    table = MADE(create_table(e, (struct ibv_wq *[]){wq, wq}, 1));
+    bool is_mlx5 = !strncmp(ibv_get_device_name(e->context->device), "mlx5", 4);
+    CHECK_EQ(create_rss(e, table, 0, sizeof key) ? 0 : errno, is_mlx5 ? EINVAL : 0);
 }

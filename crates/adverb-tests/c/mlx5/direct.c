@@ -143,6 +143,23 @@ CASE(frames_share_a_descriptor) {
     }
 }
 
+CASE(only_connectx_4_needs_a_header_in_the_descriptor) {
+    enum { CONNECTX_4 = 0x1013 };
+    struct end *e = sniffer();
+    if (!e)
+        return;
+    struct ibv_device_attr device;
+    OK(ibv_query_device(e->context, &device));
+    struct direct d = take_over(e);
+    struct {
+        uint8_t offloads[SEGMENT];
+        struct mlx5_wqe_data_seg buffer;
+    } data = {0};
+    mlx5dv_set_data_seg(&data.buffer, LENGTH, e->mr->lkey, e->self.buffer);
+    next_entry(&d.sent, device.vendor_part_id == CONNECTX_4 ? MLX5_CQE_REQ_ERR : MLX5_CQE_REQ,
+               write_send(&d, MLX5_OPCODE_SEND, &data, sizeof data));
+}
+
 CASE(frame_starts_in_its_descriptor) {
     struct end *e = sniffer();
     if (!e)

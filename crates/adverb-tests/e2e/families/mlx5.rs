@@ -38,7 +38,9 @@ fn the_cases_pass() {
         sandbox.run(&format!("env {mode} mlx5 device/short*")).succeeds();
     }
     sandbox.run("env ADVERB_MLX5_CQE_VERSION=0 conformance xrc/*").succeeds();
-    sandbox.run_with("--link roce", "mlx5 direct/path* direct/frame* kernel/unknown*").succeeds();
+    sandbox
+        .run_with("--link roce", "mlx5 direct/path* direct/frame* direct/only* kernel/unknown*")
+        .succeeds();
 }
 
 fn the_cases_pass_under_stock_drivers(release: Release) {
@@ -64,6 +66,15 @@ fn each_other_chip_works_under_both_drivers() {
         for sandbox in [RUST, STOCK].map(cases) {
             sandbox.run(&format!("env {variable} mlx5 device/short_messages* kernel/*")).succeeds();
         }
+    }
+}
+
+#[test]
+fn connectx_4_sends_frames_that_start_in_their_wqes() {
+    let sandbox = cases(&format!("{STOCK} --link roce"));
+    sandbox.install(compile("ethernet"));
+    for command in ["mlx5 direct/only* direct/frame_starts*", "ethernet frames/arrive*"] {
+        sandbox.run(command).env("ADVERB_MLX5", "connectx-4").succeeds();
     }
 }
 

@@ -27,12 +27,13 @@ pub(super) fn describe(
 }
 
 /// `create_rss_raw_qp_tir`.
-pub(super) fn plan_rss(call: &Call<'_>) -> Result<(HashFields, HashKey)> {
+pub(super) fn plan_rss(table_size: usize, call: &Call<'_>) -> Result<(HashFields, HashKey)> {
     use HashFields as F;
     let request: abi::CreateRss = call.driver_request()?;
     let is_plain = (request.function, request.comp_mask, request.flags) == (abi::TOEPLITZ, 0, 0);
     let fields = F::from_bits(request.fields).filter(|_| is_plain);
     let fields = fields.ok_or_else(|| Error::unsupported("this hash, or tunnel offloads"))?;
+    ensure!(!fields.is_empty() || table_size <= 1, "a QP that hashes nothing needs a table of one");
     let has_both = |a, b| fields.intersects(a) && fields.intersects(b);
     ensure!(
         !has_both(F::SRC_IPV4 | F::DST_IPV4, F::SRC_IPV6 | F::DST_IPV6)

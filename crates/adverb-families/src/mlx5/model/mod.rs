@@ -294,8 +294,8 @@ impl Hardware for Mlx5Hardware {
         );
     }
 
-    fn plan_rss(call: &Call<'_>) -> Result<(HashFields, HashKey)> {
-        frames::plan_rss(call)
+    fn plan_rss(table_size: usize, call: &Call<'_>) -> Result<(HashFields, HashKey)> {
+        frames::plan_rss(table_size, call)
     }
 
     fn check_flow(rule: &FlowRule) -> Result<()> {
