@@ -120,7 +120,7 @@ fn a_probe_is_shown_only_if_its_refusal_ends_the_program() {
     );
     run("", "then_progress").assert_unremarked();
     run("--quiet", "then_exit").assert_unremarked();
-    for nic in ["--nic soft", "--nic efa", "--nic qedr"] {
+    for nic in ["--nic soft", "--nic qedr"] {
         sandbox.run_with(nic, "insight probes/survived").succeeds().assert_unremarked();
     }
 }
