@@ -408,7 +408,11 @@ impl Qp {
             Operation::Internal(_) => "a request".into(),
             operation => operation.kind().to_string(),
         };
-        log::warn!("QP {}: {what} failed with {failure}", self.parts.number);
+        // On SRD this is flow control: libfabric backs off, and sends the request again.
+        let is_routine =
+            (self.parts.kind, failure.status) == (QpType::Srd, Status::RnrRetryExceeded);
+        let level = if is_routine { log::Level::Info } else { log::Level::Warn };
+        log::log!(level, "QP {}: {what} failed with {failure}", self.parts.number);
         if self.parts.kind == QpType::Srd {
             self.sq.rewind();
             self.sq.mark_sent();
