@@ -6,22 +6,26 @@ use adverb_families::model::Nameplate;
 use adverb_families::{Nic, Nics};
 use adverb_nic::Config;
 use adverb_verbs::provider::Device;
-use adverb_verbs::{GidEntry, LinkLayer, Result};
+use adverb_verbs::{GidEntry, LinkLayer, Result, Transport};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
 
 /// A program's devices. Making one touches nothing.
+#[derive(Clone)]
 pub struct Host {
     pub(crate) adapters: Vec<Adapter>,
     pub(crate) config: Config,
 }
 
 /// One of them.
+#[derive(Clone)]
 pub(crate) struct Adapter {
     /// Its place in the list, which is also the number of its `uverbs` node.
     pub index: u8,
     pub kind: Nic,
     pub ports: u8,
     pub device: Arc<dyn Device>,
+    /// The software NIC under it, which is the device itself unless that is a model.
+    pub nic: Arc<dyn Device>,
     /// Only a model has one.
     pub nameplate: Option<Nameplate>,
 }
@@ -33,18 +37,41 @@ impl Host {
             return Ok(None);
         }
         let adapter = |((kind, config), index): ((Nic, Config), u8)| {
-            let nameplate = kind.model(&config).map(|model| model.nameplate());
+            let model = kind.model(&config);
             let (ports, device) = (config.ports, kind.devices(config)?.remove(0));
-            Ok(Adapter { index, kind, ports, device, nameplate })
+            let nic = model.as_ref().map_or_else(|| device.clone(), |model| model.software_nic());
+            let nameplate = model.map(|model| model.nameplate());
+            Ok(Adapter { index, kind, ports, device, nic, nameplate })
         };
         let adapters = nics.configs(&config).into_iter().zip(0..).map(adapter);
         Ok(Some(Self { adapters: adapters.collect::<Result<_>>()?, config }))
+    }
+
+    /// The ports that have a GSI QP. The one at index `N` has the node `umadN`.
+    pub(crate) fn management_ports(&self) -> impl Iterator<Item = (&Adapter, u8)> {
+        let has_gsi = |adapter: &&Adapter| adapter.device.identity().transport == Transport::Ib;
+        let adapters = self.adapters.iter().filter(has_gsi);
+        adapters.flat_map(|adapter| (1..=adapter.ports).map(move |port| (adapter, port)))
     }
 }
 
 impl Adapter {
     pub fn name(&self) -> &str {
         &self.device.identity().name
+    }
+
+    /// Its `enum rdma_node_type`, and the name of that.
+    pub fn node_type(&self) -> (u8, &'static str) {
+        match self.device.identity().transport {
+            Transport::Ib => (1, "CA"),
+            Transport::Iwarp => (4, "RNIC"),
+            Transport::Unspecified => (7, "unspecified"),
+        }
+    }
+
+    /// The name of its device node for verbs.
+    pub fn verbs_node(&self) -> String {
+        format!("uverbs{}", self.index)
     }
 
     /// A port's GID table.

@@ -36,6 +36,8 @@ pub struct Config {
     /// Whether it copies registered memory by system call, so that unmapping that is an error and
     /// no crash, and lets no message wait for a receive.
     pub strict: bool,
+    /// Whether it counts requests by their kind and outcome, as the hardware of a model does.
+    pub statistics: bool,
 }
 
 /// Declares a setting that is one of a few words, and the variable that carries it.
@@ -194,6 +196,7 @@ impl Config {
             fabric,
             direct: Direct::default(),
             strict: false,
+            statistics: false,
             narrow_numbers: false,
             narrow_keys: false,
             gids: GidLayout::default(),

@@ -141,8 +141,9 @@ impl Shard {
     }
 
     /// Adds a queue pair that was made for `vacancy`. Its CQs and its receive queue are here.
-    pub fn insert_qp(&mut self, qp: Qp, vacancy: Vacancy) {
+    pub fn insert_qp(&mut self, mut qp: Qp, vacancy: Vacancy) {
         let Parts { owner, index, send_cq, recv_cq, .. } = qp.parts;
+        qp.statistics.0 = self.host(vacancy.slot).setup.statistics.clone();
         self.host(vacancy.slot).qps.put(index, owner, Endpoint::new(qp, vacancy));
         self.objects.cqs.hold(send_cq);
         self.objects.cqs.hold(recv_cq);
@@ -170,8 +171,9 @@ impl Shard {
         }
         let groups = Vec::from_iter(from.multicast.groups_of(index));
         groups.iter().try_for_each(|&group| multicast::detach(&mut from, index, group))?;
-        let endpoint = from.qps.take(owner, index)?;
+        let mut endpoint = from.qps.take(owner, index)?;
         let mut to = self.host(slot);
+        endpoint.qp.statistics.0 = to.setup.statistics.clone();
         to.qps.put(index, owner, endpoint);
         groups.into_iter().try_for_each(|group| multicast::add_member(&mut to, index, group))
     }

@@ -22,6 +22,12 @@ impl<T> Part<T> {
     }
 }
 
+impl<T> Clone for Part<T> {
+    fn clone(&self) -> Self {
+        Self { part: self.part, _owner: self._owner.clone() }
+    }
+}
+
 impl<T> Deref for Part<T> {
     type Target = T;
 

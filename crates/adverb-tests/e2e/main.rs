@@ -25,6 +25,7 @@ mod isolation;
 mod judging;
 mod links;
 mod loader;
+mod management;
 mod matrix;
 mod middleware;
 mod network;

@@ -95,7 +95,7 @@ fn a_limit_on_the_size_of_files_is_named_wherever_it_is_met() {
         failures.iter().for_each(|failure| assert_refused(failure, "raise `ulimit -f`"));
     }
 
-    let output = limited(16 << 10, "adverb bench --capture capture --time 0 --size 8M");
+    let output = limited(32 << 10, "adverb bench --capture capture --time 0 --size 16M");
     assert!(output.status.success() && output.stderr.contains("the capture ends here: File too"));
 }
 

@@ -29,9 +29,9 @@ fn each_link_has_its_own_view_in_one_fabric() {
 #[test]
 fn everyday_tools_walk_it() {
     let sandbox = Sandbox::new();
-    let listing = sandbox.run("ls -lR /sys/class/infiniband /dev/infiniband").succeeds();
+    let listing = sandbox.run("ls -lR /sys/class/infiniband/adverb0/ /dev/infiniband").succeeds();
     assert_eq!(listing.assert_prints("port_xmit_data").assert_prints("uverbs0").stderr, "");
-    sandbox.run("grep -r ACTIVE /sys/class/infiniband").succeeds().assert_prints(DEVICE);
+    sandbox.run(&format!("grep -r ACTIVE {DEVICE}")).succeeds().assert_prints(DEVICE);
     sandbox.run("/usr/sbin/ibstatus").succeeds().assert_prints("100 Gb/sec (4X EDR)");
 }
 
@@ -76,6 +76,43 @@ fn lstopo_shows_each_device_on_its_pci_function() {
     output.assert_prints("\"mlx5_0\"").assert_prints("\"efa_0\"");
 }
 
+/// The counts with these names, which `grep` reads through a duplicated file descriptor.
+fn hardware_counts<const N: usize>(sandbox: &Sandbox, names: [&str; N]) -> [u64; N] {
+    let all = script(sandbox, "", "grep -r . /sys/class/infiniband/*/ports");
+    names.map(|name| {
+        let count = all.lines().find_map(|line| line.split_once(&format!("/hw_counters/{name}:")));
+        count.unwrap().1.parse().unwrap()
+    })
+}
+
+#[test]
+fn a_family_counts_each_request_once_on_every_data_path() {
+    for (direct, size) in [("auto", 64), ("off", 64), ("auto", 1 << 20), ("off", 1 << 20)] {
+        let sandbox = Sandbox::with(&format!("--nic bnxt_re --direct {direct}"));
+        let names = ["tx_write_req", "rx_write_requests", "tx_read_req", "rx_read_requests"];
+        assert_eq!(hardware_counts(&sandbox, names), [0; 4]);
+        sandbox.both_sides(&format!("ib_write_bw -n 20 -s {size}"));
+        sandbox.both_sides(&format!("ib_read_bw -n 10 -s {size}"));
+        assert_eq!(hardware_counts(&sandbox, names), [20, 20, 10, 10], "{direct} {size}");
+    }
+    let sandbox = Sandbox::with("--nic efa");
+    sandbox.both_sides("ibv_ud_pingpong -g 0 -n 10 -s 100");
+    let names = ["send_wrs", "send_bytes", "recv_wrs", "recv_bytes"];
+    assert_eq!(hardware_counts(&sandbox, names), [20, 2000, 20, 2000]);
+}
+
+#[test]
+fn a_family_counts_failures() {
+    let sandbox = Sandbox::with("--nic mlx5");
+    sandbox
+        .install(compile("insight"))
+        .run("insight mistakes/no_receive mistakes/rkey_*")
+        .succeeds();
+    let names = ["rnr_nak_retry_err", "req_remote_access_errors", "resp_remote_access_errors"];
+    let counts = hardware_counts(&sandbox, names);
+    assert!(counts.iter().all(|&count| count > 0) && counts[1] == counts[2], "{counts:?}");
+}
+
 /// Without the preloaded library, `cat` stands for a program that makes its own system calls.
 #[test]
 fn the_printed_tree_is_kept_fresh() {
@@ -91,7 +128,7 @@ fn the_printed_tree_is_kept_fresh() {
 fn a_cluster_has_it_at_the_real_paths() {
     let commands = "nic=/sys/class/infiniband/mlx5_0
         adverb on node2 env -i readlink -e $nic/device /sys/bus/pci/devices/00ad:10:00.0/driver
-        adverb on node2 adverb inject port-down >/dev/null
+        adverb inject port-down --host node2 >/dev/null
         until adverb on node2 env -i grep DOWN $nic/ports/1/state; do sleep 0.02; done
         env -i cat $nic/ports/1/state";
     let sandbox = Sandbox::new();

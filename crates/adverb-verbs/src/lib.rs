@@ -12,6 +12,7 @@ mod macros;
 mod address;
 pub mod cm;
 mod completion;
+mod counters;
 mod device;
 mod error;
 mod event;
@@ -28,6 +29,7 @@ mod steering;
 
 pub use address::*;
 pub use completion::*;
+pub use counters::*;
 pub use device::*;
 pub use error::*;
 pub use event::*;

@@ -17,12 +17,11 @@ pub const STOCK: &str = "libadverb-stock.so";
 
 /// Each function that [`STOCK`] takes over, and its entry point. The last two would let a program
 /// ring doorbells with no call at which a model could look at them.
-pub const STOCK_FUNCTIONS: [(&str, &str); 16] = [
+pub const STOCK_FUNCTIONS: [(&str, &str); 15] = [
     ("open", "stock_open"),
     ("write", "stock_write"),
     ("ioctl", "stock_ioctl"),
     ("close", "stock_close"),
-    ("socket", "stock_socket"),
     ("ibv_dereg_mr", "stock_dereg_mr"),
     ("ibv_destroy_ah", "stock_destroy_ah"),
     ("ibv_destroy_qp", "stock_destroy_qp"),

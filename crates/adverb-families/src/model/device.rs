@@ -29,6 +29,9 @@ pub trait Modelled: Device {
     /// Runs its Rust driver on a channel that leads to its device file.
     fn drive(&self, channel: Arc<dyn Channel>) -> Result<Arc<dyn Context>>;
 
+    /// The software NIC that it runs on.
+    fn software_nic(&self) -> Arc<dyn Device>;
+
     /// The same device, with `layer` between the model and its software NIC.
     fn over(&self, layer: &dyn Fn(Arc<dyn Device>) -> Arc<dyn Device>) -> Arc<dyn Modelled>;
 }
@@ -46,7 +49,7 @@ impl<H: Hardware> ModelDevice<H> {
     pub fn new(config: Config) -> Self {
         let Nameplate { prefix, transport, .. } = H::NAMEPLATE;
         let name = config.name.clone().or_else(|| Some(format!("{prefix}{}", config.index)));
-        let config = H::configure(Config { name, ..config });
+        let config = H::configure(Config { name, statistics: true, ..config });
         let is_networked = config.net.is_some();
         let nic = Arc::new(SoftDevice::new(config));
         Self {
@@ -78,6 +81,10 @@ impl<H: Hardware> Modelled for ModelDevice<H> {
 
     fn drive(&self, channel: Arc<dyn Channel>) -> Result<Arc<dyn Context>> {
         Ok(Arc::new(DriverContext::<H::Driver>::open(channel)?))
+    }
+
+    fn software_nic(&self) -> Arc<dyn Device> {
+        self.nic.clone()
     }
 
     fn over(&self, layer: &dyn Fn(Arc<dyn Device>) -> Arc<dyn Device>) -> Arc<dyn Modelled> {

@@ -6,20 +6,16 @@ use adverb_verbs::{GidEntry, GidType, PortAttributes, PortCounters, Result, Tran
 use super::node::Folder;
 use super::pci;
 use crate::counters;
-use crate::host::{Adapter, interface_name};
-
-pub fn verbs_node(adapter: &Adapter) -> String {
-    format!("uverbs{}", adapter.index)
-}
+use crate::host::{Adapter, Host, interface_name};
 
 /// Adds the device, its node and its interfaces to the directory of its PCI function.
-pub fn attach<'a>(function: &mut Folder<'a>, adapter: &'a Adapter) {
+pub fn attach<'a>(function: &mut Folder<'a>, host: &'a Host, adapter: &'a Adapter) {
     function.directory("infiniband", move |class| {
         class.directory(adapter.name(), move |device| describe_device(device, adapter));
         Ok(())
     });
     function.directory("infiniband_verbs", move |class| {
-        class.directory(verbs_node(adapter), move |node| {
+        class.directory(adapter.verbs_node(), move |node| {
             join_class(node, "infiniband_verbs", adapter);
             node.file("ibdev", adapter.name());
             // Without these, a stock libibverbs passes over a device.
@@ -32,6 +28,23 @@ pub fn attach<'a>(function: &mut Folder<'a>, adapter: &'a Adapter) {
         });
         Ok(())
     });
+    let nodes = move || {
+        let ports = host.management_ports().enumerate();
+        ports.filter(move |(_, (owner, _))| owner.index == adapter.index)
+    };
+    if nodes().next().is_some() {
+        function.directory("infiniband_mad", move |class| {
+            for (number, (_, port)) in nodes() {
+                class.directory(format_args!("umad{number}"), move |node| {
+                    join_class(node, "infiniband_mad", adapter);
+                    node.file("ibdev", adapter.name());
+                    node.file("port", port);
+                    Ok(())
+                });
+            }
+            Ok(())
+        });
+    }
     function.directory("net", move |class| {
         for port in 1..=adapter.ports {
             for name in adapter.interfaces(port)?.into_iter().filter_map(interface_name) {
@@ -50,14 +63,10 @@ fn join_class(member: &mut Folder<'_>, class: &str, adapter: &Adapter) {
 
 fn describe_device<'a>(folder: &mut Folder<'a>, adapter: &'a Adapter) -> Result<()> {
     let (identity, attributes) = (adapter.device.identity(), adapter.device.attributes()?);
-    let node_type = match identity.transport {
-        Transport::Ib => "1: CA",
-        Transport::Iwarp => "4: RNIC",
-        Transport::Unspecified => "7: unspecified",
-    };
+    let (node_type, node_type_name) = adapter.node_type();
     join_class(folder, "infiniband", adapter);
     folder.file("uevent", format_args!("NAME={}", identity.name));
-    folder.file("node_type", node_type);
+    folder.file("node_type", format_args!("{node_type}: {node_type_name}"));
     folder.file("node_desc", &identity.name);
     folder.file("node_guid", groups(&attributes.guid.to_be_bytes()));
     folder.file("sys_image_guid", groups(&attributes.system_guid.to_be_bytes()));

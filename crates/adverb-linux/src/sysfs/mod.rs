@@ -103,14 +103,25 @@ fn root(host: &Host) -> Folder<'_> {
     classes.directory("infiniband_verbs", move |class| {
         class.file("abi_version", VERBS_ABI);
         for adapter in adapters {
-            let (function, node) = (pci::path(adapter), device::verbs_node(adapter));
+            let (function, node) = (pci::path(adapter), adapter.verbs_node());
             class.link(&node, format_args!("../../{function}/infiniband_verbs/{node}"));
+        }
+        Ok(())
+    });
+    classes.directory("infiniband_mad", move |class| {
+        class.file("abi_version", crate::umad::ABI_VERSION);
+        for (number, (adapter, _)) in host.management_ports().enumerate() {
+            let (function, node) = (pci::path(adapter), format!("umad{number}"));
+            class.link(&node, format_args!("../../{function}/infiniband_mad/{node}"));
         }
         Ok(())
     });
     root.shared("dev").directory("infiniband", move |nodes| {
         // Programs check that each is a character device which they may read and write.
-        adapters.iter().for_each(|adapter| nodes.link(device::verbs_node(adapter), "/dev/null"));
+        adapters.iter().for_each(|adapter| nodes.link(adapter.verbs_node(), "/dev/null"));
+        for number in 0..host.management_ports().count() {
+            nodes.link(format_args!("umad{number}"), "/dev/null");
+        }
         Ok(())
     });
     adapters.iter().for_each(|adapter| pci::plug_in(root.shared("sys"), host, adapter));

@@ -50,7 +50,7 @@ fn driver(adapter: &Adapter) -> Option<&'static str> {
     adapter.nameplate.map(|nameplate| nameplate.driver)
 }
 
-fn describe<'a>(function: &mut Folder<'a>, host: &Host, adapter: &'a Adapter) -> Result<()> {
+fn describe<'a>(function: &mut Folder<'a>, host: &'a Host, adapter: &'a Adapter) -> Result<()> {
     describe_identity(function, adapter)?;
     describe_locality(function, usize::from(adapter.index), host.adapters.len());
     describe_link(function, adapter.kind);
@@ -62,7 +62,7 @@ fn describe<'a>(function: &mut Folder<'a>, host: &Host, adapter: &'a Adapter) ->
     function.file("irq", 0);
     // No BAR can be mapped through sysfs, so all six and the ROM are shown as unassigned.
     function.bytes("resource", format!("{0:#018x} {0:#018x} {0:#018x}\n", 0).repeat(7).into());
-    device::attach(function, adapter);
+    device::attach(function, host, adapter);
     Ok(())
 }
 

@@ -53,6 +53,10 @@ impl Contexts {
         Ok(())
     }
 
+    pub fn count(&self) -> u32 {
+        self.all().len() as u32
+    }
+
     fn all(&self) -> Vec<Arc<Creator>> {
         self.lock().iter().filter_map(Weak::upgrade).collect()
     }

@@ -22,6 +22,7 @@ use crate::host::{
     Activity, DataPath, Equipment, Exports, Host, Pace, access, backlog, endpoint, neighbour,
     steering,
 };
+use crate::inspect::DeviceReport;
 use crate::limits::{self, MAX_SGE, MAX_SRQ, MAX_SRQ_WR, check_tso_header, grant_capacities};
 use crate::links::Links;
 use crate::net::LaneClaim;
@@ -75,6 +76,7 @@ impl Device {
             lane: has_lane.then(|| LaneClaim::new(&links.fabric)).transpose()?,
             exports: exports.map(Arc::new),
             strict: config.strict,
+            statistics: config.statistics,
             data_path: crate::variable(DataPath::VARIABLE)?,
         };
         let shards = Shards::new(|| Shard::new(Objects::new(keys.clone(), ahs.clone())));
@@ -111,12 +113,28 @@ impl Device {
 
     // What it holds, for reports
 
-    pub fn count_pds(&self) -> u32 {
-        self.registry().pds.handles().count() as u32
-    }
-
-    pub fn count_cqs(&self) -> u32 {
-        self.collect(|objects| vec![objects.cqs.handles().count() as u32]).into_iter().sum()
+    pub fn report(&self) -> DeviceReport {
+        let pds = self.registry().pds.handles().map(|pd| pd.0).collect();
+        let cqs = self.collect(|objects| {
+            objects.cqs.handles().map(|cq| (cq.0, objects.cqs[cq].capacity())).collect()
+        });
+        let srqs = self.collect(|objects| {
+            let queues =
+                objects.receive_queues.handles().map(|id| (id, &objects.receive_queues[id]));
+            queues
+                .filter(|(_, queue)| queue.shared.is_some())
+                .map(|(id, queue)| (id.0, queue.pd.0))
+                .collect()
+        });
+        let regions = self.keys.registry().regions();
+        DeviceReport {
+            name: self.config.name(),
+            contexts: self.contexts.count(),
+            pds,
+            cqs,
+            regions,
+            srqs,
+        }
     }
 
     pub fn count_channels(&self) -> u32 {

@@ -8,7 +8,7 @@ use adverb_sys::fork::PrivateFd;
 use adverb_sys::lifeline::Lifeline;
 use adverb_sys::mapping::{Overlay, Shared};
 use adverb_sys::random::random;
-use adverb_verbs::{Error, PortCounters, Result};
+use adverb_verbs::{Error, PortCounters, Result, Statistic};
 use rustix::fs::{FallocateFlags, fallocate, fstat, ftruncate};
 
 use super::doorbell::Doorbell;
@@ -18,7 +18,7 @@ use crate::port::{MTU, PortId};
 use crate::{Link, MAX_DEVICES};
 
 /// Its name. A change to [`Layout`] or to the claims takes a new one.
-pub const FILE: &str = "board-4";
+pub const FILE: &str = "board-5";
 /// The most processes on a fabric.
 pub const SEATS: u32 = 1024;
 /// The most transports in a process.
@@ -66,13 +66,8 @@ pub struct Seat {
     /// A bit for each slot that a transport of the holder has.
     pub(super) taken: AtomicU64,
     pub slots: [Slot; SLOTS],
-    counters: [CounterPair; SLOTS / 2],
+    counters: [Counters; SLOTS],
 }
-
-/// Processors fetch cache lines in pairs. So a slot's counters share theirs with those of a slot in
-/// the upper half, which few processes use.
-#[repr(C, align(128))]
-struct CounterPair([Counters; 2]);
 
 #[repr(C, align(64))]
 pub struct Slot {
@@ -82,13 +77,16 @@ pub struct Slot {
 }
 
 /// The traffic of all who have used one slot for its present port. Only its holder writes.
-#[repr(C, align(64))]
+///
+/// Processors fetch cache lines in pairs, so no two slots share a pair.
+#[repr(C, align(128))]
 pub struct Counters {
     pub sent: Traffic,
     pub received: Traffic,
     pub out_of_buffer: Counter,
     pub qkey_violations: Counter,
     pub discarded: Counter,
+    statistics: [Counter; Statistic::COUNT],
 }
 
 #[repr(C)]
@@ -158,7 +156,7 @@ impl Board {
         let seat = self.seat(node);
         if let Some(last) = seat.slots[slot].port().filter(|&last| last != port) {
             let retired = self.layout.retired[usize::from(last.0)].all();
-            for (total, counter) in retired.into_iter().zip(seat.counters(slot as u8).all()) {
+            for (total, counter) in retired.zip(seat.counters(slot as u8).all()) {
                 total.0.fetch_add(counter.0.swap(0, Ordering::Relaxed), Ordering::Relaxed);
             }
         }
@@ -276,8 +274,7 @@ impl Seat {
 
     #[inline]
     pub fn counters(&self, slot: u8) -> &Counters {
-        let (half, place) = (usize::from(slot) / (SLOTS / 2), usize::from(slot) % (SLOTS / 2));
-        &self.counters[place].0[half % 2]
+        &self.counters[usize::from(slot) % SLOTS]
     }
 
     #[inline]
@@ -308,10 +305,15 @@ impl Counters {
         self.sent.bytes.get().wrapping_add(self.received.bytes.get())
     }
 
-    fn all(&self) -> [&Counter; 7] {
-        let Self { sent, received, out_of_buffer, qkey_violations, discarded } = self;
+    #[inline]
+    pub fn count(&self, statistic: Statistic, amount: u64) {
+        self.statistics[statistic as usize].add(amount);
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Counter> {
+        let Self { sent, received, out_of_buffer, qkey_violations, discarded, statistics } = self;
         let ([a, b], [c, d]) = ([&sent.packets, &sent.bytes], [&received.packets, &received.bytes]);
-        [a, b, c, d, out_of_buffer, qkey_violations, discarded]
+        [a, b, c, d, out_of_buffer, qkey_violations, discarded].into_iter().chain(statistics)
     }
 
     pub fn read(&self) -> PortCounters {
@@ -323,6 +325,7 @@ impl Counters {
             out_of_buffer: self.out_of_buffer.get(),
             qkey_violations: self.qkey_violations.get(),
             discarded: self.discarded.get(),
+            statistics: self.statistics.each_ref().map(Counter::get),
         }
     }
 }

@@ -56,6 +56,7 @@ pub(super) fn try_direct(
     requester.went_direct = true;
     host.setup.counters.sent.add(frame.total as usize);
     host.setup.counters.received.add(frame.total as usize);
+    qp.statistics.served_directly(|| qp.sq.next());
     qp.complete_unacknowledged(host.objects);
     Ok(true)
 }

@@ -9,7 +9,7 @@ use std::mem;
 
 use adverb_sys::clock::clock;
 use adverb_sys::span::Span;
-use adverb_verbs::{Failure, QpType, RNR_RETRY_FOREVER, SrqId, Status, rnr_delay};
+use adverb_verbs::{Failure, QpType, RNR_RETRY_FOREVER, SrqId, Statistic, Status, rnr_delay};
 
 use super::backlog::Backlog;
 use super::choice::Way;
@@ -69,6 +69,7 @@ pub(super) fn take_nak(host: &mut Host<'_>, nak: &Frame, payload: Span<'_>) {
             peer.mapped_way.refuse(Way::Rendezvous);
         }
         Rejection::NotReady(timer) => {
+            endpoint.qp.statistics.count(Statistic::RnrNaks);
             let (tries, delay) =
                 (endpoint.qp.attributes.rnr_retry, rnr_delay(*timer).as_nanos() as u64);
             // iWARP has no `rnr_retry`. There it is the responder that gives up.
@@ -203,6 +204,7 @@ fn retry_unanswered(
     most: u64,
     reason: impl FnOnce() -> String,
 ) {
+    host.qps[index].qp.statistics.count(Statistic::Timeouts);
     let limit = match retry_limit(&host.qps[index].qp.attributes) {
         u64::MAX => u64::MAX,
         limit => limit.min(most),

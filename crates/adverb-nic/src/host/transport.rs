@@ -33,6 +33,7 @@ pub struct Equipment {
     /// What peers need for direct access, unless it is off.
     pub exports: Option<Arc<Exports>>,
     pub strict: bool,
+    pub statistics: bool,
     pub data_path: DataPath,
 }
 
@@ -47,6 +48,8 @@ pub struct Setup {
     pub counters: Part<Counters>,
     /// The traffic of those who had that slot before it.
     pub earlier: PortCounters,
+    /// The same counters, if its QPs are to count their requests.
+    pub statistics: Option<Part<Counters>>,
     pub links: Arc<Links>,
     pub xrc: Arc<Xrc>,
     pub exports: Option<Arc<Exports>>,
@@ -102,7 +105,7 @@ impl Transport {
         attachment: Attachment,
         places: Places,
     ) -> Result<Self> {
-        let Equipment { links, xrc, lane, exports, strict, data_path } = equipment;
+        let Equipment { links, xrc, lane, exports, strict, statistics, data_path } = equipment;
         let (fabric, slot) = (attachment.fabric.clone(), attachment.slot);
         let lane = lane.as_ref().map_or(Lane(0), |claim| claim.lane);
         let network = net::Transport::open(&fabric, slot, port, lane)?.map(Network::new);
@@ -113,6 +116,7 @@ impl Transport {
             slot,
             counters: attachment.counters(),
             earlier: attachment.counters().read(),
+            statistics: statistics.then(|| attachment.counters()),
             links: links.clone(),
             xrc: xrc.clone(),
             exports: exports.clone(),

@@ -11,4 +11,4 @@ mod report;
 pub use self::faults::{FaultTaker, take_faults};
 pub use self::inspector::{Injected, Inspector, Member, PortReport, Silence, Target};
 pub use self::question::Injection;
-pub use self::report::{Fill, QpFailure, QpReport, Report};
+pub use self::report::{DeviceReport, Fill, QpFailure, QpReport, Report};

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// The last number changes whenever questions or reports do.
-const VERSION: &str = concat!("adverb ", env!("CARGO_PKG_VERSION"), ", format 3");
+const VERSION: &str = concat!("adverb ", env!("CARGO_PKG_VERSION"), ", format 4");
 
 /// An event that hardware has, and a software NIC would not have by itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -21,10 +21,29 @@ pub struct Report {
     pub cqs: u32,
     /// Its completion channels.
     pub channels: u32,
+    /// Its other objects, on each device.
+    pub devices: Vec<DeviceReport>,
     /// Its queue pairs.
     pub qps: Vec<QpReport>,
     /// Its latest failures, oldest first. Their queue pairs may be gone.
     pub failures: Vec<QpFailure>,
+}
+
+/// A process's objects on one device, each with its handle.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceReport {
+    /// The device's name.
+    pub name: String,
+    /// How many contexts have it open.
+    pub contexts: u32,
+    /// The protection domains.
+    pub pds: Vec<u32>,
+    /// The completion queues, and their sizes.
+    pub cqs: Vec<(u32, u32)>,
+    /// The regions, and their PDs and lengths.
+    pub regions: Vec<(u32, u32, u64)>,
+    /// The shared receive queues, and their PDs.
+    pub srqs: Vec<(u32, u32)>,
 }
 
 /// A queue pair at one moment.
@@ -42,6 +61,12 @@ pub struct QpReport {
     pub state: QpState,
     /// The queue pair that it is connected to.
     pub peer: Option<QpNumber>,
+    /// The handle of its protection domain.
+    pub pd: u32,
+    /// Those of the CQs of its sends and its receives.
+    pub cqs: [u32; 2],
+    /// The first sequence numbers that it was given, to send and to receive.
+    pub psns: (u32, u32),
     /// The slots of its send queue that are taken.
     pub send_queue: Fill,
     /// The receives that wait for a message, in its own queue or its shared one.

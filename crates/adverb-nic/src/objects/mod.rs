@@ -18,6 +18,7 @@ pub mod responder;
 pub mod revocation;
 pub mod row;
 pub mod send_queue;
+pub mod statistics;
 pub mod steering;
 pub mod table;
 pub mod xrc;

@@ -16,6 +16,7 @@ use super::keys::{KeyIndex, fast, windows};
 use super::notifier::Notifier;
 use super::receive_queue::{Receive, Shortage};
 use super::send_queue::{Ordering, SendQueue, Wqe};
+use super::statistics::Statistics;
 use super::table::{Owner, handles};
 use crate::fabric::board::Counters;
 use crate::limits::SRD_READS;
@@ -58,6 +59,7 @@ pub struct Qp {
     pub is_remote: bool,
     pub failure: Option<Failure>,
     pub notifier: Option<Notifier>,
+    pub statistics: Statistics,
 }
 
 impl Qp {
@@ -72,6 +74,7 @@ impl Qp {
             is_remote: false,
             failure: None,
             notifier,
+            statistics: Statistics::default(),
         })
     }
 
@@ -299,6 +302,7 @@ impl Qp {
     #[inline(always)]
     pub fn complete_send(&mut self, objects: &mut Objects, status: Status) {
         let request = self.sq.oldest();
+        self.statistics.completed(request, status);
         if request.flags.contains(Wqe::INVALIDATES) && status == Status::Success {
             self.invalidate_sink(objects);
         }
@@ -393,6 +397,7 @@ impl Qp {
         solicited: bool,
     ) {
         if let Some(id) = self.receive.id.take() {
+            self.statistics.received(completion.status);
             let completion = Completion { id, qp: self.parts.number, ..completion };
             let frees = Slots::Receive(self.parts.receive_queue);
             objects.complete(self.parts.recv_cq, Entry { completion, frees }, solicited);

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use adverb_sys::span::Span;
 use adverb_verbs::{
     Access, Completion, CompletionFlags, CompletionOpcode, EventKind, Failure, Key, Lid, PdId,
-    QpNumber, QpType, RemoteAddress, RouteHeader, Status,
+    QpNumber, QpType, RemoteAddress, RouteHeader, Statistic, Status,
 };
 use adverb_wire::roce::Rider;
 
@@ -17,6 +17,7 @@ use super::grant::{AccessError, Use};
 use super::keys::{KeyIndex, windows};
 use super::qp::Qp;
 use super::receive_queue::Shortage;
+use super::statistics::Class;
 
 /// What a message asks, as far as its headers have told so far.
 #[derive(Clone, Copy, Default)]
@@ -126,7 +127,22 @@ impl Request {
             let completion = self.completion(segment.end() as u32);
             qp.complete_receive(objects, completion, self.solicited);
         }
+        if segment.last {
+            qp.statistics.served(|| self.measure(qp.parts.kind, segment.end()));
+        }
         Ok(response)
+    }
+
+    /// Its class and its bytes of payload, if its last segment has this `end`.
+    #[inline(always)]
+    fn measure(&self, kind: QpType, end: u64) -> (Class, u64) {
+        let grh = if kind == QpType::Ud { RouteHeader::LEN as u64 } else { 0 };
+        match self.opcode {
+            Opcode::Send => (Class::Send, end.saturating_sub(grh)),
+            Opcode::Write => (Class::Write, end),
+            Opcode::Read => (Class::Read, self.length.into()),
+            Opcode::Atomic(_) => (Class::Atomic, self.length.into()),
+        }
     }
 
     /// The first half of [`execute`](Self::execute), for a segment whose bytes the transport moves
@@ -262,6 +278,9 @@ impl ResponderError {
     #[cold]
     pub fn report(self, qp: &mut Qp, objects: &mut Objects) -> Failure {
         let (report, failure) = *self.0;
+        if failure.status == Status::RemoteAccess {
+            qp.statistics.count(Statistic::RefusedAccesses);
+        }
         let (number, reason) = (qp.parts.number, failure.reason.clone());
         match (report, qp.parts.kind) {
             (Report::Receive(Status::LocalLength), QpType::Ud) if qp.parts.drop_long_datagrams => {

@@ -111,8 +111,10 @@ fn report(core: &Core) -> Report {
     let mut failures = Vec::new();
     for device in core.devices() {
         report.memory_keys += device.keys.registry().count() as u32;
-        report.pds += device.count_pds();
-        report.cqs += device.count_cqs();
+        let objects = device.report();
+        report.pds += objects.pds.len() as u32;
+        report.cqs += objects.cqs.len() as u32;
+        report.devices.push(objects);
         report.channels += device.count_channels();
         device.shards.each().for_each(|shard| failures.extend(shard.objects.failures.clone()));
         let name = device.config.name();
@@ -141,6 +143,9 @@ fn describe(host: &Host<'_>, device: &str, endpoint: &Endpoint) -> QpReport {
         kind: parts.kind,
         state: qp.state(),
         peer: Some(qp.attributes.peer).filter(|peer| peer.0 != 0),
+        pd: parts.pd.0,
+        cqs: [parts.send_cq.0, parts.recv_cq.0],
+        psns: (qp.attributes.send_psn.0, qp.attributes.recv_psn.0),
         send_queue: Fill { used: qp.sq.outstanding(), capacity: parts.capacities.max_send_wr },
         receive_queue: Fill { used: receives.waiting(), capacity: receives.attributes().max_wr },
         send_cq,

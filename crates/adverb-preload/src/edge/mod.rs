@@ -5,6 +5,8 @@ mod allocation;
 mod argument;
 mod convention;
 mod handle;
+#[macro_use]
+mod hooks;
 mod interruption;
 mod lifeline;
 mod next;

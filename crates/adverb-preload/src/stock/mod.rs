@@ -1,6 +1,6 @@
 //! Runs rdma-core's own libibverbs and driver on a model.
 //!
-//! Under `--driver stock`, a stub library sends five functions of the C library here, and a few
+//! Under `--driver stock`, a stub library sends four functions of the C library here, and a few
 //! of the verbs. Opening the device node starts a [`Session`], whose commands are its writes and
 //! ioctls. Every program calls these for all its files, so with any other file descriptor each is
 //! as safe as the function behind it: in a signal handler, after a fork, or when cancelled.
@@ -15,7 +15,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
 use adverb_uverbs::method::{IOCTL, Invocation};
 use session::Session;
 
-use crate::edge::{self, Count, MinusOne, array, set_errno};
+use crate::edge::{self, Count, MinusOne, array};
 
 /// The path of a device node, without its number.
 const NODE: &str = "/dev/infiniband/uverbs";
@@ -67,7 +67,7 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -
             Some(session) => edge::control::<MinusOne, _>("the device", || {
                 session.model.invoke(&mut Invocation::unframe(argument.cast())?)
             }),
-            None => libc::syscall(libc::SYS_ioctl, fd, request, argument) as c_int,
+            None => crate::umad::ioctl(fd, request, argument),
         }
     }
 }
@@ -84,16 +84,4 @@ unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
         }
         crate::confinement::closing(fd, || __close(fd))
     }
-}
-
-/// Where the kernel lists its devices by netlink, libibverbs would not look in sysfs.
-#[unsafe(export_name = "adverb_stock_socket")]
-extern "C" fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
-    if (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) {
-        crate::devices::count_listing();
-        set_errno(libc::EPROTONOSUPPORT);
-        return -1;
-    }
-    // SAFETY: the call takes no memory.
-    unsafe { libc::syscall(libc::SYS_socket, family, kind, protocol) as c_int }
 }

@@ -10,6 +10,7 @@ use super::bases::{self, duplicated};
 use super::redirect::Lookup;
 use super::{Opaque, Text};
 use crate::edge::{Convention, Count};
+use crate::umad;
 
 type Buffer = *mut c_char;
 
@@ -111,8 +112,13 @@ pub unsafe extern "C" fn status<const FOLLOW: bool>(path: Text, to: *mut libc::s
 /// `path` must be null or a string.
 #[inline]
 unsafe fn opening(base: c_int, path: Text, flags: c_int, open: impl Fn(Text) -> c_int) -> c_int {
-    let diverted = |path, is_ours| {
-        let fd = open(path);
+    let diverted = |place, is_ours| {
+        // SAFETY: a path that has been diverted is a string, and so is the result.
+        let (named, found) = unsafe { (CStr::from_ptr(path), CStr::from_ptr(place)) };
+        if let Some(number) = umad::node_number(named).filter(|_| found == c"/dev/null") {
+            return umad::open(number, flags);
+        }
+        let fd = open(place);
         if is_ours {
             bases::mark(fd);
         }

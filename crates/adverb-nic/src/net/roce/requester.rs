@@ -5,7 +5,8 @@
 use adverb_sys::span::Span;
 use adverb_sys::words::WORD;
 use adverb_verbs::{
-    Destination, Failure, Mtu, Operation, QpState, RNR_RETRY_FOREVER, SendFlags, Status, rnr_delay,
+    Destination, Failure, Mtu, Operation, QpState, RNR_RETRY_FOREVER, SendFlags, Statistic, Status,
+    rnr_delay,
 };
 use adverb_wire::Draft;
 use adverb_wire::roce::{Op, Packet, Place, Syndrome};
@@ -306,6 +307,7 @@ impl Requester {
         if self.paused_until.take().is_some() {
             self.timer.restart(cx.now);
         } else if self.timer.try_again(&cx.qp.attributes, cx.now) {
+            cx.qp.statistics.count(Statistic::Timeouts);
             self.probing = true;
         } else {
             let problem = "does not answer: check its address, its state, its rq_psn, and that \
@@ -349,7 +351,10 @@ impl Requester {
             _ if !reached && cx.now < self.recovered_at + path.round_trip.mean() => {}
             _ if !reached => self.recover(cx, path),
             Syndrome::Ack => {}
-            Syndrome::Sequence => self.recover(cx, path),
+            Syndrome::Sequence => {
+                cx.qp.statistics.count(Statistic::SequenceNaks);
+                self.recover(cx, path);
+            }
             Syndrome::NotReady(timer) => self.pause(cx, timer),
             Syndrome::Failed(status) => {
                 self.fail(cx, peer_failure(cx, status, explain(status)), Rest::Repeatable);
@@ -441,6 +446,7 @@ impl Requester {
 
     /// Takes an RNR NAK (section 9.7.5.2.8).
     fn pause<W>(&mut self, cx: &mut QpContext<'_, W>, timer: u8) {
+        cx.qp.statistics.count(Statistic::RnrNaks);
         let limit = cx.qp.attributes.rnr_retry;
         if self.paused_until.is_some() {
             return;

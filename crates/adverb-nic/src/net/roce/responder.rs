@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use adverb_sys::span::Span;
-use adverb_verbs::Psn;
+use adverb_verbs::{Psn, Statistic};
 use adverb_wire::roce::{Op, Packet, Place, Syndrome};
 
 use super::message::Message;
@@ -92,6 +92,7 @@ impl Responder {
             0 => {}
             HALF.. => return self.take_duplicate(cx, packet),
             _ => {
+                cx.qp.statistics.count(Statistic::OutOfSequence);
                 if !self.rejecting {
                     self.reject(Syndrome::Sequence);
                 }

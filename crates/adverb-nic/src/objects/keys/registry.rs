@@ -105,6 +105,16 @@ impl Registry {
         self.salted = salted;
     }
 
+    /// The index, the PD and the length of each region.
+    pub fn regions(&self) -> Vec<(u32, u32, u64)> {
+        let describe = |index: KeyIndex| {
+            let Entry { key, pd, kind } = &self.entries[index];
+            let length = self.table.grant(*key).map_or(0, |grant| grant.length);
+            (!matches!(kind, Kind::Window { .. })).then_some((index.0, pd.0, length))
+        };
+        self.entries.handles().filter_map(describe).collect()
+    }
+
     /// How many regions and windows there are.
     pub fn count(&self) -> usize {
         self.entries.handles().count()
