@@ -130,11 +130,13 @@ fn describe(
 
 /// As `fill_res_qp_entry`.
 fn describe_qp(entry: Attributes, qp: &QpReport) -> Attributes {
+    const DRIVER: u8 = 0xff;
+    let kind = if matches!(qp.kind, QpType::Dci | QpType::Dct) { DRIVER } else { qp.kind as u8 };
     let entry = entry
         .with(Key::PortIndex, u32::from(qp.port))
         .with(Key::ResPdn, qp.pd)
         .with(Key::ResSqPsn, qp.psns.0)
-        .with(Key::ResType, qp.kind as u8)
+        .with(Key::ResType, kind)
         .with(Key::ResState, qp.state as u8);
     if !matches!(qp.kind, QpType::Rc | QpType::Uc) {
         return entry;

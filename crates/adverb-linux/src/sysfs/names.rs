@@ -7,18 +7,44 @@
 pub(super) const PCI_DOMAIN: &str = "00ad";
 
 /// Whether `path`, from some directory, could lead into a directory that we add.
-#[inline]
+#[inline(always)]
 pub fn may_enter(path: &[u8]) -> bool {
-    let mut rest = components(path);
-    let mut is_on_the_way = false;
-    while let Some(name) = rest.next() {
-        if is_shared(name) {
-            is_on_the_way = true;
-        } else if name != b".." {
-            // It may yet come back from a directory of the machine's.
-            let returns = || rest.skip_while(|&name| name != b"..").any(is_added);
-            return is_added(name) || is_on_the_way && returns();
+    let (mut rest, mut is_on_the_way) = (path, false);
+    // Each name on the way is matched in place, which is several times faster than splitting.
+    loop {
+        (rest, is_on_the_way) = match rest {
+            [b'/' | b'.', rest @ ..] => (rest, is_on_the_way),
+            [b's', b'y', b's', b'/', rest @ ..]
+            | [b'd', b'e', b'v', b'/', rest @ ..]
+            | [b'b', b'u', b's', b'/', rest @ ..]
+            | [b'p', b'c', b'i', b'/', rest @ ..]
+            | [b'c', b'l', b'a', b's', b's', b'/', rest @ ..]
+            | [b'd', b'e', b'v', b'i', b'c', b'e', b's', b'/', rest @ ..]
+            | [b'd', b'r', b'i', b'v', b'e', b'r', b's', b'/', rest @ ..] => (rest, true),
+            _ => break,
+        };
+    }
+    let may_be_added = matches!(
+        rest,
+        [b'i', b'n' | b'r', ..]
+            | [b'p', b'c', ..]
+            | [b'0', b'0', ..]
+            | [b'm', b'l', ..]
+            | [b'e', b'f', ..]
+            | [b'b', b'n', ..]
+            | [b'q', b'e', ..]
+    );
+    may_be_added && components(rest).next().is_some_and(is_added) || is_on_the_way && returns(rest)
+}
+
+/// Whether a path comes back from a directory of the machine's, to one that we add.
+fn returns(path: &[u8]) -> bool {
+    let mut rest = path;
+    while let [_, after @ ..] = rest {
+        if let [b'/', b'.', b'.', b'/', ..] = rest {
+            return components(after).any(is_added);
         }
+        rest = after;
     }
     false
 }

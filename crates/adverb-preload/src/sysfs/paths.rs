@@ -110,7 +110,7 @@ pub unsafe extern "C" fn status<const FOLLOW: bool>(path: Text, to: *mut libc::s
 /// # Safety
 ///
 /// `path` must be null or a string.
-#[inline]
+#[inline(always)]
 unsafe fn opening(base: c_int, path: Text, flags: c_int, open: impl Fn(Text) -> c_int) -> c_int {
     let diverted = |place, is_ours| {
         // SAFETY: a path that has been diverted is a string, and so is the result.

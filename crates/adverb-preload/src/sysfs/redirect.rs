@@ -44,7 +44,7 @@ impl Lookup {
     /// # Safety
     ///
     /// The path must be null or a string.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn call<R: Convention>(self, next: impl Fn(Text) -> R::C) -> R::C {
         // SAFETY: the caller's promise.
         unsafe { self.call_or::<R>(&next, |path, _| next(path)) }
@@ -55,7 +55,7 @@ impl Lookup {
     /// # Safety
     ///
     /// The path must be null or a string.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn call_or<R: Convention>(
         self,
         next: impl FnOnce(Text) -> R::C,
@@ -75,7 +75,7 @@ impl Lookup {
     /// # Safety
     ///
     /// It must be null or a string.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn suspect<'a>(self) -> Option<&'a [u8]> {
         // SAFETY: the caller's promise.
         let path = unsafe { CStr::from_ptr(self.path.as_ref()?) }.to_bytes();
