@@ -26,7 +26,7 @@ impl Class {
         Some(match operation {
             _ if operation.is_local() => return None,
             Operation::Write(_) | Operation::WriteWithImmediate(..) => Self::Write,
-            Operation::Read(_) => Self::Read,
+            Operation::Read(_) | Operation::ReadWithInvalidate(_) => Self::Read,
             _ if (Operations::FETCHING | Operations::ATOMIC_WRITE).contains(operation.kind()) => {
                 Self::Atomic
             }
