@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::families::bnxt_re::{MODE, PAGES};
+use crate::families::bnxt_re::CHIP;
 use crate::harness::{Output, Release, Sandbox, compile, test_each_release};
 
 /// What to ask of one type of queue pair of one family.
@@ -107,12 +107,14 @@ fn compare_bnxt_re(subject: &Subject) {
     if subject.release == Release::System {
         // Release 44 puts the operand of a fetch and add in the wrong field.
         let operations = subject.operations & !0b100_0000;
-        return compare(&Subject { frail: true, resizes: false, operations, ..*subject });
+        // It rounds each ring up to a power of two, as this depth makes them anyway.
+        let mode = &[("ASKED", "127")];
+        return compare(&Subject { frail: true, resizes: false, operations, mode, ..*subject });
     }
-    compare(&Subject { resizes: false, ..*subject });
-    compare(&Subject { mode: &[(PAGES, "on")], ..*subject });
-    let (mode, sges) = (&[(MODE, "variable")], if subject.shared { 6 } else { 13 });
-    compare(&Subject { mode, sges, inline: 208, ..*subject });
+    compare(&Subject { mode: &[(CHIP, "p4"), ("ASKED", "70")], resizes: false, ..*subject });
+    compare(&Subject { mode: &[("ASKED", "100")], ..*subject });
+    let (mode, sges) = (&[(CHIP, "p7"), ("ASKED", "70")], if subject.shared { 6 } else { 13 });
+    compare(&Subject { mode, sges, inline: 208, resizes: false, ..*subject });
 }
 
 fn bnxt_re_rc(release: Release) {

@@ -34,7 +34,8 @@ test_each_release!(bnxt_re, efa, irdma, mlx5, qedr);
 
 fn bnxt_re(release: Release) {
     let p5 = row("--nic bnxt_re", RC_UD, 96);
-    check(release, &[p5]);
+    let p7 = Row { variables: "ADVERB_BNXT_RE=p7", inline: 208, suits_44: false, ..p5 };
+    check(release, &[Row { variables: "ADVERB_BNXT_RE=p4", ..p5 }, p5, p7]);
 }
 
 fn efa(release: Release) {

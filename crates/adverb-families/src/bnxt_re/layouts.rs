@@ -14,6 +14,26 @@ pub const SLOT: usize = 16;
 pub const HEAD_SLOTS: u32 = 2;
 /// The most slots after them.
 pub const MAX_PAYLOAD_SLOTS: usize = 13;
+/// The slots of a WQE of static size, as each of an SRQ is.
+pub const STATIC_SLOTS: u32 = 8;
+
+/// The table behind an RC send ring, in which the device finds a request to send again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Table {
+    /// PSNs, at each request's index.
+    Psn,
+    /// The same, followed by that index.
+    WidePsn,
+    /// PSNs and the index, at each message's sequence number (MSN).
+    Msn,
+}
+
+impl Table {
+    #[inline]
+    pub fn entry_size(self) -> usize {
+        if self == Self::WidePsn { 16 } else { 8 }
+    }
+}
 
 layouts! {
     /// The first slot of a WQE. `slots` counts it too.
@@ -170,16 +190,14 @@ pub mod cqe {
 impl Trailer {
     /// Where it lies in a CQE.
     pub const AT: usize = 24;
+    /// In `control`. It is set on a ring's even laps.
+    pub const PHASE: u8 = 1 << 0;
     /// In `flags`, beside those of [`RECEIPTS`].
     pub const FROM_SRQ: u8 = 1 << 0;
+    /// Where two bits of a datagram's `flags` say RoCE v1 (0), or v2 on IPv4 (2) or IPv6 (3).
+    pub const IP_VERSION_SHIFT: u32 = 4;
     /// The bits of `tag` that a receive's WQE gave it.
     pub const TAG: u32 = 0xf_ffff;
-
-    /// Its phase is set on a ring's even laps.
-    #[inline]
-    pub fn phase(&self) -> bool {
-        self.control & 1 != 0
-    }
 
     #[inline]
     pub fn kind(&self) -> u8 {

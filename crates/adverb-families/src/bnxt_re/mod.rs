@@ -2,7 +2,6 @@
 
 mod abi;
 mod driver;
-mod geometry;
 mod layouts;
 mod model;
 #[cfg(test)]

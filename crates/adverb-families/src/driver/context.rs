@@ -42,7 +42,7 @@ pub struct DriverContext<D: Driver> {
     pub(super) listeners: Arc<Listeners>,
     pub(super) cqs: Arc<Cqs<D>>,
     pub(super) wqs: Arc<Wqs>,
-    events: AsyncEvents,
+    pub(super) events: AsyncEvents,
     completion_vectors: u32,
     generation: Generation,
     ahs: Lock<Ahs>,
@@ -70,7 +70,7 @@ impl<D: Driver> DriverContext<D> {
             cqs: Arc::default(),
             wqs: Arc::default(),
             // SAFETY: the command made the file descriptor for its caller.
-            events: AsyncEvents(unsafe { EventFile::adopt(created.async_fd) }),
+            events: AsyncEvents(unsafe { EventFile::adopt(created.async_fd) }, Arc::default()),
             completion_vectors: created.completion_vectors,
             generation: Generation::current(),
             ahs: Lock::default(),

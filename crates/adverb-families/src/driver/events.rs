@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use adverb_sys::lock::Lock;
 use adverb_uverbs::{Channel, EventFile, abi};
 use adverb_verbs::provider::{CompletionChannel, EventSource};
-use adverb_verbs::{AsyncEvent, ChannelId, CqId, Error, Result, Token};
+use adverb_verbs::{AsyncEvent, ChannelId, CqId, Error, EventKind, Result, Subject, Token};
 use rustix::fs::{OFlags, fcntl_getfl};
 
 /// How many of a completion queue's events have been taken. Doorbells carry its low bits, so that
@@ -33,7 +33,7 @@ impl EventCount {
 #[derive(Default)]
 pub(super) struct Listeners(Lock<BTreeMap<(ChannelId, u64, CqId), Listener>>);
 
-/// What a completion queue does when one of its events is taken.
+/// What a queue does when one of its events is taken.
 type Listener = Box<dyn Fn() + Send>;
 
 impl Listeners {
@@ -110,7 +110,21 @@ impl CompletionChannel for DriverChannel {
     }
 }
 
-pub(super) struct AsyncEvents(pub(super) EventFile<abi::Event>);
+/// What queue pairs do when an event of their failure is taken, by token and handle.
+pub(super) type FailureListeners = Lock<BTreeMap<(u64, u32), Listener>>;
+
+pub(super) struct AsyncEvents(pub(super) EventFile<abi::Event>, pub(super) Arc<FailureListeners>);
+
+impl AsyncEvents {
+    fn tell_listeners(&self, event: AsyncEvent) {
+        use EventKind::{PathMigrationError, QpAccessError, QpFatal, QpRequestError};
+        if let Subject::Qp(Token(token)) = event.subject
+            && matches!(event.kind, QpFatal | QpRequestError | QpAccessError | PathMigrationError)
+        {
+            self.1.lock().range((token, 0)..=(token, u32::MAX)).for_each(|(_, listen)| listen());
+        }
+    }
+}
 
 impl AsFd for AsyncEvents {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -122,6 +136,7 @@ impl EventSource<AsyncEvent> for AsyncEvents {
     fn try_next(&self) -> Result<Option<AsyncEvent>> {
         while let Some(record) = self.0.try_next()? {
             if let Some(event) = record.decode() {
+                self.tell_listeners(event);
                 return Ok(Some(event));
             }
         }

@@ -397,6 +397,9 @@ pub trait Completions: Send + 'static {
     /// Whether it has a [`peek`](Self::peek), which spares an empty poll the lock and costs any
     /// other a few instructions. It then has one ring, and no completion without a CQE.
     const HAS_PEEK: bool = false;
+    /// Whether an event may be all that the device says of a queue pair's failure. Taking that
+    /// event then calls [`flush`](Self::flush).
+    const FLUSHES_ON_EVENT: bool = false;
 
     /// Decodes one CQE, and hands its completion straight to `sink`. One of an unknown queue pair
     /// is skipped.

@@ -13,10 +13,13 @@ use adverb_verbs::{
 };
 
 use super::context::Cqs;
+use super::events::FailureListeners;
 use super::object::Object;
 use super::posting::Poster;
 use super::reader::Reader;
-use super::{Appender, Creation, Driver, DriverContext, Extras, Queues, WorkQueue, foreign};
+use super::{
+    Appender, Completions, Creation, Driver, DriverContext, Extras, Queues, WorkQueue, foreign,
+};
 
 /// A queue pair of the family `D`.
 ///
@@ -30,6 +33,8 @@ pub struct DriverQp<D: Driver> {
     cqs: [Arc<Lock<Reader<D::Completions>>>; 2],
     cq_ids: [CqId; 2],
     table: Arc<Cqs<D>>,
+    token: u64,
+    listeners: Arc<FailureListeners>,
 }
 
 impl<D: Driver> DriverQp<D> {
@@ -64,6 +69,16 @@ impl<D: Driver> DriverQp<D> {
         for cq in &cqs {
             cq.lock().qps.insert(number, tracker.clone());
         }
+        if D::Completions::FLUSHES_ON_EVENT {
+            let qp = Object::new(&context.channel, "QP", handle);
+            let readers = [(send_cq, cqs[0].clone(), true), (recv_cq, cqs[1].clone(), false)];
+            let flush = move || {
+                for (id, cq, sends) in &readers {
+                    cq.lock().flush_if_failed(*id, &qp, number, *sends);
+                }
+            };
+            context.events.1.lock().insert((spec.token.0, handle), Box::new(flush));
+        }
         Ok(Self {
             send: Poster::new(send, QpState::Reset, &context.channel, Queue::Send(handle)),
             recv: recv.map(|recv| {
@@ -75,6 +90,8 @@ impl<D: Driver> DriverQp<D> {
             cqs,
             cq_ids: [send_cq, recv_cq],
             table: context.cqs.clone(),
+            token: spec.token.0,
+            listeners: context.events.1.clone(),
         })
     }
 
@@ -259,6 +276,7 @@ impl<D: Driver> QueuePair for DriverQp<D> {
         // Its number may be given out again at once, so no other QP is made until it is forgotten.
         let _table = self.table.lock();
         let delivered = self.change(Some(QpState::Reset), |_| self.object.destroy_qp())?;
+        self.listeners.lock().remove(&(self.token, self.object.handle));
         self.cqs.iter().for_each(|cq| cq.lock().qps.remove(self.number));
         self.send.lock()?.0.release(&*self.object.channel);
         Ok(delivered)

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use adverb_uverbs::{Channel, Queue};
-use adverb_verbs::{Completion, CqId, Notify, QpNumber, Result};
+use adverb_verbs::{Completion, CqId, Notify, QpMask, QpNumber, QpState, Result};
 
 use super::object::Object;
 use super::{Completions, Directory, EventCount, Step};
@@ -45,6 +45,16 @@ impl<C: Completions> Reader<C> {
     pub(super) fn flush(&mut self, qp: QpNumber, sends: bool) {
         self.drain();
         self.qps.get(qp).inspect(|tracker| self.ring.flush(qp, tracker, sends));
+    }
+
+    /// Answers an event of the failure of `qp`, unless a reset has overtaken that. A later reset
+    /// waits for the lock, and so undoes this.
+    pub(super) fn flush_if_failed(&mut self, id: CqId, qp: &Object, number: QpNumber, sends: bool) {
+        if qp.query_qp(QpMask::STATE).is_ok_and(|now| now.state == QpState::Error) {
+            // A model has yet to write the CQEs from before the failure.
+            qp.channel.process(Queue::Completion(id.0));
+            self.flush(number, sends);
+        }
     }
 
     fn drain(&mut self) {

@@ -81,6 +81,7 @@ impl<H: Hardware> Model<H> {
 
         *machine = Some(Machine {
             hardware,
+            pds: 0,
             qps: Slab::new(),
             cqs: Slab::new(),
             srqs: Slab::new(),

@@ -58,8 +58,8 @@ impl<H: Hardware> Commands<'_, H> {
         self.0.process(Queue::Any);
         self.0.hardware.tick(&*self.0.nic);
         commands! {
-            AllocPd(_, call) => self.0.nic.alloc_pd().inspect(|&pd| self.0.hardware.add_pd(pd, call)).map(|pd| pd.0),
-            DeallocPd(request, _) => self.0.nic.dealloc_pd(PdId(request.handle)),
+            AllocPd(_, call) => self.alloc_pd(call),
+            DeallocPd(request, _) => self.0.nic.dealloc_pd(PdId(request.handle)).map(|()| self.0.pds -= 1),
             // SAFETY: the caller's promise.
             RegisterRegion(request, call) => unsafe { self.0.regions.register(&mut self.0.hardware, &request, call) },
             // SAFETY: the caller's promise.
@@ -75,7 +75,7 @@ impl<H: Hardware> Commands<'_, H> {
             ResizeCq(request, call) => self.resize_cq(&request, call),
             ModifyCq(request, _) => self.modify_cq(&request),
             DestroyCq(request, _) => self.destroy_cq(request.handle),
-            PollCq(request, _) => find(&mut self.0.cqs, request.handle, "CQ")?.ring.polled().map(|()| [0; 2]),
+            PollCq(request, _) => self.poll_cq(&request),
             CreateSrq(request, call) => self.create_srq(&request, None, call),
             ModifySrq(request, _) => self.modify_srq(&request),
             QuerySrq(request, _) => self.query_srq(request.handle),
@@ -93,6 +93,14 @@ impl<H: Hardware> Commands<'_, H> {
             Detach(request, _) => self.detach(request.handle, Gid(request.gid), Lid(request.lid)),
             DestroyQp(request, _) => self.destroy_qp(request.handle),
         }
+    }
+
+    fn alloc_pd(&mut self, call: &mut Call<'_>) -> Result<u32> {
+        check_room("max_pd", self.0.pds, self.0.limits.max_pd)?;
+        let pd = self.0.nic.alloc_pd()?;
+        self.0.pds += 1;
+        self.0.hardware.add_pd(pd, call);
+        Ok(pd.0)
     }
 
     fn alloc_window(&self, request: &abi::AllocWindow) -> Result<abi::WindowCreated> {
@@ -134,6 +142,7 @@ impl<H: Hardware> Commands<'_, H> {
         H::Driver::EXTRAS.check(Extras::IGNORING_OVERRUN, ignore_overrun)?;
         let channel = (request.channel >= 0).then_some(request.channel);
         channel.map_or(Ok(()), |channel| self.0.event_files.check_channel(channel))?;
+        check_room("max_cq", self.0.cqs.len(), self.0.limits.max_cq)?;
         let handle = self.0.cqs.vacant_key();
         let mut spec = CqSpec {
             token: Token(handle as u64),
@@ -196,6 +205,15 @@ impl<H: Hardware> Commands<'_, H> {
         Ok(())
     }
 
+    /// `ib_uverbs_poll_cq` calls the driver once for each CQE that is wanted.
+    fn poll_cq(&mut self, request: &abi::PollCq) -> Result<[u32; 2]> {
+        let cq = find(&mut self.0.cqs, request.handle, "CQ")?;
+        if request.limit != 0 {
+            cq.ring.polled()?;
+        }
+        Ok([0; 2])
+    }
+
     pub(super) fn destroy_cq(&mut self, handle: u32) -> Result<abi::CqDestroyed> {
         find(&mut self.0.cqs, handle, "CQ")?.nic.destroy()?;
         self.0.watch.remove(Queue::Completion(handle));
@@ -223,6 +241,7 @@ impl<H: Hardware> Commands<'_, H> {
         events: QueueEvents,
         call: &mut Call<'_>,
     ) -> Result<abi::SrqCreated> {
+        check_room("max_srq", self.0.srqs.len(), self.0.limits.max_srq)?;
         let nic = self.0.nic.create_srq(spec)?;
         let number = nic.number().map(|number| number.0);
         let handle = self.0.srqs.insert(Srq { ring, nic, pd: spec.pd, events }) as u32;
@@ -366,6 +385,7 @@ impl<H: Hardware> Commands<'_, H> {
         events: QueueEvents,
         rings: impl FnOnce(&mut Machine<H>, QpNumber) -> Result<H::Qp>,
     ) -> Result<(u32, QpNumber)> {
+        check_room("max_qp", self.0.qps.len(), self.0.limits.max_qp)?;
         let nic =
             self.0.nic.create_qp(&QpSpec { capacities: self.0.hardware.backing(&spec), ..spec })?;
         let number = nic.number();
@@ -616,6 +636,14 @@ impl<H: Hardware> Commands<'_, H> {
             number: handle,
         })
     }
+}
+
+/// Refuses another object of a kind that the context has `count` of, if that is the device's limit.
+fn check_room(name: &str, count: usize, limit: u32) -> Result<()> {
+    if count < limit as usize {
+        return Ok(());
+    }
+    Err(Error::exhausted(format!("the context has reached the device's {name} of {limit}")))
 }
 
 /// What follows the fixed part of a request.

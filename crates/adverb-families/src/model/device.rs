@@ -105,10 +105,10 @@ impl<H: Hardware> Device for ModelDevice<H> {
         if !H::Driver::EXTRAS.contains(Extras::MODERATION) {
             nic.max_moderation = Moderation::default();
         }
+        nic.part_id = H::part().into();
         Ok(DeviceAttributes {
             firmware: H::Driver::firmware(H::firmware()),
             vendor_id: H::VENDOR_ID,
-            part_id: H::part().into(),
             ..H::attributes(nic)
         })
     }

@@ -29,6 +29,8 @@ const INVALID_BUFFER: Sge = Sge { address: 0, length: u32::MAX >> 1, key: Key(0)
 /// An open context. The software NIC knows each queue by its handle here, as its token.
 pub(super) struct Machine<H: Hardware> {
     pub(super) hardware: H,
+    /// How many protection domains it has.
+    pub(super) pds: usize,
     pub(super) qps: Slab<Qp<H>>,
     pub(super) cqs: Slab<Cq<H>>,
     pub(super) srqs: Slab<Srq>,

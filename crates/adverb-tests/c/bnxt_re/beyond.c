@@ -95,3 +95,13 @@ CASE(built_datagrams_are_right_on_later_laps) {
         CHECK_EQ(received(e, 0).byte_len, GRH_SIZE + round % 61);
     }
 }
+
+CASE(all_limits_of_a_qp_can_be_had_at_once) {
+    struct end *e = opened();
+    struct ibv_device_attr limits;
+    OK(ibv_query_device(e->context, &limits));
+    uint32_t depth = limits.max_qp_wr, sges = limits.max_sge;
+    MADE(try_qp(e, IBV_QPT_RC, (struct ibv_qp_cap){depth, depth, sges, sges, 16 * sges}));
+    CHECK(!try_qp(e, IBV_QPT_RC, (struct ibv_qp_cap){depth + 1, 1, 1, 1, 0}));
+    CHECK(!try_qp(e, IBV_QPT_RC, (struct ibv_qp_cap){1, depth + 1, 1, 1, 0}));
+}

@@ -1,4 +1,6 @@
 // What the model of bnxt_re does under any driver.
+#include <netinet/in.h>
+
 #include "markers.h"
 
 // More than one lap of the smallest send ring, in either layout.
@@ -97,4 +99,65 @@ CASE(arming_works_after_a_refused_destruction) {
     post(e, WRITE);
     CHECK(is_readable(e->channel->fd, PATIENCE));
     sent(e, 0);
+}
+
+CASE(inline_size_that_is_reported_can_be_sent) {
+    struct end *e = connected(.inline_size = 1);
+    struct ibv_device_attr limits;
+    OK(ibv_query_device(e->context, &limits));
+    uint32_t length = e->granted.max_inline_data;
+    // Only static WQEs, which have 6 SGEs, have room to spare.
+    CHECK_EQ(length, limits.max_sge == 6 ? 96 : 1);
+    perform(e, WRITE, .length = length, .flags = IBV_SEND_INLINE | IBV_SEND_SIGNALED);
+}
+
+CASE(datagram_tells_its_ip_version) {
+    struct end *e = connected(.type = IBV_QPT_UD);
+    for (int index = 0; index < 2; index++) {
+        OK(ibv_query_gid(e->context, PORT, e->gid_index = index, &e->peer.gid));
+        struct ibv_ah_attr path = path_to(e, &e->peer);
+        e->ah = MADE(ibv_create_ah(e->pd, &path));
+        receive(e, .length = GRH_SIZE + LENGTH);
+        perform(e);
+        bool is_ipv4 = IN6_IS_ADDR_V4MAPPED((struct in6_addr *)e->peer.gid.raw);
+        CHECK_EQ(received(e, 0).sl, is_ipv4 ? 2 : 3);
+    }
+}
+
+PAIR_CASE(qp_access_flags_hold) {
+    struct end *e = connected(.access = IBV_ACCESS_REMOTE_READ);
+    ON(REQUESTER)
+        expect_failure(e, IBV_WC_REM_INV_REQ_ERR, WRITE);
+}
+
+CASE(one_read_is_always_allowed) {
+    struct end *e = connected(.reads = 0);
+    CHECK_EQ(query(e).max_rd_atomic, 1);
+    CHECK_EQ(query(e).max_dest_rd_atomic, 1);
+    perform(e, READ);
+}
+
+CASE(message_beyond_the_ports_limit_fails) {
+    struct end *e = connected();
+    CHECK_EQ(e->port.max_msg_sz, 1 << 30);
+    post(e, WRITE, .length = e->port.max_msg_sz + 1);
+    expect(e->send_cq, 0, IBV_WC_LOC_LEN_ERR);
+}
+
+CASE(limits_are_reached_and_enforced) {
+    struct end *e = opened();
+    struct ibv_device_attr limits;
+    OK(ibv_query_device(e->context, &limits));
+    uint32_t depth = limits.max_qp_wr;
+    MADE(try_qp(e, IBV_QPT_RC, (struct ibv_qp_cap){depth, depth, 6, limits.max_sge, 96}));
+    MADE(ibv_create_cq(e->context, limits.max_cqe, NULL, NULL, 0));
+    CHECK(!ibv_create_cq(e->context, limits.max_cqe + 1, NULL, NULL, 0));
+    // Linux refuses the size that it reports.
+    struct ibv_srq_init_attr shared = {.attr = {limits.max_srq_wr, limits.max_srq_sge, 0}};
+    REFUSED(ibv_create_srq(e->pd, &shared), EINVAL);
+    shared.attr.max_wr--;
+    MADE(ibv_create_srq(e->pd, &shared));
+    for (int count = 1; count < limits.max_pd; count++)
+        MADE(ibv_alloc_pd(e->context));
+    REFUSED(ibv_alloc_pd(e->context), ENOMEM);
 }

@@ -71,3 +71,18 @@ CASE(each_arming_gives_an_event) {
         sent(e, 0);
     }
 }
+
+// P7's deepest receive queue is no power of two, and Linux will not round it up to one.
+CASE(receive_queue_has_just_its_depth) {
+    enum { DEPTH = 4351 };
+    struct end *e = connected(.depth = DEPTH, .sges = 1);
+    uint64_t posted = 0;
+    while (posted < DEPTH)
+        receive(e, .id = posted++);
+    CHECK_EQ(try_receive(e), ENOMEM);
+    for (uint64_t id = 0; id < 2 * DEPTH + 2; id++) {
+        perform(e, .length = 0);
+        received(e, id);
+        receive(e, .id = posted++);
+    }
+}

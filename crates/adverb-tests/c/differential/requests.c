@@ -321,11 +321,13 @@ CASE(random_requests) {
     unchecked = setting("UNCHECKED");
     deep = setting("DEEP");
     frail = setting("FRAIL");
+    // A family that grants no more than is asked needs this to make its queues deep.
+    uint32_t depth = getenv("ASKED") ? setting("ASKED") : DEPTH;
     struct end *e =
-        opened(.type = setting("TYPE"), .builder = setting("BUILDER") * operations, .depth = DEPTH,
+        opened(.type = setting("TYPE"), .builder = setting("BUILDER") * operations, .depth = depth,
                .cq_size = ordered ? 4 * DEPTH : DEPTH, .sges = setting("SGES"),
                .inline_size = setting("INLINE"), .region_access = access);
-    struct ibv_srq_init_attr shared = {.attr = {DEPTH, setting("SGES"), 0}};
+    struct ibv_srq_init_attr shared = {.attr = {depth, setting("SGES"), 0}};
     if (setting("SHARED"))
         e->options.srq = MADE(ibv_create_srq(e->pd, &shared));
     if (setting("DYNAMIC"))

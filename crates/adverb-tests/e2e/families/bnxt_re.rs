@@ -6,9 +6,7 @@ use crate::harness::{Release, Sandbox, compile, test_each_release};
 const RUST: &str = "--nic bnxt_re";
 const STOCK: &str = "--nic bnxt_re --driver stock";
 const SOFT: &str = "--link roce";
-pub const MODE: &str = "ADVERB_BNXT_RE_WQE";
-pub const PAGES: &str = "ADVERB_BNXT_RE_PAGES";
-const MODES: [(&str, &str); 2] = [("static", "off"), ("variable", "on")];
+pub const CHIP: &str = "ADVERB_BNXT_RE";
 
 test_each_release!(
     the_cases_pass_under_stock_drivers,
@@ -16,13 +14,14 @@ test_each_release!(
 );
 
 #[test]
-fn the_cases_pass_in_each_mode() {
+fn the_cases_pass_on_each_chip() {
     let sandbox = Sandbox::with(RUST);
     sandbox.install(compile("bnxt_re")).install(compile("conformance"));
-    for (mode, pages) in MODES {
+    sandbox.run("bnxt_re --skip threads/* */limits_are*").env(CHIP, "p4").succeeds();
+    for chip in ["p5", "p7"] {
         // A CQ holds more than it reports, so the case of its overrun is the family's own.
         for command in ["bnxt_re", "conformance retry/* events/[!o]* regions/descriptor*"] {
-            sandbox.run(command).env(MODE, mode).env(PAGES, pages).succeeds();
+            sandbox.run(command).env(CHIP, chip).succeeds();
         }
     }
 }
@@ -37,11 +36,11 @@ fn the_cases_pass_under_stock_drivers(release: Release) {
     sandbox.install(compile("conformance"));
     let newer = release.variable();
     // It unmaps a toggle page before the device can refuse to destroy the CQ.
-    for (mode, pages) in MODES {
+    for chip in ["p4", "p5", "p7"] {
         for command in
             ["bnxt_re --skip beyond/* */arming_works_after*", "conformance regions/descriptor*"]
         {
-            sandbox.run(&format!("env {newer} {MODE}={mode} {PAGES}={pages} {command}")).succeeds();
+            sandbox.run(&format!("env {newer} {CHIP}={chip} {command}")).succeeds();
         }
     }
 }
@@ -50,7 +49,7 @@ fn the_cases_pass_under_stock_drivers(release: Release) {
 fn small_inline_sends_are_pushed_and_limits_echo_their_toggle() {
     let sandbox = Sandbox::with(RUST);
     let job = sandbox.install(compile("bnxt_re")).run("bnxt_re device/*laps*");
-    let trace = job.env(PAGES, "on").env("ADVERB_TRACE", "1").succeeds().stderr;
+    let trace = job.env(CHIP, "p7").env("ADVERB_TRACE", "1").succeeds().stderr;
     assert_eq!(trace.matches("adverb: push ").count(), 2000);
     let limits = trace.lines().filter_map(|line| line.strip_prefix("adverb: limit "));
     let toggles = limits.map(|value| u32::from_str_radix(value.trim(), 16).unwrap() >> 25);
@@ -59,7 +58,8 @@ fn small_inline_sends_are_pushed_and_limits_echo_their_toggle() {
 
 #[test]
 fn both_drivers_describe_the_same_device() {
-    assert_described(RUST, "", &["bnxt_re0", "0x14e4"]);
+    assert_described(RUST, "", &["bnxt_re0", "0x14e4", "5968"]);
+    assert_described(RUST, &format!("{CHIP}=p4"), &["5847"]);
 }
 
 fn the_drivers_talk_to_each_other_and_to_other_devices(release: Release) {
@@ -90,8 +90,8 @@ fn rdma_cores_own_tests_pass() {
 }
 
 #[test]
-fn an_unknown_mode_is_named() {
-    let output = Sandbox::with(RUST).run("ibv_devinfo").env(MODE, "packed").finish();
+fn an_unknown_chip_is_named() {
+    let output = Sandbox::with(RUST).run("ibv_devinfo").env(CHIP, "p6").finish();
     assert!(!output.status.success());
-    assert!(output.stderr.contains("ADVERB_BNXT_RE_WQE: \"packed\" is not one of"));
+    assert!(output.stderr.contains("ADVERB_BNXT_RE: \"p6\" is not one of"));
 }

@@ -38,6 +38,18 @@ impl<T: Layout> Cursor<T> {
         (self.end - self.start) / self.stride
     }
 
+    /// The bytes in an entry.
+    #[inline]
+    pub fn stride(&self) -> usize {
+        self.stride
+    }
+
+    /// The place of its entry in the ring.
+    #[inline]
+    pub fn index(&self) -> usize {
+        (self.entry - self.start) / self.stride
+    }
+
     /// Whether this lap is even, as the first is.
     #[inline]
     pub fn is_even_lap(&self) -> bool {

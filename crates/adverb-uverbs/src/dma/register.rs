@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use super::DmaBuffer;
 
 /// A doorbell, or an index that one side publishes. It orders nothing: see [`barrier`](super::barrier).
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Register {
     pub(super) address: usize,
     pub(super) _buffer: Arc<DmaBuffer>,

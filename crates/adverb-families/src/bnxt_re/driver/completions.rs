@@ -1,20 +1,22 @@
 //! Decoding completions.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use adverb_sys::lock::Lock;
-use adverb_uverbs::dma::{DmaBuffer, Ring, barrier};
+use adverb_uverbs::dma::{Cursor, DmaBuffer};
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{Completion, CompletionFlags, Error, Notify, QpNumber, Result};
 
 use super::doorbell::Doorbell;
+use super::flushes::Flushes;
+use super::geometry::Format;
 use super::toggle::Toggle;
 use crate::bnxt_re::layouts::{Cqe, DbValue, RECEIPTS, RECV_CODES, SEND_CODES, Trailer, cqe};
-use crate::bnxt_re::{FAMILY, abi, geometry};
+use crate::bnxt_re::{FAMILY, abi};
 use crate::codes::received;
-use crate::driver::ledger::{Flusher, Ledger};
+use crate::driver::ledger::Ledger;
 use crate::driver::tags::Tags;
 use crate::driver::{Completions, Directory, Handle, Handles, Step};
 
@@ -24,16 +26,16 @@ const CUT_OFF_PATIENCE: Duration = Duration::from_secs(2);
 /// A completion queue.
 pub struct BnxtReCompletions {
     memory: CqMemory,
-    consumed: u32,
-    /// How many had been when the doorbell last rang for them.
-    reported: u32,
+    /// How many CQEs have been consumed since the doorbell last rang for them.
+    unreported: u32,
     doorbell: Doorbell,
     /// With the epoch of the ring's even laps.
     db_value: DbValue,
     handles: Handles,
-    flusher: Flusher,
+    flushes: Arc<Flushes>,
+    /// The other CQs that a terminal CQE here has made flush a queue pair.
+    told: Vec<(QpNumber, Arc<Flushes>)>,
     handle: u32,
-    max_cqe: u32,
     toggle: Toggle,
     /// The ring that the device has been told to move to.
     successor: Option<CqMemory>,
@@ -47,9 +49,20 @@ pub struct Tracker {
     /// Where a CQE's count of sends wraps.
     pub(super) modulus: u32,
     pub(super) receives: Receives,
-    /// The handles of the queues where sends and receives complete.
-    pub(super) cqs: [u32; 2],
+    /// Those of the CQs where sends and receives complete.
+    pub(super) flushes: [Arc<Flushes>; 2],
     pub(super) _handle: Arc<Handle>,
+}
+
+impl Tracker {
+    /// The queue pair's own queues, each with where it is flushed.
+    fn queues(&self) -> impl Iterator<Item = (&Ledger, &Arc<Flushes>)> {
+        let receives = match &self.receives {
+            Receives::Own(ledger) => Some(ledger),
+            Receives::Shared(_) => None,
+        };
+        [&self.sends].into_iter().chain(receives).zip(&self.flushes)
+    }
 }
 
 #[derive(Clone)]
@@ -77,37 +90,47 @@ impl BnxtReCompletions {
         handles: Handles,
         handle: u32,
         number: u32,
-        max_cqe: u32,
     ) -> Self {
         Self {
             memory,
-            consumed: 0,
-            reported: 0,
+            unreported: 0,
             doorbell,
             db_value: DbValue::new(DbValue::CQ, number),
             handles,
-            flusher: Flusher::default(),
+            flushes: Arc::default(),
+            told: Vec::new(),
             handle,
-            max_cqe,
             toggle,
             successor: None,
             cut_off: None,
         }
     }
 
+    pub(super) fn flushes(&self) -> Weak<Flushes> {
+        Arc::downgrade(&self.flushes)
+    }
+
     /// The doorbell that reports where reading has got to.
     #[inline]
     fn position(&self) -> DbValue {
-        let (entries, mut db_value) = (self.memory.entries, self.db_value);
-        if self.consumed & entries != 0 {
+        let (ring, mut db_value) = (&self.memory.ring, self.db_value);
+        if !ring.is_even_lap() {
             db_value.flip();
         }
-        db_value.at(self.consumed & (entries - 1))
+        db_value.at(ring.index() as u32)
     }
 
     #[inline]
     fn consume(&mut self) {
-        self.consumed = self.consumed.wrapping_add(1);
+        self.memory.ring.advance();
+        self.unreported += 1;
+    }
+
+    #[inline(never)]
+    fn report(&mut self) {
+        if self.doorbell.try_ring(None, self.position()) {
+            self.unreported = 0;
+        }
     }
 
     /// Steps over a CQE of no queue pair, unless it ends the ring.
@@ -125,12 +148,17 @@ impl BnxtReCompletions {
     #[inline(always)]
     fn idle(&mut self, sink: impl FnOnce(&Completion)) -> Step {
         self.acknowledge();
-        if !self.flusher.is_empty()
-            && let Some(flushed) = self.flusher.flush_one()
+        if self.flushes.is_active()
+            && let Some(flushed) = self.flush_one()
         {
             return Step::deliver(flushed.qp, Some(flushed), sink);
         }
         Step::Empty
+    }
+
+    #[cold]
+    fn flush_one(&self) -> Option<Completion> {
+        self.flushes.flush_one(|| self.cut_off.is_none() && self.memory.read().is_some())
     }
 
     /// The CQE stays in the ring until every request that it covers has been retired.
@@ -158,36 +186,36 @@ impl BnxtReCompletions {
             completion.length &= Cqe::UD_LENGTH;
             completion.flags |= CompletionFlags::GRH;
             completion.source_qp = cqe.source_qp();
+            // RoCE has no service level. Programs learn from this how to read the GRH.
+            completion.service_level = flags >> Trailer::IP_VERSION_SHIFT & 3;
         }
         Some(completion)
     }
 
-    /// A failed request is the oldest, and a terminal CQE ends the queues that complete here.
+    /// A failed request is the oldest, and a terminal CQE ends both queues.
     #[cold]
     fn failed(&mut self, trailer: Trailer, qp: QpNumber, tracker: &Tracker) -> Option<Completion> {
         self.consume();
         let (code, vendor_error) = (trailer.status, trailer.status.into());
         match trailer.kind() {
             cqe::SEND => {
-                self.flusher.add(qp, &tracker.sends);
+                self.flushes.add(qp, &tracker.sends);
                 let status = SEND_CODES.status(code);
                 return Some(Completion { status, vendor_error, ..tracker.sends.retire_oldest()? });
             }
             cqe::RECV_RC | cqe::RECV_UD => {
                 if let Receives::Own(ledger) = &tracker.receives {
-                    self.flusher.add(qp, ledger);
+                    self.flushes.add(qp, ledger);
                 }
                 let (id, status) = (tracker.receives.retire(trailer)?, RECV_CODES.status(code));
                 return Some(Completion { id, status, vendor_error, ..received() });
             }
             cqe::TERMINAL => {
-                if tracker.cqs[0] == self.handle {
-                    self.flusher.add(qp, &tracker.sends);
-                }
-                if let Receives::Own(ledger) = &tracker.receives
-                    && tracker.cqs[1] == self.handle
-                {
-                    self.flusher.add(qp, ledger);
+                for (ledger, flushes) in tracker.queues() {
+                    flushes.add(qp, ledger);
+                    if !Arc::ptr_eq(flushes, &self.flushes) {
+                        self.told.push((qp, flushes.clone()));
+                    }
                 }
             }
             _ => {}
@@ -210,8 +238,9 @@ impl BnxtReCompletions {
                 thread::sleep(Duration::from_millis(1));
                 continue;
             };
-            // To this the kernel responds by letting go of the old ring.
-            channel.call(&uverbs::PollCq { handle: self.handle, limit: 0 })?;
+            // To this the kernel responds by letting go of the old ring. It gives no CQE, but with a
+            // limit of zero its driver would not be called.
+            channel.call(&uverbs::PollCq { handle: self.handle, limit: 1 })?;
             // The device drops a doorbell whose index goes back within an epoch.
             let last = self.position();
             self.db_value.0 = self.db_value.0 & !DbValue::EPOCH | last.0 & DbValue::EPOCH;
@@ -219,7 +248,7 @@ impl BnxtReCompletions {
                 self.db_value.flip();
             }
             self.memory = self.successor.take().expect("the loop has checked");
-            (self.consumed, self.reported, self.cut_off) = (0, 0, None);
+            (self.unreported, self.cut_off) = (0, None);
             let seen = self.db_value.with_kind(DbValue::CUT_OFF_SEEN).with_toggle(toggle);
             self.doorbell.ring(channel, seen);
         }
@@ -230,9 +259,11 @@ impl BnxtReCompletions {
 impl Completions for BnxtReCompletions {
     type Tracker = Tracker;
 
+    const FLUSHES_ON_EVENT: bool = true;
+
     #[inline(always)]
     fn step(&mut self, qps: &Directory<Tracker>, sink: impl FnOnce(&Completion)) -> Step {
-        let Some(cqe) = self.memory.read(self.consumed) else { return self.idle(sink) };
+        let Some(cqe) = self.memory.read() else { return self.idle(sink) };
         let (trailer, [first, second, _]) = (cqe.trailer, cqe.body);
         let is_receive = matches!(trailer.kind(), cqe::RECV_RC | cqe::RECV_UD);
         let Some((qp, tracker)) = self.handles.find(if is_receive { second } else { first }, qps)
@@ -249,10 +280,8 @@ impl Completions for BnxtReCompletions {
 
     #[inline]
     fn acknowledge(&mut self) {
-        if self.consumed.wrapping_sub(self.reported) >= self.memory.threshold
-            && self.doorbell.try_ring(self.position())
-        {
-            self.reported = self.consumed;
+        if self.unreported >= self.memory.threshold {
+            self.report();
         }
     }
 
@@ -263,8 +292,16 @@ impl Completions for BnxtReCompletions {
         Ok(())
     }
 
+    fn flush(&mut self, qp: QpNumber, tracker: &Tracker, sends: bool) {
+        if let Some((ledger, flushes)) = tracker.queues().nth(usize::from(!sends)) {
+            flushes.add(qp, ledger);
+        }
+    }
+
     fn forget(&mut self, qp: QpNumber) {
-        self.flusher.forget(qp);
+        self.flushes.forget(qp);
+        // The other CQ may have forgotten the queue pair before this one read its terminal CQE.
+        self.told.extract_if(.., |(told, _)| *told == qp).for_each(|(_, other)| other.forget(qp));
     }
 
     fn release(&mut self, channel: &dyn Channel) {
@@ -279,8 +316,8 @@ impl Completions for BnxtReCompletions {
     ) -> Result<u32> {
         // An earlier resize may have run out of patience.
         self.move_on(channel, drain)?;
-        let memory = CqMemory::new(capacity, self.max_cqe)?;
-        if memory.entries == self.memory.entries {
+        let memory = CqMemory::new(capacity, self.memory.format, self.memory.most)?;
+        if memory.ring.entries() == self.memory.ring.entries() {
             self.memory.threshold = memory.threshold;
             return Ok(memory.holds());
         }
@@ -295,48 +332,43 @@ impl Completions for BnxtReCompletions {
 
 /// The ring of a completion queue.
 pub(super) struct CqMemory {
-    ring: Ring<Cqe>,
+    ring: Cursor<Cqe>,
     pub(super) address: u64,
-    /// It is a power of two.
-    pub(super) entries: u32,
     /// What to ask of the kernel.
     pub(super) capacity: u32,
     /// How many consumed CQEs are worth a doorbell.
-    pub(super) threshold: u32,
+    threshold: u32,
+    format: Format,
+    /// The device's largest CQ.
+    most: u32,
 }
 
 impl CqMemory {
     /// Where it can, it takes twice the room, so that the doorbell need only ring each half lap.
-    pub(super) fn new(asked: u32, most: u32) -> Result<Self> {
+    pub(super) fn new(asked: u32, format: Format, most: u32) -> Result<Self> {
         FAMILY.check_cqe(asked, most)?;
-        let doubled = 2 * asked < most;
+        let doubled = asked < most.div_ceil(2);
         let capacity = if doubled { 2 * asked } else { asked };
-        let entries = geometry::entries(capacity);
-        let size = entries as usize * size_of::<Cqe>();
-        let (mapping, threshold) =
-            (DmaBuffer::private(size)?, if doubled { entries / 2 } else { 1 });
+        let entries = format.entries(capacity, most);
+        let memory = DmaBuffer::private(entries as usize * size_of::<Cqe>())?;
         Ok(Self {
-            ring: mapping.ring(0, entries, size_of::<Cqe>())?,
-            address: mapping.address(),
-            entries,
+            ring: memory.cursor(0, entries as usize, size_of::<Cqe>())?,
+            address: memory.address(),
             capacity,
-            threshold,
+            threshold: if doubled { entries / 2 } else { 1 },
+            format,
+            most,
         })
     }
 
     /// How many CQEs may wait, when the device has yet to hear of the most that were consumed.
     pub(super) fn holds(&self) -> u32 {
-        self.entries - self.threshold
+        self.ring.entries() as u32 - self.threshold
     }
 
-    /// The CQE that follows the first `consumed`, if it has been written.
+    /// The next CQE, if it has been written.
     #[inline]
-    pub(super) fn read(&self, consumed: u32) -> Option<Cqe> {
-        let ring = self.ring.packed();
-        let trailer: Trailer = ring.read_at(consumed, Trailer::AT);
-        (trailer.phase() == (consumed & self.entries == 0)).then(|| {
-            barrier::from_device();
-            Cqe { body: ring.read_at(consumed, 0), trailer }
-        })
+    fn read(&self) -> Option<Cqe> {
+        self.ring.is_written(Trailer::AT, Trailer::PHASE.into()).then(|| self.ring.read_at(0))
     }
 }

@@ -7,6 +7,7 @@ use adverb_uverbs::dma::{Area, Direction, DmaBuffer, barrier, page_size};
 use adverb_uverbs::{Channel, Queue, abi as uverbs};
 use adverb_verbs::Result;
 
+use super::pacing::Pacing;
 use crate::bnxt_re::abi::{self, AllocPage};
 use crate::bnxt_re::layouts::{DbValue, PUSH_BUFFER, PUSH_BUFFERS, SLOT};
 
@@ -17,18 +18,25 @@ pub struct Doorbell {
     register: Area,
     is_model: bool,
     push: Option<Arc<PushPage>>,
+    pacing: Option<Box<Pacing>>,
 }
 
 impl Doorbell {
     /// The kernel tells where the page is only when it allocates a protection domain.
-    pub fn map(channel: &dyn Channel, may_push: bool) -> Result<Self> {
+    pub fn map(channel: &dyn Channel, features: u64) -> Result<Self> {
         let (handle, pd): (_, abi::PdAllocated) = channel.call_with(&uverbs::AllocPd {}, &())?;
         let page = channel.map(pd.doorbell_key, page_size(), Direction::Write);
         channel.call(&uverbs::DeallocPd { handle })?;
         let page = page?;
         // A device has few push pages, and the ring alone is enough.
-        let push = may_push.then(|| PushPage::map(channel, &page).ok()).flatten();
-        Ok(Self { register: page.area(0, 8)?, is_model: channel.is_model(), push })
+        let push = (features & abi::PUSH_PAGE != 0).then(|| PushPage::map(channel, &page).ok());
+        let pacing = (features & abi::PACING != 0).then(|| Pacing::map(channel).map(Box::new));
+        Ok(Self {
+            register: page.area(0, 8)?,
+            is_model: channel.is_model(),
+            push: push.flatten(),
+            pacing: pacing.transpose()?,
+        })
     }
 
     /// A push buffer, if one is free.
@@ -38,7 +46,7 @@ impl Doorbell {
 
     #[inline(always)]
     pub fn ring(&self, channel: &dyn Channel, db_value: DbValue) {
-        if !self.try_ring(db_value) {
+        if !self.try_ring(Some(channel), db_value) {
             self.wait_and_ring(channel, db_value);
         }
     }
@@ -46,14 +54,24 @@ impl Doorbell {
     #[cold]
     #[inline(never)]
     fn wait_and_ring(&self, channel: &dyn Channel, db_value: DbValue) {
-        while !self.try_ring(db_value) {
+        while !self.try_ring(Some(channel), db_value) {
             channel.process(Queue::Any);
+        }
+    }
+
+    /// Waits if the device has too many doorbells to work through. Only a caller that has the
+    /// `channel` alerts the kernel to that.
+    #[inline]
+    pub fn pace(&self, channel: Option<&dyn Channel>) {
+        if let Some(pacing) = &self.pacing {
+            pacing.pace(channel);
         }
     }
 
     /// Returns whether it rang.
     #[inline]
-    pub fn try_ring(&self, db_value: DbValue) -> bool {
+    pub fn try_ring(&self, channel: Option<&dyn Channel>, db_value: DbValue) -> bool {
+        self.pace(channel);
         if self.is_model {
             return self.register.offer(0, db_value.0);
         }

@@ -2,32 +2,36 @@
 
 mod completions;
 mod doorbell;
+mod flushes;
+mod geometry;
+mod pacing;
 mod receive;
 mod send;
 mod toggle;
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
 
 use adverb_sys::lock::Lock;
-use adverb_uverbs::dma::{Direction, DmaBuffer, Register, Ring, page_size};
+use adverb_uverbs::dma::{Direction, DmaBuffer, Register, page_size};
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{
-    DeviceAttributes, DeviceCapabilities, Error, Operations, QpCapacities, QpSpec, QpType, Refusal,
-    Result, SrqId,
+    DeviceAttributes, DeviceCapabilities, Error, Operations, QpSpec, QpType, Refusal, Result, SrqId,
 };
 use completions::{BnxtReCompletions, CqMemory, Receives, Tracker};
 use doorbell::Doorbell;
+use flushes::Flushes;
+use geometry::{Format, QpGeometry};
 use receive::{RecvQueue, Tracking};
 use send::SendQueue;
 use toggle::Toggle;
 
-use super::geometry::{self, Format, STATIC_SLOTS, SendGeometry, Table};
-use super::layouts::{Cqe, DbValue, Header, SLOT};
+use super::layouts::{Cqe, DbValue, SLOT, STATIC_SLOTS, Table};
 use super::{FAMILY, abi};
 use crate::driver::grant::available;
 use crate::driver::ledger::Recorder;
 use crate::driver::tags::{Issuer, Tags};
-use crate::driver::{Creation, Driver, EventCount, Grant, Handles, Queues, SrqTable};
+use crate::driver::{Creation, Driver, EventCount, Grant, Handles, Queues, SrqTable, foreign};
 
 /// The chips of the fifth and seventh generations.
 const LATER_CHIPS: [u16; 5] = [0x1750, 0x1751, 0x1752, 0x1760, 0xd818];
@@ -37,53 +41,32 @@ pub struct BnxtRe {
     attributes: DeviceAttributes,
     format: Format,
     is_early_chip: bool,
-    may_push: bool,
+    /// Those of [`abi::ContextOpened`] that the driver uses.
+    features: u64,
     ah_number: Register,
     /// A device has few of these pages, so a context that only queries takes none.
     doorbell: Lock<Option<Doorbell>>,
     handles: Handles,
     srqs: SrqTable<Lock<Tags>>,
+    /// By the handle of their CQ.
+    flushes: Lock<HashMap<u32, Weak<Flushes>>>,
 }
 
 impl BnxtRe {
     fn doorbell(&self, channel: &dyn Channel) -> Result<Doorbell> {
         match &mut *self.doorbell.lock() {
             Some(doorbell) => Ok(doorbell.clone()),
-            unmapped => Ok(unmapped.insert(Doorbell::map(channel, self.may_push)?).clone()),
+            unmapped => Ok(unmapped.insert(Doorbell::map(channel, self.features)?).clone()),
         }
     }
 
-    /// The capacities that fill the rings which `spec` needs anyway.
-    fn grant(&self, spec: &QpSpec) -> QpCapacities {
-        let fill = |asked: u32, reserved: u32| {
-            (geometry::entries(asked + reserved) - reserved - 1).min(self.attributes.max_qp_wr)
-        };
-        let asked = spec.capacities;
-        let (max_recv_wr, max_recv_sge) = match spec.srq {
-            // Even a receive with no buffers has room for one.
-            None => (fill(asked.max_recv_wr, 0), asked.max_recv_sge.max(1)),
-            Some(_) => (0, 0),
-        };
-        let max_send_wr = fill(asked.max_send_wr, geometry::RESERVED_SENDS);
-        QpCapacities { max_send_wr, max_recv_wr, max_recv_sge, ..asked }
+    fn flushes(&self, cq: u32) -> Result<Arc<Flushes>> {
+        self.flushes.lock().get(&cq).and_then(Weak::upgrade).ok_or_else(|| foreign("CQ"))
     }
 
     fn operations(&self, spec: &QpSpec) -> Result<Operations> {
         let operations = spec.kind.operations() & (Operations::CARRYING | Operations::FETCHING);
         FAMILY.offer(available(operations, &self.attributes), spec)
-    }
-
-    /// The receive queue of the queue pair `number`, with its polling side.
-    fn own_receives(
-        ring: Ring<Header>,
-        doorbell: Doorbell,
-        number: u32,
-        max_sge: u32,
-    ) -> (RecvQueue, Receives) {
-        let recorder = Recorder::new(ring.entries(), ring.entries() - 1);
-        let (receives, db_value) =
-            (Receives::Own(recorder.ledger()), DbValue::new(DbValue::RECV, number));
-        (RecvQueue::new(ring, doorbell, db_value, max_sge, Tracking::Own(recorder)), receives)
     }
 }
 
@@ -97,7 +80,7 @@ impl Driver for BnxtRe {
     const NUMBER: Option<u32> = Some(abi::DRIVER);
 
     fn open(channel: &dyn Channel) -> Result<(Self, uverbs::ContextCreated)> {
-        let request = abi::OpenContext { understood: abi::PACKS_SENDS };
+        let request = abi::OpenContext { understood: abi::WRAPS_ANYWHERE | abi::PACKS_SENDS };
         let (created, context): (_, abi::ContextOpened) =
             channel.call_with(&uverbs::GetContext {}, &request)?;
         if context.cqe_size as usize != size_of::<Cqe>() {
@@ -110,8 +93,12 @@ impl Driver for BnxtRe {
             (false, true) => Table::Psn,
             (false, false) => Table::WidePsn,
         };
-        let format =
-            Format { variable: has(abi::HAS_MODE) && context.mode == abi::VARIABLE, table };
+        let format = Format {
+            variable: has(abi::HAS_MODE) && context.mode == abi::VARIABLE,
+            exact: has(abi::EXACT_DEPTHS),
+            table,
+            pinned_entry: if is_early_chip { table } else { Table::WidePsn }.entry_size(),
+        };
         let all = Self::claimed(&channel.call(&uverbs::QueryDeviceEx::default())?);
         // The kernel keeps its windows for itself.
         let windows = DeviceCapabilities::MEM_WINDOW | DeviceCapabilities::MEM_WINDOW_TYPE_2B;
@@ -127,15 +114,17 @@ impl Driver for BnxtRe {
             attributes,
             format,
             is_early_chip,
-            may_push: has(abi::PUSH_PAGE) && !is_early_chip,
+            features: context.features & !if is_early_chip { abi::PUSH_PAGE } else { 0 },
             doorbell: Lock::default(),
             srqs: SrqTable::new(),
+            flushes: Lock::default(),
         };
         Ok((driver, created))
     }
 
     fn attributes(&self) -> DeviceAttributes {
-        self.attributes.clone()
+        let max_qp_wr = self.attributes.max_qp_wr.min(geometry::MAX_SENDS);
+        DeviceAttributes { max_qp_wr, ..self.attributes.clone() }
     }
 
     fn alloc_pd(&self, channel: &dyn Channel) -> Result<u32> {
@@ -155,25 +144,20 @@ impl Driver for BnxtRe {
         _: EventCount,
         (): (),
     ) -> Result<BnxtReCompletions> {
-        let most = self.attributes.max_cqe;
-        let memory = CqMemory::new(creation.request.capacity, most)?;
+        let memory =
+            CqMemory::new(creation.request.capacity, self.format, self.attributes.max_cqe)?;
         let doorbell = self.doorbell(creation.channel)?;
         creation.request.capacity = memory.capacity;
-        let request = abi::CreateCq { ring: memory.address, handle: 0 };
+        let request = abi::CreateCq { ring: memory.address, ..Default::default() };
         // SAFETY: the context keeps the ring until the queue is destroyed.
         let (uverbs::CqCreated { handle, .. }, abi::CqCreated { number, features, .. }) =
             unsafe { creation.lend(&request) }?;
         creation.amend(|created| created.capacity = memory.holds());
         let toggle = Toggle::map(creation.channel, abi::OF_CQ, number, features)?;
-        Ok(BnxtReCompletions::new(
-            memory,
-            doorbell,
-            toggle,
-            self.handles.clone(),
-            handle,
-            number,
-            most,
-        ))
+        let cq =
+            BnxtReCompletions::new(memory, doorbell, toggle, self.handles.clone(), handle, number);
+        self.flushes.lock().insert(handle, cq.flushes());
+        Ok(cq)
     }
 
     fn create_qp(
@@ -182,17 +166,15 @@ impl Driver for BnxtRe {
         spec: &QpSpec,
         (): (),
     ) -> Result<Queues<Self>> {
-        let geometry = SendGeometry::check(self.format, spec, &self.attributes)?;
-        let capacities = self.grant(spec);
+        let QpGeometry { send: geometry, recv_entries, recv_stride, capacities } =
+            self.format.qp(spec, &self.attributes)?;
         let grant = Grant::new(spec, self.operations(spec)?, capacities);
         let (doorbell, handle) = (self.doorbell(creation.channel)?, self.handles.take()?);
         let shared = spec.srq.map(|srq| self.srqs.find(srq)).transpose()?;
-        let (entries, stride) = match shared {
-            None => geometry::recv_ring(self.format, &capacities),
-            Some(_) => (0, 0),
-        };
+        let uverbs::CreateQp { send_cq, recv_cq, .. } = creation.request;
+        let flushes = [self.flushes(send_cq)?, self.flushes(recv_cq)?];
         let recv_at = geometry.size().next_multiple_of(page_size());
-        let memory = DmaBuffer::private(recv_at + entries as usize * stride)?;
+        let memory = DmaBuffer::private(recv_at + recv_entries as usize * recv_stride)?;
         let request = abi::CreateQp {
             send_ring: memory.address(),
             recv_ring: if shared.is_none() { memory.address() + recv_at as u64 } else { 0 },
@@ -203,15 +185,19 @@ impl Driver for BnxtRe {
         creation.request.capacities = capacities.into();
         // SAFETY: the device reads the rings only when the queues that keep them have rung.
         let (created, abi::QpCreated { number, .. }) = unsafe { creation.lend(&request) }?;
+        // The program is told what the driver enforces, whatever the kernel has made of it.
+        creation.amend(|created| created.capacities = capacities.into());
         handle.assign(number);
 
         let (recv, receives) = match shared {
             Some(tags) => (None, Receives::Shared(tags)),
             None => {
-                let ring = memory.ring(recv_at, entries, stride)?;
-                let (queue, receives) =
-                    Self::own_receives(ring, doorbell.clone(), number, capacities.max_recv_sge);
-                (Some(queue), receives)
+                let ring = memory.cursor(recv_at, recv_entries as usize, recv_stride)?;
+                let recorder = Recorder::new(recv_entries, capacities.max_recv_wr);
+                let (receives, db_value) =
+                    (Receives::Own(recorder.ledger()), DbValue::new(DbValue::RECV, number));
+                let (sges, tracking) = (capacities.max_recv_sge, Tracking::Own(recorder));
+                (Some(RecvQueue::new(ring, doorbell.clone(), db_value, sges, tracking)), receives)
             }
         };
         let (ring, stalls) =
@@ -221,7 +207,7 @@ impl Driver for BnxtRe {
             sends: send.ledger(),
             modulus: geometry.indices,
             receives,
-            cqs: [creation.request.send_cq, creation.request.recv_cq],
+            flushes,
             _handle: Arc::new(handle),
         };
         Ok(Queues { send, recv, tracker })
@@ -237,7 +223,7 @@ impl Driver for BnxtRe {
 
     fn create_srq(&self, creation: &mut Creation<'_, uverbs::CreateSrq>) -> Result<RecvQueue> {
         let uverbs::CreateSrq { max_wr, max_sge, .. } = creation.request;
-        let entries = geometry::check_srq(max_wr, max_sge, &self.attributes)?;
+        let entries = self.format.srq_entries(max_wr, max_sge, &self.attributes)?;
         let (doorbell, stride) = (self.doorbell(creation.channel)?, STATIC_SLOTS as usize * SLOT);
         let memory = DmaBuffer::private(entries as usize * stride)?;
         let request = abi::CreateSrq { ring: memory.address(), handle: 0 };
@@ -250,7 +236,7 @@ impl Driver for BnxtRe {
         let toggle = Toggle::map(creation.channel, abi::OF_SRQ, number, features)?;
         let tracking = Tracking::Shared { issuer, _listed: listed, unarmed: None, toggle };
         let (ring, db_value) =
-            (memory.ring(0, entries, stride)?, DbValue::new(DbValue::SRQ, number));
+            (memory.cursor(0, entries as usize, stride)?, DbValue::new(DbValue::SRQ, number));
         Ok(RecvQueue::new(ring, doorbell, db_value, max_sge, tracking))
     }
 

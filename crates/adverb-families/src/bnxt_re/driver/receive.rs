@@ -5,7 +5,7 @@ use std::sync::Arc;
 use adverb_sys::lock::Lock;
 use adverb_uverbs::Channel;
 use adverb_uverbs::abi::ModifySrq;
-use adverb_uverbs::dma::Ring;
+use adverb_uverbs::dma::Cursor;
 use adverb_verbs::{CompletionOpcode, QpState, RecvRequest, Result};
 
 use super::doorbell::Doorbell;
@@ -19,7 +19,8 @@ use crate::driver::tags::{Issuer, Tags};
 
 /// A receive queue, shared or not.
 pub struct RecvQueue {
-    ring: Ring<Header>,
+    ring: Cursor<Header>,
+    entries: u32,
     doorbell: Doorbell,
     db_value: DbValue,
     index: u32,
@@ -43,13 +44,21 @@ pub(super) enum Tracking {
 
 impl RecvQueue {
     pub(super) fn new(
-        ring: Ring<Header>,
+        ring: Cursor<Header>,
         doorbell: Doorbell,
         db_value: DbValue,
         max_sge: u32,
         tracking: Tracking,
     ) -> Self {
-        Self { ring, doorbell, db_value, index: 0, max_sge, tracking }
+        Self {
+            entries: ring.entries() as u32,
+            ring,
+            doorbell,
+            db_value,
+            index: 0,
+            max_sge,
+            tracking,
+        }
     }
 
     /// Sets a shared queue's limit.
@@ -83,14 +92,14 @@ impl WorkQueue for RecvQueue {
     unsafe fn write(&mut self, request: &RecvRequest<'_>) {
         let (payload, mut count) = (SLOT * HEAD_SLOTS as usize, request.sges.len() as u32);
         for (at, sge) in request.sges.iter().enumerate() {
-            self.ring.write_at(self.index, payload + SLOT * at, &Buffer::from(sge));
+            self.ring.write_at(payload + SLOT * at, &Buffer::from(sge));
         }
         let tag = match &mut self.tracking {
             Tracking::Own(recorder) => {
                 recorder.record(1, request.id, 0, CompletionOpcode::Recv);
                 // The device wants a buffer even where the request has none.
                 if count == 0 {
-                    self.ring.write_at(self.index, payload, &Buffer::default());
+                    self.ring.write_at(payload, &Buffer::default());
                     count = 1;
                 }
                 self.index
@@ -99,9 +108,9 @@ impl WorkQueue for RecvQueue {
         };
         let (slots, operand) = ((HEAD_SLOTS + count) as u8, tag.into());
         let header = Header { kind: kind::RECEIVE, slots, operand, ..Header::default() };
-        self.ring.write(self.index, &header);
+        self.ring.push(&header);
         self.index += 1;
-        if self.index == self.ring.entries() {
+        if self.index == self.entries {
             self.index = 0;
             self.db_value.flip();
         }
@@ -111,8 +120,7 @@ impl WorkQueue for RecvQueue {
     fn ring(&mut self, channel: &dyn Channel) -> Result<()> {
         self.doorbell.ring(channel, self.db_value.at(self.index));
         if let Tracking::Shared { issuer, unarmed, toggle, .. } = &mut self.tracking
-            && let Some(limit) =
-                unarmed.take_if(|limit| self.ring.entries() - 1 - issuer.room() > *limit)
+            && let Some(limit) = unarmed.take_if(|limit| self.entries - 1 - issuer.room() > *limit)
         {
             let arm = DbValue::new(DbValue::ARM_SRQ, self.db_value.queue()).at(limit);
             self.doorbell.ring(channel, arm.with_toggle(toggle.read()));
@@ -129,6 +137,7 @@ impl WorkQueue for RecvQueue {
     fn reset(&mut self) {
         if let Tracking::Own(recorder) = &mut self.tracking {
             recorder.restart(0);
+            self.ring.rewind();
             self.index = 0;
         }
     }

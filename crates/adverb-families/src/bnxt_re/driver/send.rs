@@ -5,10 +5,10 @@ use adverb_uverbs::{Channel, Layout, abi as uverbs};
 use adverb_verbs::{Mtu, QpMask, QpState, QpType, Result, SendFlags, SendRequest, Sge, check_sges};
 
 use super::doorbell::{Doorbell, Push};
+use super::geometry::SendGeometry;
 use super::refuse;
-use crate::bnxt_re::geometry::{SendGeometry, Table};
 use crate::bnxt_re::layouts::{
-    Buffer, DbValue, HEAD_SLOTS, MAX_PAYLOAD_SLOTS, MAX_PUSHED, SLOT, SendHead, join,
+    Buffer, DbValue, HEAD_SLOTS, MAX_PAYLOAD_SLOTS, MAX_PUSHED, SLOT, SendHead, Table, join,
 };
 use crate::driver::grant::{check_atomic_sges, check_ready, length_of};
 use crate::driver::ledger::{Ledger, Recorder};
@@ -90,6 +90,7 @@ impl SendQueue {
     fn offer(&mut self, index: u32, slots: u32, small: bool) {
         self.pushed = small;
         if let Some(push) = self.push.as_ref().filter(|_| small) {
+            self.doorbell.pace(None);
             let first = index * self.geometry.step;
             let slot = |ahead| self.memory.read(self.geometry.offset(first, ahead));
             push.send(self.db_value.queue(), [index, self.index], (0..slots as usize).map(slot));
@@ -214,7 +215,7 @@ impl WorkQueue for SendQueue {
     #[inline(always)]
     fn ring(&mut self, channel: &dyn Channel) -> Result<()> {
         if self.stall.is_some()
-            || !(self.pushed || self.doorbell.try_ring(self.db_value.at(self.index)))
+            || !(self.pushed || self.doorbell.try_ring(Some(channel), self.db_value.at(self.index)))
         {
             self.ring_slowly(channel);
         }

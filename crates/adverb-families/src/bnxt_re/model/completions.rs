@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 
 use adverb_uverbs::Call;
-use adverb_uverbs::dma::{DmaBuffer, Ring, barrier};
+use adverb_uverbs::dma::{Cursor, barrier};
 use adverb_verbs::{Completion, Error, Notify, QpSpec, QpType, Result, Status};
 
 use super::pages::Toggle;
 use super::wqes::ignore;
-use super::{BnxtReHardware, MAX_CQE, WorkRings};
+use super::{BnxtReHardware, WorkRings};
+use crate::bnxt_re::abi;
 use crate::bnxt_re::layouts::{Cqe, DbValue, RECEIPTS, RECV_CODES, SEND_CODES, Trailer, cqe, join};
-use crate::bnxt_re::{FAMILY, abi, geometry};
 use crate::model::{Arming, CqeWriter, trace};
 
 /// What a queue pair's driver has been told.
@@ -20,6 +20,9 @@ pub(super) struct Progress {
     modulus: u32,
     kind: QpType,
     has_srq: bool,
+    /// Whether a terminal CQE may end it. A driver then flushes both its queues, so the model must
+    /// have written every earlier CQE of both. Stock 44 would also flush one that is not there.
+    may_terminate: bool,
     /// The count of sends that CQEs have covered.
     covered: u32,
     /// Whether a CQE has left the rest of a queue for the driver to flush.
@@ -29,8 +32,16 @@ pub(super) struct Progress {
 
 impl Progress {
     pub(super) fn new(handle: u64, modulus: u32, spec: &QpSpec) -> Self {
-        let (kind, has_srq) = (spec.kind, spec.srq.is_some());
-        Self { handle, modulus, kind, has_srq, covered: 0, left_sends: false, left_receives: false }
+        Self {
+            handle,
+            modulus,
+            kind: spec.kind,
+            has_srq: spec.srq.is_some(),
+            may_terminate: spec.srq.is_none() && spec.send_cq == spec.recv_cq,
+            covered: 0,
+            left_sends: false,
+            left_receives: false,
+        }
     }
 
     pub(super) fn has_left_sends(&self) -> bool {
@@ -67,6 +78,9 @@ impl Progress {
         (cqe.trailer.flags, cqe.trailer.tag) = (flags, completion.id as u32);
         if self.kind == QpType::Ud {
             cqe.set_source_qp(completion.source_qp);
+            // The software NIC gives 1 for IPv6, where this family has 3.
+            let version = if completion.service_level == 1 { 3 } else { completion.service_level };
+            cqe.trailer.flags |= version << Trailer::IP_VERSION_SHIFT;
         }
         cqe
     }
@@ -74,7 +88,9 @@ impl Progress {
 
 /// A completion queue's ring.
 pub struct CompletionRing {
-    ring: Ring<Cqe>,
+    ring: Cursor<Cqe>,
+    entries: u32,
+    /// The index of the cursor.
     written: u32,
     /// The index in the latest doorbell.
     consumed: u32,
@@ -87,27 +103,28 @@ pub struct CompletionRing {
 }
 
 impl CompletionRing {
-    pub(super) fn new(address: u64, capacity: u32, toggle: Option<Toggle>) -> Result<Self> {
-        Ok(Self {
-            ring: borrow(address, capacity)?,
+    pub(super) fn new(ring: Cursor<Cqe>, toggle: Option<Toggle>) -> Self {
+        Self {
+            entries: ring.entries() as u32,
+            ring,
             written: 0,
             consumed: 0,
             waiting: VecDeque::new(),
             arming: None,
             toggle,
             is_moving: false,
-        })
+        }
     }
 
     #[inline]
     fn unread(&self) -> u32 {
-        self.written.wrapping_sub(self.consumed) & (self.ring.entries() - 1)
+        self.written + if self.written < self.consumed { self.entries } else { 0 } - self.consumed
     }
 
     /// The CQE that stays empty can always take a cut-off.
     #[inline]
     fn free(&self) -> u32 {
-        if self.is_moving { 0 } else { self.ring.entries() - 1 - self.unread() }
+        if self.is_moving { 0 } else { self.entries - 1 - self.unread() }
     }
 
     #[inline]
@@ -117,11 +134,12 @@ impl CompletionRing {
 
     #[inline]
     fn publish(&mut self, Cqe { body, mut trailer }: Cqe) {
-        trailer.control |= u8::from(self.ring.is_even_lap(self.written));
-        self.ring.write_at(self.written, 0, &body);
+        trailer.control |= Trailer::PHASE * u8::from(self.ring.is_even_lap());
+        self.ring.write_at(0, &body);
         barrier::to_device();
-        self.ring.write_at(self.written, Trailer::AT, &trailer);
-        self.written = self.written.wrapping_add(1);
+        self.ring.write_at(Trailer::AT, &trailer);
+        self.ring.advance();
+        self.written = if self.written + 1 == self.entries { 0 } else { self.written + 1 };
     }
 
     /// A driver blames the oldest send for a failure, and then flushes the rest by itself.
@@ -129,8 +147,7 @@ impl CompletionRing {
     fn fail_send(&mut self, qp: &mut Progress, completion: &Completion) {
         let count = completion.id as u32;
         qp.left_sends = true;
-        // On a terminal CQE stock 44 would flush a receive queue that is not there.
-        if completion.status == Status::Flushed && !qp.has_srq {
+        if completion.status == Status::Flushed && qp.may_terminate {
             return self.push(qp.terminal());
         }
         if completion.status != Status::Flushed && qp.covered != count {
@@ -142,7 +159,7 @@ impl CompletionRing {
 
 impl CqeWriter<BnxtReHardware> for CompletionRing {
     fn capacity(&self) -> u32 {
-        self.ring.entries()
+        self.entries
     }
 
     #[inline]
@@ -162,7 +179,7 @@ impl CqeWriter<BnxtReHardware> for CompletionRing {
             (true, _) if qp.left_receives => {}
             (true, status) => {
                 qp.left_receives = status != Status::Success && !qp.has_srq;
-                let ends = qp.left_receives && status == Status::Flushed;
+                let ends = qp.may_terminate && status == Status::Flushed;
                 self.push(if ends { qp.terminal() } else { qp.receipt(completion) });
             }
         }
@@ -170,20 +187,23 @@ impl CqeWriter<BnxtReHardware> for CompletionRing {
 
     fn resize(
         &mut self,
-        _: &mut BnxtReHardware,
+        hardware: &mut BnxtReHardware,
         capacity: u32,
         call: &mut Call<'_>,
     ) -> Result<u32> {
+        // `bnxt_re_resize_cq`
         if self.is_moving {
             return Err(Error::busy("the CQ is being resized already"));
         }
-        let successor = borrow(call.driver_request::<abi::ResizeCq>()?.ring, capacity)?;
+        let successor =
+            hardware.kernel.cq_ring(call.driver_request::<abi::ResizeCq>()?.ring, capacity)?;
         self.publish(Cqe::new(cqe::CUT_OFF, 0, [0; 3]));
+        self.entries = successor.entries() as u32;
         (self.ring, self.written, self.consumed, self.is_moving) = (successor, 0, 0, true);
-        Ok(self.ring.entries() - 1)
+        Ok(self.entries - 1)
     }
 
-    /// This is how a driver says that it has reached the cut-off.
+    /// `bnxt_re_poll_cq` takes this to mean that the driver has reached the cut-off.
     fn polled(&mut self) -> Result<()> {
         self.is_moving = false;
         Ok(())
@@ -195,8 +215,8 @@ impl CqeWriter<BnxtReHardware> for CompletionRing {
         trace("completion", db_value.kind() << 28 | doorbell as u32, &[]);
         match db_value.index() {
             _ if self.is_moving => {}
-            index if index < self.ring.entries() => self.consumed = index,
-            index => ignore(index, self.ring.entries()),
+            index if index < self.entries => self.consumed = index,
+            index => ignore(index, self.entries),
         }
         self.arming = self.arming.max(match db_value.kind() {
             _ if self.toggle.as_ref().is_some_and(|toggle| !toggle.is_echoed(db_value)) => None,
@@ -220,11 +240,4 @@ impl CqeWriter<BnxtReHardware> for CompletionRing {
     fn announce(&mut self) {
         self.toggle.iter().for_each(Toggle::advance);
     }
-}
-
-fn borrow(address: u64, capacity: u32) -> Result<Ring<Cqe>> {
-    FAMILY.check_cqe(capacity, MAX_CQE)?;
-    let (entries, stride) = (geometry::entries(capacity), size_of::<Cqe>());
-    // SAFETY: the command that names the ring lends it until the queue is destroyed or resized.
-    unsafe { DmaBuffer::borrowed(address, entries as usize * stride) }?.ring(0, entries, stride)
 }

@@ -1,16 +1,14 @@
-//! The doorbell page, and the pages that a driver asks for by methods: for pushing, and toggles.
+//! The doorbell page, and the pages that a driver asks for by methods: for pushing, pacing and toggles.
 
 use std::collections::HashMap;
 
-use adverb_nic::setting;
-use adverb_uverbs::Call;
 use adverb_uverbs::dma::{Area, Register, barrier, page_size};
 use adverb_uverbs::method::{self, Invocation, Method};
 use adverb_verbs::{Error, Result, ensure};
 use slab::Slab;
 use zerocopy::IntoBytes;
 
-use crate::bnxt_re::abi::{self, AllocPage, FindToggle, ReleaseToggle};
+use crate::bnxt_re::abi::{self, Alert, AllocPage, FindToggle, ReleaseToggle, pacing};
 use crate::bnxt_re::layouts::{
     DbValue, HEAD_SLOTS, MAX_PUSHED, PUSH_BUFFER, PUSH_BUFFERS, SLOT, SendHead,
 };
@@ -20,19 +18,16 @@ use crate::model::{Block, DeviceMemory, trace};
 /// The index of a context's one push page. Zero would mean that it has none.
 const PUSH_INDEX: u32 = 1;
 
-setting! {
-    /// Whether the model offers a push page and toggle pages.
-    Offer in "ADVERB_BNXT_RE_PAGES" {
-        /// Neither.
-        #[default]
-        Off = "off",
-        /// Both, as the seventh generation does.
-        On = "on",
-    }
-}
+/// The depth of P7's doorbell FIFO, and where the model's register for it lies.
+const FIFO_DEPTH: u32 = 0x8000;
+const FIFO_REGISTER: u32 = 0x21a8;
+const ROOM_SHIFT: u32 = 15;
 
 pub(super) struct Pages {
-    pub(super) offered: bool,
+    /// Whether the chip has any but the doorbell page.
+    offered: bool,
+    /// The pages of the pacing values and of the FIFO's register, once they are asked for.
+    pacing: Option<Block>,
     /// The doorbell of all queues, and then those of each push buffer.
     doorbells: Area,
     /// The first of those, if it has been taken and must wait for the pushes before it.
@@ -52,9 +47,10 @@ pub(super) struct Toggle {
 
 impl Pages {
     /// The doorbell page lies at `offset` in `block`.
-    pub(super) fn new(block: &Block, offset: usize) -> Result<Self> {
+    pub(super) fn new(block: &Block, offset: usize, offered: bool) -> Result<Self> {
         Ok(Self {
-            offered: Offer::from_env()? == Offer::On,
+            offered,
+            pacing: None,
             doorbells: block.mapping.area(offset, 8 * (1 + PUSH_BUFFERS))?,
             held: 0,
             push: None,
@@ -73,14 +69,13 @@ impl Pages {
         pushed.unwrap_or_else(|| DbValue(std::mem::take(&mut self.held)))
     }
 
-    /// A toggle for a new queue, if the driver has room in its `Answer` to be told of that.
-    pub(super) fn add_toggle<Answer>(
+    /// A toggle for a new queue, on a chip that has those.
+    pub(super) fn add_toggle(
         &mut self,
         memory: &mut DeviceMemory,
         queue: (u64, u32),
-        call: &Call<'_>,
     ) -> Result<Option<Toggle>> {
-        if !self.offered || call.driver_response.len() < size_of::<Answer>() {
+        if !self.offered {
             return Ok(None);
         }
         let page = memory.allocate(page_size())?;
@@ -95,6 +90,8 @@ impl Pages {
     ) -> Result<()> {
         match invocation.numbers() {
             AllocPage::NUMBERS => invocation.answer(|method| self.alloc(memory, method)),
+            // The model works on each doorbell as it is rung, so there is nothing to slow down.
+            Alert::NUMBERS => invocation.answer(|_: &mut Alert| Ok(())),
             FindToggle::NUMBERS => invocation.answer(|method: &mut FindToggle| {
                 let key = self.toggle_keys.get(&(method.kind, method.queue));
                 method.key = *key.ok_or_else(|| Error::invalid("the queue has no toggle page"))?;
@@ -108,17 +105,48 @@ impl Pages {
         }
     }
 
+    /// Linux's handler of `BNXT_RE_METHOD_ALLOC_PAGE`.
     fn alloc(&mut self, memory: &mut DeviceMemory, method: &mut AllocPage) -> Result<()> {
-        ensure!(
-            self.offered && method.kind == abi::FOR_PUSH && self.push.is_none(),
-            "the device has no page of type {} to give",
-            method.kind
-        );
-        let page = memory.allocate(page_size())?;
-        (method.index, method.key, method.length) = (PUSH_INDEX, page.key, page_size() as u32);
-        let buffers = page.mapping.area(0, PUSH_BUFFERS * PUSH_BUFFER)?;
-        self.push = Some((page, buffers));
+        (method.index, method.key) = match method.kind {
+            abi::FOR_PUSH => (PUSH_INDEX, self.alloc_push(memory)?),
+            abi::FOR_PACING if self.offered => (0, self.pacing_key(memory)?),
+            abi::FOR_FIFO if self.offered => (0, self.pacing_key(memory)? + page_size() as u64),
+            kind => return Err(Error::unsupported(&format!("a page of type {kind}"))),
+        };
+        method.length = page_size() as u32;
         Ok(())
+    }
+
+    fn alloc_push(&mut self, memory: &mut DeviceMemory) -> Result<u64> {
+        ensure!(self.offered, "the device has no push pages");
+        if self.push.is_some() {
+            return Err(Error::new(libc::EEXIST, "the context has a push page already"));
+        }
+        let page = memory.allocate(page_size())?;
+        let (key, buffers) = (page.key, page.mapping.area(0, PUSH_BUFFERS * PUSH_BUFFER)?);
+        self.push = Some((page, buffers));
+        Ok(key)
+    }
+
+    /// The values are those of `bnxt_re_set_default_pacing_data`, and the FIFO is always empty.
+    fn pacing_key(&mut self, memory: &mut DeviceMemory) -> Result<u64> {
+        if let Some(pages) = &self.pacing {
+            return Ok(pages.key);
+        }
+        let pages = memory.allocate(2 * page_size())?;
+        for (at, value) in [
+            (pacing::SHARE, 0x7f),
+            (pacing::WAIT_ABOVE, 250),
+            (pacing::ALERT_ABOVE, 500),
+            (pacing::FIFO_DEPTH, FIFO_DEPTH),
+            (pacing::ROOM_MASK, 0x1_ffff << ROOM_SHIFT),
+            (pacing::ROOM_SHIFT, ROOM_SHIFT),
+            (pacing::REGISTER_AT, FIFO_REGISTER),
+            (page_size() + FIFO_REGISTER as usize % page_size(), FIFO_DEPTH << ROOM_SHIFT),
+        ] {
+            pages.mapping.register(at)?.write(value);
+        }
+        Ok(self.pacing.insert(pages).key)
     }
 
     /// The end of a push, as the plain doorbell that it stands for. What was pushed is in the ring too.

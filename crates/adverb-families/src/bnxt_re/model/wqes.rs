@@ -1,28 +1,29 @@
 //! Decoding WQEs.
 
 use adverb_uverbs::Layout;
-use adverb_uverbs::dma::{Area, DmaBuffer, Ring};
+use adverb_uverbs::dma::Cursor;
 use adverb_verbs::seam::Work;
 use adverb_verbs::{
-    AhId, CompletionOpcode, Destination, QpSpec, QpType, RecvRequest, Result, SendFlags,
-    SendRequest, Sge,
+    AhId, Completion, CompletionOpcode, Destination, QpSpec, QpType, RecvRequest, Result,
+    SendFlags, SendRequest, Sge, Status,
 };
 use zerocopy::IntoBytes;
 
 use super::BnxtReHardware;
+use super::chip::MAX_MESSAGE;
 use super::completions::Progress;
+use super::kernel::{Kernel, SendRing};
 use super::pages::Toggle;
 use crate::bnxt_re::abi;
-use crate::bnxt_re::geometry::{self, Format, STATIC_SLOTS, SendGeometry, Table};
 use crate::bnxt_re::layouts::{
-    Buffer, DbValue, HEAD_SLOTS, Header, MAX_PAYLOAD_SLOTS, SLOT, SendHead, Trailer, kind,
+    Buffer, DbValue, HEAD_SLOTS, Header, MAX_PAYLOAD_SLOTS, SLOT, STATIC_SLOTS, SendHead, Table,
+    Trailer, kind,
 };
 use crate::model::{Malformed, SrqReader, WqeReader, inline_sge, trace};
 
 /// A queue pair's rings. A send's id is the count of those before it, as CQEs wrap that.
 pub struct WorkRings {
-    memory: Area,
-    geometry: SendGeometry,
+    send: SendRing,
     fetched: u32,
     announced: u32,
     /// The doorbell that announced it, for traces.
@@ -39,17 +40,12 @@ pub struct WorkRings {
 }
 
 impl WorkRings {
-    pub(super) fn new(format: Format, spec: &QpSpec, request: &abi::CreateQp) -> Result<Self> {
-        let geometry = SendGeometry::new(format, &spec.capacities);
-        // SAFETY: the command that names the ring lends it until the queue pair is destroyed.
-        let memory = unsafe { DmaBuffer::borrowed(request.send_ring, geometry.size()) }?;
-        let recv = spec.srq.is_none().then(|| {
-            let (entries, stride) = geometry::recv_ring(format, &spec.capacities);
-            RecvRing::new(request.recv_ring, entries, stride, None)
-        });
+    pub(super) fn new(kernel: Kernel, spec: &QpSpec, request: &abi::CreateQp) -> Result<Self> {
+        let send = kernel.send_ring(spec, request)?;
+        let recv = spec.srq.is_none().then(|| kernel.recv_ring(spec, request.recv_ring));
         Ok(Self {
-            memory: memory.area(0, geometry.size())?,
-            geometry,
+            progress: Progress::new(request.handle, send.indices, spec),
+            send,
             fetched: 0,
             announced: 0,
             rung: 0,
@@ -58,23 +54,24 @@ impl WorkRings {
             kind: spec.kind,
             payload: Default::default(),
             sges: Default::default(),
-            recv: recv.transpose()?,
-            progress: Progress::new(request.handle, geometry.indices, spec),
+            recv: recv.transpose()?.map(|ring| RecvRing::new(ring, None)),
         })
     }
 
     /// Reads the slot `ahead` of the WQE at `index`.
     #[inline]
     fn slot<T: Layout>(&self, index: u32, ahead: usize) -> T {
-        self.memory.read(self.geometry.offset(index * self.geometry.step, ahead))
+        let SendRing { ref memory, slots, variable, .. } = self.send;
+        let slot = if variable { index } else { index * STATIC_SLOTS } + ahead as u32;
+        memory.read(SLOT * if slot < slots { slot } else { slot - slots } as usize)
     }
 
     /// Steps over the next WQE, and returns the slots of its payload if it is whole.
     #[inline]
     fn advance(&mut self, header: &Header) -> Option<usize> {
-        let (indices, slots) = (self.geometry.indices, u32::from(header.slots));
+        let (indices, slots) = (self.send.indices, u32::from(header.slots));
         let wrap = |index| if index < indices { index } else { index - indices };
-        let (most, step) = match self.geometry.format.variable {
+        let (most, step) = match self.send.variable {
             false => (STATIC_SLOTS, 1),
             true => {
                 let waiting = wrap(self.announced + indices - self.fetched);
@@ -134,11 +131,12 @@ impl WorkRings {
         let slots = head.header.slots.into();
         let clean =
             SendHead::encode(&request.operation, destination, request.flags, head.length(), slots);
-        let at = |index| self.geometry.table_entry(index);
-        let numbers = match self.geometry.format.table {
+        let SendRing { ref memory, slots, table, messages, .. } = self.send;
+        let at = |entry: u32| slots as usize * SLOT + entry as usize * table.entry_size();
+        let numbers = match table {
             _ if self.kind != QpType::Rc => 0,
-            Table::Msn => self.memory.read(at(self.messages % self.geometry.messages)),
-            _ => self.memory.read::<u64>(at(index)) & 0x00ff_ffff_00ff_ffff,
+            Table::Msn => memory.read(at(self.messages % messages)),
+            _ => memory.read::<u64>(at(index)) & 0x00ff_ffff_00ff_ffff,
         };
         let payload = &self.payload.as_bytes()[..payload];
         let parts =
@@ -154,11 +152,13 @@ impl WqeReader<BnxtReHardware> for WorkRings {
             return None;
         }
         let id = self.count.into();
-        Some(
-            self.decode(hardware, id)
-                .map(Work::from)
-                .map_err(|fault| Malformed::new(id, CompletionOpcode::Send, fault)),
-        )
+        Some(match self.decode(hardware, id) {
+            Err(fault) => Err(Malformed::new(id, CompletionOpcode::Send, fault)),
+            Ok(request) => match Sge::total(request.sges) {
+                length if length > MAX_MESSAGE.into() => Err(too_long(id, length)),
+                _ => Ok(request.into()),
+            },
+        })
     }
 
     #[inline]
@@ -178,11 +178,19 @@ impl WqeReader<BnxtReHardware> for WorkRings {
             (DbValue::RECV, _) => {
                 self.recv.iter_mut().for_each(|recv| recv.note_doorbell(doorbell));
             }
-            (_, index) if index < self.geometry.indices => {
+            (_, index) if index < self.send.indices => {
                 (self.announced, self.rung) = (index, doorbell as u32);
             }
-            (_, index) => ignore(index, self.geometry.indices),
+            (_, index) => ignore(index, self.send.indices),
         }
+    }
+}
+
+#[cold]
+fn too_long(id: u64, length: u64) -> Malformed {
+    Malformed {
+        completion: Completion { id, status: Status::LocalLength, ..Completion::default() },
+        reason: format!("it has {length} bytes, but bnxt_re's max_msg_sz is {MAX_MESSAGE}"),
     }
 }
 
@@ -193,7 +201,9 @@ pub(super) fn ignore(index: u32, entries: u32) {
 
 /// A ring of receives. A request's id is its WQE's tag.
 pub(super) struct RecvRing {
-    ring: Ring<Header>,
+    ring: Cursor<Header>,
+    entries: u32,
+    /// The index of the cursor.
     fetched: u32,
     /// The latest doorbell's index, unless an SRQ's arming has buried that.
     announced: Option<u32>,
@@ -205,20 +215,31 @@ pub(super) struct RecvRing {
 }
 
 impl RecvRing {
-    pub(super) fn new(
-        address: u64,
-        entries: u32,
-        stride: usize,
-        toggle: Option<Toggle>,
-    ) -> Result<Self> {
-        // SAFETY: the command that names the ring lends it until the queue is destroyed.
-        let memory = unsafe { DmaBuffer::borrowed(address, entries as usize * stride) }?;
-        let ring = memory.ring(0, entries, stride)?;
-        Ok(Self { ring, fetched: 0, announced: Some(0), rung: 0, toggle, sges: Default::default() })
+    pub(super) fn new(ring: Cursor<Header>, toggle: Option<Toggle>) -> Self {
+        let (entries, sges) = (ring.entries() as u32, Default::default());
+        Self { ring, entries, fetched: 0, announced: Some(0), rung: 0, toggle, sges }
     }
 
     pub(super) fn reset(&mut self) {
+        self.ring.rewind();
         (self.fetched, self.announced) = (0, Some(0));
+    }
+
+    /// Copies out the SGEs of the WQE under the cursor, and returns how many have bytes.
+    #[inline]
+    fn gather(&mut self, header: &Header) -> Result<usize, String> {
+        let (head, slots) = (HEAD_SLOTS as usize, usize::from(header.slots));
+        if header.kind != kind::RECEIVE || !(head..=self.ring.stride() / SLOT).contains(&slots) {
+            return Err(format!("its type is {:#x}, and it has {slots} slots", header.kind));
+        }
+        let buffers = (head..slots).map(|slot| self.ring.read_at::<Buffer>(slot * SLOT));
+        let mut count = 0;
+        // An empty buffer's other fields are left from an earlier lap.
+        for buffer in buffers.filter(|buffer| buffer.length != 0) {
+            self.sges[count] = buffer.into();
+            count += 1;
+        }
+        Ok(count)
     }
 }
 
@@ -229,31 +250,22 @@ impl SrqReader for RecvRing {
         if self.announced == Some(index) {
             return None;
         }
-        let header = self.ring.read(index);
+        let header: Header = self.ring.read_at(0);
         // Each header is wiped when it is fetched, so any other than zero is new.
         if self.announced.is_none() && header.kind == 0 {
             self.announced = Some(index);
             return None;
         }
-        self.ring.write(index, &Header::default());
-        self.fetched = (index + 1) & (self.ring.entries() - 1);
-
-        let id = header.operand & u64::from(Trailer::TAG);
-        let (head, slots) = (HEAD_SLOTS as usize, usize::from(header.slots));
-        if header.kind != kind::RECEIVE || !(head..=self.ring.stride() / SLOT).contains(&slots) {
-            let fault = format!("its type is {:#x}, and it has {slots} slots", header.kind);
-            return Some(Err(Malformed::new(id, CompletionOpcode::Recv, fault)));
-        }
-        let buffers = (head..slots).map(|slot| self.ring.read_at::<Buffer>(index, slot * SLOT));
-        let mut count = 0;
-        // An empty buffer's other fields are left from an earlier lap.
-        for buffer in buffers.clone().filter(|buffer| buffer.length != 0) {
-            self.sges[count] = buffer.into();
-            count += 1;
-        }
+        let (id, gathered) = (header.operand & u64::from(Trailer::TAG), self.gather(&header));
+        self.ring.push(&Header::default());
+        self.fetched = if index + 1 == self.entries { 0 } else { index + 1 };
+        let count = match gathered {
+            Ok(count) => count,
+            Err(fault) => return Some(Err(Malformed::new(id, CompletionOpcode::Recv, fault))),
+        };
         if log::log_enabled!(log::Level::Trace) {
             let mut bytes = Header { word: 0, operand: id, ..header }.as_bytes().to_vec();
-            bytes.extend(Vec::from_iter(buffers.filter(|buffer| buffer.length != 0)).as_bytes());
+            bytes.extend(Vec::from_iter(self.sges[..count].iter().map(Buffer::from)).as_bytes());
             trace("recv", self.rung, &bytes);
         }
         Some(Ok(RecvRequest { id, sges: &self.sges[..count] }))
@@ -271,8 +283,8 @@ impl SrqReader for RecvRing {
                 trace("limit", self.rung, &[]);
                 self.announced = None;
             }
-            (_, index) if index < self.ring.entries() => self.announced = Some(index),
-            (_, index) => super::wqes::ignore(index, self.ring.entries()),
+            (_, index) if index < self.entries => self.announced = Some(index),
+            (_, index) => ignore(index, self.entries),
         }
     }
 }

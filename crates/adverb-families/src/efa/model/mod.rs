@@ -70,6 +70,7 @@ impl Hardware for EfaHardware {
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
         DeviceAttributes {
             guid: nic.guid,
+            part_id: nic.part_id,
             ports: 1,
             completion_vectors: nic.completion_vectors,
             page_sizes: nic.page_sizes,
