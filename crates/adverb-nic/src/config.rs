@@ -33,6 +33,9 @@ pub struct Config {
     pub narrow_keys: bool,
     /// The layout of its GID tables on RoCE.
     pub gids: GidLayout,
+    /// Whether an SRD QP serves a write or a read only if its PD has an address handle for the
+    /// initiator, as on EFA.
+    pub known_initiators: bool,
     /// Whether it copies registered memory by system call, so that unmapping that is an error and
     /// no crash, and lets no message wait for a receive.
     pub strict: bool,
@@ -200,6 +203,7 @@ impl Config {
             narrow_numbers: false,
             narrow_keys: false,
             gids: GidLayout::default(),
+            known_initiators: false,
         }
     }
 }

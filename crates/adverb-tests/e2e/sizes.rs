@@ -39,7 +39,8 @@ fn bnxt_re(release: Release) {
 }
 
 fn efa(release: Release) {
-    check(release, &[row("--nic efa", SRD_UD, 32)]);
+    let second = row("--nic efa", SRD_UD, 32);
+    check(release, &[Row { variables: "ADVERB_EFA=efa0", ..second }, second]);
 }
 
 fn irdma(release: Release) {

@@ -347,6 +347,12 @@ pub trait QueuePair: Any + Send + Sync {
         None
     }
 
+    /// Why a request failed that began no flush, as on SRD, if the device knows. It must be asked
+    /// once for each such completion, in the order of polling.
+    fn take_reason(&self, _completion: &Completion) -> Option<String> {
+        None
+    }
+
     #[doc(hidden)]
     fn seam(&self) -> Option<&dyn seam::QueuePair> {
         None

@@ -128,6 +128,11 @@ pub trait Driver: Sized + Send + Sync + 'static {
         format!("{a}.{b}.{c}.{d}")
     }
 
+    /// What a failed completion's `vendor_error` means, where that says more than its status.
+    fn explain(vendor_error: u32) -> Option<&'static str> {
+        None
+    }
+
     /// The attributes that a device claims, before its driver has taken any away.
     fn claimed(device: &abi::DeviceEx) -> DeviceAttributes {
         DeviceAttributes { firmware: Self::firmware(device.base.firmware), ..device.into() }
@@ -444,6 +449,10 @@ pub trait Completions: Send + 'static {
     /// Flushes a queue pair's sends, or else its receives, without the device. The queue pair is in
     /// ERR, and its CQEs have been decoded. See [`Driver::must_flush`].
     fn flush(&mut self, qp: QpNumber, tracker: &Self::Tracker, sends: bool) {}
+
+    /// Takes note that a queue pair's send queue (0) or receive queue (1) has begun to complete
+    /// here, or with a `change` of -1 has ceased to.
+    fn count_user(&mut self, tracker: &Self::Tracker, queue: usize, change: i32) {}
 
     /// Takes note that a queue pair has been reset or destroyed, and its CQEs decoded.
     fn forget(&mut self, qp: QpNumber) {}

@@ -7,9 +7,9 @@ use adverb_uverbs::{Queue, abi};
 use adverb_verbs::provider::QueuePair;
 use adverb_verbs::seam::{self, INVALID_SGE, Internal, Start, Work};
 use adverb_verbs::{
-    Batch, CqId, Error, EventsDelivered, FlowId, FlowRule, Gid, Lid, Operation, PdId, PostError,
-    QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, RecvRequest, Result,
-    SendFlags, SendRequest,
+    Batch, Completion, CqId, Error, EventsDelivered, FlowId, FlowRule, Gid, Lid, Operation, PdId,
+    PostError, QpAttributes, QpCapacities, QpMask, QpNumber, QpSpec, QpState, QpType, RecvRequest,
+    Result, SendFlags, SendRequest,
 };
 
 use super::context::Cqs;
@@ -66,8 +66,10 @@ impl<D: Driver> DriverQp<D> {
             |created| abi::DestroyQp { handle: created.handle, reserved: 0 },
         )?;
         let (handle, number) = (created.handle, QpNumber(created.number));
-        for cq in &cqs {
-            cq.lock().qps.insert(number, tracker.clone());
+        for (queue, cq) in cqs.iter().enumerate() {
+            let mut cq = cq.lock();
+            cq.ring.count_user(&tracker, queue, 1);
+            cq.qps.insert(number, tracker.clone());
         }
         if D::Completions::FLUSHES_ON_EVENT {
             let qp = Object::new(&context.channel, "QP", handle);
@@ -267,6 +269,10 @@ impl<D: Driver> QueuePair for DriverQp<D> {
         self.object.create_flow(rule)
     }
 
+    fn take_reason(&self, completion: &Completion) -> Option<String> {
+        D::explain(completion.vendor_error).map(String::from)
+    }
+
     fn seam(&self) -> Option<&dyn seam::QueuePair> {
         Some(self)
     }
@@ -277,6 +283,12 @@ impl<D: Driver> QueuePair for DriverQp<D> {
         let _table = self.table.lock();
         let delivered = self.change(Some(QpState::Reset), |_| self.object.destroy_qp())?;
         self.listeners.lock().remove(&(self.token, self.object.handle));
+        for (queue, cq) in self.cqs.iter().enumerate() {
+            let Reader { ring, qps, .. } = &mut *cq.lock();
+            qps.get(self.number)
+                .into_iter()
+                .for_each(|tracker| ring.count_user(tracker, queue, -1));
+        }
         self.cqs.iter().for_each(|cq| cq.lock().qps.remove(self.number));
         self.send.lock()?.0.release(&*self.object.channel);
         Ok(delivered)

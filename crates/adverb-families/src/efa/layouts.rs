@@ -112,6 +112,31 @@ impl Buffer {
 pub mod code {
     pub const UNSUPPORTED_OPERATION: u8 = 3;
     pub const INVALID_AH: u8 = 4;
+    pub const UNKNOWN_PEER: u8 = 14;
+
+    /// What a code means, unless it is that of success or of a flush.
+    pub fn explain(code: u32) -> Option<&'static str> {
+        Some(match code {
+            2 => "the QP met an internal error",
+            3 => "the device does not have the operation",
+            4 => "the address handle does not exist",
+            5 => "the lkey is not registered, or does not cover the buffer",
+            6 => "the message is longer than the device or the receive allows",
+            7 => "the rkey is not registered, or does not allow this access to the address",
+            8 => "the peer aborted the request",
+            9 => "the peer has no ready SRD QP with this number and Q_Key",
+            10 => "the peer has no receive posted",
+            11 => "the peer's receive is too short",
+            12 => "the peer could not carry out the request",
+            13 => "the peer has stopped answering",
+            14 => {
+                "the peer's PD has no address handle for this device, which a write or a read needs"
+            }
+            15 => "the peer has never answered",
+            18 => "the peer's QP was created with other features",
+            _ => return None,
+        })
+    }
 }
 
 /// What each of the device's codes means, by code. Any other is a general error.
@@ -153,7 +178,7 @@ pub fn from_status(status: Status) -> u8 {
     let nearest = match status {
         Status::Success => return 0,
         Status::RetryExceeded => Status::ResponseTimeout,
-        // The code that drivers report as this means a missing address handle.
+        // The code that drivers report as this is for a write or a read.
         Status::RemoteOperation => Status::BadResponse,
         Status::LocalAccess => Status::LocalProtection,
         status => status,

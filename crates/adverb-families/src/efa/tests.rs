@@ -172,6 +172,21 @@ proptest! {
 }
 
 #[test]
+fn a_cq_is_refused_as_linux_refuses_it() {
+    let fabric = TempDir::new().unwrap();
+    let bare = Bare::new(&fabric).unwrap();
+    let narrow = abi::CreateCq { cqe_size: 16, sub_cqs: 2, ..Default::default() };
+    for (request, errno) in [
+        (abi::CreateCq { flags: abi::CQ_WITH_SGID, ..narrow }, libc::EINVAL),
+        (abi::CreateCq { reserved: [1; 5], ..narrow }, libc::EINVAL),
+        (abi::CreateCq { comp_mask: 1, ..narrow }, libc::EOPNOTSUPP),
+    ] {
+        let common = uverbs::CreateCq { capacity: DEPTH, channel: -1, ..Default::default() };
+        assert_eq!(bare.channel.call_with::<_, ()>(&common, &request).unwrap_err().errno(), errno);
+    }
+}
+
+#[test]
 fn a_doorbell_past_the_ring_announces_nothing() {
     let fabric = TempDir::new().unwrap();
     let bare = Bare::new(&fabric).unwrap();

@@ -413,7 +413,7 @@ impl<H: Hardware> Commands<'_, H> {
     }
 
     fn query_qp(&mut self, request: &abi::QueryQp) -> Result<abi::Qp> {
-        let unknown = QpMask::from_bits_retain(request.mask) - H::Driver::QUERY;
+        let unknown = QpMask::from_bits_retain(request.mask) - H::QUERIES;
         if !unknown.is_empty() {
             return Err(Error::unsupported(&format!("querying {unknown}")));
         }

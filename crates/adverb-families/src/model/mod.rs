@@ -139,6 +139,8 @@ pub trait Hardware: Sized + Send + 'static {
     const VENDOR_ID: u32 = Self::NAMEPLATE.pci_id.0 as u32;
     /// The version of its firmware, as its driver reads that.
     const FIRMWARE: u64 = 0;
+    /// The attributes that its kernel driver lets a query of a queue pair ask for.
+    const QUERIES: QpMask = QpMask::from_bits_retain(u32::MAX);
     /// Whether a region can be re-registered.
     const REREGISTERS: bool = false;
     /// Whether requests complete in order, so that a malformed one ends its queue pair.

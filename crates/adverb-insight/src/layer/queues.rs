@@ -162,6 +162,10 @@ impl QueuePair for Qp {
         self.device.failure()
     }
 
+    fn take_reason(&self, completion: &Completion) -> Option<String> {
+        self.device.take_reason(completion)
+    }
+
     fn destroy(&self) -> Result<EventsDelivered> {
         self.session.plan.call(Verb::DestroyQp)?;
         let forget = |state: &mut State| {

@@ -3,8 +3,8 @@
 use adverb_verbs::provider::QueuePair;
 use adverb_verbs::seam::{self, ShortMessageSink, Start, Work};
 use adverb_verbs::{
-    Batch, Error, EventsDelivered, Failure, FlowId, FlowRule, Gid, Lid, PostError, QpAttributes,
-    QpCapacities, QpMask, QpNumber, RecvRequest, Result, SendRequest,
+    Batch, Completion, Error, EventsDelivered, Failure, FlowId, FlowRule, Gid, Lid, PostError,
+    QpAttributes, QpCapacities, QpMask, QpNumber, RecvRequest, Result, SendRequest,
 };
 
 use super::Handle;
@@ -108,6 +108,10 @@ impl QueuePair for Pair {
     fn create_flow(&self, rule: &FlowRule) -> Result<FlowId> {
         let Handle { device, owner, id } = &self.handle;
         device.get()?.create_flow(*owner, Sink::Raw(*id), rule)
+    }
+
+    fn take_reason(&self, completion: &Completion) -> Option<String> {
+        self.caught_up(|host, index| Ok(host.qps[index].qp.take_reason(completion))).ok()?
     }
 
     fn failure(&self) -> Option<Failure> {

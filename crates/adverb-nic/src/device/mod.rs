@@ -20,7 +20,7 @@ use self::registry::{FIRST, Registry};
 pub use self::shards::{Member, ShardId, Shards};
 use crate::host::{
     Activity, DataPath, Equipment, Exports, Host, Pace, access, backlog, endpoint, neighbour,
-    steering,
+    scalable, steering,
 };
 use crate::inspect::DeviceReport;
 use crate::limits::{self, MAX_SGE, MAX_SRQ, MAX_SRQ_WR, check_tso_header, grant_capacities};
@@ -69,7 +69,10 @@ impl Device {
             keys.registry().obscure(!config.narrow_keys);
         }
         let has_lane = config.net.is_some() && config.link == Link::Roce;
-        let (xrc, ahs) = (Arc::new(Xrc::new(links.fabric.clone())), AddressHandles::new());
+        let (xrc, ahs) = (
+            Arc::new(Xrc::new(links.fabric.clone())),
+            AddressHandles::new(config.known_initiators),
+        );
         let equipment = Equipment {
             links: links.clone(),
             xrc: xrc.clone(),
@@ -215,7 +218,12 @@ impl Device {
     }
 
     pub fn destroy_ah(&self, owner: Owner, ah: AhId) -> Result<()> {
-        self.ahs.remove(owner, ah).map(|pd| self.release_pd(pd))
+        let pd = self.ahs.remove(owner, ah)?;
+        if self.ahs.checks_initiators() {
+            self.each_transport(|host| scalable::forget_initiators(host, pd));
+        }
+        self.release_pd(pd);
+        Ok(())
     }
 
     pub fn prefetch(&self, owner: Owner, pd: PdId, sges: &[Sge], write: bool) -> Result<()> {

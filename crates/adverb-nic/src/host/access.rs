@@ -123,7 +123,9 @@ pub fn export_qp(host: &mut Host<'_>, index: QpIndex) {
         return;
     };
     let Parts { kind, number, send_cq, recv_cq, .. } = qp.parts;
-    let is_open = exports.export(qp, unreachable.is_none());
+    let must_check =
+        kind == QpType::Srd && host.objects.ahs.checks_initiators() && !qp.knows_own_port;
+    let is_open = exports.export(qp, unreachable.is_none() && !must_check);
     for peer in host.peers.iter_mut() {
         peer.revoke(
             Revoked::Qp(index, number),

@@ -39,7 +39,7 @@ mod responses;
 pub mod retry;
 mod ring;
 pub mod routing;
-mod scalable;
+pub mod scalable;
 pub mod steering;
 mod transport;
 mod xrc;

@@ -4,7 +4,7 @@
 //! failure costs one request, and leaves both queue pairs as they were.
 
 use adverb_sys::span::Span;
-use adverb_verbs::{QKey, QpNumber, QpType, Status};
+use adverb_verbs::{PdId, QKey, QpNumber, QpType, Status};
 
 use super::frame::{Flags, Frame, ONE_PIECE, Op};
 use super::peer::PeerId;
@@ -55,7 +55,9 @@ pub(super) fn send(host: &mut Host<'_>, index: QpIndex) -> Result<(), Stop> {
     if !qp.sq.is_idle() && id != requester.peer {
         return Err(Stop::Busy);
     }
-    if access::try_direct(host, index, id, frame, operands)? {
+    // An exported QP does not say which other ports it has address handles for.
+    let may_go_direct = !host.objects.ahs.checks_initiators() || port == host.setup.port.id;
+    if may_go_direct && access::try_direct(host, index, id, frame, operands)? {
         return Ok(());
     }
     pieces::send_frame(host, index, id, frame, operands)
@@ -109,6 +111,9 @@ fn carry_out(
     if sent != own {
         return refuse(format!("its Q_Key is {own}, not {sent}"));
     }
+    if frame.op != Op::Send && frame.has(Flags::FIRST) && host.objects.ahs.checks_initiators() {
+        check_initiator(host, index, id)?;
+    }
     // The receive of a write is taken last, or another sender's message would get it.
     let mut frame = *frame;
     if !frame.has(Flags::LAST) {
@@ -125,4 +130,31 @@ fn carry_out(
         access::invite(host, id);
     }
     Ok(len)
+}
+
+/// Checks that a QP has an address handle for the peer `id`. Until it has served one of its own
+/// port, it is closed to direct access.
+fn check_initiator(host: &mut Host<'_>, index: QpIndex, id: PeerId) -> Result<(), Rejection> {
+    let (qp, port) = (&mut host.qps[index].qp, host.peers[id].port);
+    let is_own = port == host.setup.port.id;
+    if is_own && qp.knows_own_port {
+        return Ok(());
+    }
+    let checked = host.objects.ahs.check_initiator(qp.parts.pd, host.setup.first_gid(port));
+    checked.map_err(|reason| Rejection::fatal(Status::RemoteOperation, reason))?;
+    if is_own {
+        qp.knows_own_port = true;
+        access::export_qp(host, index);
+    }
+    Ok(())
+}
+
+/// Has the QPs of a PD that has lost an address handle check their initiators afresh.
+pub fn forget_initiators(host: &mut Host<'_>, pd: PdId) {
+    for index in host.qps.indices() {
+        let qp = &mut host.qps[index].qp;
+        if qp.parts.pd == pd && std::mem::take(&mut qp.knows_own_port) {
+            access::export_qp(host, index);
+        }
+    }
 }

@@ -88,12 +88,14 @@ pub struct Host<'a> {
 impl Setup {
     /// The `source_host` of a completion for a datagram from a port of this host.
     pub fn source_host(&self, from: PortId) -> u16 {
-        if from == self.port.id {
-            return 0;
-        }
-        let other = self.other_ports.iter().find(|other| other.id == from);
-        let first = other.and_then(|other| other.gid(0));
-        net::host_number(first.map_or(Gid::link_local(from.guid()), |entry| entry.gid))
+        if from == self.port.id { 0 } else { net::host_number(self.first_gid(from)) }
+    }
+
+    /// The GID that a port of this host is known by.
+    pub fn first_gid(&self, id: PortId) -> Gid {
+        let port = std::iter::once(&self.port).chain(&self.other_ports).find(|port| port.id == id);
+        let first = port.and_then(|port| port.gid(0));
+        first.map_or(Gid::link_local(id.guid()), |entry| entry.gid)
     }
 }
 

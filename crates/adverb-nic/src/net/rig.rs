@@ -46,7 +46,7 @@ impl Random {
 impl Rig {
     pub fn new(kind: QpType, side: u8, attributes: QpAttributes) -> Self {
         let (owner, mut objects) =
-            (Owner(0), Objects::new(Keys::new(None, false).unwrap(), AddressHandles::new()));
+            (Owner(0), Objects::new(Keys::new(None, false).unwrap(), AddressHandles::new(false)));
         let (pd, receive_queue) = (PdId(0), SrqId(0));
         let events = Arc::new(EventQueue::new().unwrap());
         let [send_cq, recv_cq] = [CqId(0), CqId(1)].map(|id| {

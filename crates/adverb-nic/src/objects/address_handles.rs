@@ -1,9 +1,10 @@
 //! Address handles, which belong to the device and are read by every post of a datagram.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use adverb_verbs::{AddressVector, AhId, PdId, Result};
+use adverb_verbs::{AddressVector, AhId, Gid, PdId, Result};
 
 use super::table::{Owner, Table};
 use crate::limits::MAX_OBJECTS;
@@ -14,6 +15,8 @@ use crate::limits::MAX_OBJECTS;
 pub struct AddressHandles {
     all: Arc<Mutex<Table<AhId, Arc<Ah>>>>,
     seen: Vec<Option<Arc<Ah>>>,
+    /// The handles that were found for initiators, on a device that checks those.
+    initiators: Option<HashMap<(PdId, Gid), Arc<Ah>>>,
 }
 
 struct Ah {
@@ -24,8 +27,12 @@ struct Ah {
 }
 
 impl AddressHandles {
-    pub fn new() -> Self {
-        Self { all: Arc::new(Table::new("address handle", MAX_OBJECTS).into()), seen: Vec::new() }
+    pub fn new(known_initiators: bool) -> Self {
+        Self {
+            all: Arc::new(Table::new("address handle", MAX_OBJECTS).into()),
+            seen: Vec::new(),
+            initiators: known_initiators.then(HashMap::new),
+        }
     }
 
     pub fn insert(&self, owner: Owner, pd: PdId, path: AddressVector) -> Result<AhId> {
@@ -50,6 +57,29 @@ impl AddressHandles {
             self.look_up(owner, id)?;
         }
         Ok(&self.seen[id.0 as usize].as_ref().expect("it was just found").path)
+    }
+
+    /// Whether an SRD QP serves only the initiators that its PD has a handle for.
+    #[inline]
+    pub fn checks_initiators(&self) -> bool {
+        self.initiators.is_some()
+    }
+
+    /// Checks that an SRD QP in `pd` may serve a write or a read of `initiator`.
+    pub fn check_initiator(&mut self, pd: PdId, initiator: Gid) -> Result<(), String> {
+        let is_live = |ah: &Arc<Ah>| !ah.is_destroyed.load(Ordering::Relaxed);
+        if self.initiators.as_ref().is_none_or(|all| all.get(&(pd, initiator)).is_some_and(is_live))
+        {
+            return Ok(());
+        }
+        let leads_back = |ah: &&Arc<Ah>| {
+            ah.pd == pd && ah.path.global.is_some_and(|route| route.destination == initiator)
+        };
+        let ah = self.all().values().find(leads_back).cloned().ok_or_else(|| {
+            format!("its PD has no address handle for {initiator}, which a write or a read needs")
+        })?;
+        self.initiators.get_or_insert_default().insert((pd, initiator), ah);
+        Ok(())
     }
 
     #[cold]

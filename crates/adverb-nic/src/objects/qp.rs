@@ -1,5 +1,7 @@
 //! Queue pairs: posting to them, completing their requests, and flushing them.
 
+use std::collections::VecDeque;
+
 use adverb_sys::span::Span;
 use adverb_sys::tally::{self, Count};
 use adverb_verbs::seam::{Internal, Work};
@@ -57,7 +59,11 @@ pub struct Qp {
     pub established: bool,
     /// Whether the network transport works its send queue.
     pub is_remote: bool,
+    /// Whether an SRD QP's PD has been seen to have an address handle for its own port.
+    pub knows_own_port: bool,
     pub failure: Option<Failure>,
+    /// Why requests have failed alone, oldest first, each with whether it was a receive.
+    pub lone_failures: VecDeque<(bool, Failure)>,
     pub notifier: Option<Notifier>,
     pub statistics: Statistics,
 }
@@ -72,7 +78,9 @@ impl Qp {
             receive: Receive::default(),
             established: false,
             is_remote: false,
+            knows_own_port: false,
             failure: None,
+            lone_failures: VecDeque::new(),
             notifier,
             statistics: Statistics::default(),
         })
@@ -421,7 +429,8 @@ impl Qp {
         if self.parts.kind == QpType::Srd {
             self.sq.rewind();
             self.sq.mark_sent();
-            return self.complete_send(objects, failure.status);
+            self.complete_send(objects, failure.status);
+            return self.keep_reason(false, failure);
         }
         self.attributes.draining = false;
         self.complete_send(objects, failure.status);
@@ -438,6 +447,25 @@ impl Qp {
     pub(super) fn fail_receive(&mut self, objects: &mut Objects, failure: &Failure) {
         log::warn!("QP {}: a receive failed with {failure}", self.parts.number);
         self.complete_receive(objects, failed_receive(failure.status), false);
+        if self.parts.kind.is_datagram() {
+            self.keep_reason(true, failure.clone());
+        }
+    }
+
+    /// A program that never asks leaves no more reasons than it can have requests.
+    fn keep_reason(&mut self, is_receive: bool, failure: Failure) {
+        let QpCapacities { max_send_wr, max_recv_wr, .. } = self.parts.capacities;
+        if self.lone_failures.len() > (max_send_wr + max_recv_wr) as usize {
+            self.lone_failures.pop_front();
+        }
+        self.lone_failures.push_back((is_receive, failure));
+    }
+
+    /// Why the oldest request that has failed alone as `completion` says did so.
+    pub fn take_reason(&mut self, completion: &Completion) -> Option<String> {
+        let wanted = (completion.opcode.is_receive(), completion.status);
+        let at = self.lone_failures.iter().position(|(side, it)| (*side, it.status) == wanted)?;
+        self.lone_failures.remove(at).map(|(_, failure)| failure.reason)
     }
 
     /// Moves to ERR for a cause that only an event can report.
@@ -463,6 +491,7 @@ impl Qp {
     /// Forgets its requests, its attributes and its unpolled completions.
     pub fn reset(&mut self, objects: &mut Objects) {
         let Parts { index, number, send_cq, recv_cq, receive_queue, .. } = self.parts;
+        self.lone_failures.clear();
         objects.cqs[send_cq].purge_sends(index);
         let purged = objects.cqs[recv_cq].purge_receives(receive_queue, Some(number));
         let queue = &mut objects.receive_queues[receive_queue];

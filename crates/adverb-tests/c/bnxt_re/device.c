@@ -1,6 +1,4 @@
 // What the model of bnxt_re does under any driver.
-#include <netinet/in.h>
-
 #include "markers.h"
 
 // More than one lap of the smallest send ring, in either layout.
@@ -87,7 +85,7 @@ CASE(qp_with_an_srq_is_flushed) {
 
 CASE(overrun_is_reported) {
     struct end *e = connected(.cq_size = 2, .depth = 128);
-    for (int i = 0; i <= 2 * e->send_cq->cqe; i++)
+    for (int i = 0; i < 4 * e->send_cq->cqe; i++)
         post(e, WRITE, AT(e, LENGTH));
     CHECK(expect_event(e, IBV_EVENT_CQ_ERR).element.cq == e->send_cq);
 }
@@ -109,19 +107,6 @@ CASE(inline_size_that_is_reported_can_be_sent) {
     // Only static WQEs, which have 6 SGEs, have room to spare.
     CHECK_EQ(length, limits.max_sge == 6 ? 96 : 1);
     perform(e, WRITE, .length = length, .flags = IBV_SEND_INLINE | IBV_SEND_SIGNALED);
-}
-
-CASE(datagram_tells_its_ip_version) {
-    struct end *e = connected(.type = IBV_QPT_UD);
-    for (int index = 0; index < 2; index++) {
-        OK(ibv_query_gid(e->context, PORT, e->gid_index = index, &e->peer.gid));
-        struct ibv_ah_attr path = path_to(e, &e->peer);
-        e->ah = MADE(ibv_create_ah(e->pd, &path));
-        receive(e, .length = GRH_SIZE + LENGTH);
-        perform(e);
-        bool is_ipv4 = IN6_IS_ADDR_V4MAPPED((struct in6_addr *)e->peer.gid.raw);
-        CHECK_EQ(received(e, 0).sl, is_ipv4 ? 2 : 3);
-    }
 }
 
 PAIR_CASE(qp_access_flags_hold) {

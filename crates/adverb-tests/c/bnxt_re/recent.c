@@ -1,4 +1,6 @@
 // What release 44 of the stock driver lacks or gets wrong, and later ones get right.
+#include <netinet/in.h>
+
 #include "work.h"
 
 CASE(completions_keep_their_order_through_resizes) {
@@ -84,5 +86,19 @@ CASE(receive_queue_has_just_its_depth) {
         perform(e, .length = 0);
         received(e, id);
         receive(e, .id = posted++);
+    }
+}
+
+CASE(datagram_tells_its_ip_version) {
+    struct end *e = connected(.type = IBV_QPT_UD);
+    // These are the first two of RoCE v2.
+    for (int index = 1; index < 4; index += 2) {
+        OK(ibv_query_gid(e->context, PORT, e->gid_index = index, &e->peer.gid));
+        struct ibv_ah_attr path = path_to(e, &e->peer);
+        e->ah = MADE(ibv_create_ah(e->pd, &path));
+        receive(e, .length = GRH_SIZE + LENGTH);
+        perform(e);
+        bool is_ipv4 = IN6_IS_ADDR_V4MAPPED((struct in6_addr *)e->peer.gid.raw);
+        CHECK_EQ(received(e, 0).sl, is_ipv4 ? 2 : 3);
     }
 }

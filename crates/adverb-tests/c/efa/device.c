@@ -225,3 +225,42 @@ PAIR_CASE(dma_buf_is_sent_from_received_into_and_read) {
     }
     OK(ibv_dereg_mr(mr));
 }
+
+// The first round is long enough for the requester to be given direct access.
+PAIR_CASE(rdma_needs_an_address_handle_at_its_target) {
+    enum { UNKNOWN_PEER = 14 };
+    struct end *e = connected(EFA, .builder = SEND_AND_READ);
+    struct ibv_ah_attr back = path_to(e, &e->peer);
+    ON(RESPONDER)
+        MADE(ibv_create_ah(MADE(ibv_alloc_pd(e->context)), &back));
+    for (int round = 0; round < 2; round++) {
+        ON(REQUESTER)
+            for (int i = 0; i < 50; i++) {
+                OK(build(e, READ));
+                sent(e, 0);
+            }
+        ON(RESPONDER)
+            OK(ibv_destroy_ah(e->ah));
+        ON(REQUESTER) {
+            OK(build(e, READ));
+            // Release 44 does not know the code.
+            CHECK_EQ(next_completion(e->send_cq).vendor_err, UNKNOWN_PEER);
+        }
+        ON(RESPONDER)
+            receive(e);
+        ON(REQUESTER)
+            perform(e);
+        ON(RESPONDER) {
+            received(e, 0);
+            e->ah = MADE(ibv_create_ah(e->pd, &back));
+        }
+    }
+}
+
+CASE(only_the_first_pkey_can_be_set) {
+    struct end *e = introduced(EFA);
+    struct ibv_qp_attr init = attributes(e, IBV_QPS_INIT);
+    init.pkey_index = 1;
+    int mask = required_mask(IBV_QPT_UD, IBV_QPS_RESET, IBV_QPS_INIT);
+    CHECK_EQ(ibv_modify_qp(e->qp, &init, mask), EOPNOTSUPP);
+}

@@ -15,7 +15,6 @@
 #include "work.h"
 
 enum {
-    ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
     MOST_SGES = 64,
     // No family keeps more of a ring for itself.
     RESERVED = 260,
@@ -53,6 +52,11 @@ static struct rdma_cm_id *listener;
 
 static uint32_t setting(const char *name) {
     return strtoul(MADE(getenv(name)), NULL, 0);
+}
+
+// Only connections write, and the first generation of EFA has no remote access at all.
+static int access_flags(void) {
+    return IBV_ACCESS_LOCAL_WRITE | (is_datagram(setting("TYPES")) ? 0 : IBV_ACCESS_REMOTE_WRITE);
 }
 
 static uint32_t up_to(uint32_t most) {
@@ -108,7 +112,7 @@ static void listen_on(struct end *e) {
     OK(rdma_listen(listener, 1));
     e->context = ((struct ibv_context **)MADE(rdma_get_devices(NULL)))[0];
     e->pd = MADE(ibv_alloc_pd(e->context));
-    e->mr = MADE(ibv_reg_mr(e->pd, e->buffer, BUFFER_SIZE, ACCESS));
+    e->mr = MADE(ibv_reg_mr(e->pd, e->buffer, BUFFER_SIZE, access_flags()));
 }
 
 static void create_qp(struct end *e, struct rdma_cm_id *id, struct ibv_qp_cap cap) {
@@ -174,7 +178,7 @@ static struct trial set_up(struct end *e, struct sizes asked) {
 
     t.slot = roundup(GRH_SIZE + MAX(granted->max_inline_data, GATHERED), granted->max_recv_sge);
     size_t length = (size_t)t.slot * (granted->max_recv_wr + granted->max_send_wr);
-    t.sink = MADE(ibv_reg_mr(e->pd, MADE(calloc(length, 1)), length, ACCESS));
+    t.sink = MADE(ibv_reg_mr(e->pd, MADE(calloc(length, 1)), length, access_flags()));
     return t;
 }
 
@@ -292,7 +296,7 @@ static void go_round_twice(struct trial *t) {
 }
 
 CASE(random_sizes) {
-    struct end *e = opened(.region_access = ACCESS, .access = ACCESS, .reads = 1);
+    struct end *e = opened(.region_access = access_flags(), .access = access_flags(), .reads = 1);
     OK(ibv_query_device(e->context, &device));
     fill(e->buffer, BUFFER_SIZE, 0);
     if (e->context->device->transport_type == IBV_TRANSPORT_IWARP)

@@ -13,12 +13,19 @@ fn the_cases_pass() {
     let sandbox = Sandbox::new();
     sandbox.install(compile("efa"));
     sandbox.run_with(RUST, "efa").succeeds();
-    sandbox.run_with(STOCK, "efa device/*").succeeds();
+    sandbox.run_with(STOCK, "efa device/* limits/queues").succeeds();
+    for options in [RUST, STOCK] {
+        sandbox.run_with(options, "efa limits/queues").env("ADVERB_EFA", "efa0").succeeds();
+    }
+    for path in ["mapped", "cross-memory"] {
+        sandbox.run_with(RUST, "efa */rdma_needs*").env("ADVERB_TEST_PATH", path).succeeds();
+    }
 }
 
 #[test]
 fn both_drivers_describe_the_same_device() {
-    assert_described(RUST, "", &["efa_0", "0x1d0f"]);
+    assert_described(RUST, "", &["efa_0", "0x1d0f", "61345"]);
+    assert_described(RUST, "ADVERB_EFA=efa2", &["61346"]);
 }
 
 fn the_drivers_talk_to_each_other(release: Release) {

@@ -60,7 +60,7 @@ fn srd_crosses_and_survives_loss() {
     let mut hosts = Hosts::new(sandbox.install(compile("efa")), "roce", 1500);
     hosts.options = "--nic efa".into();
     // With `--net` a process has at most 256 QPs.
-    hosts.cases("efa --skip */four_thousand*");
+    hosts.cases("efa --skip */four_thousand* limits/*");
     hosts.lose(5);
     hosts.pair("ib_send_bw -c SRD -x 0 -s 8928 -q 2 -F -n 100");
     hosts.options += " --driver stock";

@@ -364,7 +364,7 @@ impl CqHandle {
     fn redeem_unusual(&self, lane: &mut Lane, cqe: &Cqe) -> Result<Completion> {
         match cqe.status {
             Status::Success => Ok(lane.redeem(cqe)),
-            _ => Err(self.device.0.directory.explain(lane.redeem(cqe))),
+            _ => Err(self.device.0.directory.explain(cqe, lane.redeem(cqe))),
         }
     }
 

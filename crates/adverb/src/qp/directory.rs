@@ -35,9 +35,12 @@ impl Directory {
 
     /// The error for a request that failed.
     #[cold]
-    pub fn explain(&self, completion: Completion) -> Error {
+    pub fn explain(&self, cqe: &adverb_verbs::Completion, completion: Completion) -> Error {
         let (entries, status) = (self.lock(), completion.status());
         let entry = entries.0.get(&completion.qp());
+        if let Some(reason) = entry.and_then(|entry| entry.raw.take_reason(cqe)) {
+            return Error::failed(completion, &reason);
+        }
         let reason = match (
             entry.and_then(|entry| entry.raw.failure()),
             entry.and_then(|entry| entry.ended),

@@ -81,6 +81,9 @@ fn reliable_datagrams_send_write_and_read() -> Outcome {
         let memory = on.domain.shared_memory(8, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
         let (bytes, remote) = (|text| on.domain.buffer_from(text), memory.remote());
 
+        // On EFA the target of a write or a read needs a route back.
+        let _back = b.qp.route(&a.qp.endpoint())?;
+
         // It is retried until there is a receive, and is signaled whatever it asks.
         a.qp.post(Request::datagram(b"ping", &route).unsignaled())?;
         a.cq.silence();
@@ -98,6 +101,24 @@ fn reliable_datagrams_send_write_and_read() -> Outcome {
         assert_eq!(a.cq.failure().request().unwrap().status, Status::RemoteAccess);
         a.qp.post(Request::read_from(on.domain.buffer(8)?, remote, &route))?;
         assert_eq!(a.cq.success().bytes(), b"leftover");
+    }
+    Ok(())
+}
+
+#[test]
+fn each_failed_reliable_datagram_has_its_own_reason() -> Outcome {
+    for (nic, reasons) in [
+        (Nic::Soft, ["no receive", "key"]),
+        (Nic::Efa, ["the peer has no receive posted", "the rkey"]),
+    ] {
+        let on = Fixture::of(nic);
+        let [mut a, b] = [(); 2].map(|()| on.end::<Srd>(|qp| qp.rnr_retries(0)));
+        let route = a.qp.route(&b.qp.endpoint())?;
+        let memory = on.domain.shared_memory(8, Access::REMOTE_READ)?;
+        let wrong = adverb::Remote { key: memory.remote().key.with_next_tag(), ..memory.remote() };
+        a.qp.send_to(b"unheard", &route)?;
+        a.qp.post(Request::read_from(on.domain.buffer(8)?, wrong, &route))?;
+        reasons.iter().for_each(|reason| assert_says(&a.cq.failure(), reason));
     }
     Ok(())
 }

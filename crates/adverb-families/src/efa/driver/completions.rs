@@ -18,13 +18,22 @@ const BURST: u16 = 16;
 
 /// A completion queue: several rings, which are read in rotation so that none is starved.
 pub struct EfaCompletions {
-    current: Cursor<Cqe>,
+    current: SubCq,
     /// In the order in which they are next read.
-    others: Box<[Cursor<Cqe>]>,
+    others: Vec<SubCq>,
+    /// Those that no queue completes to, which polls skip.
+    unused: Vec<SubCq>,
     consumed: u16,
     doorbell: Option<Register>,
     events: EventCount,
     unknown_senders: Option<UnknownSenders>,
+}
+
+struct SubCq {
+    ring: Cursor<Cqe>,
+    number: u16,
+    /// How many queues complete to it.
+    users: u32,
 }
 
 /// The senders that had no address handle. A completion's `source_host` is a place here, plus one.
@@ -38,6 +47,8 @@ struct UnknownSenders {
 pub struct Tracker {
     pub(super) send: Tags,
     pub(super) recv: Tags,
+    /// Where the device puts the CQEs of its sends, and of its receives.
+    pub(super) sub_cqs: [u16; 2],
 }
 
 impl EfaCompletions {
@@ -56,10 +67,11 @@ impl EfaCompletions {
         events: EventCount,
         options: CqOptions,
     ) -> Self {
-        let mut rings = rings.into_iter();
+        let mut rings = (0..).zip(rings).map(|(number, ring)| SubCq { ring, number, users: 0 });
         Self {
             current: rings.next().expect("a CQ has a sub-CQ"),
-            others: rings.collect(),
+            others: Vec::new(),
+            unused: rings.collect(),
             consumed: 0,
             doorbell,
             events,
@@ -69,7 +81,7 @@ impl EfaCompletions {
 
     #[inline]
     fn advance(&mut self) {
-        self.current.advance();
+        self.current.ring.advance();
         self.consumed = self.consumed.wrapping_add(1);
         if self.consumed.is_multiple_of(BURST) && !self.others.is_empty() {
             self.switch(0);
@@ -102,13 +114,13 @@ impl Completions for EfaCompletions {
 
     #[inline(always)]
     fn step(&mut self, qps: &Directory<Tracker>, sink: impl FnOnce(&Completion)) -> Step {
-        let is_written = |ring: &Cursor<Cqe>| ring.is_written(0, Cqe::PHASE_BIT);
+        let is_written = |sub_cq: &SubCq| sub_cq.ring.is_written(0, Cqe::PHASE_BIT);
         if !is_written(&self.current) {
             let Some(ready) = self.others.iter().position(is_written) else { return Step::Empty };
             self.switch(ready);
         }
-        let cqe: Cqe = self.current.read_at(0);
-        let (qp, tail) = (QpNumber(cqe.qp.into()), || self.current.read_at(size_of::<Cqe>()));
+        let cqe: Cqe = self.current.ring.read_at(0);
+        let (qp, tail) = (QpNumber(cqe.qp.into()), || self.current.ring.read_at(size_of::<Cqe>()));
         let Some(tracker) = qps.get(qp) else {
             self.advance();
             return Step::Skipped;
@@ -116,6 +128,20 @@ impl Completions for EfaCompletions {
         let completion = decode(&cqe, tail, tracker, &mut self.unknown_senders);
         self.advance();
         Step::deliver(qp, Some(completion), sink)
+    }
+
+    fn count_user(&mut self, tracker: &Tracker, queue: usize, change: i32) {
+        self.others.append(&mut self.unused);
+        let mut all = self.others.iter_mut().chain(std::iter::once(&mut self.current));
+        if let Some(sub_cq) = all.find(|sub_cq| sub_cq.number == tracker.sub_cqs[queue]) {
+            sub_cq.users = sub_cq.users.saturating_add_signed(change);
+        }
+        if self.current.users == 0
+            && let Some(used) = self.others.iter().position(|sub_cq| sub_cq.users != 0)
+        {
+            self.switch(used);
+        }
+        self.unused.extend(self.others.extract_if(.., |sub_cq| sub_cq.users == 0));
     }
 
     #[inline]
@@ -182,5 +208,35 @@ impl UnknownSenders {
             self.gids.push(gid);
             next
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use adverb_uverbs::dma::DmaBuffer;
+
+    use super::*;
+    use crate::driver::tags::Issuer;
+
+    #[test]
+    fn only_the_sub_cqs_in_use_are_read() {
+        let memory = DmaBuffer::private(4096).unwrap();
+        let rings = || Vec::from_iter((0..3).map(|at| memory.cursor(at * 1024, 32, 32).unwrap()));
+        let mut cq =
+            EfaCompletions::new(rings(), None, EventCount::default(), CqOptions::default());
+        let (tags, mut device) = (Issuer::new(1).tags(), rings());
+        let tracker = Tracker { send: tags.clone(), recv: tags, sub_cqs: [1, 2] };
+        // Each CQE is of no QP, so reading one skips it.
+        let step = |cq: &mut EfaCompletions| cq.step(&Directory::new(), |_| {});
+        cq.count_user(&tracker, 0, 1);
+        for (sub_cq, expected) in [(0, Step::Empty), (2, Step::Empty), (1, Step::Skipped)] {
+            device[sub_cq].push(&Cqe::PHASE_BIT);
+            assert_eq!(step(&mut cq), expected);
+        }
+        cq.count_user(&tracker, 1, 1);
+        assert_eq!([step(&mut cq), step(&mut cq)], [Step::Skipped, Step::Empty]);
+        cq.count_user(&tracker, 1, -1);
+        device[2].push(&Cqe::PHASE_BIT);
+        assert_eq!(step(&mut cq), Step::Empty);
     }
 }

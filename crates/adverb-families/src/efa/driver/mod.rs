@@ -12,7 +12,7 @@ use completions::{EfaCompletions, Tracker};
 use queues::{RecvQueue, SendQueue};
 
 use super::abi::{self, Capabilities};
-use super::layouts::{Cqe, CqeTail, RecvWqe, SEND_PAYLOAD, SendWqe};
+use super::layouts::{Cqe, CqeTail, RecvWqe, SEND_PAYLOAD, SendWqe, code};
 use crate::driver::{Creation, Driver, EventCount, Grant, Queues};
 use crate::efa::FAMILY;
 
@@ -189,6 +189,10 @@ impl Driver for Efa {
         Ok((Self { attributes, limits, context }, created))
     }
 
+    fn explain(vendor_error: u32) -> Option<&'static str> {
+        code::explain(vendor_error)
+    }
+
     fn attributes(&self) -> DeviceAttributes {
         self.attributes.clone()
     }
@@ -267,7 +271,11 @@ impl Driver for Efa {
             doorbell(channel, created.recv_doorbell_key, created.recv_doorbell_offset)?,
             &capacities,
         );
-        let tracker = Tracker { send: send.tags(), recv: recv.tags() };
+        let tracker = Tracker {
+            send: send.tags(),
+            recv: recv.tags(),
+            sub_cqs: [created.send_sub_cq, created.recv_sub_cq],
+        };
         Ok(Queues { send, recv: Some(recv), tracker })
     }
 }

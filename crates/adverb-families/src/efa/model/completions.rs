@@ -5,7 +5,9 @@ use adverb_uverbs::dma::{Register, Ring};
 use adverb_verbs::{Completion, CompletionOpcode, Gid, Notify, Result, Status};
 
 use super::{EfaHardware, SUB_CQS, WorkRings};
-use crate::efa::layouts::{Cqe, CqeTail, UNKNOWN_SENDER, cq_doorbell, from_status, operation};
+use crate::efa::layouts::{
+    Cqe, CqeTail, UNKNOWN_SENDER, code, cq_doorbell, from_status, operation,
+};
 use crate::model::{Arming, Block, CqeWriter, trace};
 
 /// What a request's CQE needs to know of its WQE. It travels as the request's id.
@@ -89,6 +91,9 @@ impl CqeWriter<EfaHardware> for CompletionRings {
         let mut cqe = Cqe {
             tag,
             status: match completion.vendor_error {
+                0 if completion.status == Status::RemoteOperation && code != operation::SEND => {
+                    code::UNKNOWN_PEER
+                }
                 0 => from_status(completion.status),
                 code => code as u8,
             },

@@ -1,6 +1,7 @@
-//! The model's control path: a second-generation device, with RDMA reads and writes.
+//! The model's control path.
 
 mod completions;
+mod kernel;
 mod peers;
 mod wqes;
 
@@ -8,34 +9,27 @@ use adverb_nic::{Config, GidLayout, Link};
 use adverb_uverbs::dma::page_size;
 use adverb_uverbs::{Call, abi as uverbs};
 use adverb_verbs::{
-    Access, AddressVector, AhId, CqSpec, DeviceAttributes, Error, LinkLayer, PortAttributes,
+    AddressVector, AhId, CqSpec, DeviceAttributes, Error, LinkLayer, PdId, PortAttributes,
     QpAttributes, QpMask, QpNumber, QpSpec, QpState, QpType, RNR_RETRY_FOREVER, Region, RegionSpec,
     Result, Transport, ensure,
 };
 use completions::CompletionRings;
+use kernel::{Chip, MAX_CQE, MAX_SEND, MAX_SEND_SGE, MAX_SEND_WR, SUB_CQS};
 use peers::Peers;
 use wqes::WorkRings;
 
-use super::abi::{self, Capabilities};
-use super::layouts::{KEY_MASK, RecvWqe, SEND_PAYLOAD, SendWqe};
-use super::{DRIVER_ABI, Efa, FAMILY, VENDOR};
+use super::layouts::KEY_MASK;
+use super::{DRIVER_ABI, Efa, VENDOR, abi};
 use crate::model::{Backend, DeviceMemory, Hardware, Nameplate};
 
-const SUB_CQS: u16 = 2;
-const MAX_CQE: u32 = 1 << 15;
-const MAX_SEND_WR: u32 = 1 << 12;
-const MIN_SEND_WR: u16 = 32;
-const MAX_BATCH: u16 = 16;
-const MAX_RECV_WR: u32 = 1 << 15;
-const MAX_SEND_RING: u32 = MAX_SEND_WR * size_of::<SendWqe>() as u32;
-const MAX_RECV_RING: u32 = MAX_RECV_WR * size_of::<RecvWqe>() as u32;
-const MAX_SEND_SGE: usize = 2;
-const MAX_RECV_SGE: usize = 3;
-const MAX_SEND: u32 = 8928;
-const MAX_RDMA: u32 = 1 << 30;
+/// The chosen chip. Opening the device is what refuses a bad setting.
+fn chip() -> Chip {
+    Chip::from_env().unwrap_or_default()
+}
 
 /// The model of an EFA device.
 pub struct EfaHardware {
+    chip: Chip,
     peers: Peers,
 }
 
@@ -54,7 +48,12 @@ impl Hardware for EfaHardware {
         stock_extended_cqs: true,
         stock_extended_qps: true,
     };
+    const QUERIES: QpMask = kernel::QUERIES;
     const ORDERED: bool = false;
+
+    fn part() -> u16 {
+        chip().part()
+    }
 
     /// A GID is all that addresses it, as on RoCE.
     fn configure(config: Config) -> Config {
@@ -63,10 +62,12 @@ impl Hardware for EfaHardware {
             narrow_numbers: true,
             narrow_keys: true,
             gids: GidLayout::Single,
+            known_initiators: true,
             ..config
         }
     }
 
+    /// `efa_query_device` leaves the rest zero.
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {
         DeviceAttributes {
             guid: nic.guid,
@@ -75,15 +76,17 @@ impl Hardware for EfaHardware {
             completion_vectors: nic.completion_vectors,
             page_sizes: nic.page_sizes,
             max_region_size: nic.max_region_size,
-            max_pd: nic.max_pd,
+            max_pd: 1 << u16::BITS,
             max_region: KEY_MASK >> 8,
             max_ah: u16::MAX.into(),
-            max_cq: nic.max_cq,
+            // A driver maps two parts of each, and Linux allows a process 65,530 mappings.
+            max_cq: 1 << 13,
             max_cqe: MAX_CQE,
-            max_qp: 1 << u16::BITS,
+            // Drivers find a QP by as many bits of its number as this has.
+            max_qp: 0xff00,
             max_qp_wr: MAX_SEND_WR,
-            max_sge: MAX_SEND_SGE as u32,
-            max_read_sge: 1,
+            max_sge: MAX_SEND_SGE.into(),
+            max_read_sge: chip().has_rdma().into(),
             max_pkeys: 1,
             ..DeviceAttributes::default()
         }
@@ -103,43 +106,22 @@ impl Hardware for EfaHardware {
         _: &mut DeviceMemory,
         call: &mut Call<'_>,
     ) -> Result<Self> {
-        let understood = call.driver_request::<abi::OpenContext>()?.understood;
-        if understood & abi::HEEDS_SEND_LIMITS != abi::HEEDS_SEND_LIMITS {
-            return Err(Error::new(libc::EOPNOTSUPP, "the EFA driver is too old for this device"));
-        }
-        call.answer_driver(&abi::ContextOpened {
-            with_driver_data: abi::QUERY_AND_AH,
-            sub_cqs: SUB_CQS,
-            max_inline: SEND_PAYLOAD as u16,
-            max_send_ring: MAX_SEND_RING,
-            max_batch: MAX_BATCH,
-            min_send_wr: MIN_SEND_WR,
-            ..Default::default()
-        });
-        Ok(Self { peers: Peers::new(address) })
+        let chip = Chip::from_env()?;
+        let opened = chip.open(&call.driver_request()?)?;
+        call.answer_driver(&opened);
+        Ok(Self { chip, peers: Peers::new(address) })
     }
 
     fn describe(_: &uverbs::DeviceEx, call: &mut Call<'_>) {
-        call.answer_driver(&abi::Device {
-            comp_mask: 0,
-            max_send_wr: MAX_SEND_WR,
-            max_recv_wr: MAX_RECV_WR,
-            max_send_sge: MAX_SEND_SGE as u16,
-            max_recv_sge: MAX_RECV_SGE as u16,
-            max_rdma_size: MAX_RDMA,
-            capabilities: Capabilities::all().bits(),
-        });
+        call.answer_driver(&chip().describe());
+    }
+
+    fn add_pd(&mut self, pd: PdId, call: &mut Call<'_>) {
+        call.answer_driver(&abi::PdAllocated { number: pd.0 as u16, ..Default::default() });
     }
 
     fn check_region(&self, spec: &RegionSpec) -> Result<()> {
-        let known = Access::LOCAL_WRITE
-            | Access::REMOTE_READ
-            | Access::REMOTE_WRITE
-            | Access::RELAXED_ORDERING;
-        match (spec.access & Access::all()) - known {
-            unknown if unknown.is_empty() => Ok(()),
-            unknown => Err(FAMILY.lacks(unknown)),
-        }
+        self.chip.check_region(spec)
     }
 
     fn add_region(&mut self, region: &Region, _: &RegionSpec, _: &Call<'_>) -> Result<()> {
@@ -174,19 +156,7 @@ impl Hardware for EfaHardware {
         call: &mut Call<'_>,
     ) -> Result<CompletionRings> {
         let (request, entries) = (call.driver_request::<abi::CreateCq>()?, spec.capacity);
-        FAMILY.check_cqe(entries, MAX_CQE)?;
-        ensure!(request.sub_cqs == SUB_CQS, "a CQ has {SUB_CQS} sub-CQs, not {}", request.sub_cqs);
-        ensure!(
-            [16, 32].contains(&request.cqe_size),
-            "a CQE has 16 or 32 bytes, not {}",
-            request.cqe_size
-        );
-        let unknown_flags = request.flags & !(abi::CQ_WITH_CHANNEL | abi::CQ_WITH_SGID);
-        ensure!(
-            request.comp_mask == 0 && unknown_flags == 0,
-            "the driver asked for an unknown kind of CQ"
-        );
-
+        kernel::check_cq(entries, &request)?;
         let (stride, page) = (request.cqe_size as usize, page_size());
         let ring_size = (stride * entries as usize * usize::from(SUB_CQS)).next_multiple_of(page);
         let block = memory.allocate(page + ring_size)?;
@@ -203,21 +173,7 @@ impl Hardware for EfaHardware {
     }
 
     fn plan_qp(&self, spec: &mut QpSpec, call: &Call<'_>) -> Result<()> {
-        let request = call.driver_request::<abi::CreateQp>()?;
-        if !matches!(spec.kind, QpType::Ud | QpType::Srd)
-            || request.driver_type != 0
-            || request.flags != 0
-        {
-            return Err(Error::unsupported("this kind of QP"));
-        }
-        let asked = spec.capacities;
-        FAMILY.at_most("max_send_wr", asked.max_send_wr, MAX_SEND_WR)?;
-        FAMILY.at_most("max_recv_wr", asked.max_recv_wr, MAX_RECV_WR)?;
-        FAMILY.at_most("max_send_sge", asked.max_send_sge, MAX_SEND_SGE as u32)?;
-        FAMILY.at_most("max_recv_sge", asked.max_recv_sge, MAX_RECV_SGE as u32)?;
-        FAMILY.at_most("max_inline_data", asked.max_inline_data, SEND_PAYLOAD as u32)?;
-        FAMILY.at_most("the send ring's size", request.send_ring_size, MAX_SEND_RING)?;
-        FAMILY.at_most("the receive ring's size", request.recv_ring_size, MAX_RECV_RING)
+        self.chip.check_qp(spec, &call.driver_request()?)
     }
 
     fn create_qp(
@@ -239,17 +195,7 @@ impl Hardware for EfaHardware {
         attributes: &mut QpAttributes,
         mask: &mut QpMask,
     ) -> Result<()> {
-        let known = QpMask::STATE
-            | QpMask::CUR_STATE
-            | QpMask::EN_SQD_ASYNC_NOTIFY
-            | QpMask::PKEY_INDEX
-            | QpMask::PORT
-            | QpMask::QKEY
-            | QpMask::SQ_PSN
-            | QpMask::RNR_RETRY;
-        if !known.contains(*mask) {
-            return Err(FAMILY.lacks(*mask - known));
-        }
+        kernel::check_change(attributes, *mask)?;
         let starts = mask.contains(QpMask::STATE)
             && (from, attributes.state) == (QpState::Rtr, QpState::Rts);
         if kind == QpType::Srd && starts && !mask.contains(QpMask::RNR_RETRY) {

@@ -10,8 +10,9 @@ use adverb_verbs::{
     RecvRequest, RemoteAddress, Result, SendFlags, SendRequest, Sge, Status,
 };
 
+use super::EfaHardware;
 use super::completions::Origin;
-use super::{EfaHardware, MAX_RDMA, MAX_RECV_SGE, MAX_SEND, SUB_CQS};
+use super::kernel::{MAX_RDMA, MAX_RECV_SGE, MAX_SEND, SUB_CQS};
 use crate::efa::abi;
 use crate::efa::layouts::{
     Buffer, KEY_MASK, RecvWqe, SEND_PAYLOAD, SendWqe, code, from_status, operation, to_status,
@@ -47,7 +48,7 @@ impl<T: Layout> WorkRing<T> {
         doorbell: usize,
         sub_cq: u16,
     ) -> Result<Self> {
-        let ring = mapping.ring(offset, size / size_of::<T>() as u32, size_of::<T>())?;
+        let ring = mapping.ring(offset, (size / size_of::<T>() as u32).max(1), size_of::<T>())?;
         Ok(Self { ring, doorbell: mapping.register(doorbell)?, fetched: 0, sub_cq: sub_cq as u8 })
     }
 
@@ -96,8 +97,9 @@ impl WorkRings {
         let page = page_size();
         let [send_size, recv_size] = [request.send_ring_size, request.recv_ring_size]
             .map(|size| (size as usize).next_multiple_of(page));
-        let (send_at, recv_at) = (page, page + send_size);
-        let block = memory.allocate(recv_at + recv_size)?;
+        let (send_at, recv_at) = (page, page + send_size.max(page));
+        // A QP may have no ring for one direction. The model then keeps a page that is not mapped.
+        let block = memory.allocate(recv_at + recv_size.max(page))?;
         let created = abi::QpCreated {
             send_doorbell_key: block.key,
             recv_doorbell_key: block.key,
@@ -126,6 +128,9 @@ impl WorkRings {
     ) -> Result<SendRequest<'_>, Fault> {
         let (kind, operation) = (self.kind, decode_operation(wqe, self.kind)?);
         let is_send = wqe.operation() == operation::SEND;
+        if !is_send && !hardware.chip.has_rdma() {
+            return unsupported("is not a send, on a device that has no RDMA");
+        }
         let (sges, flags) = self.payload(wqe, is_send)?;
         let (length, limit) = (Sge::total(sges), if is_send { MAX_SEND } else { MAX_RDMA });
         // The software NIC has a lower limit for UD, and keeps such a failure in order.

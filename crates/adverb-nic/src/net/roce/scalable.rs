@@ -187,6 +187,14 @@ impl Sender {
         payload: Span<'_>,
     ) -> Result<(), Dropped> {
         self.follow(packet)?;
+        if packet.op != Op::Send
+            && self.refusal.is_none()
+            && packet.psn == self.responder.expected()
+            && let Err(reason) = cx.objects.ahs.check_initiator(cx.qp.parts.pd, cx.flow.destination)
+        {
+            log::warn!("QP {}: a peer's request was refused: {reason}", cx.qp.parts.number);
+            self.refusal = Some(Status::RemoteOperation);
+        }
         if self.refusal.is_some() && !self.responder.has_taken(packet.psn) {
             return self.refuse(cx.wire, &cx.flow, packet);
         }
