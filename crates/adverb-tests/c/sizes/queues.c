@@ -66,7 +66,8 @@ static uint32_t up_to(uint32_t most) {
 // Rings change their size near a power of two, less what is reserved.
 static uint32_t depth_up_to(uint32_t most) {
     uint32_t power = 1u << random() % (32 - __builtin_clz(most));
-    return random() % 2 ? up_to(most) : MIN(MAX(power + random() % 3, 2) - 1, most);
+    uint32_t above = power + random() % 3;
+    return random() % 2 ? up_to(most) : MIN(MAX(above, 2) - 1, most);
 }
 
 static struct sizes choose(enum ibv_qp_type type, bool shared, bool largest) {
