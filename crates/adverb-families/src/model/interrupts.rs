@@ -39,7 +39,7 @@ pub(super) struct QueueEvents {
     pub(super) token: Token,
     pub(super) channel: Option<RawFd>,
     /// It has one if it is the family's [own](super::OwnQueues).
-    owner: Option<u32>,
+    pub(super) owner: Option<u32>,
     completions: u32,
     asynchronous: u32,
 }

@@ -10,9 +10,9 @@ use adverb_verbs::provider::SharedReceiveQueue;
 use adverb_verbs::provider::{CompletionChannel, CompletionQueue, Context, QueuePair};
 use adverb_verbs::seam::{INVALID_SGE, Internal, Start};
 use adverb_verbs::{
-    AsyncEvent, Batch, Completion, CompletionOpcode, DeviceAttributes, Error, Gid, Key, Notify,
-    Operation, PdId, QpAttributes, QpMask, QpSpec, QpState, RecvRequest, Sge, Status, Subject,
-    Token,
+    AsyncEvent, Batch, Completion, CompletionOpcode, DeviceAttributes, Error, EventKind, Gid, Key,
+    Notify, Operation, PdId, QpAttributes, QpMask, QpSpec, QpState, RecvRequest, Sge, Status,
+    Subject, Token,
 };
 use slab::Slab;
 
@@ -278,10 +278,56 @@ impl<H: Hardware> Machine<H> {
 
     /// Processes each watched queue, and says when to do so again, if there are any.
     fn process_watched(&mut self) -> Option<Duration> {
+        let mut overrun = Vec::new();
         for at in 0..self.watch.queues.len() {
-            self.run(self.watch.queues[at]);
+            let queue = self.watch.queues[at];
+            self.run(queue);
+            if let Queue::Completion(cq) = queue
+                && self.has_lost_cqe(cq as usize)
+            {
+                overrun.push(cq);
+            }
         }
+        overrun.into_iter().for_each(|cq| self.overrun(cq));
         (!self.watch.queues.is_empty()).then(|| self.watch.delay())
+    }
+
+    /// Whether a completion has met the full ring of one of the family's own CQs. The NIC would
+    /// hold as many again before it noticed.
+    fn has_lost_cqe(&mut self, handle: usize) -> bool {
+        let is_full = |cq: &&mut Cq<H>| cq.events.owner.is_some() && cq.ring.room() == 0;
+        let Some(cq) = self.cqs.get_mut(handle).filter(is_full) else { return false };
+        let mut is_lost = false;
+        // The program may have made room by now.
+        let taken = cq.nic.poll(1, &mut |completion| match self.numbers.get(completion.qp) {
+            Some(&qp) if cq.ring.room() != 0 => {
+                cq.ring.write(&self.hardware, &mut self.qps[qp].rings, completion);
+            }
+            _ => is_lost = true,
+        });
+        if matches!(taken, Ok(1)) && !is_lost {
+            cq.has_new_cqes = true;
+            if cq.armed.is_some() {
+                cq.announce(&mut self.event_files);
+            }
+        }
+        is_lost
+    }
+
+    /// Ends a CQ that has lost a CQE, and the queue pairs that use it.
+    #[cold]
+    fn overrun(&mut self, cq: u32) {
+        log::warn!("a CQ overran: consume its CQEs sooner, or create it larger");
+        self.watch.remove(Queue::Completion(cq));
+        let subject = Subject::Cq(Token(cq.into()));
+        self.forward(AsyncEvent { kind: EventKind::CqError, subject });
+        for (_, qp) in &mut self.qps {
+            if [qp.send_cq, qp.recv_cq].contains(&(cq as usize)) {
+                qp.enter_error();
+                let (kind, subject) = (EventKind::QpFatal, Subject::Qp(qp.events.token));
+                self.event_files.raise(AsyncEvent { kind, subject }, Some(&mut qp.events));
+            }
+        }
     }
 
     /// Reports a WQE that the NIC never got. In an ordered queue, those before it end first.

@@ -4,7 +4,7 @@
 
 #include "queues.h"
 
-enum { HALF = BUFFER_SIZE / 2, COMPLETION = 0, LAST_WQE = 0x13 };
+enum { HALF = BUFFER_SIZE / 2, COMPLETION = 0, CQ_ERROR = 4, LAST_WQE = 0x13 };
 
 CASE(each_kind_of_ring_wraps_twice) {
     for (enum receives receives = OWN_RING; receives <= CYCLIC_RMP; receives++) {
@@ -104,6 +104,23 @@ CASE(unread_cookie_is_queued_once_and_an_eventfd_counts) {
     CHECK_EQ(word, 55);
     expect_unreadable(channel->fd);
     mlx5dv_devx_destroy_event_channel(channel);
+}
+
+CASE(cq_holds_as_many_cqes_as_its_ring_and_no_more) {
+    struct rig r = connected_rig(OWN_RING);
+    struct mlx5dv_devx_event_channel *channel =
+        MADE(mlx5dv_devx_create_event_channel(r.e->context, 0));
+    OK(mlx5dv_devx_subscribe_devx_event(channel, r.cq.object, 2, &(uint16_t){CQ_ERROR}, 0));
+    for (int count = 0; count <= DEPTH; count++) {
+        expect_unreadable(channel->fd);
+        write_receive(&r, HALF);
+        perform(r.e);
+    }
+    CHECK(is_readable(channel->fd, PATIENCE));
+    for (int count = 0; count < DEPTH; count++)
+        next_cqe(&r, MLX5_CQE_RESP_SEND);
+    struct mailbox out = query_rig(&r);
+    CHECK_EQ(get(&out, QP_STATE), IBV_QPS_ERR);
 }
 
 CASE(last_wqe_reaches_the_subscriber_and_not_verbs) {

@@ -27,6 +27,8 @@ pub struct CompletionRing {
     /// stock driver steps over a mark without recording that it has.
     unrecorded: (u32, u32),
     ignores_overrun: bool,
+    /// Whether a CQE stays free, for the mark that a resize writes.
+    pub(super) is_resizable: bool,
     /// Whether the program arms it with no call, so that the model hears of that late.
     is_watched: bool,
     /// It has one if it may compress CQEs.
@@ -49,6 +51,7 @@ impl CompletionRing {
             arming,
             unrecorded: (0, 0),
             ignores_overrun,
+            is_resizable: true,
             is_watched: false,
             run: None,
         })
@@ -133,7 +136,7 @@ impl CqeWriter<Mlx5Hardware> for CompletionRing {
     /// A queue that ignores overruns has its unread CQEs overwritten.
     #[inline]
     fn room(&self) -> u32 {
-        let capacity = self.ring.shape.entries - 1;
+        let capacity = self.ring.shape.entries - u32::from(self.is_resizable);
         if self.ignores_overrun { capacity } else { capacity.saturating_sub(self.unread()) }
     }
 

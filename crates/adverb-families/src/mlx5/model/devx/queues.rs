@@ -108,7 +108,7 @@ fn create_cq(context: &mut Context<'_>, input: Input<'_>, owner: u32) -> Result<
     let vector = vector.filter(|&vector| vector < context.limits().completion_vectors);
     let spec = CqSpec {
         token: Token::default(),
-        capacity: shape.entries - 1,
+        capacity: shape.entries.min(context.limits().max_cqe),
         channel: None,
         vector: vector.ok_or_else(|| Refusal::missing(input, cqc::C_EQN, "EQ"))?,
         timestamps: true,
@@ -117,7 +117,8 @@ fn create_cq(context: &mut Context<'_>, input: Input<'_>, owner: u32) -> Result<
     let mut placer = Placer::new(input);
     let ring = placer.ring(context, [cqc::CQ_UMEM_ID, cqc::CQ_UMEM_OFFSET], shape.bytes(), true)?;
     let record = placer.record(context, [cqc::DBR_UMEM_ID, cqc::DBR_ADDR])?;
-    let ring = CompletionRing::new(CqRing::new(&ring, shape)?, &record, spec.ignore_overrun)?;
+    let mut ring = CompletionRing::new(CqRing::new(&ring, shape)?, &record, spec.ignore_overrun)?;
+    ring.is_resizable = false;
     let handle = context.create_cq(owner, spec, ring)?;
     Ok(placer.finish(Kind::Cq, handle, cq_number(handle)))
 }
