@@ -33,6 +33,9 @@ pub struct Config {
     pub narrow_keys: bool,
     /// The layout of its GID tables on RoCE.
     pub gids: GidLayout,
+    /// Whether it takes the read that UCX makes without a key, for a fence. Only a ConnectX gives UCX
+    /// a key for that, and other real NICs refuse it.
+    pub takes_ucx_flush: bool,
     /// Whether an SRD QP serves a write or a read only if its PD has an address handle for the
     /// initiator, as on EFA.
     pub known_initiators: bool,
@@ -203,6 +206,7 @@ impl Config {
             narrow_numbers: false,
             narrow_keys: false,
             gids: GidLayout::default(),
+            takes_ucx_flush: true,
             known_initiators: false,
         }
     }

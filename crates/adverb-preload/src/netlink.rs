@@ -88,10 +88,10 @@ fn is_ours(fd: c_int) -> bool {
 ///
 /// The bytes must be readable.
 unsafe fn copy(bytes: Bytes, length: usize) -> Vec<u8> {
-    // SAFETY: the caller's promise.
     if length == 0 {
         Vec::new()
     } else {
+        // SAFETY: the caller's promise.
         unsafe { slice::from_raw_parts(bytes.cast(), length) }.into()
     }
 }

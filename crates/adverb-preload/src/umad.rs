@@ -17,7 +17,8 @@ use crate::edge::{self, Convention, Count, lock};
 use crate::sysfs::with_host;
 
 /// The open files, each after the inode of the program's socket.
-static FILES: PerProcess<Mutex<Vec<(u64, Arc<File>)>>> = PerProcess::new();
+static FILES: PerProcess<Mutex<Vec<Open>>> = PerProcess::new();
+type Open = (u64, Arc<File>);
 
 // The argument is variadic, which Linux's 64-bit ABIs pass as they do any other.
 hooks! {

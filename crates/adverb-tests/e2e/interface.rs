@@ -8,6 +8,17 @@ fn every_case_passes() {
 }
 
 #[test]
+fn the_keyless_fence_of_ucx_fails_where_hardware_refuses_it() {
+    let sandbox = Sandbox::new();
+    sandbox.install(compile("interface"));
+    for (nic, passes) in [("mlx5", true), ("bnxt_re", false), ("irdma", false), ("qedr", false)] {
+        let output = sandbox.run_with(&format!("--nic {nic}"), "interface */fence_of_ucx").finish();
+        assert_eq!(output.status.success(), passes, "{nic}");
+        assert!(output.stderr.contains("rkey 0xff"), "{nic}");
+    }
+}
+
+#[test]
 fn a_drivers_waits_behave_alike() {
     Sandbox::with("--nic mlx5").install(compile("interface")).run("interface waits/*").succeeds();
 }

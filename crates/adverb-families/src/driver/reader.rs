@@ -93,7 +93,7 @@ impl<C: Completions> Reader<C> {
         mut sink: impl FnMut(usize, &Completion),
     ) -> usize {
         if self.is_slow {
-            std::hint::cold_path();
+            adverb_verbs::cold_path();
             return self.poll_slowly(cq, limit, sink);
         }
         let count = self.poll_ring(limit, &mut sink);

@@ -45,14 +45,20 @@ pub fn attach<'a>(function: &mut Folder<'a>, host: &'a Host, adapter: &'a Adapte
             Ok(())
         });
     }
-    function.directory("net", move |class| {
-        for port in 1..=adapter.ports {
-            for name in adapter.interfaces(port)?.into_iter().filter_map(interface_name) {
+    let interfaces = move || -> Result<Vec<_>> {
+        let each = (1..=adapter.ports).map(|port| adapter.interfaces(port));
+        let all = each.collect::<Result<Vec<_>>>()?;
+        Ok(all.into_iter().flatten().filter_map(interface_name).collect())
+    };
+    // A device with no interface, such as EFA, does not have the folder.
+    if interfaces().is_ok_and(|names| !names.is_empty()) {
+        function.directory("net", move |class| {
+            for name in interfaces()? {
                 class.link(&name, format_args!("/sys/class/net/{name}"));
             }
-        }
-        Ok(())
-    });
+            Ok(())
+        });
+    }
 }
 
 /// The links that every member of a class has.

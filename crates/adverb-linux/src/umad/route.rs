@@ -122,7 +122,7 @@ impl<'a> Port<'a> {
         }
         match path.global.filter(|_| own.link_layer != LinkLayer::InfiniBand) {
             Some(route) => {
-                log::warn!("a MAD was lost: no port of this host has GID {}", route.destination)
+                log::warn!("a MAD was lost: no port of this host has GID {}", route.destination);
             }
             None => log::warn!("a MAD was lost: no port has LID {}", path.lid.0),
         }

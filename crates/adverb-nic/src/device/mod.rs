@@ -381,6 +381,7 @@ impl Device {
             block_own_multicast: false,
             strip_vlan: false,
             drop_long_datagrams: false,
+            takes_ucx_flush: false,
             max_tso_header: 0,
             dc_key: Default::default(),
         };
@@ -472,6 +473,7 @@ impl Device {
             block_own_multicast,
             strip_vlan: spec.strip_vlan,
             drop_long_datagrams: spec.drop_long_datagrams,
+            takes_ucx_flush: self.config.takes_ucx_flush,
             max_tso_header,
             dc_key: spec.dc_key,
         })

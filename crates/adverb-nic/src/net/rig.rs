@@ -71,6 +71,7 @@ impl Rig {
             block_own_multicast: false,
             strip_vlan: false,
             drop_long_datagrams: false,
+            takes_ucx_flush: false,
             dc_key: Default::default(),
             max_tso_header: 0,
             operations: kind.operations(),

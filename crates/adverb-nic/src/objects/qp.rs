@@ -46,6 +46,7 @@ pub struct Parts {
     pub block_own_multicast: bool,
     pub strip_vlan: bool,
     pub drop_long_datagrams: bool,
+    pub takes_ucx_flush: bool,
     pub max_tso_header: u16,
     pub dc_key: DcKey,
 }
@@ -74,7 +75,12 @@ impl Qp {
         Ok(Self {
             parts,
             attributes: QpAttributes::default(),
-            sq: SendQueue::new(parts.kind, &parts.capacities, parts.max_tso_header)?,
+            sq: SendQueue::new(
+                parts.kind,
+                &parts.capacities,
+                parts.max_tso_header,
+                parts.takes_ucx_flush,
+            )?,
             receive: Receive::default(),
             established: false,
             is_remote: false,

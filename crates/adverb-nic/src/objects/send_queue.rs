@@ -30,6 +30,7 @@ pub struct SendQueue {
     paths: Box<[AddressVector]>,
     headers: Box<[u8]>,
     max_header: u16,
+    takes_ucx_flush: bool,
     max_sge: usize,
     max_inline: usize,
     capacity: u32,
@@ -118,7 +119,12 @@ pub(super) struct Ordering {
 }
 
 impl SendQueue {
-    pub fn new(kind: QpType, capacities: &QpCapacities, max_header: u16) -> Result<Self> {
+    pub fn new(
+        kind: QpType,
+        capacities: &QpCapacities,
+        max_header: u16,
+        takes_ucx_flush: bool,
+    ) -> Result<Self> {
         let slots = capacities.max_send_wr.next_power_of_two() as usize;
         let (max_sge, max_inline) =
             (capacities.max_send_sge as usize, capacities.max_inline_data as usize);
@@ -138,6 +144,7 @@ impl SendQueue {
             paths: filled(AddressVector::default(), paths).ok_or_else(full)?,
             headers: headers.map_err(|_| full())?,
             max_header,
+            takes_ucx_flush,
             max_sge,
             max_inline,
             capacity: capacities.max_send_wr,
@@ -215,7 +222,7 @@ impl SendQueue {
         stored.destination = request.destination;
         match request.operation {
             Operation::Send => stored.operation = Operation::Send,
-            Operation::Read(UCX_FLUSH) if length == UCX_FLUSH_LENGTH => {
+            Operation::Read(UCX_FLUSH) if length == UCX_FLUSH_LENGTH && self.takes_ucx_flush => {
                 (stored.operation, stored.length, stored.sge_count) = (request.operation, 0, 0);
             }
             _ => {

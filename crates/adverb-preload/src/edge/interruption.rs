@@ -11,7 +11,6 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::arch::{asm, global_asm};
 use std::ffi::{c_int, c_void};
-use std::hint;
 use std::mem::transmute;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -64,13 +63,13 @@ global_asm!(
 pub fn guarded<T: Copy>(verb: impl FnOnce() -> T + Copy) -> T {
     let thread = Thread::current();
     if thread.count(1) {
-        hint::cold_path();
+        adverb_verbs::cold_path();
         thread.count(-1);
         return uncancelled(verb);
     }
     let result = verb();
     if thread.count(-1) {
-        hint::cold_path();
+        adverb_verbs::cold_path();
         uncancelled(|| ());
     }
     result

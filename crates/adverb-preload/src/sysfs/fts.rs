@@ -278,8 +278,8 @@ impl Walk {
         let mut entries = Vec::from_iter(paths.into_iter().map(|it| Owned::new(it, parent, level)));
         entries.iter_mut().for_each(|entry| entry.examine(self.options & following != 0));
         if let Some(order) = self.order {
-            // SAFETY: the program's function compares two pointers to pointers to entries.
             entries.sort_by(|a, b| {
+                // SAFETY: the program's function compares two pointers to pointers to entries.
                 unsafe { order((&raw const a.0).cast(), (&raw const b.0).cast()) }.cmp(&0)
             });
         }

@@ -83,8 +83,8 @@ fn walk(root: &CStr, flags: c_int, visit: impl Fn(&Entry, Kind, Position) -> c_i
             _ if is_foreign => continue,
             info::CYCLE => continue,
             // One that cannot be read is reported as that alone.
-            // SAFETY: the path is a string.
             info::DIRECTORY
+                // SAFETY: the path is a string.
                 if has(DEPTH) || unsafe { libc::access(entry.path, libc::R_OK) } != 0 =>
             {
                 continue;

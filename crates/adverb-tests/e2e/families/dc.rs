@@ -5,8 +5,7 @@ use crate::harness::{Output, Release, Sandbox, compile, test_each_release};
 
 const RUST: &str = "--nic mlx5";
 const STOCK: &str = "--nic mlx5 --driver stock";
-/// UCX 1.22 needs the weak fence, as `docs/recipes.md` explains.
-const UCX: &str = "UCX_IB_MLX5_DEVX=n UCX_FENCE_MODE=weak UCX_WARN_UNUSED_ENV_VARS=n";
+const UCX: &str = "UCX_IB_MLX5_DEVX=n";
 
 test_each_release!(the_cases_pass, perftest_runs_between_the_drivers, ucx_carries_checked_traffic);
 

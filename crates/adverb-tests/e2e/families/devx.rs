@@ -31,10 +31,8 @@ fn the_cases_pass(release: Release) {
 /// Runs the cases in `c/ucx`, which check their data, and returns the commands that made and
 /// modified objects.
 fn ucx(release: Release, options: &str, transport: &str, variables: &str) -> BTreeSet<String> {
-    // UCX 1.22 needs the weak fence, as `docs/recipes.md` explains.
-    let fence = "UCX_FENCE_MODE=weak UCX_WARN_UNUSED_ENV_VARS=n";
     let (sandbox, libraries) = (Sandbox::with(options), release.variable());
-    let variables = format!("{libraries} {fence} UCX_TLS={transport},ud_mlx5:aux {variables}");
+    let variables = format!("{libraries} UCX_TLS={transport},ud_mlx5:aux {variables}");
     let job = sandbox.install(compile("ucx")).run(&format!("env {variables} ucx --polling"));
     let output = job.env("ADVERB_TRACE", "1").succeeds();
     output.assert_prints(&format!(":{transport}/mlx5_0:1"));

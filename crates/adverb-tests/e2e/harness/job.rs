@@ -19,7 +19,6 @@ const NOBODY: u32 = 65534;
 pub struct Job<'a> {
     sandbox: &'a Sandbox,
     command: Command,
-    limit: Duration,
     user: Option<u32>,
 }
 
@@ -32,7 +31,7 @@ impl<'a> Job<'a> {
         command.args(words).stdin(Stdio::null()).env_clear();
         command.env("PATH", path).env("HOME", &home).env("TMPDIR", &home);
         command.env("ADVERB_FABRIC", sandbox.fabric());
-        Self { sandbox, command, limit: TIME_LIMIT, user: is_root().then_some(NOBODY) }
+        Self { sandbox, command, user: is_root().then_some(NOBODY) }
     }
 
     /// Adds one argument, which may hold white space.
@@ -52,11 +51,6 @@ impl<'a> Job<'a> {
         Self { user: Some(id), ..self }
     }
 
-    /// Replaces the time limit.
-    pub fn limit(self, limit: Duration) -> Self {
-        Self { limit, ..self }
-    }
-
     /// Starts it.
     #[track_caller]
     pub fn spawn(mut self) -> Process<'a> {
@@ -66,7 +60,7 @@ impl<'a> Job<'a> {
             self.command
                 .pre_exec(move || tmp.enter().and_then(|()| user.map_or(Ok(()), become_user)))
         };
-        Process::start(self.sandbox, self.command, self.limit)
+        Process::start(self.sandbox, self.command, TIME_LIMIT)
     }
 
     /// Runs it to its end, whatever its status.

@@ -46,7 +46,6 @@ pub struct Sandbox {
 
 impl Sandbox {
     /// A sandbox whose programs run under `adverb run` with the default options.
-    #[expect(clippy::new_without_default, reason = "it creates files, which a default should not")]
     pub fn new() -> Self {
         Self::with("")
     }

@@ -9,7 +9,7 @@
 //! queue therefore matches no later request, and cannot give away a buffer that is still posted.
 
 use std::sync::Arc;
-use std::{hint, mem, thread};
+use std::{mem, thread};
 
 use adverb_verbs::{Completion as Cqe, CompletionOpcode, Status};
 
@@ -121,7 +121,7 @@ impl Lane {
             return Match::Oldest;
         }
         if cqe.id.wrapping_sub(self.oldest()) >= self.window {
-            hint::cold_path();
+            adverb_verbs::cold_path();
             let was_overtaken = self.overtaken.iter().any(|(ticket, _)| *ticket == cqe.id);
             return if was_overtaken { Match::Overtaker } else { Match::Stale };
         }
@@ -188,7 +188,7 @@ fn published<R>(mut look: impl FnMut() -> Option<R>) -> R {
         if let Some(found) = look() {
             return found;
         }
-        hint::cold_path();
+        adverb_verbs::cold_path();
         thread::yield_now();
     }
 }

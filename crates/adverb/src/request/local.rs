@@ -1,6 +1,5 @@
 //! The local memory of a request.
 
-use std::hint;
 use std::sync::Arc;
 
 use adverb_verbs::{Error, Key, Sge};
@@ -90,7 +89,7 @@ impl<'a> Local<'a> {
                 room[0] = entry;
                 return Ok((&room[..1], entry.length.into()));
             }
-            hint::cold_path();
+            adverb_verbs::cold_path();
         }
         let (mut count, mut length, limit) = (0, 0, room.len());
         let mut push = |entry: Sge| {

@@ -74,7 +74,13 @@ impl Hardware for BnxtReHardware {
 
     /// A doorbell has 20 bits for a QP's number, and stock drivers report 16 of a sender's.
     fn configure(config: Config) -> Config {
-        Config { link: Link::Roce, gids: GidLayout::V1AndV2(256), narrow_numbers: true, ..config }
+        Config {
+            link: Link::Roce,
+            gids: GidLayout::V1AndV2(256),
+            takes_ucx_flush: false,
+            narrow_numbers: true,
+            ..config
+        }
     }
 
     fn attributes(nic: DeviceAttributes) -> DeviceAttributes {

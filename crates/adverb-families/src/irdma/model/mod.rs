@@ -104,6 +104,7 @@ impl<const FIRST: bool, const IWARP: bool> Hardware for IrdmaHardware<FIRST, IWA
         Config {
             link: if IWARP { Link::Iwarp } else { Link::Roce },
             gids: GidLayout::V2(32),
+            takes_ucx_flush: false,
             narrow_numbers,
             ..config
         }

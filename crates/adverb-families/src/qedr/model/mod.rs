@@ -84,6 +84,7 @@ impl<const IWARP: bool> Hardware for QedrHardware<IWARP> {
         Config {
             link: if IWARP { Link::Iwarp } else { Link::Roce },
             gids: GidLayout::V1AndV2(128),
+            takes_ucx_flush: false,
             narrow_keys: true,
             ..config
         }
