@@ -52,7 +52,8 @@ fn enumerations_of_the_vocabulary_match() {
     values!(QpType: "IBV_QPT_", QpState: "IBV_QPS_", Mtu: "IBV_MTU_", PortState: "IBV_PORT_");
     values!(LinkLayer: "IBV_LINK_LAYER_", GidType: "IBV_GID_TYPE_");
     values!(FlowKind: "", Layer: "");
-    claims.retain(|claim| !claim.starts_with("IBV_QPT_WQ"));
+    let own = ["IBV_QPT_WQ", "IBV_QPT_DCI", "IBV_QPT_DCT"];
+    claims.retain(|claim| !own.iter().any(|name| claim.starts_with(name)));
     prove("infiniband/verbs.h", claims);
 }
 
@@ -69,8 +70,14 @@ fn flags_of_the_vocabulary_match() {
     flags!(Access: "IBV_ACCESS_", QpMask: "IBV_QP_", Operations: "IBV_QP_EX_WITH_");
     flags!(SendFlags: "IBV_SEND_", CompletionFlags: "IBV_WC_", HashFields: "IBV_RX_HASH_");
     flags!(DeviceCapabilities: "IBV_DEVICE_", OnDemandOperations: "IBV_ODP_SUPPORT_");
-    let own = ["IBV_QP_EX_WITH_DESCRIPTOR", "IBV_QP_EX_WITH_INTERNAL"];
-    claims.retain(|claim| !own.iter().any(|name| claim.starts_with(name)));
+    let own = [
+        "IBV_QP_EX_WITH_DESCRIPTOR",
+        "IBV_QP_EX_WITH_INTERNAL",
+        "IBV_QP_EX_WITH_RDMA_READ_WITH_INV",
+    ];
+    // Linux has these, but not the header of rdma-core 44.
+    let newer = ["IBV_DEVICE_ATOMIC_WRITE", "IBV_ODP_SUPPORT_ATOMIC_WRITE"];
+    claims.retain(|claim| !own.iter().chain(&newer).any(|name| claim.starts_with(name)));
     prove("infiniband/verbs.h", claims);
 }
 

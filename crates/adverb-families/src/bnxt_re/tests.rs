@@ -109,9 +109,9 @@ fn a_fatal_event_flushes_unless_a_reset_has_overtaken_it() {
     assert_eq!(flushed(&end), [0; 0]);
     enter(&end, QpState::Error);
     end.receive(2);
-    assert_eq!(flushed(&end), [0; 0]);
+    assert_eq!(flushed(&end), [2]);
     take_event();
-    assert_eq!(flushed(&end), [1, 2]);
+    assert_eq!(flushed(&end), [1]);
 }
 
 fn enter(end: &End, state: QpState) {

@@ -27,6 +27,7 @@ pub(super) struct EventFiles {
     asynchronous: Pipe<abi::Event>,
     /// By the driver's file descriptor, which is how it names them.
     channels: HashMap<RawFd, Pipe<u64>>,
+    open_at_last_look: usize,
     /// A channel whose next event goes straight to the thread that is at work, and that event.
     pub(super) claim: Option<(RawFd, Option<u64>)>,
     /// The events that the family has yet to [raise](super::Hardware::raise) itself.
@@ -59,13 +60,24 @@ impl EventFiles {
     pub(super) fn new(waker: Arc<Waker>) -> Result<(Self, OwnedFd)> {
         let (asynchronous, reader) = Pipe::new()?;
         Ok((
-            Self { asynchronous, channels: HashMap::new(), claim: None, own: Vec::new(), waker },
+            Self {
+                asynchronous,
+                channels: HashMap::new(),
+                open_at_last_look: 0,
+                claim: None,
+                own: Vec::new(),
+                waker,
+            },
             reader,
         ))
     }
 
     pub(super) fn create_channel(&mut self) -> Result<OwnedFd> {
-        self.channels.retain(|_, pipe| !pipe.is_abandoned());
+        // Looking for closed channels takes a system call for each, so it waits until they have doubled.
+        if self.channels.len() >= 2 * self.open_at_last_look {
+            self.channels.retain(|_, pipe| !pipe.is_abandoned());
+            self.open_at_last_look = self.channels.len();
+        }
         let (pipe, reader) = Pipe::new()?;
         self.channels.insert(reader.as_raw_fd(), pipe);
         Ok(reader)

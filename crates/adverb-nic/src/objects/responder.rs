@@ -334,7 +334,10 @@ fn forbid(qp: &Qp, need: Access, does_nothing: bool) -> Result<(), ResponderErro
     if does_nothing && qp.parts.kind == QpType::Uc {
         return Ok(());
     }
-    let has_no_resources = need != Access::REMOTE_WRITE && qp.attributes.responder_resources == 0;
+    // A DCT has no such attribute.
+    let has_no_resources = need != Access::REMOTE_WRITE
+        && qp.attributes.responder_resources == 0
+        && qp.parts.kind != QpType::Dct;
     Err(ResponderError::invalid(match has_no_resources {
         true => "its max_dest_rd_atomic is 0, so it serves no reads or atomics; with librdmacm, \
                  set responder_resources and initiator_depth in both ends' rdma_conn_param"
