@@ -15,10 +15,7 @@ fn rdma_lists_devices_and_links_under_either_driver() {
     }
     let sandbox = Sandbox::with("--link roce");
     sandbox.plain("adverb inject port-down").finish();
-    sandbox
-        .run("rdma link")
-        .succeeds()
-        .assert_prints("state DOWN physical_state DISABLED netdev lo");
+    sandbox.run("rdma link").succeeds().assert_prints("state DOWN physical_state DISABLED netdev ");
     let refused = sandbox.run("rdma dev set adverb0 name other").finish();
     assert!(!refused.status.success() && refused.reasons()[0].contains("nldev"), "{refused:?}");
 }

@@ -1,7 +1,9 @@
 // What the NIC costs the process that it lives in, and what it leaves alone.
 #include <dirent.h>
+#include <glob.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/time.h>
@@ -89,6 +91,20 @@ CASE(registration_touches_no_page) {
     CHECK(peak_memory() < before + MIB);
 }
 
+static int runnable_threads(void) {
+    glob_t threads;
+    int count = 0;
+    OK(glob("/proc/self/task/*/stat", 0, NULL, &threads));
+    for (size_t i = 0; i < threads.gl_pathc; i++) {
+        FILE *file = MADE(fopen(threads.gl_pathv[i], "r"));
+        char state;
+        count += fscanf(file, "%*d (%*[^)]) %c", &state) == 1 && state != 'S';
+        fclose(file);
+    }
+    globfree(&threads);
+    return count;
+}
+
 CASE(queue_beyond_the_memory_limit_is_refused) {
     struct end *e = connected();
     struct ibv_qp_init_attr attr = {.send_cq = e->send_cq,
@@ -97,6 +113,9 @@ CASE(queue_beyond_the_memory_limit_is_refused) {
                                     .qp_type = IBV_QPT_RC};
     struct rlimit usual;
     OK(getrlimit(RLIMIT_DATA, &usual));
+    // A thread cannot start under this limit, so the NIC's must have done so.
+    for (double start = now(); runnable_threads() > 1; usleep(1000))
+        CHECK(now() - start < PATIENCE);
     // The queue takes 50 MB.
     OK(setrlimit(RLIMIT_DATA, &(struct rlimit){MIB, usual.rlim_max}));
     struct ibv_qp *qp = ibv_create_qp(e->pd, &attr);
