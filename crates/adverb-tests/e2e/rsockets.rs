@@ -2,7 +2,7 @@
 
 use std::env;
 
-use crate::harness::{Port, Sandbox, compile};
+use crate::harness::{Sandbox, compile};
 
 /// Each NIC that has RC.
 const NICS: [&str; 9] = [
@@ -52,13 +52,13 @@ fn rstream_riostream_and_rcopy_run_on_each_nic() {
 
 #[test]
 fn udpong_runs_on_each_nic_with_ud() {
-    let (sandbox, port) = (Sandbox::new(), Port::free());
+    let sandbox = Sandbox::new();
+    // A network of its own keeps its UDP port from other tests.
+    let script = "unshare -rn sh -ec 'ip link set lo up
+        udpong -b 127.0.0.1 & until ss -Hlun | grep -q .; do sleep 0.02; done
+        udpong -s 127.0.0.1 -T e -S 900 -C 100; kill $!'";
     for nic in NICS.into_iter().filter(|&nic| !nic.contains("iwarp") && nic != "qedr") {
-        let script = format!(
-            "udpong -b 127.0.0.1 -p {port} & until ss -Hlun 'sport = {port}' | grep -q .; do sleep 0.02; done
-             udpong -p {port} -s 127.0.0.1 -T e -S 900 -C 100; kill $!"
-        );
-        assert!(judged(&sandbox, nic, "150K", &script).contains("custom "), "{nic}");
+        assert!(judged(&sandbox, nic, "150K", script).contains("custom "), "{nic}");
     }
 }
 
