@@ -145,10 +145,13 @@ impl Board {
         self.seat(node).is_held_by(node)
     }
 
-    /// The seats whose holders' service threads are running.
-    pub(super) fn living(&self) -> impl Iterator<Item = &Seat> {
+    /// The last holder of each seat that has been used, and the network namespace that it published.
+    pub(super) fn namespaces(&self) -> impl Iterator<Item = (NodeId, u32)> {
         let used = self.layout.seats_used.load(Ordering::Acquire) as usize;
-        self.layout.seats.iter().take(used).filter(|seat| seat.lifeline.is_alive())
+        self.layout.seats.iter().take(used).filter_map(|seat| {
+            let holder = NodeId::from_raw(seat.holder.load(Ordering::Acquire))?;
+            Some((holder, seat.namespace.load(Ordering::Acquire)))
+        })
     }
 
     /// Gives a slot of `node`, which is this process, to `port`.

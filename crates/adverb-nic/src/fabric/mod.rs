@@ -146,8 +146,10 @@ impl Fabric {
 
     /// The other network namespaces in which a living process has published the addresses.
     pub fn other_namespaces(&self) -> impl Iterator<Item = Result<Namespace>> {
-        let ids = self.board.living().map(|seat| seat.namespace.load(Ordering::Acquire));
-        let others = BTreeSet::from_iter(ids.filter(|id| ![0, self.namespace.id].contains(id)));
+        // A process that has just joined may not have started its service thread yet.
+        let lives = |node| self.board.is_alive(node) || self.claims.is_seated(node) == Ok(true);
+        let all = self.board.namespaces().filter(|(_, id)| ![0, self.namespace.id].contains(id));
+        let others = BTreeSet::from_iter(all.filter(|&(node, _)| lives(node)).map(|(_, id)| id));
         others.into_iter().map(|id| Namespace::open(&self.directory, &self.board, id))
     }
 
