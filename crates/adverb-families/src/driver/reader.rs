@@ -93,7 +93,7 @@ impl<C: Completions> Reader<C> {
         mut sink: impl FnMut(usize, &Completion),
     ) -> usize {
         if self.is_slow {
-            adverb_verbs::cold_path();
+            std::hint::cold_path();
             return self.poll_slowly(cq, limit, sink);
         }
         let count = self.poll_ring(limit, &mut sink);

@@ -134,11 +134,10 @@ fn read(words: &[AtomicU64], offset: usize, bytes: &mut [u8]) {
 fn write(words: &[AtomicU64], offset: usize, bytes: &[u8]) {
     let merge = |at: usize, part: &[u8]| {
         if !part.is_empty() {
-            // The closure never declines, so this cannot fail.
-            let _ = words[at / WORD].fetch_update(Relaxed, Relaxed, |word| {
+            words[at / WORD].update(Relaxed, Relaxed, |word| {
                 let mut word = word.to_ne_bytes();
                 word[at % WORD..][..part.len()].copy_from_slice(part);
-                Some(u64::from_ne_bytes(word))
+                u64::from_ne_bytes(word)
             });
         }
     };
