@@ -74,10 +74,11 @@ PAIR_CASE(child_releases_only_its_own_pages) {
     expect_shared(o, memory);
 }
 
-static long mapped_pages(void) {
+// Not all that is mapped: malloc reserves 64 MiB for each of the device's threads as it starts.
+static long writable_pages(void) {
     long pages;
     FILE *file = MADE(fopen("/proc/self/statm", "r"));
-    CHECK_EQ(fscanf(file, "%ld", &pages), 1);
+    CHECK_EQ(fscanf(file, "%*s %*s %*s %*s %*s %ld", &pages), 1);
     fclose(file);
     return pages;
 }
@@ -85,15 +86,15 @@ static long mapped_pages(void) {
 CASE(pages_go_with_their_last_region) {
     struct end *e = opened(.region_access = IBV_ACCESS_LOCAL_WRITE);
     enum { LARGE = 256 * MIB };
-    long before = mapped_pages();
+    long before = writable_pages();
     void *memory = mapped(NULL, LARGE, ANONYMOUS, -1);
     struct ibv_mr *first = MADE(ibv_reg_mr(e->pd, memory, LARGE, 0));
     struct ibv_mr *second = MADE(ibv_reg_mr(e->pd, memory, LARGE, 0));
     OK(munmap(memory, LARGE));
     OK(ibv_dereg_mr(first));
-    CHECK(mapped_pages() - before > LARGE / PAGE / 2);
+    CHECK(writable_pages() - before > LARGE / PAGE / 2);
     OK(ibv_dereg_mr(second));
-    CHECK(mapped_pages() - before < LARGE / PAGE / 2);
+    CHECK(writable_pages() - before < LARGE / PAGE / 2);
 }
 
 static atomic_bool is_over;

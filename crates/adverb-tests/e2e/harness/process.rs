@@ -122,8 +122,12 @@ impl<'a> Process<'a> {
 
 impl Drop for Process<'_> {
     fn drop(&mut self) {
-        let status = self.reap();
-        println!("$ {}\n{}{}[{status}]\n", self.line, read(&self.stdout), read(&self.stderr));
+        let (status, stdout) = (self.reap(), read(&self.stdout));
+        // Of a run of C cases that passed, the last shows where a hang came. More would bury a failure.
+        let lines = Vec::from_iter(stdout.split_inclusive('\n'));
+        let runs = lines.chunk_by(|a, b| a.starts_with("ok ") && b.starts_with("ok "));
+        let stdout = String::from_iter(runs.filter_map(<[_]>::last).copied());
+        println!("$ {}\n{stdout}{}[{status}]\n", self.line, read(&self.stderr));
     }
 }
 
