@@ -40,3 +40,9 @@ pub use qp::*;
 pub use request::*;
 pub use srq::*;
 pub use steering::*;
+
+/// Marks the branch that calls it as unlikely, as `std::hint::cold_path` does from Rust 1.95.
+#[doc(hidden)]
+#[cold]
+#[inline(always)]
+pub const fn cold_path() {}

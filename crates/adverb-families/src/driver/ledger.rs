@@ -160,10 +160,10 @@ impl Ledger {
                 return (Some(completion), next == count);
             }
             // Kept out of line, so that a signaled request sets up no loop.
-            std::hint::cold_path();
+            adverb_verbs::cold_path();
             counted = if rest as u8 == PADDING { counted } else { next };
         }
-        std::hint::cold_path();
+        adverb_verbs::cold_path();
         ends.counted.store(counted, Relaxed);
         ends.tail.store(tail, Release);
         (None, true)

@@ -94,7 +94,7 @@ impl<Q: WorkQueue> Poster<Q> {
         let (queue, state) = &mut *self.lock()?;
         let mut appender = Appender { queue, state: *state, has_written: false };
         if let Err(error) = fill(&mut appender) {
-            std::hint::cold_path();
+            adverb_verbs::cold_path();
             return if appender.has_written {
                 self.ring(queue).and(Err(error))
             } else {

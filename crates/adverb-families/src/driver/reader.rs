@@ -93,7 +93,7 @@ impl<C: Completions> Reader<C> {
         mut sink: impl FnMut(usize, &Completion),
     ) -> usize {
         if self.is_slow {
-            std::hint::cold_path();
+            adverb_verbs::cold_path();
             return self.poll_slowly(cq, limit, sink);
         }
         let count = self.poll_ring(limit, &mut sink);
@@ -160,10 +160,11 @@ impl<C: Completions> Reader<C> {
                 |completion| sink(count, completion),
             ) {
                 Step::Delivered => {}
-                Step::Skipped if let Some(completion) = next(&mut self.ring, &self.qps) => {
+                Step::Skipped => {
+                    let Some(completion) = next(&mut self.ring, &self.qps) else { break };
                     sink(count, &completion);
                 }
-                _ => break,
+                Step::Empty => break,
             }
             count += 1;
         }

@@ -63,13 +63,13 @@ global_asm!(
 pub fn guarded<T: Copy>(verb: impl FnOnce() -> T + Copy) -> T {
     let thread = Thread::current();
     if thread.count(1) {
-        std::hint::cold_path();
+        adverb_verbs::cold_path();
         thread.count(-1);
         return uncancelled(verb);
     }
     let result = verb();
     if thread.count(-1) {
-        std::hint::cold_path();
+        adverb_verbs::cold_path();
         uncancelled(|| ());
     }
     result

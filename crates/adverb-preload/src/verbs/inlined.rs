@@ -83,7 +83,7 @@ unsafe extern "C" fn post_send<D: Driver>(
         let (Some(true), Some(wr)) =
             (Handle::<Qp>::from_ptr(qp).map(|qp| qp.has_queues), list.as_ref())
         else {
-            std::hint::cold_path();
+            adverb_verbs::cold_path();
             return ibv_post_send(qp, list, bad_wr);
         };
         if !wr.next.is_null() || wr.sg_list.is_null() {
@@ -92,7 +92,7 @@ unsafe extern "C" fn post_send<D: Driver>(
         if (wr.num_sge, wr.opcode) == (1, IBV_WR_SEND) {
             return send_lone::<D, IBV_WR_SEND, 1>(qp, list, bad_wr);
         }
-        std::hint::cold_path();
+        adverb_verbs::cold_path();
         macro_rules! ways {
             ($($opcode:ident of $sges:literal),+) => {
                 match (wr.num_sge, wr.opcode) {
@@ -163,7 +163,7 @@ unsafe extern "C" fn post_recv<D: Driver>(
                 )
             }
             _ => {
-                std::hint::cold_path();
+                adverb_verbs::cold_path();
                 recv_list::<D>(qp, list, bad_wr)
             }
         }
@@ -191,7 +191,7 @@ macro_rules! list {
             // SAFETY: as in `post_recv`.
             unsafe {
                 let Some(qp) = Handle::<Qp>::from_ptr(qp).filter(|qp| qp.has_queues && !list.is_null()) else {
-                    std::hint::cold_path();
+                    adverb_verbs::cold_path();
                     return $verb(qp, list, bad_wr);
                 };
                 edge::fast::<Errno, _>(
@@ -265,7 +265,7 @@ macro_rules! complete {
                         move || complete_lone::<D>(&qp, staged, $operation),
                     );
                 }
-                std::hint::cold_path();
+                adverb_verbs::cold_path();
                 $other(qp)
             }
         }

@@ -7,10 +7,10 @@ macro_rules! barriers {
         pub fn $name() {
             // SAFETY: a barrier changes no state.
             unsafe {
-                std::cfg_select! {
-                    target_arch = "x86_64" => std::arch::asm!($x86_64, options(nostack, preserves_flags)),
-                    target_arch = "aarch64" => std::arch::asm!($aarch64, options(nostack, preserves_flags)),
-                }
+                #[cfg(target_arch = "x86_64")]
+                std::arch::asm!($x86_64, options(nostack, preserves_flags));
+                #[cfg(target_arch = "aarch64")]
+                std::arch::asm!($aarch64, options(nostack, preserves_flags));
             }
         }
     )+};

@@ -99,7 +99,7 @@ impl<T: Layout> Cursor<T> {
     pub fn advance(&mut self) {
         self.entry += self.stride;
         if self.entry == self.end {
-            std::hint::cold_path();
+            adverb_verbs::cold_path();
             (self.entry, self.lap) = (self.start, !self.lap);
         }
     }

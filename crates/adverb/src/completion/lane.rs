@@ -121,7 +121,7 @@ impl Lane {
             return Match::Oldest;
         }
         if cqe.id.wrapping_sub(self.oldest()) >= self.window {
-            std::hint::cold_path();
+            adverb_verbs::cold_path();
             let was_overtaken = self.overtaken.iter().any(|(ticket, _)| *ticket == cqe.id);
             return if was_overtaken { Match::Overtaker } else { Match::Stale };
         }
@@ -188,7 +188,7 @@ fn published<R>(mut look: impl FnMut() -> Option<R>) -> R {
         if let Some(found) = look() {
             return found;
         }
-        std::hint::cold_path();
+        adverb_verbs::cold_path();
         thread::yield_now();
     }
 }

@@ -134,10 +134,11 @@ fn read(words: &[AtomicU64], offset: usize, bytes: &mut [u8]) {
 fn write(words: &[AtomicU64], offset: usize, bytes: &[u8]) {
     let merge = |at: usize, part: &[u8]| {
         if !part.is_empty() {
-            words[at / WORD].update(Relaxed, Relaxed, |word| {
+            // The closure never declines, so this cannot fail.
+            let _ = words[at / WORD].fetch_update(Relaxed, Relaxed, |word| {
                 let mut word = word.to_ne_bytes();
                 word[at % WORD..][..part.len()].copy_from_slice(part);
-                u64::from_ne_bytes(word)
+                Some(u64::from_ne_bytes(word))
             });
         }
     };

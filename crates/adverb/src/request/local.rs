@@ -89,7 +89,7 @@ impl<'a> Local<'a> {
                 room[0] = entry;
                 return Ok((&room[..1], entry.length.into()));
             }
-            std::hint::cold_path();
+            adverb_verbs::cold_path();
         }
         let (mut count, mut length, limit) = (0, 0, room.len());
         let mut push = |entry: Sge| {

@@ -166,7 +166,7 @@ impl BnxtReCompletions {
     fn sent(&mut self, count: u16, tracker: &Tracker) -> Option<Completion> {
         let mut count = u32::from(count);
         if count >= tracker.modulus {
-            std::hint::cold_path();
+            adverb_verbs::cold_path();
             count %= tracker.modulus;
         }
         let (completion, used_up) = tracker.sends.retire_until(count, tracker.modulus);

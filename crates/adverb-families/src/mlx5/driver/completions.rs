@@ -226,18 +226,20 @@ impl Completions for Mlx5Completions {
         let timestamp = body.timestamp.get();
         // Each arm has its own call of `sink`, so that the completion stays in registers.
         match cqe.trailer.kind() {
-            kind::SENT if let Some((qp, sent)) = self.sent(cqe, qps) => {
-                sink(&Completion { qp, timestamp, ..sent });
+            kind::SENT => match self.sent(cqe, qps) {
+                Some((qp, sent)) => sink(&Completion { qp, timestamp, ..sent }),
+                None => return self.pass(cqe.trailer),
+            },
+            kind::WRITE_IMMEDIATE..=kind::RECEIVED_INVALIDATE => {
+                match self.received(cqe, &body, qps) {
+                    Some((qp, received)) => sink(&Completion { qp, timestamp, ..received }),
+                    None => return self.pass(cqe.trailer),
+                }
             }
-            kind::WRITE_IMMEDIATE..=kind::RECEIVED_INVALIDATE
-                if let Some((qp, received)) = self.received(cqe, &body, qps) =>
-            {
-                sink(&Completion { qp, timestamp, ..received });
-            }
-            _ if let Some((qp, failed)) = self.failed(cqe, qps) => {
-                sink(&Completion { qp, ..failed });
-            }
-            _ => return self.pass(cqe.trailer),
+            _ => match self.failed(cqe, qps) {
+                Some((qp, failed)) => sink(&Completion { qp, ..failed }),
+                None => return self.pass(cqe.trailer),
+            },
         }
         self.consumed = self.consumed.wrapping_add(1);
         Step::Delivered

@@ -247,14 +247,11 @@ impl Responder {
         let origin = if completes { cx.service.origin(cx.qp, &cx.flow) } else { Origin::default() };
         let request = message.request(packet, payload, origin);
         let segment = Segment { offset: message.offset, payload, last: packet.place.is_last() };
-        let response = match packet.op {
-            Op::Send
-                if packet.place != Place::Only
-                    && let Some(limit) = cx.service.reassembly_limit() =>
-            {
+        let response = match (packet.op, cx.service.reassembly_limit()) {
+            (Op::Send, Some(limit)) if packet.place != Place::Only => {
                 self.reassemble(cx, &request, segment, limit)?
             }
-            Op::Write if message.split.exists() => {
+            (Op::Write, _) if message.split.exists() => {
                 let respond = |segment: Segment<'_>| request.execute(cx.qp, cx.objects, segment);
                 message.split.store(segment, respond)?
             }
