@@ -19,20 +19,27 @@ once() {
     touch "$1.done"
 }
 
-# Runs `apt-get source` or `apt-get download` on Debian testing, from this machine's mirror.
-debian_testing() {
+# Runs apt-get on another release or architecture, from this machine's mirror:
+# debian ARCHITECTURE RELEASE ARGUMENT...
+debian() {
     local lists mirror kind=deb
-    [[ $1 != source ]] || kind=deb-src
+    [[ $3 != source ]] || kind=deb-src
     lists=$(mktemp -d)
     mkdir "$lists/"{lists,parts}
     # shellcheck disable=SC2016
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
-    echo "$kind [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror testing main" >"$lists/list"
+    echo "$kind [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $2 main" >"$lists/list"
     local apt=(apt-get -qq -o Dir::Etc::sourcelist="$lists/list" -o Dir::Etc::sourceparts="$lists/parts"
-        -o Dir::State::lists="$lists/lists" -o Dir::Cache="$lists" -o APT::Sandbox::User="$(id -un)")
+        -o Dir::State::lists="$lists/lists" -o Dir::Cache="$lists" -o APT::Sandbox::User="$(id -un)"
+        -o APT::Architecture="$1" -o APT::Architectures="$1" -o Debug::NoLocking=true)
     "${apt[@]}" update
-    "${apt[@]}" "$@"
+    "${apt[@]}" "${@:3}"
     rm -r "$lists"
+}
+
+# The same on Debian testing, for this machine.
+debian_testing() {
+    debian "$(dpkg --print-architecture)" testing "$@"
 }
 
 # Unpacks a source package of Debian testing as PACKAGE-VERSION.

@@ -11,7 +11,7 @@
 
 #include "work.h"
 
-enum { KIB = 1 << 10, MIB = 1 << 20, PAGE = 4 * KIB, SIZE = 64 * KIB };
+enum { KIB = 1 << 10, MIB = 1 << 20, SIZE = 64 * KIB };
 
 // A block filled from `seed`, of the expected kind. A device must be open.
 uint8_t *filled_block(size_t size, uint64_t seed);

@@ -4,7 +4,7 @@
 
 #include "work.h"
 
-enum { PAGE = 4096, USUAL = IBV_ACCESS_LOCAL_WRITE | REMOTE_ACCESS };
+enum { USUAL = IBV_ACCESS_LOCAL_WRITE | REMOTE_ACCESS };
 
 static uint8_t *map(size_t size, int protection) {
     void *pages = mmap(NULL, size, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

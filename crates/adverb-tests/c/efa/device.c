@@ -199,7 +199,7 @@ CASE(closing_gives_back_every_descriptor) {
 }
 
 PAIR_CASE(dma_buf_is_sent_from_received_into_and_read) {
-    enum { PAGE = 4096, IOVA = 5 * PAGE };
+    const int IOVA = 5 * PAGE;
     struct end *e = connected(EFA, .builder = SEND_AND_READ);
     int file = memfd_create("region", 0);
     OK(ftruncate(file, 2 * PAGE));

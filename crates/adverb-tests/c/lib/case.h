@@ -8,6 +8,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <unistd.h>
 
 enum { REQUESTER, RESPONDER, MAX_SIDES = 256 };
 
@@ -37,6 +38,7 @@ enum { REQUESTER, RESPONDER, MAX_SIDES = 256 };
 #define REFUSED(call, error) (CHECK((call) == NULL), CHECK_EQ(errno, error))
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
+#define PAGE getpagesize()
 
 // Which side this is, and how many the case has.
 extern _Thread_local int side;

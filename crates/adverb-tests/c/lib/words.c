@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-enum { PAGE = 4096, DEEP = 16 };
+enum { DEEP = 16 };
 static const double WATCH = 0.002;
 
 // Requests for `length` bytes, `offset` into the responder's buffer and `local` into their slot.
@@ -86,8 +86,8 @@ static void request(struct end *e, const struct shape *s, double deadline,
 }
 
 void expect_whole_words(struct end *e, size_t size, int (*poster)(struct end *, struct request)) {
-    static const uint32_t lengths[] = {4, 8, 12, 64, 333, PAGE, 40000, 200000};
-    static const uint32_t offsets[] = {0, 3, 8, 68, PAGE - 8};
+    const uint32_t lengths[] = {4, 8, 12, 64, 333, PAGE, 40000, 200000};
+    const uint32_t offsets[] = {0, 3, 8, 68, PAGE - 8};
     for (size_t n = 0; n < 4 * COUNT(lengths) * COUNT(offsets); n++) {
         struct shape s = {
             .opcode = n % 2 ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,

@@ -4,7 +4,7 @@
 
 #include "work.h"
 
-enum { PAGE = 4096, ON_DEVICE = IBV_ACCESS_LOCAL_WRITE | REMOTE_ACCESS | IBV_ACCESS_ZERO_BASED };
+enum { ON_DEVICE = IBV_ACCESS_LOCAL_WRITE | REMOTE_ACCESS | IBV_ACCESS_ZERO_BASED };
 
 static struct ibv_dm *allocate(const struct end *e, size_t length) {
     return ibv_alloc_dm(e->context, &(struct ibv_alloc_dm_attr){.length = length});

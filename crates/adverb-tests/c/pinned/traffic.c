@@ -10,8 +10,8 @@
 enum { SHORT = 24, MEDIUM = 6 * KIB, LONG = 96 * KIB, SUCCESSOR = 777 };
 static const struct part {
     uint32_t offset, length;
-} RECEIVES[] = {{PAGE - 8, SHORT}, {2 * PAGE + 100, MEDIUM}, {SIZE - LONG, LONG}},
-  ACCESSES[] = {{0, 8}, {SIZE - 8, 8}, {5 * PAGE - 3, SHORT}, {SIZE / 2 - 99, MEDIUM}, {77, LONG}};
+} RECEIVES[] = {{16 * KIB - 8, SHORT}, {32 * KIB - 2000, MEDIUM}, {SIZE - LONG, LONG}},
+  ACCESSES[] = {{0, 8}, {SIZE - 8, 8}, {48 * KIB - 3, SHORT}, {SIZE / 2 - 99, MEDIUM}, {77, LONG}};
 
 void *mapped(void *address, size_t size, int flags, int file) {
     void *memory = mmap(address, size, READ_WRITE, flags, file, 0);

@@ -7,7 +7,7 @@
 
 #include "work.h"
 
-enum { KIB = 1 << 10, MIB = 1 << 20, PAGE = 4 * KIB, SIZE = 256 * KIB };
+enum { KIB = 1 << 10, MIB = 1 << 20, SIZE = 256 * KIB };
 enum { READ_WRITE = PROT_READ | PROT_WRITE, ANONYMOUS = MAP_PRIVATE | MAP_ANONYMOUS };
 
 struct offer {
