@@ -55,6 +55,8 @@ pub const SRD_RNR_TIMER: u8 = 12;
 /// On iWARP a send that finds no receive ends the connection. But a program that has been posting
 /// receives may only be waiting for a processor, so it first gets this many nanoseconds.
 pub const IWARP_RECEIVE_WAIT: u64 = 500_000_000;
+/// The longest that a program which sees a write in its memory is given to reply, in nanoseconds.
+pub const REPLY_TIME: u64 = 100_000;
 
 static HAS_TIMEOUT_FLOOR: AtomicBool = AtomicBool::new(true);
 

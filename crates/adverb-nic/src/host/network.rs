@@ -163,7 +163,7 @@ pub(super) fn look_at(host: &mut Host<'_>, pace: Pace) {
     let polls = network.quiet_polls;
     network.quiet_polls = polls.wrapping_add(1);
     let look = match pace {
-        Pace::Thorough => Look::Thorough,
+        Pace::Thorough | Pace::Serving => Look::Thorough,
         _ if polls > IDLE_POLLS && !polls.is_multiple_of(IDLE_POLL_INTERVAL) => return,
         _ if host.mode.will_poll() => Look::PollingLoop,
         _ => Look::Poll,

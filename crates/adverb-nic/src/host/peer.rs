@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use adverb_sys::clock::clock;
 use adverb_sys::part::Part;
 use adverb_sys::span::Span;
 use adverb_verbs::{CqId, QpNumber};
@@ -22,6 +23,7 @@ use super::transport::Setup;
 use crate::fabric::Address;
 use crate::fabric::board::Seat;
 use crate::fabric::doorbell::{Answered, Doorbell, Progress};
+use crate::limits::REPLY_TIME;
 use crate::links::{Enclosure, ProcessLink};
 use crate::objects::fifo::Fifo;
 use crate::objects::grant::SegmentId;
@@ -77,6 +79,10 @@ pub struct Peer {
     pub waited: u32,
     /// How many such polls pass before its cursor is read.
     pub patience: u32,
+    /// What [`consumed`](Self::consumed) was as its latest write that takes no receive ended.
+    pub last_write: u32,
+    /// See [`expect_write`](Self::expect_write).
+    pub write_due: Option<u64>,
     early_nudges: u8,
 
     /// It has none until it has sent its own ring.
@@ -148,6 +154,8 @@ impl Peer {
             waited: 0,
             early_nudges: 0,
             patience: 0,
+            last_write: 0,
+            write_due: None,
             inbound: None,
             naks_raised: 0,
             stall: None,
@@ -286,6 +294,22 @@ impl Peer {
     #[inline(always)]
     pub fn is_awaited(&self) -> bool {
         self.outbound.freed() != self.outbound.written() || !self.unacknowledged.is_empty()
+    }
+
+    /// If its last frame was a write that the program can see only by watching its memory, leaves its
+    /// cursor unread for a while. The program's reply then completes with the peer's next write, so
+    /// the program's own poll takes that, and no service thread has to wake.
+    #[cold]
+    pub fn expect_write(&mut self) {
+        let is_last = self.last_write.wrapping_add(1) == self.consumed();
+        self.write_due = is_last.then(|| clock() + REPLY_TIME);
+    }
+
+    /// Until when its cursor stays unread, if it still does.
+    #[inline(always)]
+    pub fn write_due(&mut self) -> Option<u64> {
+        self.write_due.take_if(|due| clock() >= *due);
+        self.write_due
     }
 
     /// Counts a poll in which it has not moved. In time its program is taken not to be polling.

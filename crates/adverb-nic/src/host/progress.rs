@@ -24,6 +24,8 @@ pub enum Pace {
     Polling,
     /// Nothing that could be done now is left.
     Thorough,
+    /// The same for the service thread, which may set an alarm instead.
+    Serving,
 }
 
 #[inline(always)]
@@ -76,7 +78,12 @@ pub(super) fn exchange(host: &mut Host<'_>, id: PeerId, pace: Pace) {
         return;
     }
     if heard {
-        (peer.waited, peer.patience) = (0, PATIENCE);
+        (peer.waited, peer.patience, peer.write_due) = (0, PATIENCE, None);
+        if pace == Pace::Serving {
+            peer.expect_write();
+            // A program that polls between such writes will take the next itself.
+            host.mode.streaming &= peer.write_due.is_none() || !host.mode.activity.is_polled();
+        }
     }
     let short_of_room = !peer.blocked.is_empty() || !peer.replies.is_empty();
     if !peer.outgoing.is_empty() {
@@ -85,14 +92,17 @@ pub(super) fn exchange(host: &mut Host<'_>, id: PeerId, pace: Pace) {
     if heard && short_of_room {
         refill(host, id);
     }
-    let peer = &host.peers[id];
-    if peer.is_awaited()
-        && (pace == Pace::Thorough
-            || peer.waited >= peer.patience
-            || !peer.blocked.is_empty()
-            || !peer.replies.is_empty())
-    {
-        follow(host, id);
+    let peer = &mut host.peers[id];
+    if peer.is_awaited() {
+        let is_due = match pace {
+            _ if !peer.blocked.is_empty() || !peer.replies.is_empty() => true,
+            Pace::Polling => peer.waited >= peer.patience && peer.write_due().is_none(),
+            Pace::Serving => peer.write_due().inspect(|&due| host.mode.alarm(due)).is_none(),
+            Pace::Thorough => true,
+        };
+        if is_due {
+            follow(host, id);
+        }
     }
     let peer = &mut host.peers[id];
     if peer.outbound.freed() != freed {

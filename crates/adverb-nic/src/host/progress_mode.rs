@@ -155,7 +155,7 @@ pub fn serve(host: &mut Host<'_>) -> bool {
     }
     host.mode.streaming = false;
     let before = host.setup.counters.traffic();
-    progress::make(host, Pace::Thorough);
+    progress::make(host, Pace::Serving);
     let served = host.setup.counters.traffic().wrapping_sub(before);
     host.mode.traffic = host.mode.traffic.wrapping_add(served);
     host.mode.streaming

@@ -150,6 +150,9 @@ pub(super) fn execute(
     }
     if frame.op != Op::Send && last {
         offer_region(host, id, &request);
+        if frame.op == Op::Write && !request.takes_receive() {
+            host.peers[id].last_write = host.peers[id].consumed();
+        }
     }
     host.mode.streaming |= !(last && request.takes_receive());
     Ok(frame.len.into())

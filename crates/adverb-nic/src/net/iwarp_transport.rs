@@ -207,7 +207,9 @@ impl IwarpTransport {
     }
 
     pub(super) fn transmit(&mut self, cx: &mut Context<'_>, index: QpIndex) {
-        self.send(cx, self.by_qp[&index]);
+        let id = self.by_qp[&index];
+        self.streams.get_mut(&id).into_iter().for_each(|it| it.lone_write.note_post(clock()));
+        self.send(cx, id);
     }
 
     pub(super) fn exchange(&mut self, cx: &mut Context<'_>, look: Look) {
@@ -331,17 +333,24 @@ impl IwarpTransport {
     /// Sends the TCP ACKs that no reply has carried. The kernel would delay them by 40 ms or more,
     /// and the peers' sends complete only on them.
     fn send_acks(&mut self, cx: &mut Context<'_>) {
-        while let Some(id) = self.unacknowledged.pop() {
-            if let Some(stream) = self.streams.get_mut(&id)
-                && mem::take(&mut stream.owes_ack)
-            {
-                // The kernel sends it only if the receive buffer is empty, of reports too.
-                stream.clear_ack_reports();
-                stream.socket.acknowledge();
-                self.take_acks(cx, id);
+        let mut owed = mem::take(&mut self.unacknowledged);
+        owed.retain(|&id| {
+            let Some(stream) = self.streams.get_mut(&id).filter(|it| it.owes_ack) else {
+                return false;
+            };
+            if let Some(due) = stream.lone_write.reply_due(clock()) {
+                cx.effects.set_alarm(due);
+                return true;
             }
-        }
-        self.delayed_ack = None;
+            // The kernel sends it only if the receive buffer is empty, of reports too.
+            stream.clear_ack_reports();
+            stream.socket.acknowledge();
+            stream.owes_ack = false;
+            self.take_acks(cx, id);
+            false
+        });
+        self.delayed_ack.take_if(|_| owed.is_empty());
+        self.unacknowledged = owed;
     }
 
     /// Completes the requests that the peer's TCP has acknowledged. It must follow any clearing of
@@ -353,6 +362,7 @@ impl IwarpTransport {
         {
             output.acknowledge_all_but(len);
             self.run(cx, id, |connection, cx, _| connection.complete(cx));
+            cx.effects.answered |= len == 0;
         }
     }
 
@@ -396,6 +406,9 @@ impl IwarpTransport {
         let stream = self.streams.get_mut(&id).filter(|stream| stream.stage == Stage::Open);
         let (Some(taken), Some(stream)) = (taken, stream) else { return };
         stream.discard(taken.len);
+        if taken.len != 0 {
+            stream.lone_write.note_request(taken.is_one_write, clock());
+        }
         stream.stalled_since =
             taken.stalled.then(|| since.filter(|_| taken.len == 0).unwrap_or_else(clock));
         if taken.stalled && !self.stalled.contains(&id) {

@@ -13,6 +13,7 @@ mod exit;
 mod hosts;
 mod iwarp;
 mod iwarp_transport;
+mod lone_write;
 mod outbox;
 mod payload;
 mod remotes;

@@ -10,6 +10,7 @@ use adverb_verbs::Gid;
 use adverb_wire::roce::{Flow, Op, Packet, Place};
 
 use super::Context;
+use super::lone_write::LoneWrite;
 use super::outbox::Outbox;
 use super::roce::service::Service;
 use super::roce::{Connection, Dropped, Path, QpContext, Wire};
@@ -18,9 +19,6 @@ use crate::objects::table::Store;
 
 /// How long a full socket is left before it is tried again, in nanoseconds, unless the program polls.
 const LINK_PAUSE: u64 = 250_000;
-/// A post this soon after a lone write, in nanoseconds, is taken for the reply to it. That is also the
-/// longest that the write's ACK waits for one.
-const REPLY_TIME: u64 = 100_000;
 /// Idle paths are kept for what they have measured, until there are this many.
 const PATHS_KEPT: usize = 1024;
 
@@ -50,10 +48,7 @@ struct Remote {
     has_message: bool,
     /// Whether its program replied to the last message.
     tends_to_reply: bool,
-    /// When a write of one packet came, if that is the only request since its program last posted.
-    lone_write: Option<u64>,
-    /// Whether its program replied to the last such write, which it must have seen in its memory.
-    replies_to_writes: bool,
+    lone_write: LoneWrite,
     /// Whether it has sent an RNR NAK since it last got a receive.
     is_starved: bool,
 }
@@ -84,8 +79,7 @@ impl Remotes {
             is_due: false,
             has_message: false,
             tends_to_reply: false,
-            lone_write: None,
-            replies_to_writes: false,
+            lone_write: LoneWrite::default(),
             is_starved: false,
         };
         qp.is_remote = true;
@@ -122,7 +116,7 @@ impl Remotes {
     pub fn transmit(&mut self, cx: &mut Context<'_>, index: QpIndex) {
         let (remote, now) = (&mut self.all[index], clock());
         remote.tends_to_reply |= mem::take(&mut remote.has_message);
-        remote.replies_to_writes = remote.lone_write.take().is_some_and(|at| now < at + REPLY_TIME);
+        remote.lone_write.note_post(now);
         self.send(cx, index, now, true);
         self.flush(cx);
     }
@@ -157,10 +151,8 @@ impl Remotes {
             cx.effects.answered |= is_idle;
             return taken;
         }
-        let is_lone =
-            (packet.op, packet.place, remote.lone_write) == (Op::Write, Place::Only, None);
-        remote.lone_write = (is_lone && !packet.completes_receive()).then_some(now);
-        remote.replies_to_writes &= is_lone;
+        let is_write = (packet.op, packet.place) == (Op::Write, Place::Only);
+        remote.lone_write.note_request(is_write && !packet.completes_receive(), now);
         if remote.connection.responder.owes_rnr_nak() {
             if !mem::replace(&mut remote.is_starved, true) {
                 cx.effects.starved.push(index);
@@ -174,8 +166,7 @@ impl Remotes {
     }
 
     /// If `may_delay`, an ACK waits to share a batch with the program's reply, which halves the
-    /// system calls of a ping-pong. That of a lone write may wait in any case: the writer is then
-    /// still polling when the reply comes, so no service thread has to wake for that.
+    /// system calls of a ping-pong. That of a [`LoneWrite`] may wait in any case.
     ///
     /// Returns whether any ACK waits.
     pub fn send_due(&mut self, cx: &mut Context<'_>, may_delay: bool) -> bool {
@@ -189,8 +180,7 @@ impl Remotes {
             if !may_delay && mem::take(&mut remote.has_message) {
                 remote.tends_to_reply = false;
             }
-            let reply_due = remote.lone_write.map(|at| at + REPLY_TIME);
-            let reply_due = reply_due.filter(|&due| remote.replies_to_writes && now < due);
+            let reply_due = remote.lone_write.reply_due(now);
             reply_due.inspect(|&due| cx.effects.set_alarm(due));
             let delays = remote.has_message && remote.tends_to_reply || reply_due.is_some();
             if remote.has_message || delays {

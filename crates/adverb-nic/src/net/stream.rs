@@ -7,6 +7,7 @@ use adverb_wire::iwarp::MpaFrame;
 use rustix::event::epoll::{EventData, EventFlags};
 
 use super::iwarp::{Connection, Output};
+use super::lone_write::LoneWrite;
 use crate::objects::qp::QpIndex;
 use crate::sys::tcp::Tcp;
 
@@ -31,6 +32,7 @@ pub(super) struct Stream {
     pub stalled_since: Option<u64>,
     /// Whether it has read bytes since it last sent any.
     pub owes_ack: bool,
+    pub lone_write: LoneWrite,
     /// The sends since the socket's reports of ACKs were cleared.
     pub sends: u8,
     /// Why it can no longer send. It still reads all that its TCP has acknowledged.
@@ -62,6 +64,7 @@ impl Stream {
             filled: 0,
             stalled_since: None,
             owes_ack: false,
+            lone_write: LoneWrite::default(),
             sends: 0,
             send_error: None,
             interest: EventFlags::IN,

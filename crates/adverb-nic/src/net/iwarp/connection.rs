@@ -65,6 +65,8 @@ pub struct Taken {
     pub unannounced: bool,
     /// Whether the last ended its message.
     pub is_whole: bool,
+    /// Whether there was only one, which ended a write.
+    pub is_one_write: bool,
 }
 
 enum Refusal {
@@ -265,6 +267,8 @@ impl Connection {
         let is_one_sided = matches!(segment.message, Message::Write(_) | Message::Read { .. });
         taken.unannounced |= is_one_sided || !segment.last;
         self.take(cx, &segment, Span::from(rest).part(segment.payload_offset(), len))?;
+        taken.is_one_write =
+            taken.len == 0 && segment.last && matches!(segment.message, Message::Write(_));
         taken.len += segment.len(len);
         taken.is_whole = segment.last;
         Ok(true)
