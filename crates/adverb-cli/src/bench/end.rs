@@ -9,9 +9,13 @@ use std::{io, process, ptr, slice};
 
 use adverb_abi::verbs::*;
 use adverb_sys::protection::areas;
-use adverb_verbs::{Access, Mtu, QpMask, QpState, QpType, RNR_RETRY_FOREVER, SendFlags, Status};
+use adverb_verbs::{
+    Access, Mtu, QpMask, QpState, QpType, RNR_RETRY_FOREVER, SendFlags, Status, Transport,
+};
 use anyhow::{Context, Result, bail, ensure};
+use rustix::param::page_size;
 
+use super::iwarp::{self, Listener};
 use super::order::{Address, Memory, Operation};
 use super::verbs::*;
 
@@ -22,7 +26,6 @@ pub const LIST: u64 = 32;
 
 const PORT: u8 = 1;
 const MAX_INLINE: u32 = 64;
-const PAGE: usize = 4096;
 /// The `wr_id` of every receive. That of a send is the number of requests that it completes.
 const RECEIVE: u64 = 0;
 
@@ -34,6 +37,7 @@ pub struct End {
     outbox: &'static [AtomicU8],
     inbox: &'static [AtomicU8],
     local_key: u32,
+    listener: Option<Listener>,
     own: Address,
     peer: Address,
     /// A chain of identical requests, of which any tail can be posted. The last is signaled.
@@ -49,7 +53,7 @@ pub struct End {
 impl End {
     /// Opens the first device, for messages of up to `bytes`.
     pub fn open(bytes: u32, memory: Memory) -> Result<Self> {
-        let room = (bytes.max(1) as usize).next_multiple_of(PAGE);
+        let room = (bytes.max(1) as usize).next_multiple_of(page_size());
         let (context, device) = open_device()?;
         let (outbox, inbox) = allocate(2 * room, memory)?.split_at(room);
         let start = outbox.as_ptr().addr();
@@ -64,6 +68,10 @@ impl End {
             let qp = ibv_create_qp(pd, &mut specification(cq))?;
             ((*context).ops, region, cq, qp, (*qp).qp_num)
         };
+        // SAFETY: a context's device lasts as long as it does.
+        let is_iwarp = unsafe { (*(*context).device).transport_type } == Transport::Iwarp as i32;
+        let listener = is_iwarp.then(Listener::new).transpose()?;
+        let port = listener.as_ref().map(|listener| listener.port);
         let boxes = [outbox, inbox].map(|bytes| bytes.as_ptr().expose_provenance() as u64);
         let sg_list = entry(boxes[1], bytes, region.lkey);
         let receive = ibv_recv_wr { wr_id: RECEIVE, next: ptr::null_mut(), sg_list, num_sge: 1 };
@@ -74,7 +82,8 @@ impl End {
             outbox,
             inbox,
             local_key: region.lkey,
-            own: Address { qp: number, key: region.rkey, boxes, is_shareable, ..device },
+            listener,
+            own: Address { qp: number, port, key: region.rkey, boxes, is_shareable, ..device },
             peer: Address::default(),
             requests: &mut [],
             receives: chain(receive, |receive| &mut receive.next),
@@ -90,23 +99,28 @@ impl End {
         self.own
     }
 
-    /// Takes it to RTS, and fills its receive queue.
+    /// Fills its receive queue, and takes it to RTS.
     pub fn connect(&mut self, peer: Address) -> Result<()> {
         use QpMask as M;
-        let responder = M::RQ_PSN | M::MAX_DEST_RD_ATOMIC | M::MIN_RNR_TIMER;
-        let retries = M::TIMEOUT | M::RETRY_CNT | M::RNR_RETRY;
-        for (state, mask) in [
-            (QpState::Init, M::PKEY_INDEX | M::PORT | M::ACCESS_FLAGS),
-            (QpState::Rtr, M::AV | M::PATH_MTU | M::DEST_QPN | responder),
-            (QpState::Rts, M::SQ_PSN | M::MAX_QP_RD_ATOMIC | retries),
-        ] {
-            // SAFETY: the queue pair is alive.
-            unsafe {
-                ibv_modify_qp(self.qp, &mut attributes(state, peer), (M::STATE | mask).bits())
-            }?;
-        }
         self.peer = peer;
-        self.replenish()
+        self.modify(QpState::Init, M::PKEY_INDEX | M::PORT | M::ACCESS_FLAGS)?;
+        self.replenish()?;
+        match self.listener.as_ref().zip(peer.port) {
+            Some((listener, port)) if listener.port < port => listener.accept(self.own.qp),
+            Some((_, port)) => iwarp::dial(port, self.own.qp),
+            None => {
+                let responder = M::RQ_PSN | M::MAX_DEST_RD_ATOMIC | M::MIN_RNR_TIMER;
+                let retries = M::TIMEOUT | M::RETRY_CNT | M::RNR_RETRY;
+                self.modify(QpState::Rtr, M::AV | M::PATH_MTU | M::DEST_QPN | responder)?;
+                self.modify(QpState::Rts, M::SQ_PSN | M::MAX_QP_RD_ATOMIC | retries)
+            }
+        }
+    }
+
+    fn modify(&self, state: QpState, mask: QpMask) -> Result<()> {
+        let mask = (QpMask::STATE | mask).bits();
+        // SAFETY: the queue pair is alive.
+        unsafe { ibv_modify_qp(self.qp, &mut attributes(state, self.peer), mask) }.map(drop)
     }
 
     /// Reads a byte of the peer's outbox with `process_vm_readv`.
@@ -239,14 +253,14 @@ fn open_device() -> Result<(*mut ibv_context, Address)> {
 /// Either kind starts at a page, so that they differ in nothing else.
 fn allocate(length: usize, memory: Memory) -> Result<&'static [AtomicU8]> {
     let layout = match memory {
-        Memory::PageAligned => Layout::from_size_align(length, PAGE)?,
-        Memory::Heap => Layout::array::<u8>(length + PAGE)?,
+        Memory::PageAligned => Layout::from_size_align(length, page_size())?,
+        Memory::Heap => Layout::array::<u8>(length + page_size())?,
     };
     // SAFETY: the length is not zero.
     let start = unsafe { alloc_zeroed(layout) };
     ensure!(!start.is_null(), "cannot allocate {length} bytes");
     // SAFETY: that many bytes are initialised, and never freed.
-    Ok(unsafe { slice::from_raw_parts(start.add(start.align_offset(PAGE)).cast(), length) })
+    Ok(unsafe { slice::from_raw_parts(start.add(start.align_offset(page_size())).cast(), length) })
 }
 
 fn entry(addr: u64, length: u32, lkey: u32) -> *mut ibv_sge {

@@ -4,6 +4,7 @@
 //! they reach the NIC through the C functions of [libibverbs](verbs).
 
 mod end;
+mod iwarp;
 mod order;
 mod pair;
 pub mod side;

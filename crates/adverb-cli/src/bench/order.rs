@@ -29,6 +29,8 @@ pub struct Address {
     pub lid: u16,
     pub gid: [u8; 16],
     pub qp: u32,
+    /// On iWARP, the port at which it listens.
+    pub port: Option<u16>,
     pub key: u32,
     /// Where its outbox and its inbox start.
     pub boxes: [u64; 2],

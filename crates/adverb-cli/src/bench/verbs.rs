@@ -1,8 +1,9 @@
-//! The functions of libibverbs, from whichever library the process was started with.
+//! The functions of libibverbs and librdmacm, from whichever library the process was started with.
 
 use std::ffi::{c_int, c_void};
 use std::{io, mem};
 
+use adverb_abi::rdmacm::*;
 use adverb_abi::verbs::*;
 use anyhow::{Context, Result, ensure};
 
@@ -39,6 +40,15 @@ import! {
     fn ibv_create_cq(context: *mut ibv_context, entries: c_int, token: usize, channel: *mut ibv_comp_channel, vector: c_int) -> *mut ibv_cq;
     fn ibv_create_qp(pd: *mut ibv_pd, attributes: *mut ibv_qp_init_attr) -> *mut ibv_qp;
     fn ibv_modify_qp(qp: *mut ibv_qp, attributes: *mut ibv_qp_attr, mask: u32) -> c_int;
+    fn rdma_create_id(channel: *mut rdma_event_channel, id: *mut *mut rdma_cm_id, token: usize, space: u32) -> c_int;
+    fn rdma_bind_addr(id: *mut rdma_cm_id, address: *const libc::sockaddr_in) -> c_int;
+    fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> c_int;
+    fn rdma_get_src_port(id: *mut rdma_cm_id) -> u16;
+    fn rdma_get_request(listener: *mut rdma_cm_id, id: *mut *mut rdma_cm_id) -> c_int;
+    fn rdma_accept(id: *mut rdma_cm_id, terms: *mut rdma_conn_param) -> c_int;
+    fn rdma_resolve_addr(id: *mut rdma_cm_id, source: *const libc::sockaddr_in, destination: *const libc::sockaddr_in, milliseconds: c_int) -> c_int;
+    fn rdma_resolve_route(id: *mut rdma_cm_id, milliseconds: c_int) -> c_int;
+    fn rdma_connect(id: *mut rdma_cm_id, terms: *mut rdma_conn_param) -> c_int;
 }
 
 /// The result of a C function.
@@ -50,6 +60,12 @@ pub trait Outcome: Sized {
 impl<T> Outcome for *mut T {
     fn check(self) -> io::Result<Self> {
         if self.is_null() { Err(io::Error::last_os_error()) } else { Ok(self) }
+    }
+}
+
+impl Outcome for u16 {
+    fn check(self) -> io::Result<Self> {
+        Ok(self)
     }
 }
 

@@ -172,6 +172,7 @@ impl<H: Hardware> Commands<'_, H> {
             armings: 0,
             has_new_cqes: false,
             is_moderated: false,
+            has_overrun: false,
             events,
         }) as u32)
     }

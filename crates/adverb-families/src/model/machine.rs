@@ -12,7 +12,7 @@ use adverb_verbs::seam::{INVALID_SGE, Internal, Start};
 use adverb_verbs::{
     AsyncEvent, Batch, Completion, CompletionOpcode, DeviceAttributes, Error, EventKind, Gid, Key,
     Notify, Operation, PdId, QpAttributes, QpMask, QpSpec, QpState, RecvRequest, Sge, Status,
-    Subject, Token,
+    Subject, Token, Transport,
 };
 use slab::Slab;
 
@@ -37,7 +37,7 @@ pub(super) struct Machine<H: Hardware> {
     pub(super) targets: Targets,
     /// The entries of each indirection table. One stays until its handle is used again.
     pub(super) table_sizes: HashMap<u32, usize>,
-    /// The raw packet queue pairs in RTR. See [`Machine::fetch_unannounced`].
+    /// Some queue pairs that have yet to reach RTS. See [`Machine::fetch_unannounced`].
     pub(super) unannounced: Vec<usize>,
     pub(super) watch: Watch,
     /// The handles of the queue pairs.
@@ -85,6 +85,8 @@ pub(super) struct Cq<H: Hardware> {
     pub(super) has_new_cqes: bool,
     /// Whether the NIC decides when its event is due.
     pub(super) is_moderated: bool,
+    /// Whether its error has been raised. Both its ring and the NIC's CQ behind that can overrun.
+    pub(super) has_overrun: bool,
     pub(super) events: QueueEvents,
 }
 
@@ -223,6 +225,13 @@ impl<H: Hardware> Machine<H> {
         {
             nic.start();
         }
+        if H::NAMEPLATE.transport == Transport::Iwarp
+            && count == 0
+            && self.qps.get_mut(handle).is_some_and(|qp| !qp.has_started())
+            && !self.unannounced.contains(&handle)
+        {
+            self.unannounced.push(handle);
+        }
     }
 
     pub(super) fn fetch_receives(&mut self, handle: usize) {
@@ -256,14 +265,18 @@ impl<H: Hardware> Machine<H> {
         }
     }
 
+    /// Fetches the requests that became due with no call to the model. Each poll and new rule looks.
+    ///
     /// A driver announces the receives that a raw packet queue pair got in INIT only after the
-    /// command that takes it to RTR, and does not run the model then. So each poll and new rule
-    /// looks.
+    /// command that takes it to RTR. On iWARP, early sends are due once a connection is made.
     #[cold]
     pub(super) fn fetch_unannounced(&mut self) {
         let mut handles = std::mem::take(&mut self.unannounced);
-        handles.retain(|&qp| self.qps.get(qp).is_some_and(|qp| qp.state == QpState::Rtr));
-        handles.iter().for_each(|&qp| self.fetch_receives(qp));
+        handles.retain(|&handle| {
+            self.fetch_receives(handle);
+            self.fetch_sends(handle);
+            self.qps.get_mut(handle).is_some_and(|qp| !qp.has_started())
+        });
         self.unannounced = handles;
     }
 
@@ -278,29 +291,23 @@ impl<H: Hardware> Machine<H> {
 
     /// Processes each watched queue, and says when to do so again, if there are any.
     fn process_watched(&mut self) -> Option<Duration> {
-        let mut overrun = Vec::new();
-        for at in 0..self.watch.queues.len() {
-            let queue = self.watch.queues[at];
+        // A CQ that overruns leaves the list.
+        let mut at = 0;
+        while let Some(&queue) = self.watch.queues.get(at) {
             self.run(queue);
-            if let Queue::Completion(cq) = queue
-                && self.has_lost_cqe(cq as usize)
-            {
-                overrun.push(cq);
-            }
+            at += 1;
         }
-        overrun.into_iter().for_each(|cq| self.overrun(cq));
         (!self.watch.queues.is_empty()).then(|| self.watch.delay())
     }
 
-    /// Whether a completion has met the full ring of one of the family's own CQs. The NIC would
-    /// hold as many again before it noticed.
-    fn has_lost_cqe(&mut self, handle: usize) -> bool {
-        let is_full = |cq: &&mut Cq<H>| cq.events.owner.is_some() && cq.ring.room() == 0;
-        let Some(cq) = self.cqs.get_mut(handle).filter(is_full) else { return false };
+    /// Fails a CQ if a completion waits behind its full ring, where hardware would have lost it.
+    #[cold]
+    fn check_overrun(&mut self, handle: usize) {
+        let cq = &mut self.cqs[handle];
         let mut is_lost = false;
         // The program may have made room by now.
         let taken = cq.nic.poll(1, &mut |completion| match self.numbers.get(completion.qp) {
-            Some(&qp) if cq.ring.room() != 0 => {
+            Some(&qp) if !cq.ring.is_full() => {
                 cq.ring.write(&self.hardware, &mut self.qps[qp].rings, completion);
             }
             _ => is_lost = true,
@@ -311,7 +318,9 @@ impl<H: Hardware> Machine<H> {
                 cq.announce(&mut self.event_files);
             }
         }
-        is_lost
+        if is_lost {
+            self.overrun(handle as u32);
+        }
     }
 
     /// Ends a CQ that has lost a CQE, and the queue pairs that use it.
@@ -322,7 +331,8 @@ impl<H: Hardware> Machine<H> {
         let subject = Subject::Cq(Token(cq.into()));
         self.forward(AsyncEvent { kind: EventKind::CqError, subject });
         for (_, qp) in &mut self.qps {
-            if [qp.send_cq, qp.recv_cq].contains(&(cq as usize)) {
+            let is_live = || qp.nic.query().is_ok_and(|now| now.state != QpState::Error);
+            if [qp.send_cq, qp.recv_cq].contains(&(cq as usize)) && is_live() {
                 qp.enter_error();
                 let (kind, subject) = (EventKind::QpFatal, Subject::Qp(qp.events.token));
                 self.event_files.raise(AsyncEvent { kind, subject }, Some(&mut qp.events));
@@ -337,6 +347,8 @@ impl<H: Hardware> Machine<H> {
         log::warn!("QP {number}: a request failed with {}: {reason}", completion.status);
         if H::ORDERED {
             self.qps[qp].enter_error();
+            // The report must not fetch those after it.
+            self.unannounced.retain(|&handle| handle != qp);
             self.report(cq);
         }
         let (qp, cq) = (&mut self.qps[qp], &mut self.cqs[cq]);
@@ -371,7 +383,6 @@ impl<H: Hardware> Machine<H> {
         }
         let room = cq.ring.room() as usize;
         let mut failed = Vec::new();
-        // The NIC reports an overrun by an event, as hardware does.
         let written = cq.nic.poll(room, &mut |completion| {
             self.watch.note_activity();
             if H::QUIRKS.failed_send_ends_qp
@@ -393,6 +404,9 @@ impl<H: Hardware> Machine<H> {
         {
             cq.announce(&mut self.event_files);
         }
+        if matches!(written, Ok(count) if count == room) && cq.ring.is_full() && !cq.has_overrun {
+            self.check_overrun(handle);
+        }
     }
 
     /// Makes up for an arming that a poll has overwritten, if none has been seen since there were
@@ -411,7 +425,12 @@ impl<H: Hardware> Machine<H> {
     fn forward(&mut self, event: AsyncEvent) {
         let (events, subject): (_, fn(_) -> _) = match event.subject {
             Subject::Cq(Token(cq)) => {
-                (self.cqs.get_mut(cq as usize).map(|cq| &mut cq.events), Subject::Cq)
+                let cq = self.cqs.get_mut(cq as usize).filter(|cq| !cq.has_overrun);
+                let events = cq.map(|cq| {
+                    cq.has_overrun = event.kind == EventKind::CqError;
+                    &mut cq.events
+                });
+                (events, Subject::Cq)
             }
             Subject::Qp(Token(qp)) if Targets::owns(qp as u32) => {
                 (self.targets.get(qp as u32).ok().map(|target| &mut target.events), Subject::Qp)

@@ -406,6 +406,11 @@ pub trait CqeWriter<H: Hardware>: Send {
     /// How many CQEs may be written now.
     fn room(&self) -> u32;
 
+    /// Whether one more CQE would overrun it.
+    fn is_full(&self) -> bool {
+        self.room() == 0
+    }
+
     /// Encodes a completion of `qp`.
     fn write(&mut self, hardware: &H, qp: &mut H::Qp, completion: &Completion);
 

@@ -72,7 +72,8 @@ impl Channel {
                 QpState::Rtr => QpState::Rts,
                 _ => return Ok(()),
             };
-            let (mut attributes, mask) = cm::Channel::qp_attributes(self, id, next)?;
+            let (mut attributes, mask) =
+                self.on(id, |state| state.manager.qp_attributes(id, next))?;
             if let Some(limits) = limits {
                 attributes.responder_resources = limits.responder_resources;
                 attributes.initiator_depth = limits.initiator_depth;
@@ -138,7 +139,10 @@ impl cm::Channel for Channel {
     }
 
     fn qp_attributes(&self, id: Id, to: QpState) -> Result<(QpAttributes, QpMask)> {
-        self.on(id, |state| state.manager.qp_attributes(id, to))
+        let (attributes, mask) = self.on(id, |state| state.manager.qp_attributes(id, to))?;
+        // As in Linux's `iwcm_init_qp_rts_attr`, since the device takes that step.
+        let is_the_devices = to == QpState::Rts && self.iwarp_device(id)?.is_some();
+        Ok((attributes, if is_the_devices { QpMask::empty() } else { mask }))
     }
 
     fn connect(&self, id: Id, parameters: &Parameters) -> Result<()> {

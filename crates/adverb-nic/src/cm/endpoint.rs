@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use adverb_verbs::cm::{Address, Destination, Id, PortSpace, Route, Setting};
 use adverb_verbs::{
-    Access, Error, Mtu, QpAttributes, QpMask, QpNumber, QpState, QpType, Result, Transition, ensure,
+    Access, Error, Mtu, Psn, QpAttributes, QpMask, QpNumber, QpState, QpType, Result, Transition,
+    ensure,
 };
 
 use super::connection::Connection;
@@ -258,8 +259,12 @@ impl<Peer> Endpoint<Peer> {
             }
         };
         let path = path::vector(nic_port, source, self.peer_port, self.traffic_class);
+        // iWARP has no PSNs.
+        let psn = |psn| if nic_port.link == Link::Iwarp { Psn(0) } else { psn };
         let attributes = QpAttributes {
             state,
+            send_psn: psn(agreed.send_psn),
+            recv_psn: psn(agreed.recv_psn),
             port: path.port,
             path,
             path_mtu: self.mtu.unwrap_or(nic_port.mtu()),

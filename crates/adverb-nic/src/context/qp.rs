@@ -4,10 +4,12 @@ use adverb_verbs::provider::QueuePair;
 use adverb_verbs::seam::{self, ShortMessageSink, Start, Work};
 use adverb_verbs::{
     Batch, Completion, Error, EventsDelivered, Failure, FlowId, FlowRule, Gid, Lid, PostError,
-    QpAttributes, QpCapacities, QpMask, QpNumber, RecvRequest, Result, SendRequest,
+    QpAttributes, QpCapacities, QpMask, QpNumber, QpState, RecvRequest, Result, SendRequest,
+    ensure,
 };
 
 use super::Handle;
+use crate::Link;
 use crate::device::Member;
 use crate::host::{Host, backlog, multicast, requester};
 use crate::objects::qp::QpIndex;
@@ -60,7 +62,18 @@ impl QueuePair for Pair {
 
     fn modify(&self, attributes: &QpAttributes, mask: QpMask) -> Result<()> {
         let Handle { device, owner, id } = &self.handle;
-        device.get()?.modify_qp(*owner, *id, attributes, mask)
+        let device = device.get()?;
+        if device.config.link == Link::Iwarp {
+            if mask.is_empty() {
+                return Ok(());
+            }
+            let names_rts = mask.contains(QpMask::STATE) && attributes.state == QpState::Rts;
+            ensure!(
+                !names_rts || self.query()?.state == QpState::Rts,
+                "on iWARP only a connection takes a QP to RTS: use rdma_connect and rdma_accept"
+            );
+        }
+        device.modify_qp(*owner, *id, attributes, mask)
     }
 
     unsafe fn post_send(

@@ -157,6 +157,7 @@ fn carry_out(
 ) -> Result<(), Refused> {
     let (is_first, is_last) = (frame.has(Flags::FIRST), frame.has(Flags::LAST));
     if is_first {
+        responder::check_mtu(host, dct, frame)?;
         arriving.get_or_insert(Arriving { dct, offset: 0, receive: None });
     }
     let Some(message) = arriving.as_mut().filter(|message| message.dct == dct) else {

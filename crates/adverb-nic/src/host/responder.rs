@@ -81,9 +81,7 @@ pub(super) fn respond(
     payload: Span<'_>,
 ) -> Result<(), Refused> {
     let offset = check_sequence(&mut host.qps[index], frame)?;
-    if frame.mtu != host.qps[index].qp.attributes.path_mtu as u8 {
-        check_packets(host, index, *frame)?;
-    }
+    check_mtu(host, index, frame)?;
     let len = match (frame.op, frame.has(Flags::RELIABLE), offset) {
         (Op::Send, false, 1..) => continue_unreliable(host, index, id, frame, offset, payload),
         _ => execute(host, index, id, frame, offset, payload),
@@ -307,6 +305,12 @@ fn reject(host: &mut Host<'_>, id: PeerId, frame: Frame, rejection: Rejection) {
         let source = if frame.target.0 == 0 { frame.destination } else { frame.target };
         host.peers[id].reply(Frame { source, ..frame.reply(Op::Nak) }, Content::Nak(rejection));
     }
+}
+
+#[inline(always)]
+pub(super) fn check_mtu(host: &mut Host<'_>, index: QpIndex, frame: &Frame) -> Result<(), Refused> {
+    let is_same = frame.mtu == host.qps[index].qp.attributes.path_mtu as u8;
+    if is_same { Ok(()) } else { check_packets(host, index, *frame) }
 }
 
 /// A ring has no packets, but ends that differ in `path_mtu` would agree only on the packets of a

@@ -135,14 +135,17 @@ impl Event {
         let id = self.id;
         lock(&id.negotiation).remote_ece = self.inner.parameters.ece;
         // An iWARP device moves any QP to RTS itself, so there is no `CONNECT_RESPONSE`.
-        let is_iwarp = id.device().is_ok_and(|device| device.transport == Transport::Iwarp);
-        if is_iwarp || !field!(id.qp).get().is_null() {
+        if self.is_iwarp() || !field!(id.qp).get().is_null() {
             let outcome = IdSnapshot::of(&id).step(channel, |step| step.establish());
             id.connected.store(outcome.is_ok(), Relaxed);
             id.failed.store(outcome.is_err(), Relaxed);
             self.inner.kind = EventKind::Established;
             self.fail_as(EventKind::ConnectError, outcome);
         }
+    }
+
+    fn is_iwarp(&self) -> bool {
+        self.id.device().is_ok_and(|device| device.transport == Transport::Iwarp)
     }
 
     fn fail_as(&mut self, kind: EventKind, outcome: Result<()>) {
@@ -156,6 +159,9 @@ impl Event {
 
     fn to_c(&self) -> rdma_cm_event {
         let cm::Event { kind, status, ref parameters, destination, .. } = self.inner;
+        // MPA carries no reason, so on iWARP Linux gives an errno.
+        let has_no_reason = kind == EventKind::Rejected && status > 0 && self.is_iwarp();
+        let status = if has_no_reason { -libc::ECONNREFUSED } else { status };
         let mut c = rdma_cm_event {
             id: self.id.as_ptr(),
             event: kind as u32,

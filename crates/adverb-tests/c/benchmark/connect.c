@@ -86,7 +86,7 @@ static void create_qp(struct end *e, struct rdma_cm_id *id) {
     adopt_qp(e, id->qp);
 }
 
-static void connect_by_manager(void *manager, uint64_t turns) {
+static void connect_by_rdmacm(void *manager, uint64_t turns) {
     struct manager *m = manager;
     struct rdma_conn_param parameters = {.retry_count = 7, .rnr_retry_count = RNR_FOREVER};
     while (turns--) {
@@ -118,7 +118,7 @@ PAIR_CASE(by_manager) {
         port = rdma_get_src_port(listener);
     }
     m.server = loopback(swap(port));
-    report(time_turns(connect_by_manager, &m));
+    report(time_turns(connect_by_rdmacm, &m));
 }
 
 struct tcp {

@@ -1,11 +1,9 @@
 #include "talker.h"
 
-#include <arpa/inet.h>
-#include <rdma/rdma_cma.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { INLINE_SIZE = 32, MANAGER_PORT = 7471, MILLISECONDS = 2000 };
+enum { INLINE_SIZE = 32 };
 
 static bool uses_extended_calls(void) {
     const char *interface = getenv("BENCHMARK_INTERFACE");
@@ -33,37 +31,15 @@ static struct ibv_cq_ex *extended_cq(struct end *e, struct ibv_cq **place) {
     return cq;
 }
 
-// An id with no channel of its own waits for each step.
-static void connect_by_manager(struct end *e, const char *server) {
-    struct sockaddr_in address = {
-        .sin_family = AF_INET, .sin_port = htons(MANAGER_PORT), .sin_addr = {inet_addr(server)}};
-    struct rdma_conn_param terms = {.qp_num = e->qp->qp_num,
-                                    .initiator_depth = e->options.reads,
-                                    .responder_resources = e->options.reads};
-    struct rdma_cm_id *id;
-    advance(e, IBV_QPS_INIT);
-    OK(rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP));
-    ON(RESPONDER) {
-        OK(rdma_bind_addr(id, (struct sockaddr *)&address));
-        OK(rdma_listen(id, 1));
-    }
-    if (side == RESPONDER) {
-        OK(rdma_get_request(id, &id));
-        OK(rdma_accept(id, &terms));
-    } else {
-        OK(rdma_resolve_addr(id, NULL, (struct sockaddr *)&address, MILLISECONDS));
-        OK(rdma_resolve_route(id, MILLISECONDS));
-        OK(rdma_connect(id, &terms));
-    }
-    meet();
-}
-
 static void connect_talker(struct talker *t) {
-    struct end *e = t->end = opened(.depth = DEPTH, .sges = 1, .inline_size = INLINE_SIZE,
-                                    .region_access = IBV_ACCESS_LOCAL_WRITE);
+    int device = side == RESPONDER && getenv("OTHER_DEVICE");
+    struct end *e = t->end =
+        opened(.device = device, .depth = DEPTH, .sges = 1, .inline_size = INLINE_SIZE,
+               .region_access = IBV_ACCESS_LOCAL_WRITE);
+    if (side == RESPONDER && getenv("OTHER_USER"))
+        OK(setuid(atoi(getenv("OTHER_USER"))));
     e->options.mtu = e->port.active_mtu;
-    enum ibv_transport_type transport = e->context->device->transport_type;
-    if (transport == IBV_TRANSPORT_UNSPECIFIED)
+    if (e->context->device->transport_type == IBV_TRANSPORT_UNSPECIFIED)
         e->options.type = IBV_QPT_DRIVER;
     if (uses_extended_calls()) {
         e->options.builder = builder_flag(t->opcode);
@@ -71,11 +47,7 @@ static void connect_talker(struct talker *t) {
         t->recv_cq = extended_cq(e, &e->recv_cq);
     }
     add_qp(e);
-    const char *server = getenv("BENCHMARK_SERVER");
-    if (transport == IBV_TRANSPORT_IWARP && server)
-        connect_by_manager(e, server);
-    else
-        connect_end(e);
+    connect_end(e);
     t->builder = e->options.builder ? MADE(ibv_qp_to_qp_ex(e->qp)) : NULL;
 }
 

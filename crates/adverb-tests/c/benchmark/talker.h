@@ -1,8 +1,9 @@
 // One end of the traffic cases, which posts and polls through the classic calls or the extended
 // ones.
 //
-// It takes the interface from BENCHMARK_INTERFACE. On a device with no RC it uses SRD, and on iWARP
-// between hosts it connects to BENCHMARK_SERVER through librdmacm.
+// It takes the interface from BENCHMARK_INTERFACE. On a device with no RC it uses SRD. The
+// responder takes the second device if OTHER_DEVICE is set, and becomes the user whose id is in
+// OTHER_USER.
 #pragma once
 
 #include "timing.h"

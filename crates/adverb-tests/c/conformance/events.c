@@ -196,6 +196,19 @@ PAIR_CASE(invalid_request_is_reported_to_the_responder) {
         CHECK(expect_event(e, IBV_EVENT_QP_REQ_ERR).element.qp == e->qp);
 }
 
+// A poll frees only the entries that it takes, though a model has moved them all to its ring.
+CASE(overrun_after_a_poll_is_reported) {
+    struct end *e = connected(.cq_size = 2, .depth = 128);
+    move(e, IBV_QPS_ERR);
+    for (int i = 0; i < e->send_cq->cqe; i++)
+        post(e);
+    expect(e->send_cq, 0, IBV_WC_WR_FLUSH_ERR);
+    for (int i = 0; i < 2; i++)
+        post(e);
+    ibv_poll_cq(e->send_cq, 1, &(struct ibv_wc){0});
+    CHECK(expect_event(e, IBV_EVENT_CQ_ERR).element.cq == e->send_cq);
+}
+
 CASE(overrun_is_reported) {
     struct end *e = connected(.cq_size = 2, .depth = 128);
     CHECK(e->send_cq->cqe < 128);

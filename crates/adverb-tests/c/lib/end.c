@@ -41,7 +41,7 @@ struct end *open_end(struct options options) {
     e->send_cq = create_cq(e, e->channel);
     e->recv_cq = create_cq(e, e->channel);
     while_waiting(poll_empty_cq, create_cq(e, NULL));
-    e->buffer = memset(require_made(aligned_alloc(4096, BUFFER_SIZE), "a buffer"), 0, BUFFER_SIZE);
+    e->buffer = memset(require_made(aligned_alloc(PAGE, BUFFER_SIZE), "a buffer"), 0, BUFFER_SIZE);
     e->mr = ibv_reg_mr(e->pd, e->buffer, BUFFER_SIZE, options.region_access);
     require_made(e->mr, "ibv_reg_mr");
     e->self.lid = e->port.lid;
@@ -130,8 +130,12 @@ struct ibv_qp *try_qp(const struct end *e, enum ibv_qp_type type, struct ibv_qp_
 }
 
 void advance_to(struct end *e, enum ibv_qp_state state) {
-    while (e->qp->state < state)
+    bool is_managed =
+        state == IBV_QPS_RTS && e->context->device->transport_type == IBV_TRANSPORT_IWARP;
+    while (e->qp->state < (is_managed ? IBV_QPS_INIT : state))
         require_equal(try_move(e, e->qp->state + 1), 0, "ibv_modify_qp");
+    if (is_managed)
+        connect_by_manager(e);
 }
 
 int try_move(struct end *e, enum ibv_qp_state state) {

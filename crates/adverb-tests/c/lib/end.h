@@ -109,6 +109,8 @@ struct end *link_sides(const struct end *e, int a, int b, struct options options
 struct ibv_qp *try_qp(const struct end *e, enum ibv_qp_type type, struct ibv_qp_cap cap);
 
 void advance_to(struct end *e, enum ibv_qp_state state);
+// Both sides of a pair call it. The responder listens at OTHER_ADDRESS, or else on loopback.
+void connect_by_manager(struct end *e);
 int try_move(struct end *e, enum ibv_qp_state state);
 // Every attribute that any transition needs, with `state` as the next state.
 struct ibv_qp_attr attributes(const struct end *e, enum ibv_qp_state state);

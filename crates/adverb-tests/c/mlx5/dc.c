@@ -131,6 +131,16 @@ PAIR_CASE(a_dct_outlives_the_failures_of_its_dcis) {
     }
 }
 
+PAIR_CASE(unequal_mtus_fail_a_message_longer_than_the_smaller) {
+    struct end *e = joined(prepared(.mtu = side ? IBV_MTU_512 : IBV_MTU_1024));
+    ON(REQUESTER) {
+        post_dc(e, WRITE, .length = 512);
+        sent(e, 0);
+        post_dc(e, WRITE, .length = 513);
+        expect(e->send_cq, 0, IBV_WC_REM_INV_REQ_ERR);
+    }
+}
+
 CASE(a_dct_has_a_number_and_attributes_only_in_rtr) {
     struct end *e = prepared();
     struct ibv_qp *dct = MADE(try_dc_qp(e, MLX5DV_DCTYPE_DCT));

@@ -108,7 +108,7 @@ PAIR_CASE(unseen_requests_die_with_their_listener) {
         expect_unreadable(l->channel->fd);
     }
     ON(CLIENT)
-        hear(l->channel, REJECTED, REJECTED_BY_PROGRAM);
+        hear(l->channel, REJECTED, rejection(l, REJECTED_BY_PROGRAM));
 }
 
 PAIR_CASE(read_limits_appear_swapped_and_are_served) {
@@ -183,7 +183,7 @@ PAIR_CASE(a_servers_death_rejects) {
     struct link *l = requested(NULL);
     if (side == SERVER)
         die();
-    hear(l->channel, REJECTED, REJECTED_BY_PROGRAM);
+    hear(l->channel, REJECTED, rejection(l, REJECTED_BY_PROGRAM));
 }
 
 static void move_as_told(struct link *l, enum ibv_qp_state state) {

@@ -97,7 +97,7 @@ PAIR_CASE(before_accepting) {
         leave_early();
         _exit(0);
     }
-    hear(l->channel, REJECTED, REJECTED_BY_PROGRAM);
+    hear(l->channel, REJECTED, rejection(l, REJECTED_BY_PROGRAM));
 }
 
 PAIR_CASE(a_crash_loses_no_ack_of_a_receiver_that_does_not_reply) {

@@ -14,6 +14,49 @@ PAIR_CASE(unknown_queue_pair_is_refused) {
     }
 }
 
+PAIR_CASE(a_rejection_has_an_errno) {
+    struct link *l = requested(TERMS());
+    ON(SERVER)
+        DONE(rdma_reject(l->id, NULL, 0));
+    ON(CLIENT)
+        hear(l->channel, REJECTED, -ECONNREFUSED);
+}
+
+CASE(only_a_connection_starts_a_queue_pair) {
+    struct end *e = introduced(.sges = 1, .inline_size = 0);
+    advance(e, IBV_QPS_RTR);
+    CHECK_EQ(try_move(e, IBV_QPS_RTS), EINVAL);
+    expect_state(e, IBV_QPS_RTR);
+}
+
+// As `rping -q` does.
+static void follow_the_manager(struct link *l) {
+    for (struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT}; attr.qp_state <= IBV_QPS_RTS;) {
+        int mask, next = attr.qp_state + 1;
+        DONE(rdma_init_qp_attr(l->id, &attr, &mask));
+        CHECK_EQ(mask == 0, next > IBV_QPS_RTS);
+        OK(ibv_modify_qp(l->e->qp, &attr, mask));
+        attr.qp_state = next;
+    }
+}
+
+PAIR_CASE(the_managers_step_to_rts_changes_nothing) {
+    struct link *l = routed(RDMA_PS_TCP);
+    ON(CLIENT) {
+        l->e = equip(l->id);
+        DONE(rdma_connect(l->id, TERMS()));
+    }
+    ON(SERVER) {
+        l->id = hear(l->channel, CONNECT_REQUEST, 0).event.id;
+        l->e = equip_apart(l->id);
+        follow_the_manager(l);
+        expect_state(l->e, IBV_QPS_RTR);
+        DONE(rdma_accept(l->id, TERMS(.qp_num = l->e->qp->qp_num)));
+    }
+    hear(l->channel, ESTABLISHED, 0);
+    expect_state(l->e, IBV_QPS_RTS);
+}
+
 static uint32_t left_in_init(struct link *l) {
     l->e = equip_apart(l->id);
     advance(l->e, IBV_QPS_INIT);

@@ -7,6 +7,9 @@
 
 enum { CLIENT = REQUESTER, SERVER = RESPONDER, TIMEOUT_MS = 2000 };
 enum { REJECTED_NO_LISTENER = 8, REJECTED_BY_PROGRAM = 28 };
+// The status of a rejection for that reason, which iWARP does not carry.
+#define rejection(l, reason) \
+    ((l)->id->verbs->device->transport_type == IBV_TRANSPORT_IWARP ? -ECONNREFUSED : (reason))
 
 // An event that has been acknowledged, with its own copy of the private data.
 struct news {

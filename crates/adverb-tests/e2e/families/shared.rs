@@ -31,6 +31,13 @@ fn one_familys_cases_hold_on_the_others_that_have_the_feature() {
     }
 }
 
+/// The rings of the other families hold more than their CQs report.
+#[test]
+fn a_cq_overruns_when_its_ring_is_full() {
+    let sandbox = Sandbox::with("--nic mlx5 --driver stock");
+    sandbox.install(compile("conformance")).run("conformance events/overrun_*").succeeds();
+}
+
 #[test]
 fn a_long_datagram_stops_no_qp() {
     let sandbox = Sandbox::new();

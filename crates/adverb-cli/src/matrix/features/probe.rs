@@ -30,6 +30,8 @@ pub struct Probe {
     pub pd: PdId,
     path: AddressVector,
     cq: CqId,
+    /// A state that takes sends. On iWARP only a connection leads to RTS.
+    posting_state: QpState,
 }
 
 impl Probe {
@@ -39,7 +41,9 @@ impl Probe {
         let destination = device.gid(1, 0).unwrap().unwrap().gid;
         let global = Some(GlobalRoute { destination, hop_limit: 1, ..GlobalRoute::default() });
         let path = AddressVector { port: 1, global, ..AddressVector::default() };
+        let is_iwarp = device.identity().transport == Transport::Iwarp;
         Self {
+            posting_state: if is_iwarp { QpState::Error } else { Rts },
             path,
             device: device.attributes().unwrap(),
             port: device.port(1).unwrap(),
@@ -94,7 +98,7 @@ impl Probe {
         let spec = self.reliable(Operations::empty());
         let (kind, qp) = (spec.kind, self.context.create_qp(&spec).unwrap());
         let (peer, path) = (qp.number(), self.path);
-        for [from, state] in [[Reset, Init], [Init, Rtr], [Rtr, Rts]] {
+        for [from, state] in [[Reset, Init], [Init, Rtr], [Rtr, self.posting_state]] {
             let attributes = QpAttributes { state, port: 1, peer, path, ..QpAttributes::default() };
             let mask = Transition::between(kind, from, state).unwrap().required | QpMask::STATE;
             qp.modify(&attributes, mask).unwrap();

@@ -167,6 +167,10 @@ impl CqeWriter<BnxtReHardware> for CompletionRing {
         if self.waiting.is_empty() { self.free() } else { 0 }
     }
 
+    fn is_full(&self) -> bool {
+        !self.is_moving && self.room() == 0
+    }
+
     #[inline]
     fn write(&mut self, _: &BnxtReHardware, qp: &mut WorkRings, completion: &Completion) {
         let qp = &mut qp.progress;

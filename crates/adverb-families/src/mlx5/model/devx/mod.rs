@@ -12,12 +12,12 @@ mod queues;
 mod states;
 mod umem;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use adverb_uverbs::Queue;
 use adverb_uverbs::method::{self, Invocation, Method};
-use adverb_verbs::{Error, EventKind, Result, ensure};
+use adverb_verbs::{Error, Result, ensure};
 use events::{Channels, Eqe};
 use fields::header;
 use mailbox::{Input, Output, Refusal, Status};
@@ -55,7 +55,6 @@ pub(super) struct Devx {
     umems: Umems,
     channels: Channels,
     objects: HashMap<u32, Object>,
-    failed_cqs: HashSet<u32>,
     /// How many objects it has made. No handle is used twice, so no event reaches a later object.
     made: u32,
 }
@@ -126,10 +125,6 @@ impl Devx {
             OwnEvent::Queue(handle, kind) => (handle, Some(kind)),
         };
         let Some(object) = self.objects.get(&handle) else { return };
-        // Both the ring and the software NIC behind it may overrun.
-        if kind == Some(EventKind::CqError) && !self.failed_cqs.insert(handle) {
-            return;
-        }
         let eqe = match kind {
             Some(kind) => Eqe::of_queue(kind, object.kind.queue_type(), object.number),
             None => Some(Eqe::completion(object.number)),
@@ -280,7 +275,6 @@ fn destroy(context: &mut Context<'_>, handle: u32) -> Result<()> {
         Kind::Qp | Kind::Dct => Queue::Send(queue),
     })?;
     devx(context).objects.remove(&handle);
-    devx(context).failed_cqs.remove(&handle);
     devx(context).channels.forget(handle);
     Ok(())
 }
