@@ -37,12 +37,12 @@ pub fn figure(bench: &Bench, command: Command) -> Result<f64> {
     figure.with_context(|| format!("no figure in {output:?}"))
 }
 
-/// The mean seconds that `adverb run -- PROGRAM` takes, after a run that unpacks the libraries.
-pub fn start_up(bench: &Bench, program: &str, prints: &str) -> Result<f64> {
+/// The mean seconds that `adverb ARGUMENTS` takes, after a run that unpacks the libraries.
+pub fn start_up(bench: &Bench, arguments: &str, prints: &str) -> Result<f64> {
     const RUNS: u32 = 20;
     let launch = || {
-        let mut command = bench.adverb_run(&[]);
-        command.arg(program);
+        let mut command = Command::new(&bench.adverb);
+        command.args(arguments.split(' '));
         let output = run(bench, command)?;
         ensure!(output.contains(prints), "no {prints} in {output:?}");
         Ok(())
@@ -53,7 +53,8 @@ pub fn start_up(bench: &Bench, program: &str, prints: &str) -> Result<f64> {
     Ok((start.elapsed() / RUNS).as_secs_f64())
 }
 
-fn run(bench: &Bench, command: Command) -> Result<String> {
+/// Runs a program to its end, and returns what it printed.
+pub fn run(bench: &Bench, command: Command) -> Result<String> {
     let mut program = [Running::start(bench, command, None)?];
     process::wait(bench, &mut program)?;
     program[0].output()

@@ -67,7 +67,7 @@ impl Hosts {
                 ("ADVERB_NET", "eth0"),
                 ("ADVERB_FABRIC", "/dev/shm/fabric"),
                 ("OTHER_FABRIC", "/dev/shm/other"),
-                ("BENCHMARK_SERVER", SERVER),
+                ("OTHER_ADDRESS", SERVER),
             ]);
         }
         self.place(command, 1)

@@ -43,7 +43,7 @@ struct Arguments {
     /// Run the rows whose names start with one of these, such as send-bw or send-lat/8B
     /// [default: the rows that have a Must]
     filters: Vec<String>,
-    /// Run every row that needs no device of the kernel's
+    /// Run every row that needs no device of the kernel's. Those between users run only for root
     #[arg(short, long, conflicts_with = "filters")]
     all: bool,
     /// List the rows' names, and run nothing
@@ -91,7 +91,7 @@ fn main() -> Result<ExitCode> {
         [] if arguments.list => rows::all(),
         [] => {
             let is_wanted =
-                |row: &Row| !row.needs_device() && (arguments.all || row.must.is_some());
+                |row: &Row| !row.must_be_named() && (arguments.all || row.must.is_some());
             rows::all().into_iter().filter(is_wanted).collect()
         }
         filters => select(filters)?,

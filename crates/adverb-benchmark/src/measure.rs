@@ -196,17 +196,17 @@ impl Bench {
                     Entrant::new(format!("{} `{test}`", ucx.label), time)
                 }))
             }
-            Some(subject @ (Subject::UcxOnAdverb(test) | Subject::UcxOnMlx5(test))) => {
-                let (nic, transports) = match subject {
-                    Subject::UcxOnMlx5(_) => ("mlx5", "rc_mlx5,ud_mlx5:aux"),
-                    _ => ("soft", "rc_verbs,ud_verbs:aux"),
-                };
-                let time =
-                    move |load| self.ucx[0].time_on_adverb(self, nic, transports, test, load);
+            Some(Subject::PerftestInCluster(test)) => {
+                let time = move |load| test.time_in_cluster(self, load);
                 vec![Entrant::new(
-                    format!("`{test}`"),
-                    self.paced_from(10.0 * first_guess(size), size, time),
+                    "a cluster".into(),
+                    self.paced_from(guess(true, size), size, time),
                 )]
+            }
+            Some(Subject::UcxOnAdverb(test, on)) => {
+                let time = move |load| self.ucx[0].time_on_adverb(self, test, on, load);
+                let label = if on.devx { format!("`{test}`") } else { "without DEVX".into() };
+                vec![Entrant::new(label, self.paced_from(10.0 * first_guess(size), size, time))]
             }
             Some(Subject::KernelPerftest(test)) => {
                 // It may be in an emulated guest, where the usual guess would last minutes.
@@ -238,8 +238,8 @@ impl Bench {
                 let time = self.paced_from(guess(is_remote, size), size, time);
                 vec![Entrant::new(traffic.interface.label(), time)]
             }
-            Some(Subject::StartUp { program, prints }) => {
-                vec![Entrant::new("adverb".into(), move || case::start_up(self, program, prints))]
+            Some(Subject::StartUp { arguments, prints }) => {
+                vec![Entrant::new("adverb".into(), move || case::start_up(self, arguments, prints))]
             }
         }
     }

@@ -4,9 +4,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::case;
 use crate::hosts::Hosts;
 use crate::measure::{Bench, Load};
-use crate::process;
+use crate::process::{self, Cores};
 
 /// The longest message that is sent inline. perftest sends none so on a device that it does not
 /// know, unless it is told to.
@@ -33,6 +34,21 @@ impl Perftest {
     /// The same on the kernel's first device, without adverb.
     pub fn time_on_kernel(&self, bench: &Bench, load: Load) -> Result<f64> {
         self.time_under(bench, &Hosts::new(bench, None)?, || Command::new("env"), load)
+    }
+
+    /// The same between two hosts of a cluster.
+    pub fn time_in_cluster(&self, bench: &Bench, load: Load) -> Result<f64> {
+        let Cores { server, client } = bench.cores;
+        let script = format!(
+            r#"adverb on node2 taskset -c {server} "$@" >/dev/null &
+            until adverb on node2 ss -Hltn | grep -q :18515; do sleep 0.01; done
+            taskset -c {client} "$@" node2; wait $!"#
+        );
+        let mut command = Command::new(&bench.adverb);
+        command.args(["cluster", "--hosts=2"]).args(self.options.split_whitespace());
+        command.args(["--", "sh", "-ec", &script, "sh"]).args(self.arguments(load));
+        let output = case::run(bench, command)?;
+        self.seconds(&output, load.size).with_context(|| format!("no figure in {output:?}"))
     }
 
     fn time_under(

@@ -1,11 +1,13 @@
 //! One line of the results: what to time, beside what, and what to reach.
 
+use rustix::process::geteuid;
 use serde::Serialize;
 
 use crate::floors::Floor;
 use crate::mpi::Transport;
 use crate::perftest::Perftest;
-use crate::traffic::Traffic;
+use crate::traffic::{Site, Traffic};
+use crate::ucx::OnAdverb;
 use crate::unit::{self, Unit};
 
 /// One line of the results.
@@ -53,10 +55,8 @@ pub enum Subject {
     Perftest(Perftest),
     /// The `ucx_perftest` test of this name, over shared memory.
     Ucx(&'static str),
-    /// The same on adverb's device.
-    UcxOnAdverb(&'static str),
-    /// The same through UCX's own driver for mlx5, on the model.
-    UcxOnMlx5(&'static str),
+    /// The same on one of adverb's devices.
+    UcxOnAdverb(&'static str, OnAdverb),
     /// The work of this name between two ranks of Open MPI.
     Mpi(Transport, &'static str),
     /// A perftest program without adverb.
@@ -65,14 +65,16 @@ pub enum Subject {
     PerftestBetween(Perftest, u32),
     /// The same for UCX, over TCP.
     UcxBetween(&'static str, u32),
+    /// A perftest program between two hosts of `adverb cluster`.
+    PerftestInCluster(Perftest),
     /// A bare mechanism.
     Floor(Floor),
     /// A C case, and what to call it when it is a peer.
     Case { name: &'static str, label: &'static str },
     /// The C case of this name, without adverb.
     BareCase(&'static str),
-    /// `adverb run -- PROGRAM`, and what that must print.
-    StartUp { program: &'static str, prints: &'static str },
+    /// `adverb` with these arguments, and what that must print.
+    StartUp { arguments: &'static str, prints: &'static str },
     /// Traffic from a C case, or from Rust.
     Traffic(Traffic),
 }
@@ -96,9 +98,11 @@ impl Row {
         }
     }
 
-    /// Whether it can run only where the kernel has an RDMA device.
-    pub fn needs_device(&self) -> bool {
-        matches!(self.peer, Some(Subject::KernelPerftest(_)))
+    /// Whether it runs only when it is named: it needs a device of the kernel's, or else root,
+    /// which this process is not.
+    pub fn must_be_named(&self) -> bool {
+        let needs_root = matches!(self.subject, Subject::Traffic(it) if it.site == Site::Users);
+        matches!(self.peer, Some(Subject::KernelPerftest(_))) || needs_root && !geteuid().is_root()
     }
 
     /// Adds a peer.

@@ -54,6 +54,10 @@ pub enum Site {
     Nic(&'static str),
     /// On two hosts, with this `--link`.
     Network(&'static str),
+    /// On one host, each with a `soft` device of its own.
+    Devices,
+    /// On one host, as different users. Only root can time that.
+    Users,
 }
 
 /// Something to time.
@@ -85,6 +89,8 @@ impl Traffic {
         match site {
             Site::Nic(nic) => command.env("ADVERB_NIC", nic),
             Site::Network(link) => command.env("ADVERB_LINK", link),
+            Site::Devices => command.envs([("ADVERB_NIC", "soft,soft"), ("OTHER_DEVICE", "1")]),
+            Site::Users => command.env("OTHER_USER", "65534"),
         };
         case::figure(bench, hosts.span(command))
     }
@@ -134,7 +140,10 @@ impl Site {
 
     /// Its part of a row's name.
     pub fn name(self) -> &'static str {
-        let (Self::Nic(name) | Self::Network(name)) = self;
-        name
+        match self {
+            Self::Nic(name) | Self::Network(name) => name,
+            Self::Devices => "devices",
+            Self::Users => "users",
+        }
     }
 }

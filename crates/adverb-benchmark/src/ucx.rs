@@ -17,6 +17,17 @@ pub struct Ucx {
     program: PathBuf,
 }
 
+/// How UCX uses adverb.
+#[derive(Clone, Copy)]
+pub struct OnAdverb {
+    /// The `--nic`.
+    pub nic: &'static str,
+    /// The value of `UCX_TLS`.
+    pub transports: &'static str,
+    /// Whether it makes its queues on mlx5 by DEVX, as it does by default.
+    pub devx: bool,
+}
+
 impl Ucx {
     /// The installation under `prefix`.
     pub fn find(prefix: &Path) -> Result<Self> {
@@ -42,17 +53,20 @@ impl Ucx {
         )
     }
 
-    /// The same by `transports` on one of adverb's devices.
+    /// The same on one of adverb's devices.
     pub fn time_on_adverb(
         &self,
         bench: &Bench,
-        nic: &str,
-        transports: &str,
         test: &str,
+        on: OnAdverb,
         load: Load,
     ) -> Result<f64> {
-        let launcher = || bench.adverb_run(&["--nic", nic]);
-        self.time_under(bench, &Hosts::new(bench, None)?, launcher, transports, test, load)
+        let launcher = || {
+            let mut command = bench.adverb_run(&["--nic", on.nic]);
+            command.envs((!on.devx).then_some(("UCX_IB_MLX5_DEVX", "n")));
+            command
+        };
+        self.time_under(bench, &Hosts::new(bench, None)?, launcher, on.transports, test, load)
     }
 
     fn time_under(

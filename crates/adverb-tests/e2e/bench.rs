@@ -85,7 +85,8 @@ fn the_benchmarks_timed_cases_run() {
     let sandbox = Sandbox::new();
     sandbox.install(compile("benchmark"));
     let traffic = "benchmark traffic/send* traffic/write* traffic/read* traffic/atomic*";
-    let others = "shapes/* connect/* group/yielding cost/idle cost/asleep threads/* destroy/few";
+    let others =
+        "shapes/* connect/* streams/* group/yielding cost/idle cost/asleep threads/* destroy/few";
     sandbox.run(&format!("{traffic} {others}")).succeeds().assert_unremarked();
     sandbox.run(traffic).env("BENCHMARK_INTERFACE", "extended").succeeds().assert_unremarked();
 }

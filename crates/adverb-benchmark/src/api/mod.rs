@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 
-use adverb::{Nic, Route};
+use adverb::{Nic, Nics, Route};
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Runtime;
@@ -96,7 +96,8 @@ trait Asking: End {
 impl Play {
     /// The mean seconds that one message takes, one way.
     pub fn time(&self) -> Result<f64> {
-        if Nic::from_env()? == Nic::Efa { self.over::<Route>() } else { self.over::<Connection>() }
+        let is_efa = Nics::from_env()?.kinds() == [Nic::Efa];
+        if is_efa { self.over::<Route>() } else { self.over::<Connection>() }
     }
 
     fn over<L: Link>(&self) -> Result<f64> {

@@ -6,8 +6,8 @@ use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
-use adverb::{Config, Device, Endpoint, Listener, Nic, Qp, Rc, Remote};
-use anyhow::Result;
+use adverb::{Config, Device, Endpoint, Listener, Nics, Qp, Rc, Remote};
+use anyhow::{Result, ensure};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 /// Where the server listens, when it is on another host.
@@ -25,7 +25,8 @@ pub struct Seat {
 
 impl Seat {
     /// Opens the device. Where there are [two hosts](crate::hosts::Hosts::span), the server first
-    /// moves to its own.
+    /// moves to its own. Where its [site](crate::traffic::Site) says so, it takes the second device,
+    /// or changes user.
     pub fn device(&self) -> Result<Device> {
         let mut config = Config::from_env()?;
         if let (true, Some(host), Some(fabric)) =
@@ -34,12 +35,20 @@ impl Seat {
             move_into_link_name_space(File::open(host)?.as_fd(), Some(LinkNameSpaceType::Network))?;
             config.fabric = fabric.into();
         }
-        Ok(Device::first(Nic::from_env()?, config)?)
+        let for_server = |name| env::var(name).ok().filter(|_| self.serves);
+        let index = usize::from(for_server("OTHER_DEVICE").is_some());
+        let device = Device::all(Nics::from_env()?, config)?.swap_remove(index);
+        if let Some(user) = for_server("OTHER_USER") {
+            // SAFETY: it takes no pointer.
+            ensure!(unsafe { libc::setuid(user.parse()?) } == 0, "only root can change user");
+            adverb::heed_privileges();
+        }
+        Ok(device)
     }
 
     /// Connects `qp`, by address between hosts, and swaps `own` memory for the peer's.
     pub fn connect(&self, device: &Device, qp: &mut Qp<Rc>, own: Remote) -> Result<((), Remote)> {
-        let Ok(server) = env::var("BENCHMARK_SERVER") else {
+        let Ok(server) = env::var("OTHER_ADDRESS") else {
             return self.meet(qp.endpoint(), own, |peer| Ok(qp.connect(peer)?));
         };
         let listener = self.serves.then(|| Listener::bind(device, (&*server, PORT))).transpose()?;

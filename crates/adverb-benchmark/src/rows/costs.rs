@@ -15,8 +15,9 @@ pub fn cost() -> Vec<Row> {
         COST.row(stem, title, Bytes, case(name)).must(Figure((mebibytes * MIB) as f64))
     };
     let processor = |stem, title, name| COST.row(stem, title, Cores, case(name)).must(Figure(1e-3));
-    let start =
-        |stem, title, program, prints| COST.row(stem, title, Seconds, StartUp { program, prints });
+    let start = |stem, title, arguments, prints| {
+        COST.row(stem, title, Seconds, StartUp { arguments, prints })
+    };
     let crowded = COST.row(
         "crowd-lat",
         "Send latency beside 4,095 idle QPs",
@@ -30,9 +31,16 @@ pub fn cost() -> Vec<Row> {
         case("group/spinning"),
     );
     vec![
-        start("start-up", "`adverb run -- ibv_devices`", "ibv_devices", "adverb0")
+        start("start-up", "`adverb run -- ibv_devices`", "run -- ibv_devices", "adverb0")
             .must(Figure(20e-3)),
-        start("hooks-start", "`adverb run -- true`", "true", "").must(Figure(5e-3)),
+        start("hooks-start", "`adverb run -- true`", "run -- true", "").must(Figure(5e-3)),
+        start(
+            "cluster-start",
+            "A cluster of 16 hosts, from start to end",
+            "cluster --hosts 16 -- true",
+            "",
+        )
+        .must(Figure(1.0)),
         COST.row("hooks-open", "Opening and closing a file", Seconds, case("hooks/open"))
             .beside(BareCase("hooks/open"))
             .must(Ratio(1.05)),

@@ -26,8 +26,10 @@ const INTERFACES: [Interface; 4] = [
     Interface::Rust(Path::Async),
 ];
 
-const SITES: [Site; 8] = [
+const SITES: [Site; 10] = [
     Site::SOFT,
+    Site::Devices,
+    Site::Users,
     Site::Nic("efa"),
     Site::Nic("irdma"),
     Site::Nic("bnxt_re"),

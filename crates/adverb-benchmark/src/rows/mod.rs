@@ -2,6 +2,7 @@
 
 mod costs;
 mod grid;
+mod mlx5;
 mod peers;
 mod variants;
 
@@ -28,9 +29,13 @@ pub fn all() -> Vec<Row> {
         variants::connecting(),
         variants::shapes(),
         variants::families(),
+        mlx5::dc(),
+        mlx5::ucx(),
         grid::cells(),
         peers::middleware(),
+        peers::rsockets(),
         peers::between_hosts(),
+        peers::cluster(),
         peers::kernel(),
         costs::cost(),
         costs::scaling(),

@@ -1,6 +1,6 @@
 //! The rows that set adverb beside another way to move the same bytes.
 
-use super::{BULK, KIB, MIB, perftest};
+use super::{BULK, KIB, MIB, case, perftest};
 use crate::api::Path;
 use crate::floors::Floor;
 use crate::mpi::Transport;
@@ -9,6 +9,7 @@ use crate::row::Subject::{self, Ucx};
 use crate::row::Target::{Figure, Ratio};
 use crate::row::{Row, Table};
 use crate::traffic::{Interface, Site, Traffic, Work};
+use crate::ucx::OnAdverb;
 use crate::unit::Unit::{BytesPerSecond, MessagesPerSecond, Seconds};
 
 pub const ALIGNED: Table = Table::new("One host, page-aligned memory");
@@ -18,7 +19,11 @@ const SHAREABLE: Table = Table::new("Rust API, shareable memory");
 const HOSTS: Table = Table::new("Between network namespaces, page-aligned memory");
 const MIDDLEWARE: Table =
     Table::new("Middleware on adverb beside its own shared memory, with buffers from `malloc`");
+const RSOCKETS: Table = Table::new("rsockets, with buffers from `malloc`");
 const KERNEL: Table = Table::new("Beside the kernel's device, page-aligned memory");
+
+const RC_VERBS: OnAdverb =
+    OnAdverb { nic: "soft", transports: "rc_verbs,ud_verbs:aux", devx: true };
 
 pub fn aligned_bandwidth() -> Vec<Row> {
     let bandwidth = |stem, title, command| {
@@ -178,6 +183,41 @@ pub fn between_hosts() -> Vec<Row> {
     .concat()
 }
 
+/// Each is set beside the same work on a bare pair of interfaces.
+pub fn cluster() -> Vec<Row> {
+    let row = |stem, title, unit, command| {
+        let test = Perftest { command, options: "--link roce" };
+        let row = HOSTS.row(stem, title, unit, Subject::PerftestInCluster(test));
+        row.beside(Subject::PerftestBetween(test, 9000))
+    };
+    [
+        row("cluster-lat", "Send latency in a cluster", Seconds, "ib_send_lat").at(&[8]),
+        row("cluster-bw", "Write bandwidth in a cluster", BytesPerSecond, "ib_write_bw")
+            .at(&[5003, 300_007]),
+    ]
+    .concat()
+}
+
+pub fn rsockets() -> Vec<Row> {
+    let row = |stem, title, unit, name, on_tcp| {
+        let tcp = Subject::Case { name: on_tcp, label: "TCP on loopback" };
+        RSOCKETS.row(stem, title, unit, case(name)).beside(tcp)
+    };
+    [
+        row("rsocket-lat", "Latency", Seconds, "streams/rsocket_latency", "streams/tcp_latency")
+            .at(&[8, 5003, 300_007]),
+        row(
+            "rsocket-bw",
+            "Bandwidth",
+            BytesPerSecond,
+            "streams/rsocket_bandwidth",
+            "streams/tcp_bandwidth",
+        )
+        .at(&[333, 5003, 300_007]),
+    ]
+    .concat()
+}
+
 pub fn waiting() -> Vec<Row> {
     let row = |stem, title, path| {
         let row = SHAREABLE.row(stem, title, Seconds, rust(path, Work::SendLatency));
@@ -192,7 +232,7 @@ pub fn waiting() -> Vec<Row> {
 
 pub fn middleware() -> Vec<Row> {
     let ucx = |stem, title, unit, test| {
-        MIDDLEWARE.row(stem, title, unit, Subject::UcxOnAdverb(test)).beside(Ucx(test))
+        MIDDLEWARE.row(stem, title, unit, Subject::UcxOnAdverb(test, RC_VERBS)).beside(Ucx(test))
     };
     let mpi = |stem, title, unit, work| {
         let subject = |transport| Subject::Mpi(transport, work);
@@ -200,14 +240,11 @@ pub fn middleware() -> Vec<Row> {
             .row(stem, title, unit, subject(Transport::Adverb))
             .beside(subject(Transport::Own))
     };
-    let title = "UCX `tag_lat` on `rc_mlx5`, on the model";
-    let on_mlx5 = MIDDLEWARE.row("ucx-mlx5-lat", title, Seconds, Subject::UcxOnMlx5("tag_lat"));
     let ping_pong = mpi("mpi-lat", "Open MPI ping-pong", Seconds, "ping-pong");
     let stream = mpi("mpi-bw", "Open MPI stream", BytesPerSecond, "stream");
     [
         ucx("ucx-lat", "UCX `tag_lat` on `rc_verbs`", Seconds, "tag_lat").at(&[8]),
         ucx("ucx-bw", "UCX `tag_bw` on `rc_verbs`", BytesPerSecond, "tag_bw").at(&[5003, MIB]),
-        on_mlx5.must(Figure(20e-6)).goal(Figure(2e-6)).at(&[8]),
         ping_pong.must(Ratio(2.0)).goal(Ratio(1.0)).at(&[8]),
         ping_pong.at(&[47_111]),
         stream.must(Ratio(1.3)).goal(Ratio(2.0)).at(&[MIB]),
