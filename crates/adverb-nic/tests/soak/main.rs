@@ -1,5 +1,6 @@
 //! Random requests from several threads, to peers that are stopped, fork, release their
-//! registered memory, exec and are killed.
+//! registered memory, exec and are killed. The peers are on one port, then on several devices,
+//! and then on another host.
 //!
 //! Each round has a peer of its own, and ends in its death. `scripts/soak` runs many more.
 
@@ -8,6 +9,7 @@ mod releases;
 #[expect(dead_code, reason = "it needs only part of the rig")]
 #[path = "../traffic/rig.rs"]
 mod rig;
+mod site;
 #[expect(dead_code, reason = "every receive here is posted ahead")]
 #[path = "../traffic/steps.rs"]
 mod steps;
@@ -17,7 +19,6 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use adverb_nic::Config;
 use adverb_verbs::*;
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
@@ -26,6 +27,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use self::peer::{Order, Peer};
 use self::rig::{DEPTH, End, next, poll};
+use self::site::{DISTANCES, Distance, Site};
 use self::steps::{Kind, Model, REACH, Step, step};
 
 const THREADS: usize = 3;
@@ -112,7 +114,7 @@ impl Round {
 }
 
 /// Returns how many requests completed.
-fn round(fabric: &Path, seed: usize) -> u64 {
+fn round(directory: &Path, distance: Distance, seed: usize) -> u64 {
     let mut runner = TestRunner::new(ProptestConfig {
         rng_seed: RngSeed::Fixed(seed as u64),
         ..Default::default()
@@ -129,7 +131,7 @@ fn round(fabric: &Path, seed: usize) -> u64 {
     ];
     let batch = (prop::collection::vec(step(2), 32..=DEPTH as usize), upset, 0..400u64);
     let mut draw = || batch.new_tree(&mut runner).unwrap().current();
-    let (peer, end) = Peer::start(fabric, seed);
+    let (peer, end) = Peer::start(directory, distance, seed);
     let mut round =
         Round { peer, end, model: Model::new(), posted: 0, completed: 0, status: Status::Success };
     round.end.store(0, &round.model.near);
@@ -160,20 +162,26 @@ fn holdings() -> (usize, usize) {
 
 #[test]
 fn nothing_is_corrupt_lost_doubled_or_leaked() {
+    site::make_hosts();
     adverb_pin::watch();
     peer::serve_if_asked();
-    let rounds = env::var("ADVERB_SOAK_ROUNDS").map_or(15, |rounds| rounds.parse().unwrap());
+    let rounds = env::var("ADVERB_SOAK_ROUNDS").map_or(12, |rounds| rounds.parse().unwrap());
+    for distance in DISTANCES {
+        // There it takes seconds to notice a death.
+        soak(distance, if distance == Distance::Hosts { rounds / 4 } else { rounds });
+    }
+}
+
+fn soak(distance: Distance, rounds: usize) {
     let directory = tempfile::tempdir().unwrap();
-    let fabric = &*directory.path().join("fabric");
-    // It keeps the NIC alive from round to round.
-    let _resident = End::new(
-        Config { fabric: fabric.into(), ..Config::default() },
-        QpType::Rc,
-        rig::Path::Called,
-    );
+    let directory = directory.path();
+    // They keep each device alive from round to round.
+    let resident = |seed| Site::pair(distance, seed)[0].config(directory);
+    let _residents = [0, 1, 2].map(|seed| End::new(resident(seed), QpType::Rc, rig::Path::Called));
     let before = holdings();
     let share = |first| {
-        move || (first..rounds).step_by(THREADS).map(|seed| round(fabric, seed)).sum::<u64>()
+        let seeds = (first..rounds).step_by(THREADS);
+        move || seeds.map(|seed| round(directory, distance, seed)).sum::<u64>()
     };
     let requests: u64 = thread::scope(|scope| {
         let threads = Vec::from_iter((0..THREADS).map(|first| scope.spawn(share(first))));
@@ -185,9 +193,9 @@ fn nothing_is_corrupt_lost_doubled_or_leaked() {
     }
     assert_eq!(holdings(), before);
     // A killed process leaves its socket to the next that takes its seat.
-    let sockets = fs::read_dir(fabric)
+    let sockets = fs::read_dir(resident(0).fabric)
         .unwrap()
         .filter(|entry| entry.as_ref().unwrap().file_name().to_string_lossy().starts_with("seat"));
     assert!(sockets.count() <= 1 + 2 * THREADS);
-    println!("{requests} requests, {rounds} deaths");
+    println!("{distance:?}: {requests} requests, {rounds} deaths");
 }

@@ -15,6 +15,7 @@ use rustix::param::page_size;
 
 use crate::releases::Releases;
 use crate::rig::*;
+use crate::site::{DISTANCES, Distance, Site};
 use crate::steps::{Model, REACH};
 
 const VARIABLE: &str = "ADVERB_SOAK_PEER";
@@ -36,38 +37,41 @@ pub struct Peer {
     pub key: Key,
 }
 
-fn open(fabric: &FilePath, path: Path) -> End {
+fn open(site: Site, directory: &FilePath, path: Path) -> End {
     let direct = if path == Path::Ring { Direct::Off } else { Direct::Auto };
-    End::new(Config { fabric: fabric.into(), direct, ..Config::default() }, QpType::Rc, path)
+    End::new(Config { direct, ..site.config(directory) }, QpType::Rc, path)
 }
 
 /// Swaps numbers with the other process, connects, and returns its key.
-fn connect(end: &End, mut socket: &UnixStream) -> Key {
+fn connect(end: &End, [here, there]: [Site; 2], mut socket: &UnixStream) -> Key {
     let (ours, mut theirs) =
         ([end.qp.number().0, end.region.rkey.0].map(u32::to_ne_bytes), [[0; 4]; 2]);
     socket.write_all(ours.as_flattened()).unwrap();
     socket.read_exact(theirs.as_flattened_mut()).unwrap();
     let [number, key] = theirs.map(u32::from_ne_bytes);
+    let (port, path) = (here.port, here.path_to(there));
+    let usual = End::attributes_toward(QpNumber(number));
     // The other may be slow to reach RTR.
-    end.connect(
-        QpType::Rc,
-        &QpAttributes { timeout: 0, ..End::attributes_toward(QpNumber(number)) },
-    );
+    end.connect(QpType::Rc, &QpAttributes { timeout: 0, port, path, ..usual });
     Key(key)
 }
 
 impl Peer {
     /// Starts one whose ways depend on `style`, and returns an end that is connected to it.
-    pub fn start(fabric: &FilePath, style: usize) -> (Self, End) {
+    pub fn start(directory: &FilePath, distance: Distance, style: usize) -> (Self, End) {
         let (socket, theirs) = UnixStream::pair().unwrap();
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.arg("--nocapture").env(VARIABLE, format!("{style} {}", fabric.display()));
+        let sites = Site::pair(distance, style);
+        let setting = format!("{} {style} {}", distance as usize, directory.display());
+        let mut command = sites[1].command();
+        command.arg("--nocapture").env(VARIABLE, setting);
         let process = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn().unwrap();
         drop(command);
-        let end = open(fabric, Path::Called);
-        let key = connect(&end, &socket);
+        let end = open(sites[0], directory, Path::Called);
+        let key = connect(&end, sites, &socket);
         assert_eq!(end.run(Operation::Send, &[]), Status::Success);
-        let brief = QpAttributes { state: QpState::Sqd, timeout: 8, ..QpAttributes::default() };
+        // Between hosts, a peer that is stopped or waits for a core acknowledges nothing.
+        let timeout = if distance == Distance::Hosts { 18 } else { 8 };
+        let brief = QpAttributes { state: QpState::Sqd, timeout, ..QpAttributes::default() };
         end.qp.modify(&brief, QpMask::STATE).unwrap();
         end.qp.modify(&brief, QpMask::TIMEOUT).unwrap();
         end.qp.modify(&QpAttributes { state: QpState::Rts, ..brief }, QpMask::STATE).unwrap();
@@ -82,16 +86,17 @@ impl Peer {
 /// If this process is a peer, it serves until it is killed.
 pub fn serve_if_asked() {
     let Ok(setting) = env::var(VARIABLE) else { return };
-    let (style, fabric) = setting.split_once(' ').unwrap();
-    let style: usize = style.parse().unwrap();
+    let words = Vec::from_iter(setting.splitn(3, ' '));
+    let [distance, style]: [usize; 2] = [words[0], words[1]].map(|word| word.parse().unwrap());
+    let [there, here] = Site::pair(DISTANCES[distance], style);
     if style % 5 == 4 {
         forbid_process_vm_calls();
     }
     let mut socket =
         UnixStream::from(std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned().unwrap());
-    let end = open(fabric.as_ref(), PATHS[style % 3]);
+    let end = open(here, words[2].as_ref(), PATHS[style % 3]);
     end.store(0, &Model::new().far);
-    connect(&end, &socket);
+    connect(&end, [here, there], &socket);
     thread::scope(|scope| {
         scope.spawn(|| receive(&end, style.is_multiple_of(2)));
         let memory = end.address()..end.address() + REACH.next_multiple_of(page_size());
