@@ -48,6 +48,7 @@ fn are_left_to_address_sanitizer() {
 }
 
 #[test]
+#[ignore = "it is slow, and scripts/test --all runs it"]
 fn are_left_to_valgrind() {
     let sandbox = sandbox("aligned");
     let job = sandbox.run("valgrind -q --error-exitcode=1 aligned */realloc_* */both_*");

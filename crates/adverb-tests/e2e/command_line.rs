@@ -131,6 +131,7 @@ fn a_library_that_was_cleaned_away_comes_back() {
 }
 
 #[test]
+#[ignore = "it is slow, and scripts/test --all runs it"]
 fn the_package_works_by_itself() {
     let sandbox = Sandbox::new();
     let mut package = Command::new(repository().join("scripts/package"));

@@ -45,10 +45,15 @@ impl<'a> Process<'a> {
         // Unlike a pipe, a file never fills up and blocks its writer.
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new_in(sandbox.path("")).unwrap());
         command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
-        // If the tests themselves are killed, nothing is dropped.
-        let go_with_the_test = || Ok(set_parent_process_death_signal(Some(Signal::KILL))?);
-        // SAFETY: it makes one system call, and allocates nothing.
-        unsafe { command.pre_exec(go_with_the_test) };
+        // SAFETY: it makes only system calls, and allocates nothing.
+        unsafe {
+            command.pre_exec(|| {
+                // A shell has its background jobs ignore this.
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                // If the tests themselves are killed, nothing is dropped.
+                Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+            })
+        };
         let child = command.process_group(0).spawn();
         let child = child.unwrap_or_else(|error| panic!("`{line}` did not start: {error}"));
         Self { child, line, deadline: Instant::now() + limit, stdout, stderr, _sandbox: sandbox }

@@ -67,12 +67,18 @@ fn a_copied_file_is_the_same() -> Outcome {
     Ok(())
 }
 
-#[test]
-fn a_new_crate_runs_the_readme_example_from_a_git_url() -> Outcome {
-    let hello = include_str!("../../examples/hello.rs");
-    assert!(hello.lines().count() <= 30);
-    assert!(fs::read_to_string(repository().join("README.md"))?.contains(hello));
+const HELLO: &str = include_str!("../../examples/hello.rs");
 
+#[test]
+fn the_readme_has_the_example() -> Outcome {
+    assert!(HELLO.lines().count() <= 30);
+    assert!(fs::read_to_string(repository().join("README.md"))?.contains(HELLO));
+    Ok(())
+}
+
+#[test]
+#[ignore = "it is slow, and scripts/test --all runs it"]
+fn a_new_crate_runs_the_readme_example_from_a_git_url() -> Outcome {
     // A repository of the working tree. Its path is fixed so that cargo keeps one copy of it.
     let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join("dependent");
     let origin = kept.join("adverb.git");
@@ -95,7 +101,7 @@ fn a_new_crate_runs_the_readme_example_from_a_git_url() -> Outcome {
 
     let (outside, cargo) = (scratch(), Path::new(env!("CARGO")));
     run(cargo, &["init", "--name=hello", "--vcs=none"], outside.path());
-    fs::write(outside.path().join("src/main.rs"), hello)?;
+    fs::write(outside.path().join("src/main.rs"), HELLO)?;
     // So that the versions are those that have been downloaded already.
     fs::copy(repository().join("Cargo.lock"), outside.path().join("Cargo.lock"))?;
     run(cargo, &["add", "adverb", &format!("--git=file://{}", origin.display())], outside.path());
