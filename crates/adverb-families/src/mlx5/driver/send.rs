@@ -209,7 +209,7 @@ impl SendQueue {
         (key.0, to.at)
     }
 
-    #[inline]
+    #[inline(always)]
     fn put_destination(&self, destination: Destination, to: &mut Segments<'_>) {
         match destination {
             Destination::Connected => {}

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use adverb_uverbs::dma::page_size;
 use adverb_uverbs::{Channel, abi as uverbs};
 use adverb_verbs::{
-    Access, Bind, Operation, QpAttributes, QpMask, QpState, QpType, Refusal, Result, SendFlags,
-    SendRequest, Sge, ensure,
+    Access, Bind, Operation, QpAttributes, QpMask, QpState, QpType, Result, SendFlags, SendRequest,
+    Sge, ensure,
 };
 use zerocopy::IntoBytes;
 
@@ -85,20 +85,19 @@ impl SendQueue {
         Ok(())
     }
 
-    /// Allows a request that met `refusal`, if it is one that only fast regions have.
+    /// Checks an operation that only fast regions have.
     #[cold]
-    fn check_fast(&self, request: SendRequest<'_>, refusal: Refusal) -> Result<()> {
-        if !self.fast_regions.is_subject_of(&request) {
-            return Err(refusal.into());
-        }
-        request.check(QpType::Rc, request.operation.kind(), &self.grant.capacities)?;
+    fn check_fast(&self, request: &SendRequest<'_>) -> Result<()> {
+        let is_fast = self.fast_regions.is_subject_of(request);
+        let allowed = if is_fast { request.operation.kind() } else { self.grant.operations };
+        request.check(QpType::Rc, allowed, &self.grant.capacities)?;
         Ok(())
     }
 
     /// Writes a fast registration, or else a local invalidation.
     #[cold]
-    fn write_local(&mut self, request: SendRequest<'_>) {
-        let flags = self.grant.flags(&request) & (SendFlags::SIGNALED | SendFlags::FENCE);
+    fn write_local(&mut self, request: &SendRequest<'_>) {
+        let flags = self.grant.flags(request) & (SendFlags::SIGNALED | SendFlags::FENCE);
         let common = LocalHeader {
             flags: FLAGS.encode(flags),
             previous: self.previous,
@@ -160,11 +159,12 @@ impl WorkQueue for SendQueue {
             StateRules::Roce(_) => Err(early),
             StateRules::Iwarp => Ok(()),
         })?;
-        if let Err(refusal) =
-            request.check(QpType::Rc, self.grant.operations, &self.grant.capacities)
-        {
-            return self.check_fast(*request, refusal);
+        let operation = &request.operation;
+        if operation.is_local() || matches!(operation, Operation::ReadWithInvalidate(_)) {
+            // A copy, so that on the usual path the request can stay in registers.
+            return self.check_fast(&{ *request });
         }
+        request.check(QpType::Rc, self.grant.operations, &self.grant.capacities)?;
         check_atomic_sges(request)?;
         Ok(())
     }
@@ -178,7 +178,7 @@ impl WorkQueue for SendQueue {
     unsafe fn write(&mut self, request: &SendRequest<'_>) {
         let SendRequest { id, ref operation, sges, .. } = *request;
         if operation.is_local() {
-            return self.write_local(*request);
+            return self.write_local(&{ *request });
         }
         let length = length_of(sges);
         let (mut flags, is_inline) = (self.grant.flags(request), request.is_inline());
