@@ -19,7 +19,8 @@ huge='*/gigabyte_* */largest_*'
     check --link roce -- rdmacm --skip 'iwarp/*'
     check --link roce -- rsockets
 }
-for nic in efa irdma bnxt_re qedr mlx5; do
+# EFA has no connections, which the doctor's trial needs.
+for nic in irdma bnxt_re qedr mlx5; do
     for driver in rust stock; do
         adverb doctor --nic $nic --driver $driver || status=1
     done

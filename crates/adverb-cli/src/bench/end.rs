@@ -234,6 +234,7 @@ impl End {
 
 /// The first device's context, and the part of an address that the device decides.
 fn open_device() -> Result<(*mut ibv_context, Address)> {
+    load_stock_library()?;
     let (mut limits, mut port, mut gid) = Default::default();
     // SAFETY: each pointer is to a local or comes from an earlier call.
     let context = unsafe {

@@ -7,6 +7,8 @@ use adverb_abi::rdmacm::*;
 use adverb_abi::verbs::*;
 use anyhow::{Context, Result, ensure};
 
+use crate::stock::Driver;
+
 /// Defines, for each C function, one that looks it up, calls it and checks its result.
 macro_rules! import {
     ($(fn $name:ident($($parameter:ident: $type:ty),*) -> $result:ty;)+) => {$(
@@ -49,6 +51,17 @@ import! {
     fn rdma_resolve_addr(id: *mut rdma_cm_id, source: *const libc::sockaddr_in, destination: *const libc::sockaddr_in, milliseconds: c_int) -> c_int;
     fn rdma_resolve_route(id: *mut rdma_cm_id, milliseconds: c_int) -> c_int;
     fn rdma_connect(id: *mut rdma_cm_id, terms: *mut rdma_conn_param) -> c_int;
+}
+
+/// Under `--driver stock` libibverbs is not preloaded, and this program is not linked to it.
+pub fn load_stock_library() -> Result<()> {
+    if Driver::from_env()? == Driver::Stock {
+        let flags = libc::RTLD_LAZY | libc::RTLD_GLOBAL;
+        // SAFETY: the name is a string, and the library runs nothing as it loads.
+        let library = unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), flags) };
+        ensure!(!library.is_null(), "libibverbs.so.1 cannot be loaded");
+    }
+    Ok(())
 }
 
 /// The result of a C function.
