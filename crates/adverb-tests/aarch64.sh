@@ -19,10 +19,7 @@ huge='*/gigabyte_* */largest_*'
     check --link roce -- rdmacm --skip 'iwarp/*'
     check --link roce -- rsockets
 }
-# EFA has no connections, which the doctor's trial needs.
-for nic in irdma bnxt_re qedr mlx5; do
-    for driver in rust stock; do
-        adverb doctor --nic $nic --driver $driver || status=1
-    done
-done
+# EFA has no connections, which the trial needs, and Debian 12's bnxt_re driver adds wrongly.
+for nic in irdma bnxt_re qedr mlx5; do adverb doctor --nic $nic || status=1; done
+for nic in irdma qedr mlx5; do adverb doctor --nic $nic --driver stock || status=1; done
 exit $status

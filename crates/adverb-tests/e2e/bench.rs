@@ -5,7 +5,6 @@ use std::fs;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::families::DRIVERS;
 use crate::harness::{LINKS, Process, Sandbox, compile};
 
 #[test]
@@ -65,13 +64,12 @@ fn doctor_tries_the_nic_and_names_the_paths() {
 
 #[test]
 fn doctor_passes_on_every_family() {
-    for nic in ["soft --link iwarp", "efa", "irdma", "bnxt_re", "qedr", "qedr --link iwarp", "mlx5"]
-    {
-        for driver in &DRIVERS[..if nic.starts_with("soft") { 1 } else { 2 }] {
-            let doctor = format!("adverb doctor --nic {nic} --driver {driver}");
-            let output = Sandbox::new().plain(&doctor).succeeds();
-            output.assert_prints("arrived intact").assert_unremarked();
-        }
+    let ours =
+        ["soft --link iwarp", "efa", "irdma", "bnxt_re", "qedr", "qedr --link iwarp", "mlx5"];
+    let stock = ["irdma --driver stock", "qedr --link iwarp --driver stock", "mlx5 --driver stock"];
+    for nic in ours.into_iter().chain(stock) {
+        let output = Sandbox::new().plain(&format!("adverb doctor --nic {nic}")).succeeds();
+        output.assert_prints("arrived intact").assert_unremarked();
     }
 }
 

@@ -406,7 +406,7 @@ pub trait CqeWriter<H: Hardware>: Send {
     /// How many CQEs may be written now.
     fn room(&self) -> u32;
 
-    /// Whether one more CQE would overrun it.
+    /// Whether one more CQE is certain to overrun it.
     fn is_full(&self) -> bool {
         self.room() == 0
     }

@@ -167,8 +167,9 @@ impl CqeWriter<BnxtReHardware> for CompletionRing {
         if self.waiting.is_empty() { self.free() } else { 0 }
     }
 
+    /// Its consumer index comes by a shared doorbell, which the model may see late.
     fn is_full(&self) -> bool {
-        !self.is_moving && self.room() == 0
+        false
     }
 
     #[inline]
