@@ -54,13 +54,17 @@ static struct trace burst(struct end *e) {
     return (struct trace){take_touched() >= 8 * SIZE, calls};
 }
 
-// The first requests go by the ring, until the peer has shown the way to its memory.
+// The first requests go by the ring, until the peer has shown the way to its memory. So the first
+// burst that bypasses it may still take two paths, and this returns the trace of the second.
 static struct trace bypass_ring(enum memory memory) {
     struct end *e = connected_with(memory, SIZE);
     struct trace trace = {.used_ring = true};
+    double deadline = now() + PATIENCE;
     ON(REQUESTER)
-        for (double deadline = now() + PATIENCE; trace.used_ring; CHECK(now() < deadline))
+        for (int bypassed = 0; bypassed < 2; CHECK(now() < deadline)) {
             trace = burst(e);
+            bypassed += !trace.used_ring;
+        }
     return trace;
 }
 
